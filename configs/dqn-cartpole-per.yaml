@@ -1,0 +1,23 @@
+# DQN with prioritised replay on CartPole-v0, in seconds
+algorithm: dqn
+env: CartPole-v0
+steps: 50_000
+num_envs: 8
+agent:
+  gamma: 0.99
+  learning_rate: {type: linear, start: 2e-3, end: 1e-4, over: 1, unit: run}
+  rollout_length: 8
+  widths: [64, 64]
+  capacity: 50_000
+  warmup: 1_000
+  batch_size: 64
+  updates_per_step: 0.25
+  n_step: 3
+  target_period: 250
+  double_q: true
+  epsilon: {type: linear, start: 1, end: 0.05, over: 0.2, unit: run}
+  prioritized: true
+  alpha: 0.6
+  beta: {type: linear, start: 0.4, end: 1, over: 1, unit: run}
+eval:
+  episodes: 20

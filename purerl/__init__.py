@@ -1,0 +1,61 @@
+"""Deep reinforcement learning as pure, jitted JAX functions."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from purerl import distributions, envs, losses, networks, optimizers, replay, returns, schedules
+    from purerl.agents import DQN, Agent, TrainState
+    from purerl.errors import InputError, RunError
+    from purerl.loops import Trainer, evaluate
+    from purerl.run import Run, load, train
+    from purerl.types import Batch, Rollout, Spec, TimeStep
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DQN",
+    "Agent",
+    "Batch",
+    "InputError",
+    "Rollout",
+    "Run",
+    "RunError",
+    "Spec",
+    "TimeStep",
+    "TrainState",
+    "Trainer",
+    "distributions",
+    "envs",
+    "evaluate",
+    "load",
+    "losses",
+    "networks",
+    "optimizers",
+    "replay",
+    "returns",
+    "schedules",
+    "train",
+]
+
+# Names load on first use, so that `purerl --help` does not wait for JAX.
+_HOMES = {
+    "agents": ("DQN", "Agent", "TrainState"),
+    "errors": ("InputError", "RunError"),
+    "loops": ("Trainer", "evaluate"),
+    "run": ("Run", "load", "train"),
+    "types": ("Batch", "Rollout", "Spec", "TimeStep"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"purerl.{module}"), name)
+    if name in __all__:
+        return importlib.import_module(f"purerl.{name}")
+    raise AttributeError(f"module 'purerl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,178 @@
+"""What every agent is to the loops, and the gradient step that all of them share."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pydantic
+from flax import struct
+
+from purerl.control import total
+from purerl.networks.torsos import FAN_IN_UNIFORM, Activation, build_torso
+from purerl.optimizers import Adam, OptimizerFactory
+from purerl.schedules import Schedule, Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Positive, Settings, Static, Unsaved
+from purerl.types import Array, Metrics, PyTree, Rollout, Spec, where_rows
+
+Mode = Literal["train", "eval", "greedy"]
+
+
+class TrainState(struct.PyTreeNode, kw_only=True):
+    """All that an agent has learnt. It is never donated, so a script may keep an old one.
+
+    Attributes:
+        steps: Calls to single simulators so far, reset steps included. The loop advances it.
+        episodes: Finished episodes so far. The loop advances it.
+        updates: Gradient steps so far.
+        axis: The name of the device axis over which gradients are averaged, if there is one.
+    """
+
+    params: PyTree
+    opt_state: PyTree
+    steps: Array
+    episodes: Array
+    updates: Array
+    spec: Spec = struct.field(pytree_node=False)
+    axis: str | None = struct.field(pytree_node=False, default=None)
+
+
+State = TypeVar("State", bound=TrainState)
+
+
+def _check_module(value: Any) -> Any:
+    if not isinstance(value, nn.Module | Unsaved):
+        raise ValueError("should be a Flax module")
+    return value
+
+
+def _module_or_name(value: Any, check_name: Callable[[Any], Any]) -> Any:
+    return value if isinstance(value, nn.Module | Unsaved) else check_name(value)
+
+
+Network = Annotated[Any, pydantic.AfterValidator(_check_module)]
+Torso = Annotated[Literal["auto", "mlp", "nature"], pydantic.WrapValidator(_module_or_name)]
+
+
+class Agent(Settings):
+    """A frozen set of hyperparameters with pure methods, each usable under `jit` and `vmap`.
+
+    A subclass gives `init`, `act`, `values`, `update` and `learn`. Its name in a config is its
+    class's name in lower case.
+
+    Attributes:
+        gamma: The discount for each step.
+        optimizer: A function from the learning rate to an optax optimiser.
+        max_grad_norm: Gradients are scaled down to this global norm; None leaves them alone.
+        rollout_length: Steps that each environment takes in a round, between calls to `learn`.
+        torso: `"mlp"`, `"nature"`, `"auto"` or a Flax module from observations to features.
+        widths: The torso's dense layers; by default (64, 64), or (512,) after convolutions.
+        network: A Flax module that replaces torso and head together.
+    """
+
+    # The most rounds by which the acting parameters may trail the learning ones.
+    max_lag: ClassVar[int] = 0
+
+    gamma: Fraction = 0.99
+    learning_rate: Scheduled[NonNegative] = 1e-3
+    optimizer: OptimizerFactory = Adam()
+    max_grad_norm: Positive | None = None
+    rollout_length: Static[Count] = 1
+    torso: Torso = "auto"
+    widths: Static[tuple[Count, ...] | None] = None
+    activation: Activation = "relu"
+    network: Network | None = None
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        """Raise an `InputError` if this agent cannot train on such environments."""
+
+    def init(self, key: Array, spec: Spec) -> TrainState:
+        """Fresh parameters, optimiser state and counters."""
+        raise NotImplementedError
+
+    def init_replay(self, state: Any, num_envs: int) -> PyTree:
+        """What `learn` keeps of past experience. The loops donate it."""
+        return None
+
+    def init_memory(self, spec: Spec, num_envs: int) -> PyTree:
+        """The policy's memory `[B, ...]` at the start of an episode."""
+        return None
+
+    def act(
+        self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        """Observations `[B, ...]` → actions, the new memory, and extras for `learn`.
+
+        `mode` is static: `"train"` explores, `"eval"` is the policy whose score is reported, and
+        `"greedy"` is deterministic. `spec.to_env` turns the actions into the environment's.
+        """
+        raise NotImplementedError
+
+    def values(self, state: Any, obs: Array) -> Array:
+        """Observations `[B, ...]` → action values `[B, A]` or state values `[B]`."""
+        raise NotImplementedError
+
+    def update(self, state: Any, batch: Any) -> tuple[Any, Metrics]:
+        """One gradient step on a batch."""
+        raise NotImplementedError
+
+    def learn(
+        self, state: Any, replay: PyTree, rollout: Rollout, key: Array
+    ) -> tuple[Any, PyTree, Metrics]:
+        """All that follows a rollout, whose steps `state` already counts.
+
+        Returns the new state, the new replay, and scalar means over the updates made.
+        """
+        raise NotImplementedError
+
+    def now(self, setting: Any, state: TrainState) -> Array:
+        """The present value of a setting that may be a schedule."""
+        if isinstance(setting, Schedule):
+            return setting(state.steps, state.episodes)
+        return jnp.asarray(setting)
+
+    def schedules(self) -> dict[str, Schedule]:
+        """The settings that move, by name."""
+        return {name: value for name, value in self.items() if isinstance(value, Schedule)}
+
+    def absolute(self, steps: int) -> Self:
+        """This agent with its schedules' fractions of the run turned into steps."""
+        return self.replace(**{name: s.absolute(steps) for name, s in self.schedules().items()})
+
+    def make_torso(self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM) -> nn.Module:
+        """The module that `torso`, `widths` and `activation` describe."""
+        if not isinstance(self.torso, str):
+            return self.torso
+        return build_torso(self.torso, spec, self.widths, self.activation, kernel_init)
+
+    def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
+        """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
+        zero = jnp.zeros((), jnp.int32)
+        opt_state = self.optimizer(jnp.float32(0)).init(params)
+        counters = {"steps": zero, "episodes": zero, "updates": zero}
+        return kind(params=params, opt_state=opt_state, spec=spec, **counters, **fields)
+
+    def descend(self, state: State, grads: PyTree, count: Array) -> tuple[State, Array]:
+        """Apply the gradient of a mean over `count` valid rows; also return its norm.
+
+        With no valid row the state stays as it is, since a zero gradient still moves Adam.
+        """
+        everywhere = total(count, state.axis)
+        if state.axis is not None:
+            share = count / jnp.maximum(everywhere, 1)
+            grads = total(jax.tree.map(lambda grad: grad * share, grads), state.axis)
+        norm = optax.tree.norm(grads)
+        if self.max_grad_norm is not None:
+            grads = optax.tree.scale(
+                self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads
+            )
+        optimizer = self.optimizer(self.now(self.learning_rate, state))
+        changes, opt_state = optimizer.update(grads, state.opt_state, state.params)
+        params, opt_state, updates = where_rows(
+            everywhere > 0,
+            (optax.apply_updates(state.params, changes), opt_state, state.updates + 1),
+            (state.params, state.opt_state, state.updates),
+        )
+        return state.replace(params=params, opt_state=opt_state, updates=updates), norm

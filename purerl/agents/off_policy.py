@@ -1,0 +1,202 @@
+"""What agents with a replay and a target network share: storing, sampling and the update budget."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+import pydantic
+
+from purerl.agents.base import Agent, TrainState
+from purerl.control import repeat
+from purerl.replay import Replay
+from purerl.schedules import Schedule, Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
+from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+
+_LARGEST_BLOCK = 32
+
+
+class OffPolicyState(TrainState, kw_only=True):
+    """A train state with a target network.
+
+    Attributes:
+        synced_at: The step at which the latest target sync was due.
+        syncs: Target syncs so far.
+        owed: Updates earned and not yet made, usually a fraction of one.
+    """
+
+    target_params: PyTree
+    synced_at: Array
+    syncs: Array
+    owed: Array
+
+
+class OffPolicyAgent(Agent):
+    """The base of replay agents. A subclass gives `init`, `act`, `values`, `targets` and `loss`.
+
+    Attributes:
+        capacity: Steps that the replay holds, over all environments.
+        warmup: Steps before the first update.
+        max_batch_size: The rows drawn when `batch_size` is a schedule; those past its present
+            value are masked. Needed for a Python function, whose largest value is unknown.
+        updates_per_step: Gradient steps for each step of one environment; 0.25 in Nature's DQN.
+        target_period: Steps between syncs of the target network.
+        tau: How far each sync moves the target: 1 copies, less is Polyak averaging.
+        prioritized: Whether to sample by TD error (Schaul et al., 2016), not uniformly.
+        alpha: The exponent of the priorities.
+        beta: The exponent of the importance weights.
+        priority_offset: Added to each |TD error|, so that no transition is starved.
+        new_priority: What a new transition gets: the `"largest"` so far, or its `"td_error"`.
+    """
+
+    max_lag: ClassVar[int] = 1
+
+    capacity: Static[Count] = 100_000
+    warmup: Whole = 1_000
+    batch_size: Static[Scheduled[Count]] = 64
+    max_batch_size: Static[Count | None] = None
+    updates_per_step: Static[Scheduled[NonNegative]] = 0.25
+    n_step: Static[Count] = 1
+    target_period: Scheduled[Count] = 500
+    tau: Annotated[Fraction, pydantic.Field(gt=0)] = 1.0
+    prioritized: bool = False
+    alpha: Scheduled[Fraction] = 0.6
+    beta: Scheduled[Fraction] = 0.4
+    priority_offset: Positive = 1e-6
+    new_priority: Literal["largest", "td_error"] = "largest"
+
+    def targets(self, state: OffPolicyState, batch: Batch) -> PyTree:
+        """What the target network says of each row `[N, ...]`; it must not read `state.params`."""
+        raise NotImplementedError
+
+    def loss(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, targets: PyTree
+    ) -> tuple[Array, Metrics]:
+        """The scalar loss, and metrics: `td_error [N]` and any scalars."""
+        raise NotImplementedError
+
+    def validate(self) -> None:
+        sizes = self._batch_sizes()
+        if self.max_batch_size is None and not sizes:
+            raise SettingError("max_batch_size", "is needed when batch_size is a function.")
+        if self.max_batch_size is not None and max(sizes, default=0) > self.max_batch_size:
+            raise SettingError("batch_size", f"passes max_batch_size, {self.max_batch_size}.")
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        if self.capacity < (steps := self.rollout_length * num_envs):
+            problem = f"{self.capacity} is less than the {steps} steps of one round."
+            raise SettingError("agent.capacity", problem)
+
+    def state_with_target(self, params: PyTree, spec: Spec) -> OffPolicyState:
+        zero = jnp.zeros((), jnp.int32)
+        fields = {"synced_at": zero, "syncs": zero, "owed": jnp.zeros((), jnp.float32)}
+        return self.new_state(OffPolicyState, params, spec, target_params=params, **fields)
+
+    def init_replay(self, state: OffPolicyState, num_envs: int) -> Replay:
+        alpha = self.now(self.alpha, state) if self.prioritized else 0.0
+        return Replay.create(state.spec, self.capacity, num_envs, alpha)
+
+    def store(self, state: OffPolicyState, replay: Replay, rollout: Rollout) -> Replay:
+        """Add a rollout to the replay, and bring the replay's α up to date."""
+        replay = replay.add(rollout)
+        if self.prioritized and self.new_priority == "td_error":
+            batch = replay.get(replay.newest(len(rollout.action)), self.gamma, self.n_step)
+            _, metrics = self.loss(state.params, state, batch, self.targets(state, batch))
+            replay = self.reprioritize(replay, batch, metrics["td_error"])
+        if self.prioritized:
+            priorities = replay.priorities.with_alpha(self.now(self.alpha, state))
+            replay = replay.replace(priorities=priorities)
+        return replay
+
+    def sample(self, state: OffPolicyState, replay: Replay, key: Array) -> Batch:
+        """A batch of n-step transitions with its importance weights."""
+        rows = self.max_batch_size or int(max(self._batch_sizes()))
+        used = jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1)
+        return replay.sample(key, rows, self.gamma, self.n_step, self.now(self.beta, state), used)
+
+    def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
+        """Set a batch's priorities from its errors `[N]`. A uniform replay stays as it is."""
+        if not self.prioritized:
+            return replay
+        return replay.set_priorities(batch, jnp.abs(td_error) + self.priority_offset)
+
+    def update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Metrics]:
+        """Sync the target if `state.steps` has passed its due point, then one gradient step."""
+        state = self._sync_target(state)
+        return self._update(state, batch, self.targets(state, batch))
+
+    def learn(
+        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
+    ) -> tuple[OffPolicyState, Replay, Metrics]:
+        state = self._sync_target(state)
+        replay = self.store(state, replay, rollout)
+        block = self._block(rollout.steps)
+        earning = jnp.clip(state.steps - self.warmup, 0, rollout.steps)
+        owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)
+        blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
+
+        # Only what changes is carried. The rest stays out of the loop, so it is never copied, and
+        # under vmap the counters stay unbatched.
+        def learn_block(i: Array, carry: Any) -> tuple[Any, Metrics]:
+            current = replay.replace(priorities=carry[1]) if self.prioritized else replay
+            keys = jax.random.split(jax.random.fold_in(key, i), block)
+            batches = jax.vmap(lambda key: self.sample(state, current, key))(keys)
+            targets = jax.vmap(lambda batch: self.targets(state, batch))(batches)
+            learnt, metrics = jax.lax.scan(learn_batch, carry[0], (batches, targets))
+            errors = metrics.pop("td_error")
+            if self.prioritized:
+                batch = jax.tree.map(lambda array: array[0], batches)
+                carry = learnt, self.reprioritize(current, batch, errors[0]).priorities
+            return (learnt, carry[1]), jax.tree.map(jnp.mean, metrics)
+
+        def learn_batch(learnt: dict[str, Any], data: Any) -> tuple[dict[str, Any], Metrics]:
+            new, metrics = self._update(state.replace(**learnt), *data)
+            return {name: getattr(new, name) for name in learnt}, metrics
+
+        learnt = {"params": state.params, "opt_state": state.opt_state, "updates": state.updates}
+        priorities = replay.priorities if self.prioritized else None
+        (learnt, priorities), sums = repeat(blocks, learn_block, (learnt, priorities))
+        return (
+            state.replace(owed=owed - blocks * block, **learnt),
+            replay.replace(priorities=priorities) if self.prioritized else replay,
+            jax.tree.map(lambda value: value / jnp.maximum(blocks, 1), sums),
+        )
+
+    def _update(
+        self, state: OffPolicyState, batch: Batch, targets: PyTree
+    ) -> tuple[OffPolicyState, Metrics]:
+        gradient = jax.value_and_grad(self.loss, has_aux=True)
+        (loss, metrics), grads = gradient(state.params, state, batch, targets)
+        count = jnp.int32(len(batch.reward)) if batch.valid is None else jnp.sum(batch.valid)
+        state, norm = self.descend(state, grads, count)
+        return state, {"loss": loss, "grad_norm": norm, **metrics}
+
+    def _sync_target(self, state: OffPolicyState) -> OffPolicyState:
+        """Make every sync that has come due, however many steps a round takes."""
+        period = jnp.maximum(jnp.round(self.now(self.target_period, state)), 1).astype(jnp.int32)
+        due = (state.steps - state.synced_at) // period
+        share = 1 - (1 - jnp.float32(self.tau)) ** due
+        target = jax.lax.cond(
+            due > 0,
+            lambda: optax.incremental_update(state.params, state.target_params, share),
+            lambda: state.target_params,
+        )
+        return state.replace(
+            target_params=target, synced_at=state.synced_at + due * period, syncs=state.syncs + due
+        )
+
+    def _block(self, steps: int) -> int:
+        """How many updates' batches and targets to compute together in a round of `steps`.
+
+        The target network and a uniform replay stand still within a round, so this changes only
+        the speed. Priorities move with each update, and are sampled afresh for each.
+        """
+        if self.prioritized or not isinstance(self.updates_per_step, float):
+            return 1
+        updates = self.updates_per_step * steps
+        return max((n for n in range(1, _LARGEST_BLOCK + 1) if updates % n == 0), default=1)
+
+    def _batch_sizes(self) -> tuple[Any, ...]:
+        size = self.batch_size
+        return size.extremes() if isinstance(size, Schedule) else (size,)

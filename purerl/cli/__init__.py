@@ -1,0 +1,16 @@
+"""The `purerl` command. Exit status: 0 done, 1 failed run, 2 bad input, 130 interrupted."""
+
+import sys
+
+from purerl.cli.commands import app
+from purerl.errors import InputError, RunError
+
+__all__ = ["main"]
+
+
+def main() -> None:
+    try:
+        app(prog_name="purerl")
+    except (InputError, RunError) as error:
+        print(f"purerl: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,45 @@
+"""Loops and means that agents and training loops share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from purerl.types import Array, PyTree
+
+Carry = TypeVar("Carry")
+
+
+def zeros_like(shapes: PyTree) -> PyTree:
+    """Zeros for a tree of arrays or of `jax.eval_shape` results."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def repeat(
+    count: Array | int, body: Callable[[Array, Carry], tuple[Carry, Any]], carry: Carry
+) -> tuple[Carry, Any]:
+    """Run `body(i, carry) -> (carry, outputs)` `count` times and sum the outputs.
+
+    `count` may be traced, so that a new value never recompiles.
+    """
+    body = jax.jit(body)  # traced once, for the shapes and for the loop
+
+    def step(i: Array, state: tuple[Carry, Any]) -> tuple[Carry, Any]:
+        carry, outputs = body(i, state[0])
+        return carry, jax.tree.map(jnp.add, state[1], outputs)
+
+    totals = zeros_like(jax.eval_shape(body, jnp.int32(0), carry)[1])
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, (carry, totals))
+
+
+def total(value: PyTree, axis: str | None) -> PyTree:
+    """The sum of `value` over the devices of `axis`, or `value` itself on one device."""
+    return value if axis is None else jax.lax.psum(value, axis)
+
+
+def masked_mean(values: Array, valid: Array | None = None) -> Array:
+    """The mean of the entries of `values` where `valid`; 0 if there are none."""
+    if valid is None:
+        return jnp.mean(values)
+    return jnp.sum(jnp.where(valid, values, 0)) / jnp.maximum(jnp.sum(valid), 1)

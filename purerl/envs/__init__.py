@@ -1,0 +1,7 @@
+"""envpool, Gymnasium and in-JAX environments behind one protocol."""
+
+from purerl.envs.base import Env
+from purerl.envs.in_jax import JaxEnv, Task
+from purerl.envs.registry import make
+
+__all__ = ["Env", "JaxEnv", "Task", "make"]

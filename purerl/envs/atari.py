@@ -1,0 +1,74 @@
+"""Atari games on envpool, under the two published protocols.
+
+Both give stacks of four 84×84 luminance frames, repeat each action four times, clip rewards to
+±1 for learning only, and end an episode only when the game is over or 30 minutes have passed.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import envpool
+import numpy as np
+
+from purerl.envs.pool import EnvPool, Pool
+from purerl.errors import InputError
+from purerl.types import Spec, TimeStep
+
+_COMMON = {"use_fire_reset": False, "use_inter_area_resize": False}
+PROTOCOLS: dict[str, dict[str, Any]] = {
+    # Mnih et al. (2015): up to 30 no-ops, and discount 0 on a lost life, with no reset.
+    "nature": _COMMON | {"noop_max": 30, "repeat_action_probability": 0.0},
+    # Machado et al. (2018): sticky actions, and no life signal. noop_max 1 means no no-ops.
+    "machado": _COMMON | {"noop_max": 1, "repeat_action_probability": 0.25},
+}
+_SPELLING = re.compile(r"(ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v([045])")
+
+
+def find_game(name: str) -> tuple[str, str] | None:
+    """The envpool id and the protocol that an Atari id means, or None for any other id."""
+    match = _SPELLING.fullmatch(name)
+    if not match:
+        return None
+    namespace, game, version = match.groups()
+    task = f"{game}-v5"
+    if task not in envpool.list_all_envs() or not hasattr(
+        envpool.make_spec(task).config, "noop_max"
+    ):
+        return None
+    sticky = version == "0" or (namespace and version == "5")
+    return task, "machado" if sticky else "nature"
+
+
+class AtariPool(Pool):
+    def __init__(self, pool: Any, spec: Spec, life_signal: bool) -> None:
+        super().__init__(pool, spec)
+        self._life_signal, self._lives = life_signal, 0
+
+    def convert(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> TimeStep:
+        timestep = super().convert(obs, reward, terminated, truncated, info)
+        lost = (info["lives"] < self._lives) & (info["elapsed_step"] > 0) & self._life_signal
+        self._lives = info["lives"].copy()
+        return timestep._replace(
+            reward=np.clip(timestep.reward, -1, 1),
+            discount=timestep.discount * ~lost,
+            info={"raw_reward": info["reward"]},
+        )
+
+
+class Atari(EnvPool):
+    """A game under one of `PROTOCOLS`; `options` are envpool's, and override the protocol's."""
+
+    def __init__(self, task: str, protocol: str, num_envs: int, options: Mapping[str, Any]) -> None:
+        super().__init__(task, num_envs, PROTOCOLS[protocol] | dict(options))
+        if self._options["noop_max"] < 1:
+            raise InputError("noop_max below 1 crashes envpool. Use 1 for no no-ops.")
+        self.protocol, self.simulator = protocol, f"envpool, {protocol} protocol"
+
+    def _frames(self, config: Any) -> int:
+        return config.stack_num if config.gray_scale else 1
+
+    def _wrap(self, pool: Any) -> Pool:
+        return AtariPool(pool, self.spec, life_signal=self.protocol == "nature")

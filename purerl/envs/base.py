@@ -1,0 +1,52 @@
+"""The protocol of a batch of environments."""
+
+from collections.abc import Callable
+from typing import Self
+
+from purerl.types import Array, PyTree, Spec, TimeStep
+
+Wait = Callable[[], tuple[PyTree, TimeStep]]
+
+
+class Env:
+    """`num_envs` environments that step together and reset themselves, as `TimeStep` describes.
+
+    Attributes:
+        simulator: What runs them, in words.
+        pure: Whether all their state is in the state pytree, so that they can be `vmap`ped and
+            a step can be replayed. Other environments are stepped as a side effect.
+        cheap: Whether a step is so quick inside a compiled program that the fused loop is best.
+        time_limited: Whether every episode is known to end.
+    """
+
+    name: str
+    spec: Spec
+    num_envs: int
+    simulator: str
+    pure: bool = False
+    cheap: bool = False
+    time_limited: bool = True
+
+    def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
+        """Start every environment, each on its own random stream drawn from `key`."""
+        raise NotImplementedError
+
+    def step(self, state: PyTree, action: Array) -> tuple[PyTree, TimeStep]:
+        """Take actions `[B, ...]`, in the environment's own units. Works in and out of `jit`."""
+        raise NotImplementedError
+
+    def send(self, state: PyTree, action: Array) -> Wait:
+        """Start a step from the host, and return the function that waits for its result."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Free the simulators and end their processes."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self.num_envs} × {self.name} on {self.simulator}>"

@@ -1,0 +1,157 @@
+"""Any Gymnasium environment, stepped in this process or in subprocesses."""
+
+import contextlib
+import pickle
+import subprocess
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from purerl.envs import worker
+from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
+from purerl.errors import InputError, RunError
+from purerl.types import Spec, TimeStep
+
+Factory = Callable[[], gymnasium.Env]
+
+
+class _Local:
+    """A group in this process. It works in `reply`, once the learner has been set going.
+
+    A reply is a group's results, or the text of what went wrong.
+    """
+
+    def __init__(self, factory: Factory, count: int) -> None:
+        self._group = worker.Group(factory, count)
+
+    def request(self, method: str, argument: Any) -> None:
+        self._request = method, argument
+
+    def reply(self) -> worker.Results | str:
+        method, argument = self._request
+        try:
+            return getattr(self._group, method)(argument)
+        except Exception:
+            return traceback.format_exc()
+
+    def close(self) -> None:
+        self._group.close()
+
+
+class _Remote:
+    """A group in a subprocess, which ends when its input closes, so also when this one is killed.
+
+    It is not made by multiprocessing: fork is unsafe beside JAX's threads, and spawn would run a
+    user's script a second time.
+    """
+
+    def __init__(self, factory: Factory, count: int) -> None:
+        try:
+            setup = sys.path, cloudpickle.dumps(factory), count
+        except (TypeError, pickle.PicklingError) as error:
+            raise InputError(f"The factory cannot go to a subprocess: {error}.") from error
+        command = [sys.executable, "-P", worker.__file__]
+        self._process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        self.close = weakref.finalize(self, _end, self._process)
+        self._write(setup)
+
+    def request(self, method: str, argument: Any) -> None:
+        self._write((method, argument))
+
+    def reply(self) -> worker.Results | str:
+        try:
+            return pickle.load(self._process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            self.close()
+            return f"Its subprocess died with exit status {self._process.returncode}."
+
+    def _write(self, message: Any) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `reply` reports a dead process
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+
+def _end(process: Any) -> None:
+    for pipe in (process.stdin, process.stdout):
+        with contextlib.suppress(BrokenPipeError):
+            pipe.close()
+    try:
+        process.wait(timeout=3)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+class _Groups:
+    """The simulator: environments shared out among groups, in order."""
+
+    def __init__(self, name: str, spec: Spec, factory: Factory, count: int, processes: int) -> None:
+        self._name, self._spec = name, spec
+        self._shares = np.array_split(np.arange(count), max(processes, 1))
+        kind = _Remote if processes else _Local
+        self._groups = [kind(factory, len(share)) for share in self._shares]
+
+    def reset(self, seeds: list[int]) -> TimeStep:
+        for group, share in zip(self._groups, self._shares, strict=True):
+            group.request("reset", [seeds[i] for i in share])
+        return self.recv()
+
+    def send(self, action: np.ndarray) -> None:
+        for group, share in zip(self._groups, self._shares, strict=True):
+            group.request("step", action[share])
+
+    def recv(self) -> TimeStep:
+        replies = []
+        for group in self._groups:
+            replies.append(group.reply())
+            if isinstance(replies[-1], str):
+                self.close()
+                raise RunError(f"The environment {self._name} failed.\n{replies[-1]}".rstrip())
+        obs, reward, terminated, truncated = map(np.concatenate, zip(*replies, strict=True))
+        return timestep_from_flags(obs, reward, terminated, truncated, self._spec)
+
+    def close(self) -> None:
+        while self._groups:
+            self._groups.pop().close()
+
+    @property
+    def closed(self) -> bool:
+        return not self._groups
+
+
+class Gymnasium(HostEnv):
+    """`num_envs` results of `factory()`, shared among `processes` subprocesses (0 for none)."""
+
+    def __init__(self, factory: Factory, name: str, num_envs: int, processes: int) -> None:
+        self.name, self.num_envs = name, num_envs
+        self._factory, self._processes = factory, min(processes, num_envs)
+        self.simulator = "Gymnasium" + (f" in {self._processes} subprocesses" if processes else "")
+        self._groups: _Groups | None = None
+        try:
+            sample = factory()
+        except Exception as error:
+            raise InputError(
+                f"{name} could not be made: {type(error).__name__}: {error}"
+            ) from error
+        if not isinstance(sample, gymnasium.Env):
+            raise InputError(f"{name} should return a gymnasium.Env, not {type(sample).__name__}.")
+        with contextlib.closing(sample):
+            self.spec = spec_from_spaces(name, sample.observation_space, sample.action_space)
+            self.time_limited = bool(sample.spec and sample.spec.max_episode_steps)
+
+    def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
+        if self._groups is None or self._groups.closed:
+            self._groups = _Groups(self.name, self.spec, self._factory, len(seeds), self._processes)
+        return HostState(None, self._groups), self._groups.reset(seeds)
+
+    def close(self) -> None:
+        if self._groups is not None:
+            self._groups.close()

@@ -1,0 +1,127 @@
+"""What environments that run outside JAX share: specs, seeds, action checks and the callback."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from gymnasium import spaces
+from jax.experimental import io_callback
+
+from purerl.envs.base import Env, Wait
+from purerl.errors import InputError
+from purerl.types import Array, Spec, TimeStep
+
+
+class Simulator(Protocol):
+    """A running batch of environments."""
+
+    def send(self, action: np.ndarray) -> None: ...
+
+    def recv(self) -> TimeStep: ...
+
+
+class HostState(struct.PyTreeNode):
+    """Names a simulator. It is static, so a compiled program keeps its simulator alive and is
+    never used with another. `handle` only orders the calls within a program.
+    """
+
+    handle: Any
+    simulator: Simulator = struct.field(pytree_node=False)
+
+
+class HostEnv(Env):
+    """An `Env` over a `Simulator`. A subclass gives `_start`."""
+
+    def reset(self, key: Array) -> tuple[HostState, TimeStep]:
+        # Hashed, not counted up from a seed: neighbouring runs must not share streams.
+        entropy = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
+        state, timestep = self._start((entropy.generate_state(self.num_envs) >> 1).tolist())
+        self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), timestep)
+        return state, timestep
+
+    def step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
+        # Under jit even a constant action has to be staged, or the step would run only once.
+        if not isinstance(jnp.add(0, 0), jax.core.Tracer):
+            return self.send(state, action)()
+        self._check_shape(action)
+        return self._traced_step(state, self.spec.clip(action))
+
+    def send(self, state: HostState, action: Any) -> Wait:
+        state.simulator.send(self._checked(np.asarray(action)))
+        return lambda: (state, state.simulator.recv())
+
+    def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
+        raise NotImplementedError
+
+    def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
+        def call(action: Array) -> TimeStep:
+            return self.send(state, action)()[1]
+
+        # Ordered, because a pure callback may be dropped or repeated.
+        return state, io_callback(call, self._shapes, action, ordered=True)
+
+    def _check_shape(self, action: Any) -> None:
+        if action.shape != (shape := (self.num_envs, *self.spec.action_shape)):
+            raise InputError(f"{self.name} takes actions of shape {shape}, not {action.shape}.")
+
+    def _checked(self, action: np.ndarray) -> np.ndarray:
+        """envpool checks nothing: an action out of range can crash the process."""
+        self._check_shape(action)
+        low, high = self.spec.action_bounds
+        safe = np.minimum(np.maximum(action, low), high)
+        if not self.spec.discrete:
+            if np.isfinite(safe).all():
+                return safe
+            raise InputError(f"{self.name} was given an action that is not finite.")
+        if action.dtype.kind not in "iub" or (safe != action).any():
+            raise InputError(f"{self.name} takes integers from {low} to {high}, not {action}.")
+        return safe
+
+
+def timestep_from_flags(
+    obs: Any, reward: Any, terminated: Any, truncated: Any, spec: Spec
+) -> TimeStep:
+    """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
+    return TimeStep(
+        obs=obs if obs.dtype == spec.obs_dtype else obs.astype(spec.obs_dtype),
+        reward=reward.astype(np.float32),
+        discount=(~terminated).astype(np.float32),
+        last=terminated | truncated,
+        info={},
+    )
+
+
+def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) -> Spec:
+    """The `Spec` of one environment with these Gymnasium spaces."""
+    if not isinstance(observation, spaces.Box):
+        raise InputError(
+            f"{name} has {type(observation).__name__} observations, and only Box is supported. "
+            "Pass a factory that wraps it in gymnasium.wrappers.FlattenObservation."
+        )
+    low: Any
+    high: Any
+    if isinstance(action, spaces.Discrete):
+        low, high = action.start, action.start + action.n - 1
+    elif isinstance(action, spaces.MultiDiscrete):
+        low, high = action.start, action.start + action.nvec - 1
+    elif isinstance(action, spaces.MultiBinary):
+        low, high = np.zeros(action.shape, int), np.ones(action.shape, int)
+    elif isinstance(action, spaces.Box) and action.dtype.kind == "f":
+        low, high = action.low, action.high
+    else:
+        raise InputError(
+            f"{name} has actions of {action}. Supported are Discrete, MultiDiscrete, MultiBinary "
+            "and a Box of floats."
+        )
+    bytes_ = observation.dtype == np.uint8 and observation.high.max() == 255
+    return Spec(
+        obs_shape=tuple(map(int, observation.shape)),
+        obs_dtype="uint8" if bytes_ else "float32",
+        frames=frames,
+        discrete=not isinstance(action, spaces.Box),
+        action_shape=np.shape(low),
+        action_low=tuple(np.ravel(low).tolist()),
+        action_high=tuple(np.ravel(high).tolist()),
+    )

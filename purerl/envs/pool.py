@@ -1,0 +1,90 @@
+"""envpool's simulators."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import envpool
+import numpy as np
+
+from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
+from purerl.errors import InputError, suggest
+from purerl.types import Array, Spec, TimeStep
+
+# Options that would break the order of rows, the seeding or the reset convention.
+_RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the warning that Gymnasium gives for envpool's own float64 bounds."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        yield
+
+
+class Pool:
+    """One synchronous pool, which returns its rows in order and is deterministic."""
+
+    def __init__(self, pool: Any, spec: Spec) -> None:
+        self.pool, self.spec = pool, spec
+
+    def send(self, action: np.ndarray) -> None:
+        self.pool.send(action)
+
+    def recv(self) -> TimeStep:
+        return self.convert(*self.pool.recv())
+
+    def convert(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> TimeStep:
+        return timestep_from_flags(obs, reward, terminated, truncated, self.spec)
+
+
+class EnvPool(HostEnv):
+    """An envpool task. A pool's seeds are fixed when it is made, so each `reset` makes a new one."""
+
+    simulator = "envpool"
+
+    def __init__(self, task: str, num_envs: int, options: Mapping[str, Any]) -> None:
+        self.name, self.num_envs, self._options = task, num_envs, dict(options)
+        known = set(envpool.make_spec(task).config._fields) - _RESERVED
+        for key in options:
+            if key not in known:
+                raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
+        with _quietly():
+            try:
+                native = envpool.make_spec(task, **options)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"envpool refused the options {options} for {task}.") from error
+            spaces = native.gymnasium_observation_space, native.gymnasium_action_space
+        self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
+        # The XLA interface writes 64-bit values into 32-bit buffers, and exists only on Linux.
+        arrays = [*native.state_array_spec.values(), *native.action_array_spec.values()]
+        narrow = all(np.dtype(array.dtype).itemsize <= 4 for array in arrays)
+        self.cheap = narrow and sys.platform == "linux" and not self.spec.is_image
+
+    def _frames(self, config: Any) -> int:
+        return 1
+
+    def _wrap(self, pool: Any) -> Pool:
+        return Pool(pool, self.spec)
+
+    def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
+        with _quietly():
+            pool = envpool.make_gymnasium(
+                self.name, num_envs=len(seeds), seed=seeds, **self._options
+            )
+        simulator = self._wrap(pool)
+        pool.async_reset()
+        return HostState(np.zeros(8, np.uint8), simulator), simulator.recv()
+
+    def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
+        if not self.cheap:
+            return super()._traced_step(state, action)
+        simulator: Any = state.simulator
+        *_, step = simulator.pool.xla()
+        handle, results = step(state.handle, action)
+        return state.replace(handle=handle), simulator.convert(*results)

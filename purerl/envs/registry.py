@@ -1,0 +1,136 @@
+"""From a name, as people spell it, to an environment."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, get_args
+
+import gymnasium
+
+from purerl.envs import probes
+from purerl.envs.base import Env
+from purerl.envs.cartpole import CartPole
+from purerl.envs.catch import Catch
+from purerl.envs.gym import Gymnasium
+from purerl.envs.in_jax import JaxEnv, Task
+from purerl.errors import InputError, suggest
+
+SimulatorName = Literal["auto", "envpool", "gymnasium"]
+AtariProtocol = Literal["auto", "nature", "machado"]
+
+TASKS: dict[str, Callable[..., Task]] = {
+    "purerl/CartPole-v1": CartPole,
+    "purerl/Catch-v0": Catch,
+    "purerl/ProbeValue-v0": probes.ProbeValue,
+    "purerl/ProbeObservation-v0": probes.ProbeObservation,
+    "purerl/ProbeDiscount-v0": probes.ProbeDiscount,
+    "purerl/ProbeAction-v0": probes.ProbeAction,
+    "purerl/ProbeTimeLimit-v0": probes.ProbeTimeLimit,
+}
+# Ids that Gymnasium has retired, and envpool still knows.
+_RETIRED = {
+    "LunarLander-v2": "LunarLander-v3",
+    "LunarLanderContinuous-v2": "LunarLanderContinuous-v3",
+}
+
+
+def make(
+    env: str | Task | Callable[..., gymnasium.Env],
+    num_envs: int = 1,
+    *,
+    simulator: SimulatorName = "auto",
+    processes: int = 0,
+    atari: AtariProtocol = "auto",
+    max_episode_steps: int | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Env:
+    """A batch of environments. Seeds come from the key given to `reset`.
+
+    Args:
+        env: An envpool id, a Gymnasium id or `module:Id`, `purerl/Name-v0`, a function that
+            returns a Gymnasium environment, or a `Task`.
+        simulator: Who runs an id that both know; envpool unless told otherwise.
+        processes: Subprocesses that share Gymnasium environments; 0 steps them in this one.
+        atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
+            `…-v0`) and `"nature"` for the others.
+        max_episode_steps: Replaces the environment's time limit.
+        options: Keyword arguments for the simulator, factory or task.
+    """
+    for key, value, least in (("num_envs", num_envs, 1), ("processes", processes, 0)):
+        if not isinstance(value, int) or value < least:
+            raise InputError(f"{key} should be an integer of at least {least}, not {value!r}.")
+    for key, choice, kind in (
+        ("simulator", simulator, SimulatorName),
+        ("atari", atari, AtariProtocol),
+    ):
+        if choice not in (known := get_args(kind)):
+            raise InputError(f"Unknown {key} '{choice}'.{suggest(choice, known)}")
+    options = dict(options or {})
+
+    if isinstance(env, Task):
+        return JaxEnv(env, num_envs, max_episode_steps)
+    if callable(env):
+        factory = functools.partial(_limited, env, options, max_episode_steps)
+        return Gymnasium(factory, getattr(env, "__name__", "the factory"), num_envs, processes)
+    if not isinstance(env, str):
+        raise InputError(f"env should be an id or a function that makes one, not {env!r}.")
+    if env in TASKS:
+        return JaxEnv(_task(env, options), num_envs, max_episode_steps, env)
+
+    limit = {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
+    if pool := _envpool(env, num_envs, simulator, atari, options | limit):
+        return pool
+    if simulator == "envpool":
+        raise InputError(f"envpool has no environment '{env}'.{suggest(env, _envpool_ids())}")
+    # The spec, not the id: a subprocess knows nothing of what this one has registered.
+    factory = functools.partial(gymnasium.make, _gymnasium_spec(env), **options, **limit)
+    return Gymnasium(factory, env, num_envs, processes)
+
+
+def _task(name: str, options: dict[str, Any]) -> Task:
+    known = inspect.signature(TASKS[name]).parameters
+    for key in options:
+        if key not in known:
+            raise InputError(f"{name} has no option '{key}'.{suggest(key, known) if known else ''}")
+    return TASKS[name](**options)
+
+
+def _limited(factory: Callable[..., Any], options: dict[str, Any], limit: int | None) -> Any:
+    env = factory(**options)
+    return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _envpool_ids() -> list[str]:
+    return importlib.import_module("envpool").list_all_envs()  # a second to import, so on demand
+
+
+def _envpool(
+    name: str, num_envs: int, simulator: str, protocol: str, options: dict[str, Any]
+) -> Env | None:
+    from purerl.envs import atari, pool
+
+    if game := atari.find_game(name):
+        if simulator == "gymnasium":
+            raise InputError(
+                "The Atari protocols run on envpool. For Gymnasium's Atari, pass a factory that "
+                "applies your own wrappers."
+            )
+        return atari.Atari(game[0], game[1] if protocol == "auto" else protocol, num_envs, options)
+    if simulator != "gymnasium" and name in _envpool_ids():
+        return pool.EnvPool(name, num_envs, options)
+    return None
+
+
+def _gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
+    module, _, bare = name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError) as error:
+            raise InputError(f"The module of '{name}' cannot be imported: {error}.") from error
+    bare = _RETIRED.get(bare, bare)
+    if bare not in gymnasium.registry:
+        known = [*TASKS, *gymnasium.registry, *_envpool_ids()]
+        raise InputError(f"Unknown environment '{name}'.{suggest(bare, known)}")
+    return gymnasium.registry[bare]

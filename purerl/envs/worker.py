@@ -1,0 +1,86 @@
+"""A group of Gymnasium environments, and the program that serves one from a subprocess.
+
+It runs as a script and imports nothing of the package, so a subprocess starts without JAX.
+"""
+
+import os
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Results = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+class Group:
+    """Environments stepped one after another. Each resets on the call after its episode's end.
+
+    Both methods return observations, rewards, terminations and truncations, each `[B, ...]`.
+    """
+
+    def __init__(self, factory: Callable[[], Any], count: int) -> None:
+        self._envs = [factory() for _ in range(count)]
+        self._observation = self._envs[0].observation_space
+        self._action = self._envs[0].action_space
+        self._ended = np.zeros(count, bool)
+
+    def reset(self, seeds: Sequence[int]) -> Results:
+        pairs = zip(self._envs, seeds, strict=True)
+        return self._gather([self._reset(env, seed) for env, seed in pairs])
+
+    def step(self, actions: np.ndarray) -> Results:
+        actions = actions.astype(self._action.dtype)
+        rows = zip(self._envs, actions, self._ended, strict=True)
+        return self._gather(
+            [self._reset(env) if ended else env.step(action) for env, action, ended in rows]
+        )
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _reset(self, env: Any, seed: int | None = None) -> tuple[Any, ...]:
+        obs, info = env.reset(seed=seed)
+        return obs, 0.0, False, False, info
+
+    def _gather(self, rows: list[tuple[Any, ...]]) -> Results:
+        obs, reward, terminated, truncated, _ = zip(*rows, strict=True)
+        batch = np.array(obs)
+        if batch.shape[1:] != self._observation.shape:
+            raise ValueError(
+                f"An observation has shape {batch.shape[1:]}, but the observation space says "
+                f"{self._observation.shape}."
+            )
+        ends = np.array([terminated, truncated], bool).reshape(2, len(rows))
+        self._ended = ends[0] | ends[1]
+        return batch, np.array(reward, np.float32).reshape(len(rows)), ends[0], ends[1]
+
+
+def serve() -> None:
+    """Answer pickled (method, argument) requests on standard input until it closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what an environment prints must not enter the replies
+    group = None
+    try:
+        sys.path[:], factory, count = pickle.load(requests)
+        while True:
+            method, argument = pickle.load(requests)
+            try:
+                group = group or Group(pickle.loads(factory), count)
+                reply = getattr(group, method)(argument)
+            except Exception:
+                reply = traceback.format_exc()
+            pickle.dump(reply, replies)
+            replies.flush()
+    except (EOFError, BrokenPipeError):
+        if group is not None:
+            group.close()
+
+
+if __name__ == "__main__":
+    serve()

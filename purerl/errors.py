@@ -1,0 +1,21 @@
+"""The two failures that reach users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A setting, name or file cannot be used. The command exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that had started could not go on. The command exits with status 1."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or lists a short set of them."""
+    by_lower = {option.lower(): option for option in sorted(known)}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.6)
+    if nearest:
+        return f" Did you mean '{by_lower[nearest[0]]}'?"
+    return f" Choose from: {', '.join(by_lower.values())}." if len(by_lower) <= 40 else ""

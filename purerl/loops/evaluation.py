@@ -1,0 +1,76 @@
+"""Play whole episodes without learning."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from purerl.agents.base import Agent, TrainState
+from purerl.envs.base import Env
+from purerl.errors import InputError, RunError
+from purerl.loops.state import forget
+from purerl.types import Array, PyTree
+
+
+class Evaluation(NamedTuple):
+    """The unclipped return and the length of each episode played, `[episodes]`."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+
+    def summary(self) -> dict[str, float]:
+        return {
+            "return_mean": float(self.returns.mean()),
+            "return_std": float(self.returns.std()),
+            "episodes": len(self.returns),
+        }
+
+
+def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: int) -> Evaluation:
+    """Reset `env`, which must not be the one in training, and play exactly `episodes` episodes.
+
+    Each environment's share is fixed in advance. Taking the first to finish would favour short
+    episodes.
+    """
+    if episodes < 1:
+        raise InputError(f"episodes should be at least 1, not {episodes}.")
+    count = env.num_envs
+    remaining = episodes // count + (np.arange(count) < episodes % count)
+    env_key, key, memory = _start(agent, state, key, count)
+    env_state, timestep = env.reset(env_key)
+    agent, last = jax.device_put(agent), np.zeros(count, bool)
+    score, length = np.zeros(count), np.zeros(count, int)
+    returns, lengths = [], []
+    while remaining.any():
+        action, memory, key = _act(agent, state, timestep.obs, last, memory, key)
+        env_state, timestep = env.send(env_state, action)()
+        score = np.where(last, 0, score + np.asarray(timestep.raw_reward))
+        length = np.where(last, 0, length + 1)
+        last = np.asarray(timestep.last)
+        if (counted := last & (remaining > 0)).any():
+            returns.append(score[counted])
+            lengths.append(length[counted])
+            remaining -= counted
+    result = Evaluation(np.concatenate(returns), np.concatenate(lengths))
+    if not np.isfinite(result.returns).all():
+        raise RunError(
+            f"{env.name} gave a NaN or infinite reward in the evaluation at step "
+            f"{int(state.steps):,}."
+        )
+    return result
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _start(agent: Agent, state: TrainState, key: Array, count: int) -> tuple[Array, Array, PyTree]:
+    env_key, key = jax.random.split(key)
+    return env_key, key, agent.init_memory(state.spec, count)
+
+
+@jax.jit
+def _act(
+    agent: Agent, state: TrainState, obs: Array, last: Array, memory: PyTree, key: Array
+) -> tuple[Array, PyTree, Array]:
+    key, now = jax.random.split(key)
+    action, memory, _ = agent.act(state, obs, now, memory, "eval")
+    return state.spec.to_env(action), forget(agent, state.spec, memory, last), key

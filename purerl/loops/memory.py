@@ -1,0 +1,29 @@
+"""Refuse a replay that cannot fit, before anything is allocated."""
+
+import math
+
+import jax
+import psutil
+
+from purerl.errors import InputError
+from purerl.types import PyTree
+
+
+def size_in_bytes(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def check_fits(replay: PyTree) -> None:
+    """Compare a replay, or its shapes, with what is free on the device in use."""
+    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    stats = device.memory_stats() or {}
+    if device.platform != "cpu" and "bytes_limit" in stats:
+        free = stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+    else:
+        free = psutil.virtual_memory().available
+    if (needed := size_in_bytes(replay)) > free:
+        raise InputError(
+            f"The replay needs {needed / 1e9:,.1f} GB, but the {device.platform.upper()} has "
+            f"{free / 1e9:,.1f} GB free. Lower agent.capacity."
+        )

@@ -1,0 +1,146 @@
+"""What a training loop carries, and the parts of a round that both loops share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from purerl.agents.base import Agent, TrainState
+from purerl.control import zeros_like
+from purerl.loops.episodes import EpisodeLog, step_counts
+from purerl.types import MAX_STEPS, Array, Metrics, PyTree, Rollout, Spec, TimeStep, where_rows
+
+ACTING, LEARNING = 0, 1
+NEVER = MAX_STEPS
+FAULTS = ("observation", "reward", "parameter")  # causes before their effect
+
+
+class Actor(NamedTuple):
+    """The acting side of a run.
+
+    Attributes:
+        timestep: The newest one, which the next action answers.
+        memory: The policy's memory before that action.
+        key: Fixed for the run. Each round's keys derive from it and the step count.
+    """
+
+    env: PyTree
+    timestep: TimeStep
+    memory: PyTree
+    episodes: EpisodeLog
+    key: Array
+
+
+class LoopState(struct.PyTreeNode):
+    """All that `Trainer.step` carries. Only `replay` is donated, and so spent, by a step.
+
+    Attributes:
+        faults: For each of `FAULTS`, the first step at which one was not finite.
+        pending: With a lag, the rollout that the next round learns from.
+    """
+
+    train: TrainState
+    replay: PyTree
+    actor: Actor
+    faults: Array
+    pending: Rollout | None = None
+
+
+class Collected(NamedTuple):
+    """What collecting changes. The parameters are not here, so a program need not copy them."""
+
+    actor: Actor
+    faults: Array
+    steps: Array
+    episodes: Array
+
+    def into(self, state: LoopState) -> LoopState:
+        train = state.train.replace(steps=self.steps, episodes=self.episodes)
+        return state.replace(train=train, actor=self.actor, faults=self.faults)
+
+
+class Learnt(NamedTuple):
+    """Metrics summed over updates, and the number of those updates."""
+
+    sums: Metrics
+    updates: Array
+
+
+def round_key(key: Array, train: TrainState, purpose: int) -> Array:
+    """The key for `ACTING` or `LEARNING` in this round, however the rounds are grouped in calls."""
+    return jax.random.fold_in(key, 2 * train.steps.astype(jnp.uint32) + purpose)
+
+
+def forget(agent: Agent, spec: Spec, memory: PyTree, last: Array) -> PyTree:
+    """The memory for the next observations: cleared where an episode has just ended."""
+    return where_rows(last, agent.init_memory(spec, len(last)), memory)
+
+
+def account(
+    train: TrainState, actor: Actor, faults: Array, rollout: Rollout, memory: PyTree
+) -> Collected:
+    """Move the actor and the counters past a rollout."""
+    log, episodes = actor.episodes.record(rollout, train.steps, train.episodes)
+    timesteps, counts = rollout.timesteps, step_counts(rollout, train.steps)
+
+    def first_fault(values: Array) -> Array:
+        """Of `[T + 1, B, ...]`. Row 0 is new only in a run's first round."""
+        finite = jnp.isfinite(values).reshape(*values.shape[:2], -1).all(axis=-1)
+        return jnp.where(finite[0].all(), jnp.where(finite[1:], NEVER, counts).min(), train.steps)
+
+    found = jnp.stack([first_fault(timesteps.obs), first_fault(timesteps.raw_reward), NEVER])
+    actor = actor._replace(
+        timestep=jax.tree.map(lambda rows: rows[-1], timesteps),
+        memory=memory,
+        episodes=log,
+    )
+    return Collected(actor, jnp.minimum(faults, found), train.steps + rollout.steps, episodes)
+
+
+def learn(
+    agent: Agent, train: TrainState, replay: PyTree, rollout: Rollout, key: Array, faults: Array
+) -> tuple[TrainState, PyTree, Array, Learnt]:
+    """The agent's `learn`, and a check of the new parameters."""
+    new, replay, metrics = agent.learn(train, replay, rollout, round_key(key, train, LEARNING))
+    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new.params)]).all()
+    faults = faults.at[-1].min(jnp.where(finite, NEVER, train.steps))
+    updates = new.updates - train.updates
+    sums = {name: value * updates for name, value in metrics.items()}
+    return new, replay, faults, Learnt(sums, updates)
+
+
+_learn_in_place = jax.jit(learn, donate_argnames="replay")
+
+
+def dispatch_learn(agent: Agent, state: LoopState, rollout: Rollout) -> tuple[LoopState, Learnt]:
+    """Set `learn` going as a program of its own, which the compilation cache can keep."""
+    train, replay, faults, learnt = _learn_in_place(
+        agent, state.train, state.replay, rollout, state.actor.key, state.faults
+    )
+    return state.replace(train=train, replay=replay, faults=faults), learnt
+
+
+def nothing_learnt(agent: Agent, state: LoopState, rollout: Rollout) -> Learnt:
+    """Zeros in the shape of what `dispatch_learn` returns."""
+    shapes = _learn_in_place.eval_shape(
+        agent, state.train, state.replay, rollout, state.actor.key, state.faults
+    )
+    return zeros_like(shapes[-1])
+
+
+@jax.jit
+def _add(total: Learnt, more: Learnt) -> Learnt:
+    return jax.tree.map(jnp.add, total, more)
+
+
+def run_rounds(
+    one_round: Callable[[LoopState], tuple[LoopState, Learnt]], state: LoopState, rounds: int
+) -> tuple[LoopState, Learnt]:
+    """Drive rounds from the host, without waiting for the learner."""
+    state, total = one_round(state)
+    for _ in range(rounds - 1):
+        state, learnt = one_round(state)
+        total = _add(total, learnt)
+    return state, total

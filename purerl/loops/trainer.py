@@ -1,0 +1,139 @@
+"""The jitted train step, over either loop."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purerl.agents.base import Agent, TrainState
+from purerl.envs.base import Env
+from purerl.errors import InputError, RunError, suggest
+from purerl.loops.episodes import EpisodeLog, Episodes
+from purerl.loops.fused import Fused
+from purerl.loops.memory import check_fits
+from purerl.loops.pipelined import Pipelined
+from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState
+from purerl.types import Array, Metrics, PyTree, Rollout, Spec
+
+LoopName = Literal["auto", "fused", "pipelined"]
+
+_EPISODE_SLOTS = 4096
+
+
+class Trainer:
+    """Joins an agent and an environment. A round is one rollout and the learning that follows it.
+
+    With an in-JAX environment and the fused loop, `init` and `step` are pure: they work under
+    `jit`, `vmap` and `scan`.
+
+    Args:
+        loop: `"auto"` is fused for in-JAX and cheap envpool tasks, and pipelined for the rest.
+        lag: Rounds by which acting trails learning in the pipelined loop, so that the two can
+            overlap: 0 or 1. By default, the most that the agent allows.
+
+    Attributes:
+        steps_per_round: `agent.rollout_length * env.num_envs`.
+        max_rounds: The most rounds in one `step` after which `episodes` is sure to miss none.
+    """
+
+    def __init__(
+        self, agent: Agent, env: Env, loop: LoopName = "auto", lag: int | None = None
+    ) -> None:
+        if loop not in (names := ("auto", "fused", "pipelined")):
+            raise InputError(f"Unknown loop '{loop}'.{suggest(loop, names)}")
+        agent.check(env.spec, env.num_envs)
+        self.agent, self.env = agent, env
+        self.loop = ("fused" if env.cheap else "pipelined") if loop == "auto" else loop
+        most = 0 if self.loop == "fused" else min(agent.max_lag, 1)
+        self.lag = most if lag is None else lag
+        if not 0 <= self.lag <= most:
+            who = "The fused loop" if self.loop == "fused" else type(agent).__name__
+            raise InputError(f"lag: {who} allows a lag of at most {most}, not {lag}.")
+
+        self.steps_per_round = agent.rollout_length * env.num_envs
+        ends_per_round = math.ceil(agent.rollout_length / 2) * env.num_envs  # a reset step each
+        self._slots = max(_EPISODE_SLOTS, ends_per_round)
+        self.max_rounds = self._slots // ends_per_round
+        self._loop = Fused(env) if self.loop == "fused" else Pipelined(env, self.lag)
+        check_fits(jax.eval_shape(self._fresh, jax.eval_shape(jax.random.key, 0))[1])
+
+    def init(self, key: Array) -> LoopState:
+        """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
+        train, replay, actor, faults, env_key = self._fresh(key)
+        env_state, timestep = self.env.reset(env_key)
+        actor = actor._replace(env=env_state, timestep=timestep)
+        return LoopState(train, replay, jax.device_put(actor), faults)
+
+    def step(self, state: LoopState, rounds: int = 1) -> tuple[LoopState, Metrics]:
+        """Run `rounds` rounds. How rounds are grouped into calls never changes the result.
+
+        `state.replay` is updated in place, so go on from the state returned.
+
+        Returns:
+            The new state, and scalars: the totals `steps`, `updates` and `episodes`; `return_mean`
+            over the last 100 episodes (NaN before the first); each schedule's value; and the
+            agent's own metrics as means over this call's updates (0 if it made none).
+        """
+        if isinstance(rounds, int) and rounds < 1:
+            raise InputError(f"rounds should be at least 1, not {rounds}.")
+        state, learnt = self._loop.step(self._agent, state, rounds)
+        return state, _metrics(self._agent, state.train, state.actor.episodes, learnt)
+
+    def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
+        """Act for one rollout and advance the counters, without storing or learning."""
+        return self._loop.collect(self._agent, state)
+
+    def episodes(self, state: LoopState, since: int = 0) -> Episodes:
+        """Finished episodes from number `since` on; of a long run, the last 4,096 or more."""
+        return state.actor.episodes.read(since, int(state.train.episodes))
+
+    def check(self, state: LoopState) -> None:
+        """Raise a `RunError` if an observation, reward or parameter has ever been NaN or infinite."""
+        steps = np.asarray(state.faults).reshape(-1, len(FAULTS)).min(axis=0)
+        if steps.min() == NEVER:
+            return
+        what = FAULTS[steps.argmin()]
+        if what == "parameter":
+            raise RunError(
+                f"A parameter became NaN or infinite at step {steps.min():,}. Try a lower "
+                "agent.learning_rate, or set agent.max_grad_norm."
+            )
+        raise RunError(f"{self.env.name} gave a NaN or infinite {what} at step {steps.min():,}.")
+
+    @functools.cached_property
+    def _agent(self) -> Agent:
+        """The agent with its numbers on the device, so that no call uploads them again."""
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(self.agent)
+
+    def _fresh(self, key: Array) -> tuple[Any, ...]:
+        return _fresh(self.agent, key, self.env.spec, self.env.num_envs, self._slots)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "num_envs", "slots"))
+def _fresh(
+    agent: Agent, key: Array, spec: Spec, num_envs: int, slots: int
+) -> tuple[TrainState, PyTree, Actor, Array, Array]:
+    agent_key, actor_key, env_key = jax.random.split(key, 3)
+    train = agent.init(agent_key, spec)
+    memory, log = agent.init_memory(spec, num_envs), EpisodeLog.create(num_envs, slots)
+    unset: Any = None
+    actor = Actor(unset, unset, memory, log, actor_key)
+    faults = jnp.full(len(FAULTS), NEVER, jnp.int32)
+    return train, agent.init_replay(train, num_envs), actor, faults, env_key
+
+
+@jax.jit
+def _metrics(agent: Agent, train: TrainState, log: EpisodeLog, learnt: Learnt) -> Metrics:
+    means = {name: value / jnp.maximum(learnt.updates, 1) for name, value in learnt.sums.items()}
+    return {
+        **means,
+        **{name: agent.now(schedule, train) for name, schedule in agent.schedules().items()},
+        "steps": train.steps,
+        "updates": train.updates,
+        "episodes": train.episodes,
+        "return_mean": log.recent_mean(train.episodes),
+    }

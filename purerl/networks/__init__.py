@@ -1,0 +1,7 @@
+"""Flax modules. Torsos turn a batch of raw observations into features; heads sit on top."""
+
+from purerl.networks.conv import Conv
+from purerl.networks.heads import QNetwork
+from purerl.networks.torsos import MLP, NatureCNN
+
+__all__ = ["MLP", "Conv", "NatureCNN", "QNetwork"]

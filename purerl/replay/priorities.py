@@ -1,0 +1,109 @@
+"""Proportional prioritised sampling (Schaul et al., 2016, Algorithm 1) on a wide tree of sums.
+
+Each node is recomputed from its children and never adjusted by a difference, so rounding cannot
+build up, and a row of priority 0 is never drawn.
+"""
+
+from typing import Self
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from purerl.types import Array
+
+FANOUT = 16
+ALPHA_TOLERANCE = 0.01
+
+
+class Priorities(struct.PyTreeNode):
+    """A priority for each of a fixed number of rows. Sampling and updating cost O(log rows).
+
+    Attributes:
+        raw: `[rows]`, the priorities before any exponent. 0 marks a row not to be drawn.
+        sums: The tree's levels, each `[nodes, FANOUT]`, from `raw ** alpha` up to the root.
+        alpha: The exponent that `sums` holds, and so the one behind sampling and weights.
+        largest: The largest priority so far, and at least the 1 that it starts from.
+    """
+
+    raw: Array
+    sums: tuple[Array, ...]
+    alpha: Array
+    largest: Array
+
+    @classmethod
+    def create(cls, priorities: Array, alpha: Array | float = 1.0) -> Self:
+        """From `priorities [rows]`, which are zeros for an empty replay."""
+        raw = jnp.asarray(priorities, jnp.float32)
+        chex.assert_rank([raw, alpha], [1, 0])
+        alpha = jnp.asarray(alpha, jnp.float32)
+        return cls(raw, _build(raw, alpha), alpha, jnp.maximum(raw.max(), 1.0))
+
+    def update(self, index: Array, priority: Array) -> Self:
+        """Give rows `index [N]` the raw `priority [N]`. An index past the last row is ignored."""
+        chex.assert_rank(index, 1)
+        chex.assert_equal_shape([index, priority])
+        inside = index < len(self.raw)
+        raw = self.raw.at[index].set(priority.astype(jnp.float32), mode="drop")
+        node = jnp.where(inside, index, 0)
+        # Read back, so that every level agrees on which of two writes to one row won.
+        mass = _mass(raw[node], self.alpha)
+        sums = []
+        for level in self.sums:
+            node, child = jnp.divmod(node, FANOUT)
+            sums.append(level.at[node, child].set(mass))
+            mass = sums[-1][node].sum(axis=-1)
+        largest = jnp.maximum(self.largest, jnp.max(jnp.where(inside, priority, 0)))
+        return self.replace(raw=raw, sums=tuple(sums), largest=largest)
+
+    def with_alpha(self, alpha: Array | float) -> Self:
+        """Rebuild the sums for `alpha`, at O(rows), if it has moved by 0.01 or more."""
+        alpha = jnp.asarray(alpha, jnp.float32)
+        moved = jnp.abs(alpha - self.alpha) >= ALPHA_TOLERANCE - 1e-6
+        sums = jax.lax.cond(moved, lambda _: _build(self.raw, alpha), lambda sums: sums, self.sums)
+        return self.replace(sums=sums, alpha=jnp.where(moved, alpha, self.alpha))
+
+    def sample(self, key: Array, size: int) -> tuple[Array, Array]:
+        """Draw `size` rows independently, in proportion to `raw ** alpha`.
+
+        Returns:
+            The rows `[size]` and the probability of each, which is 0 if no row can be drawn.
+        """
+        # A fresh draw for each level: one float32 cannot tell 17 million rows apart.
+        draws = jax.random.uniform(key, (len(self.sums), size, 1))
+        children = np.arange(FANOUT, dtype=np.int32)
+        earlier = children[:, None] > children
+        node = jnp.zeros(size, jnp.int32)
+        for level, draw in zip(reversed(self.sums), draws, strict=True):
+            masses = level[node]
+            starts = jnp.sum(jnp.where(earlier, masses[:, None, :], 0), axis=-1)
+            reached = (starts <= draw * (starts[:, -1:] + masses[:, -1:])) & (masses > 0)
+            node = node * FANOUT + jnp.max(jnp.where(reached, children, 0), axis=-1)
+        everything = self.sums[-1].sum()
+        return node, self.sums[0].reshape(-1)[node] / jnp.where(everything > 0, everything, 1)
+
+
+def importance_weights(probability: Array, beta: Array | float) -> Array:
+    """`probability ** −beta`, scaled so that the batch's largest weight is 1. Both are `[N]`.
+
+    A row of probability 0 gets weight 0 and has no effect on the others.
+    """
+    chex.assert_rank([probability, beta], [1, 0])
+    drawn = probability > 0
+    safe = jnp.where(drawn, probability, jnp.finfo(jnp.float32).max)
+    return jnp.where(drawn, jnp.exp(beta * (jnp.log(safe.min()) - jnp.log(safe))), 0)
+
+
+def _mass(raw: Array, alpha: Array) -> Array:
+    return jnp.where(raw > 0, jnp.where(raw > 0, raw, 1) ** alpha, 0)  # 0 ** 0 would be 1
+
+
+def _build(raw: Array, alpha: Array) -> tuple[Array, ...]:
+    mass, sums = _mass(raw, alpha), []
+    while True:
+        sums.append(jnp.pad(mass, (0, -len(mass) % FANOUT)).reshape(-1, FANOUT))
+        mass = sums[-1].sum(axis=-1)
+        if len(mass) == 1:
+            return tuple(sums)

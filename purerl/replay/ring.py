@@ -1,0 +1,160 @@
+"""A ring of single frames, from which frame stacks and n-step windows are rebuilt at sampling."""
+
+import math
+from typing import Self
+
+import chex
+import jax.numpy as jnp
+from flax import struct
+
+from purerl.errors import InputError
+from purerl.replay.priorities import Priorities, importance_weights
+from purerl.returns import n_step_window
+from purerl.types import Array, Batch, Rollout, Spec
+
+
+class Replay(struct.PyTreeNode):
+    """The newest time steps of B environments. Donate it to `jit` to update it in place.
+
+    Each array is `[rows, B, ...]`, and a row holds a `TimeStep` with the action that answered it.
+    A transition's index is `row * B + environment`. Reset steps, the newest row (which has no
+    action yet) and the oldest rows (whose stacks are partly overwritten) have priority 0.
+
+    Attributes:
+        head: The row of the newest time step.
+        empty: Whether nothing has been added yet.
+    """
+
+    frame: Array
+    action: Array
+    reward: Array
+    discount: Array
+    last: Array
+    priorities: Priorities
+    head: Array
+    empty: Array
+    spec: Spec = struct.field(pytree_node=False)
+
+    @classmethod
+    def create(cls, spec: Spec, capacity: int, num_envs: int, alpha: Array | float = 0.0) -> Self:
+        """An empty replay for `capacity` steps in all. With `alpha` 0 it samples uniformly."""
+        shape = (math.ceil(capacity / num_envs) + spec.frames, num_envs)
+        return cls(
+            frame=jnp.zeros((*shape, math.prod(spec.frame_shape)), spec.obs_dtype),
+            action=jnp.zeros((*shape, *spec.action_shape), spec.action_dtype),
+            reward=jnp.zeros(shape, jnp.float32),
+            discount=jnp.zeros(shape, jnp.float32),
+            last=jnp.zeros(shape, bool),
+            priorities=Priorities.create(jnp.zeros(math.prod(shape)), alpha),
+            head=jnp.zeros((), jnp.int32),
+            empty=jnp.ones((), bool),
+            spec=spec,
+        )
+
+    def add(self, rollout: Rollout) -> Self:
+        """Append a rollout that starts where the previous one ended.
+
+        Its transitions get the largest priority so far.
+        """
+        (rows, envs), frames = self.last.shape, self.spec.frames
+        steps, length = rollout.timesteps, len(rollout.action)
+        chex.assert_shape(steps.obs, (length + 1, envs, *self.spec.obs_shape))
+        chex.assert_shape([steps.reward, steps.discount, steps.last], (length + 1, envs))
+        chex.assert_shape(rollout.action, (length, envs, *self.spec.action_shape))
+        if length + frames > rows:
+            raise InputError(
+                f"A rollout of {rollout.steps} steps does not fit in a replay of "
+                f"{(rows - frames) * envs}."
+            )
+
+        at = (self.head + jnp.arange(length + 1)) % rows
+        frame, frame_at = self.spec.newest_frame(steps.obs), at
+        if frames > 1:  # the very first stack has no rows behind it yet, so it is stored whole
+            behind = jnp.where(self.empty, (self.head + jnp.arange(1 - frames, 0)) % rows, rows)
+            frame = jnp.concatenate([steps.obs[0, :, :-1].swapaxes(0, 1), frame])
+            frame_at = jnp.concatenate([behind, at])
+
+        drawable = jnp.concatenate([~steps.last[:-1], jnp.zeros((frames, envs), bool)])
+        priorities = self.priorities.update(
+            self._indices(self.head, length + frames),
+            jnp.where(drawable, self.priorities.largest, 0).reshape(-1),
+        )
+        frame = frame.reshape(len(frame_at), envs, -1)
+        return self.replace(
+            frame=self.frame.at[frame_at].set(frame, mode="drop"),
+            action=self.action.at[at[:-1]].set(rollout.action),
+            reward=self.reward.at[at].set(steps.reward),
+            discount=self.discount.at[at].set(steps.discount),
+            last=self.last.at[at].set(steps.last),
+            priorities=priorities,
+            head=at[-1],
+            empty=jnp.zeros((), bool),
+        )
+
+    def newest(self, length: int) -> Array:
+        """The indices `[length * B]` of the last `length` steps of each environment."""
+        return self._indices(self.head - length, length)
+
+    def get(self, index: Array, gamma: Array | float, n_step: int = 1) -> Batch:
+        """The n-step transitions that start at `index [N]`.
+
+        A window is cut short where its episode ends and at the newest row; it then bootstraps
+        from there, so every transition can be learnt from as soon as it is stored.
+        """
+        chex.assert_rank(index, 1)
+        rows, envs = self.last.shape
+        row, env = jnp.divmod(index, envs)
+        ahead = (row + jnp.arange(1, n_step + 1)[:, None]) % rows
+        reward, discount, length = n_step_window(
+            self.reward[ahead, env],
+            gamma * self.discount[ahead, env],
+            self.last[ahead, env] | (ahead == self.head),
+        )
+        return Batch(
+            obs=self._observation(row, env),
+            action=self.action[row, env],
+            reward=reward,
+            discount=discount,
+            next_obs=self._observation((row + length) % rows, env),
+            valid=self.priorities.raw[index] > 0,
+            index=index,
+        )
+
+    def sample(
+        self,
+        key: Array,
+        size: int,
+        gamma: Array | float,
+        n_step: int = 1,
+        beta: Array | float = 1.0,
+        used: Array | None = None,
+    ) -> Batch:
+        """Draw `size` transitions by priority, with importance weights for the exponent `beta`.
+
+        With `used`, which may be traced, only that many leading rows are valid.
+        """
+        index, probability = self.priorities.sample(key, size)
+        if used is not None:
+            probability = jnp.where(jnp.arange(size) < used, probability, 0)
+        batch = self.get(index, gamma, n_step)
+        return batch._replace(weight=importance_weights(probability, beta), valid=probability > 0)
+
+    def set_priorities(self, batch: Batch, priority: Array) -> Self:
+        """Give the valid rows of a batch from this replay the raw `priority [N]`, above 0."""
+        if batch.index is None or batch.valid is None:
+            raise InputError("Priorities can only be set for a batch that came from the replay.")
+        index = jnp.where(batch.valid, batch.index, self.last.size)
+        return self.replace(priorities=self.priorities.update(index, priority))
+
+    def _indices(self, first_row: Array, count: int) -> Array:
+        rows, envs = self.last.shape
+        return ((first_row % rows) * envs + jnp.arange(count * envs)) % (rows * envs)
+
+    def _observation(self, row: Array, env: Array) -> Array:
+        """Walk back from `row`, repeating an episode's first frame once it is reached."""
+        stack = [row]
+        for _ in range(self.spec.frames - 1):
+            before = (stack[0] - 1) % len(self.last)
+            stack.insert(0, jnp.where(self.last[before, env], stack[0], before))
+        frames = self.frame[jnp.stack(stack, axis=1), env[:, None]]
+        return frames.reshape(len(row), *self.spec.obs_shape)

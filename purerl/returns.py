@@ -1,0 +1,93 @@
+"""Multi-step targets and advantages.
+
+Every array is `[T, ...]`, and row t describes transition t:
+
+- `rewards[t]` follows the action of row t.
+- `discounts[t]` includes γ. It is 0 at a termination, and stays γ at a time limit.
+- `next_values[t]` is the value of the observation that transition t leads to; where an episode
+  ends, of its final observation.
+- `last[t]` marks a transition that ends its episode, for whatever reason.
+
+Sums stop at `last` and at the array's end, and bootstrap from that row's `next_values`.
+"""
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from purerl.types import Array
+
+__all__ = ["gae", "n_step_returns", "n_step_window"]
+
+
+def n_step_returns(
+    rewards: Array, discounts: Array, next_values: Array, last: Array, n: int
+) -> Array:
+    """The n-step target of every row, `[T, ...]` (Sutton and Barto, 2018, section 7.1).
+
+    `n` is static.
+    """
+    rewards, discounts, next_values, stop = _prepare(last, rewards, discounts, next_values)
+    chex.assert_scalar_positive(n)
+    stop = stop.at[-1].set(True)
+
+    def lengthen(_: int, returns: Array) -> Array:
+        return rewards + discounts * jnp.where(stop, next_values, jnp.roll(returns, -1, axis=0))
+
+    one_step = rewards + discounts * next_values
+    return jax.lax.fori_loop(1, min(n, len(rewards)), lengthen, one_step)
+
+
+def n_step_window(rewards: Array, discounts: Array, last: Array) -> tuple[Array, Array, Array]:
+    """The parts of row 0's target over a window of n rows, for a value to be added later.
+
+    Returns:
+        The discounted sum of rewards, the discount of the bootstrap value, and the number of
+        transitions used; each `[...]`.
+    """
+    rewards, discounts, stop = _prepare(last, rewards, discounts)
+    reward, discount = rewards[0], discounts[0]
+    length, going = jnp.ones(reward.shape, jnp.int32), ~stop[0]
+    for t in range(1, len(rewards)):
+        reward = jnp.where(going, reward + discount * rewards[t], reward)
+        discount = jnp.where(going, discount * discounts[t], discount)
+        length, going = length + going, going & ~stop[t]
+    return reward, discount, length
+
+
+def gae(
+    rewards: Array,
+    discounts: Array,
+    values: Array,
+    next_values: Array,
+    last: Array,
+    lam: Array | float,
+) -> Array:
+    """Generalised advantage estimates, `[T, ...]` (Schulman et al., 2016, equation 16).
+
+    `values[t]` is the value of the observation that row t acts on, and `lam` is the scalar λ.
+    Adding `values` to the result gives the λ-returns.
+    """
+    rewards, discounts, values, next_values, stop = _prepare(
+        last, rewards, discounts, values, next_values
+    )
+    chex.assert_rank(lam, 0)
+    errors = rewards + discounts * next_values - values
+
+    def accumulate(later: Array, row: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        error, discount, ends = row
+        advantage = error + jnp.where(ends, 0, discount * lam * later)
+        return advantage, advantage
+
+    start = jnp.zeros_like(errors[0])
+    return jax.lax.scan(accumulate, start, (errors, discounts, stop), reverse=True)[1]
+
+
+def _prepare(last: Array, *numbers: Array) -> tuple[Array, ...]:
+    """The numbers as floats of one type, then `last` as booleans; all of one shape."""
+    arrays = [jnp.asarray(array) for array in numbers]
+    stop = jnp.asarray(last, bool)
+    chex.assert_equal_shape([*arrays, stop])
+    chex.assert_axis_dimension_gt(stop, 0, 0)
+    dtype = jnp.result_type(*arrays, float)
+    return *(array.astype(dtype) for array in arrays), stop

@@ -1,0 +1,222 @@
+"""Frozen, validated dataclasses that are pytrees and that read and write plain config data.
+
+An agent's fields are at once its Python arguments, its config keys and its pytree leaves, so each
+is declared once, with its range in its annotation.
+"""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+import pydantic
+
+from purerl.errors import InputError, suggest
+from purerl.types import MAX_STEPS
+
+T = TypeVar("T")
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_NUMBER = pydantic.BeforeValidator(_refuse_bool)
+_STATIC = object()
+
+Real = Annotated[float, pydantic.Field(allow_inf_nan=False), _NUMBER]
+Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False), _NUMBER]
+NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False), _NUMBER]
+Fraction = Annotated[float, pydantic.Field(ge=0, le=1, allow_inf_nan=False), _NUMBER]
+Whole = Annotated[int, pydantic.Field(ge=0, le=MAX_STEPS), _NUMBER]
+Count = Annotated[int, pydantic.Field(ge=1, le=MAX_STEPS), _NUMBER]
+
+# Marks a number that sets a shape or a loop count: it is no leaf, and a new value recompiles.
+Static = Annotated[T, _STATIC]
+
+
+class SettingError(InputError):
+    """A bad value or key. `key` is dotted, and grows as the error leaves nested settings."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}" if key else problem)
+        self.key, self.problem = key, problem
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.key, self.problem)
+
+    def under(self, parent: str) -> "SettingError":
+        return SettingError(f"{parent}.{self.key}" if self.key else parent, self.problem)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """Stands for a Python object that a config could only name. Using it is an error."""
+
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(
+            f"This run was made with the Python object {self.name}, which a config cannot hold. "
+            "Pass it again from Python, as in purerl.load(folder, agent=..., env=...)."
+        )
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Settings:
+    """Subclasses are frozen dataclasses, checked when built, and pytrees.
+
+    Numbers are leaves unless marked `Static`; flags, names and Python objects are static.
+    Arrays and tracers pass unchecked, so that settings can be built under `jit` and `vmap`.
+    """
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
+    # Whether the config form names its class under the key `type`.
+    tagged: ClassVar[bool] = False
+
+    def __init_subclass__(cls, kw_only: bool = True) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls)
+        jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
+
+    def __post_init__(self) -> None:
+        for name in _hints(type(self)):
+            object.__setattr__(self, name, self.convert(name, getattr(self, name)))
+        self.validate()
+
+    def validate(self) -> None:
+        """Raise a `SettingError` if fields that are fine alone do not fit together."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, getattr(self, name)) for name in _hints(type(self))]
+
+    @classmethod
+    def convert(cls, name: str, value: Any) -> Any:
+        """`value` as the field `name` holds it, or a `SettingError`."""
+        if isinstance(value, jax.Array | np.ndarray):
+            return value
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, Mapping) and set(value) == {"python"}:
+            value = Unsaved(str(value["python"]))
+        try:
+            return _adapter(cls, name).validate_python(value)
+        except pydantic.ValidationError as failure:
+            raise _explain(failure, value).under(name) from None
+
+    @classmethod
+    def kinds(cls) -> dict[str, type[Self]]:
+        """The subclasses by their names in a config: the class's name in lower case."""
+        found: dict[str, type[Self]] = {}
+        for subclass in cls.__subclasses__():
+            found |= {subclass.__name__.lower(): subclass} | subclass.kinds()
+        return found
+
+    @classmethod
+    def from_config(cls, data: Any) -> Self:
+        """Build from a mapping; a tagged class also from its name alone."""
+        if isinstance(data, cls):
+            return data
+        if cls.tagged and isinstance(data, str):
+            data = {"type": data}
+        if not isinstance(data, Mapping):
+            raise SettingError("", f"should be a mapping of keys to values, not {data!r}.")
+        data, kind = dict(data), cls
+        if cls.tagged:
+            name = data.pop("type", None)
+            if str(name) not in cls.kinds():
+                problem = "is missing." if name is None else f"'{name}' is unknown."
+                raise SettingError("type", problem + suggest(name, cls.kinds()))
+            kind = cls.kinds()[name]
+        kind.refuse_unknown(data)
+        for field in dataclasses.fields(kind):
+            required = field.default is field.default_factory is dataclasses.MISSING
+            if required and field.name not in data:
+                raise SettingError(field.name, "is missing.")
+        return kind(**data)
+
+    @classmethod
+    def refuse_unknown(cls, data: Mapping[str, Any]) -> None:
+        for key in data:
+            if key not in _hints(cls):
+                raise SettingError(str(key), "unknown key." + suggest(key, _hints(cls)))
+
+    def to_config(self) -> dict[str, Any]:
+        """Plain data that `from_config` reads back. Python objects are only named."""
+        tag = {"type": type(self).__name__.lower()} if self.tagged else {}
+        return tag | {name: _plain(value) for name, value in self.items()}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        return handler(Annotated[Any, pydantic.AfterValidator(cls.from_config)])
+
+
+@functools.cache
+def _hints(cls: type[Settings]) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+@functools.cache
+def _adapter(cls: type[Settings], name: str) -> pydantic.TypeAdapter:
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+    hint = _hints(cls)[name]
+    return pydantic.TypeAdapter(hint, config=None if dataclasses.is_dataclass(hint) else config)
+
+
+def _explain(failure: pydantic.ValidationError, value: Any) -> SettingError:
+    error = failure.errors()[0]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, SettingError):
+        return cause
+    problem = str(cause or error["msg"]).removeprefix("Input ").split(", unable to")[0]
+    problem = problem.replace("a valid tuple", "a list").split(", got a number")[0]
+    return SettingError("", f"{problem}, not {error.get('input', value)!r}.")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Settings):
+        return value.to_config()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        return value.tolist()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Unsaved):
+        return {"python": value.name}
+    return {"python": getattr(value, "__qualname__", type(value).__qualname__)}
+
+
+def _flatten(settings: Settings) -> tuple[tuple[Any, ...], Any]:
+    # Kept on the instance: every call of a jitted function flattens its arguments.
+    if "_flat" not in vars(settings):
+        leaves, static = {}, {}
+        for name, value in settings.items():
+            marked = _STATIC in getattr(_hints(type(settings))[name], "__metadata__", ())
+            numeric = all(map(_is_number, jax.tree.leaves(value)))
+            (leaves if numeric and not marked else static)[name] = value
+        vars(settings)["_flat"] = tuple(leaves.values()), (tuple(leaves), tuple(static.items()))
+    return vars(settings)["_flat"]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | jax.Array | np.ndarray) and not isinstance(value, bool)
+
+
+def _unflatten(cls: type[Settings], layout: Any, leaves: Any) -> Settings:
+    settings = object.__new__(cls)  # JAX puts anything in the leaves, so nothing is checked
+    names, static = layout
+    vars(settings).update(static, **dict(zip(names, leaves, strict=True)))
+    vars(settings)["_flat"] = tuple(leaves), layout
+    return settings

@@ -1,0 +1,1 @@
+"""Configs, presets, the run folder and checkpoints."""

@@ -1,0 +1,141 @@
+"""The keys of a config. An agent's keys are the fields of its class."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+from purerl import envs
+from purerl.agents import Agent
+from purerl.envs.registry import AtariProtocol, SimulatorName
+from purerl.errors import suggest
+from purerl.loops.trainer import LoopName
+from purerl.settings import Count, Real, SettingError, Settings, Whole
+from purerl.types import MAX_STEPS
+
+Device = Literal["auto", "cpu", "gpu"]
+Which = Literal["best", "latest"]
+
+# Where an environment has no time limit, this keeps an evaluation from running for ever.
+LONGEST_EVALUATION_EPISODE = 100_000
+
+
+class Eval(Settings):
+    """Evaluation, on environments and seeds of its own.
+
+    Attributes:
+        every: Steps between evaluations; by default a tenth of the run, and 0 for none.
+        episodes: Episodes in each of those.
+        final_episodes: Episodes in the evaluation that gives the run's result.
+        checkpoint: The parameters that the result, `load` and `purerl eval` use.
+    """
+
+    every: Whole | None = None
+    episodes: Count = 10
+    final_episodes: Count = 100
+    num_envs: Count = 10
+    max_episode_steps: Count | None = None
+    checkpoint: Which = "best"
+
+
+class Stop(Settings):
+    """Reasons to stop before `steps`.
+
+    Attributes:
+        episodes: This many training episodes have finished.
+        return_mean: The mean return of the last `window` training episodes has reached this.
+        eval_return: The mean return of a periodic evaluation has reached this.
+    """
+
+    episodes: Count | None = None
+    return_mean: Real | None = None
+    window: Count = 100
+    eval_return: Real | None = None
+
+
+def _check_env(value: Any) -> Any:
+    if not (isinstance(value, str | envs.Task) or callable(value)):
+        raise ValueError(
+            "should be an id, a function that makes a Gymnasium environment, or a Task"
+        )
+    return value
+
+
+class Config(Settings):
+    """A whole run. The environment's keys are the arguments of `purerl.envs.make`."""
+
+    algorithm: str
+    env: Annotated[Any, pydantic.AfterValidator(_check_env)]
+    env_options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    simulator: SimulatorName = "auto"
+    processes: Whole = 0
+    atari: AtariProtocol = "auto"
+    max_episode_steps: Count | None = None
+    num_envs: Count = 8
+    steps: Count = 100_000
+    seed: Whole = 0
+    device: Device = "auto"
+    loop: LoopName = "auto"
+    lag: Whole | None = None
+    log_every: Count | None = None
+    agent: Agent
+    eval: Eval = Eval()
+    stop: Stop = Stop()
+
+    @classmethod
+    def from_config(cls, data: Any) -> Self:
+        cls.refuse_unknown(data)
+        kind = agent_class(data.get("algorithm"))
+        try:
+            agent = kind.from_config(data.get("agent") or {})
+        except SettingError as error:
+            raise error.under("agent") from None
+        return super().from_config({**data, "agent": agent})
+
+    def validate(self) -> None:
+        most = MAX_STEPS - 1 - self.agent.rollout_length * self.num_envs
+        if self.steps > most:
+            raise SettingError("steps", f"would overflow the step counter; the most is {most:,}.")
+        if self.stop.eval_return is not None and self.eval.every == 0:
+            raise SettingError("stop.eval_return", "needs evaluations, but eval.every is 0.")
+
+    def absolute(self) -> Self:
+        """This config with every length that depends on `steps` written out."""
+        every = max(self.steps // 10, 1) if self.eval.every is None else self.eval.every
+        return self.replace(
+            agent=self.agent.absolute(self.steps),
+            log_every=self.log_every or max(self.steps // 200, 1),
+            eval=self.eval.replace(every=every),
+        )
+
+    def make_env(self, **changes: Any) -> envs.Env:
+        arguments: dict[str, Any] = {
+            "num_envs": self.num_envs,
+            "simulator": self.simulator,
+            "processes": self.processes,
+            "atari": self.atari,
+            "max_episode_steps": self.max_episode_steps,
+            "options": self.env_options,
+        }
+        return envs.make(self.env, **arguments | changes)
+
+    def make_eval_env(self) -> envs.Env:
+        limit = self.eval.max_episode_steps or self.max_episode_steps
+        count = min(self.eval.num_envs, max(self.eval.episodes, self.eval.final_episodes))
+        env = self.make_env(num_envs=count, max_episode_steps=limit)
+        if limit is None and not env.time_limited:
+            env = self.make_env(num_envs=count, max_episode_steps=LONGEST_EVALUATION_EPISODE)
+        return env
+
+
+def algorithms() -> Mapping[str, type[Agent]]:
+    """Every agent class defined so far, users' own included, by its name in a config."""
+    return {name: kind for name, kind in Agent.kinds().items() if kind.init is not Agent.init}
+
+
+def agent_class(name: Any) -> type[Agent]:
+    if not isinstance(name, str) or name not in algorithms():
+        problem = "is missing." if name is None else f"'{name}' is unknown."
+        raise SettingError("algorithm", problem + suggest(name, algorithms()))
+    return algorithms()[name]

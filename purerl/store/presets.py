@@ -1,0 +1,23 @@
+"""The configs that ship with the package. Listing them does not import JAX."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel has them inside the package, and a checkout beside it.
+_FOLDER = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def presets() -> dict[str, Path]:
+    """Each preset's file, by name."""
+    return dict(sorted((path.stem, path) for path in _FOLDER.glob("*.yaml")))
+
+
+def describe(path: Path) -> str:
+    """A preset's first line, which is a comment."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+
+
+def task_defaults(algorithm: str, task: str) -> Path | None:
+    """The file of an algorithm's defaults for `vector`, `continuous` or `pixels` tasks."""
+    path = _FOLDER / "defaults" / f"{algorithm}-{task}.yaml"
+    return path if path.is_file() else None

@@ -1,0 +1,89 @@
+"""From what a user types to a full `Config`.
+
+Later layers win: the classes' defaults, the algorithm's defaults for this kind of task, the preset
+or file, and the overrides.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from purerl.agents import Agent
+from purerl.errors import InputError, suggest
+from purerl.settings import SettingError, Settings
+from purerl.store import presets, yaml_io
+from purerl.store.config import Config, agent_class, algorithms
+
+Source = str | Path | Mapping[str, Any]
+_ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari")
+
+
+def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
+    """The config of a preset, YAML file, algorithm's name or mapping. Keys may be dotted."""
+    layers = [*_layers(_read(source)), *_layers(overrides)]
+    given = merge(*layers)
+    Config.refuse_unknown(given)
+    agents = [layer["agent"] for layer in layers if isinstance(layer.get("agent"), Agent)]
+    if agents:
+        layers.append({"algorithm": type(agents[-1]).__name__.lower()})
+    given = merge(*layers)
+    kind = agent_class(given.get("algorithm"))
+    if "env" not in given:
+        raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
+
+    with Config.from_config({k: given[k] for k in _ENV_KEYS if k in given}).make_env(
+        num_envs=1
+    ) as env:
+        task = "pixels" if env.spec.is_image else "vector" if env.spec.discrete else "continuous"
+    path = presets.task_defaults(given["algorithm"], task)
+    # Only defaults with parts are needed here, so that one part can be overridden.
+    fields = dataclasses.fields(kind)
+    defaults = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
+    return Config.from_config(
+        merge(defaults, yaml_io.read(path) if path else {}, *layers)
+    ).absolute()
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested mappings merged key by key. One that names a `type` replaces the earlier one whole."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = merged.get(key)
+            if isinstance(value, Mapping) and not {"type", "python"} & set(value):
+                if isinstance(earlier, Settings):
+                    tag = {"type": type(earlier).__name__.lower()} if earlier.tagged else {}
+                    earlier = tag | dict(earlier.items())
+                if isinstance(earlier, Mapping):
+                    value = merge(earlier, value)
+            merged[key] = value
+    return merged
+
+
+def _layers(data: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """One nested mapping for each key, so `a.b=1 a.c=2` both apply."""
+    layers = []
+    for key, value in data.items():
+        *parents, name = str(key).split(".")
+        layer = {name: value}
+        for parent in reversed(parents):
+            layer = {parent: layer}
+        layers.append(layer)
+    return layers
+
+
+def _read(source: Source) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        return source
+    if source in presets.presets():
+        return yaml_io.read(presets.presets()[str(source)])
+    if source in algorithms():
+        return {"algorithm": source}
+    path = Path(source).expanduser()
+    if path.exists():
+        return yaml_io.read(path)
+    if path.suffix in (".yaml", ".yml"):
+        raise InputError(f"There is no file {path}.")
+    known = [*presets.presets(), *algorithms()]
+    raise InputError(f"'{source}' is no preset, algorithm or file.{suggest(source, known)}")

@@ -1,0 +1,1 @@
+"""Drives a `Trainer` for a whole run: logs, evaluations, checkpoints and the result."""

@@ -1,0 +1,13 @@
+"""One seed gives training, periodic evaluation and the final evaluation streams of their own."""
+
+import jax
+import numpy as np
+
+from purerl.types import Array
+
+TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION = range(3)
+
+
+def key_for(seed: int, purpose: int, steps: int = 0) -> Array:
+    words = np.random.SeedSequence(seed, spawn_key=(purpose, steps)).generate_state(2)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

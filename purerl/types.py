@@ -1,0 +1,208 @@
+"""The few types that environments, agents and loops share."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = jax.Array
+PyTree = Any
+Metrics = dict[str, Array]
+
+MAX_STEPS = 2**31 - 1  # counters are int32; float32 would skip steps past 17 million
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    """All that an agent knows of an environment. Shapes are those of one environment.
+
+    Attributes:
+        obs_shape: The observation's shape.
+        obs_dtype: `"uint8"` for values from 0 to 255, such as pixels; otherwise `"float32"`.
+        frames: Above 1, the observation's first axis is a stack of this many frames, oldest
+            first. It shifts by one each step and starts an episode as copies of the first frame.
+        discrete: Whether actions are integers.
+        action_shape: `()` for a single discrete choice.
+        action_low: The least value of each component of the action, flattened.
+        action_high: The greatest value of each component, inclusive.
+    """
+
+    obs_shape: tuple[int, ...]
+    obs_dtype: str = "float32"
+    frames: int = 1
+    discrete: bool
+    action_shape: tuple[int, ...] = ()
+    action_low: tuple[float, ...]
+    action_high: tuple[float, ...]
+
+    @classmethod
+    def with_choices(cls, actions: int, **observation: Any) -> "Spec":
+        """The spec of a task with one choice among `actions` at each step."""
+        return cls(discrete=True, action_low=(0,), action_high=(actions - 1,), **observation)
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each component of a discrete action can take."""
+        bounds = zip(self.action_low, self.action_high, strict=True)
+        return tuple(int(high - low) + 1 for low, high in bounds)
+
+    @property
+    def action_dtype(self) -> np.dtype:
+        return np.dtype(np.int32 if self.discrete else np.float32)
+
+    @property
+    def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest action, each of `action_shape`."""
+        bounds = np.array([self.action_low, self.action_high], self.action_dtype)
+        low, high = bounds.reshape(2, *self.action_shape)
+        return low, high
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return self.obs_shape[1:] if self.frames > 1 else self.obs_shape
+
+    @property
+    def is_image(self) -> bool:
+        return self.obs_dtype == "uint8" and len(self.obs_shape) in (2, 3)
+
+    def newest_frame(self, obs: Any) -> Any:
+        """`[..., *obs_shape]` → `[..., *frame_shape]`."""
+        if self.frames == 1:
+            return obs
+        return obs[(..., -1, *[slice(None)] * len(self.frame_shape))]
+
+    def push_frame(self, obs: Array, frame: Array, restart: Array) -> Array:
+        """The observations `[B, ...]` that follow `obs`; `restart [B]` marks new episodes."""
+        if self.frames == 1:
+            return frame
+        shifted = jnp.concatenate([obs[:, 1:], frame[:, None]], axis=1)
+        return where_rows(restart, jnp.broadcast_to(frame[:, None], obs.shape), shifted)
+
+    def to_env(self, action: Array) -> Array:
+        """A policy's actions as the environment takes them, always within its bounds.
+
+        Policies count discrete actions from 0 and give continuous ones in [−1, 1]. A component
+        with an infinite bound is not rescaled.
+        """
+        low, high = self.action_bounds
+        if self.discrete:
+            return self.clip(action + low)
+        bounded = np.isfinite(low) & np.isfinite(high)
+        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        return self.clip((low / 2 + high / 2) + (high / 2 - low / 2) * action)
+
+    def clip(self, action: Array) -> Array:
+        """Force an environment's actions into its bounds; NaN is taken as 0."""
+        return jnp.clip(jnp.nan_to_num(action), *self.action_bounds).astype(self.action_dtype)
+
+
+class TimeStep(NamedTuple):
+    """What a batch of environments returns from one call. Each array is `[B, ...]`.
+
+    The call after `last` ignores its action and returns the next episode's first observation,
+    with reward 0 and discount 1. That reset step is no transition.
+
+    Attributes:
+        obs: The observation; at `last`, the episode's final one.
+        reward: The reward to learn from.
+        discount: 0 where the future is worth nothing (termination, a lost life) and 1
+            otherwise, also at a time limit.
+        last: Whether `obs` ends its episode, for whatever reason.
+        info: Further arrays. `raw_reward`, where present, is the unclipped reward.
+    """
+
+    obs: Array
+    reward: Array
+    discount: Array
+    last: Array
+    info: dict[str, Array]
+
+    @property
+    def raw_reward(self) -> Array:
+        """The reward that counts toward the reported score."""
+        return self.info.get("raw_reward", self.reward)
+
+
+class Transitions(NamedTuple):
+    """A rollout as `[T, B, ...]` arrays, where row t describes transition t.
+
+    `discount` does not include γ. `last` marks a transition that ends its episode, and `valid`
+    is false at reset steps, whose other fields mean nothing.
+    """
+
+    obs: Array
+    action: Array
+    reward: Array
+    discount: Array
+    next_obs: Array
+    last: Array
+    valid: Array
+    extras: PyTree
+
+
+class Rollout(NamedTuple):
+    """T steps of B environments, time-major. Its last time step is the next rollout's first.
+
+    Attributes:
+        timesteps: `[T + 1, B, ...]`.
+        action: `[T, B, ...]`, as the policy gave it; `action[t]` answers `timesteps.obs[t]`.
+        extras: `[T, B, ...]`, whatever else the agent's `act` returned.
+        memory: `[B, ...]`, the policy's memory before its first action.
+    """
+
+    timesteps: TimeStep
+    action: Array
+    extras: PyTree = None
+    memory: PyTree = None
+
+    @property
+    def steps(self) -> int:
+        """T × B."""
+        return self.action.shape[0] * self.action.shape[1]
+
+    def transitions(self) -> Transitions:
+        steps = self.timesteps
+        return Transitions(
+            obs=steps.obs[:-1],
+            action=self.action,
+            reward=steps.reward[1:],
+            discount=steps.discount[1:],
+            next_obs=steps.obs[1:],
+            last=steps.last[1:],
+            valid=~steps.last[:-1],
+            extras=self.extras,
+        )
+
+
+class Batch(NamedTuple):
+    """Transitions to learn from off-policy. Each array is `[N, ...]`.
+
+    The target of a row is `reward + discount * value(next_obs)`.
+
+    Attributes:
+        reward: The discounted sum of up to n rewards.
+        discount: Includes γ for each of those steps; 0 after a termination.
+        weight: Importance weights, or None for all 1.
+        valid: Which rows count, or None for all.
+        index: Where each row lies in the replay, to update its priority.
+    """
+
+    obs: Array
+    action: Array
+    reward: Array
+    discount: Array
+    next_obs: Array
+    weight: Array | None = None
+    valid: Array | None = None
+    index: Array | None = None
+
+
+def where_rows(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
+    """Leaf by leaf, `chosen` where `mask` and `other` elsewhere. `mask` spans the leading axes."""
+
+    def select(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.reshape(mask, mask.shape + (1,) * (b.ndim - mask.ndim)), a, b)
+
+    return jax.tree.map(select, chosen, other)
