@@ -15,6 +15,7 @@ agent:
   n_step: 3
   target_period: 250
   double_q: true
+  td_loss: squared  # Huber clips the rare large errors at a fall, and the values then run away
   epsilon: {type: linear, start: 1, end: 0.05, over: 0.2, unit: run}
   prioritized: true
   alpha: 0.6

@@ -11,6 +11,12 @@ from purerl.types import Array, PyTree
 Carry = TypeVar("Carry")
 
 
+def current_device() -> Any:
+    """The device on which new arrays and programs are placed."""
+    device = jax.config.jax_default_device
+    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
+
+
 def zeros_like(shapes: PyTree) -> PyTree:
     """Zeros for a tree of arrays or of `jax.eval_shape` results."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)

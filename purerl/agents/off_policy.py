@@ -8,7 +8,7 @@ import optax
 import pydantic
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import repeat
+from purerl.control import current_device, repeat
 from purerl.replay import Replay
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
@@ -131,7 +131,7 @@ class OffPolicyAgent(Agent):
     ) -> tuple[OffPolicyState, Replay, Metrics]:
         state = self._sync_target(state)
         replay = self.store(state, replay, rollout)
-        block = self._block(rollout.steps)
+        block = self._block(state.spec, rollout.steps)
         earning = jnp.clip(state.steps - self.warmup, 0, rollout.steps)
         owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)
         blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
@@ -140,7 +140,7 @@ class OffPolicyAgent(Agent):
         # under vmap the counters stay unbatched.
         def learn_block(i: Array, carry: Any) -> tuple[Any, Metrics]:
             current = replay.replace(priorities=carry[1]) if self.prioritized else replay
-            keys = jax.random.split(jax.random.fold_in(key, i), block)
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(key, i * block + jnp.arange(block))
             batches = jax.vmap(lambda key: self.sample(state, current, key))(keys)
             targets = jax.vmap(lambda batch: self.targets(state, batch))(batches)
             learnt, metrics = jax.lax.scan(learn_batch, carry[0], (batches, targets))
@@ -186,13 +186,15 @@ class OffPolicyAgent(Agent):
             target_params=target, synced_at=state.synced_at + due * period, syncs=state.syncs + due
         )
 
-    def _block(self, steps: int) -> int:
+    def _block(self, spec: Spec, steps: int) -> int:
         """How many updates' batches and targets to compute together in a round of `steps`.
 
         The target network and a uniform replay stand still within a round, so this changes only
         the speed. Priorities move with each update, and are sampled afresh for each.
         """
         if self.prioritized or not isinstance(self.updates_per_step, float):
+            return 1
+        if spec.is_image and current_device().platform == "cpu":  # a block would outgrow the cache
             return 1
         updates = self.updates_per_step * steps
         return max((n for n in range(1, _LARGEST_BLOCK + 1) if updates % n == 0), default=1)

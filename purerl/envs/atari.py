@@ -8,10 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import envpool
 import numpy as np
 
-from purerl.envs.pool import EnvPool, Pool
+from purerl.envs.pool import EnvPool, Pool, family
 from purerl.errors import InputError
 from purerl.types import Spec, TimeStep
 
@@ -32,9 +31,7 @@ def find_game(name: str) -> tuple[str, str] | None:
         return None
     namespace, game, version = match.groups()
     task = f"{game}-v5"
-    if task not in envpool.list_all_envs() or not hasattr(
-        envpool.make_spec(task).config, "noop_max"
-    ):
+    if family(task) != "atari":
         return None
     sticky = version == "0" or (namespace and version == "5")
     return task, "machado" if sticky else "nature"

@@ -9,12 +9,19 @@ from typing import Any
 import envpool
 import numpy as np
 
+from purerl.envs import pool_xla
 from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
 from purerl.errors import InputError, suggest
 from purerl.types import Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
 _RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
+
+
+def family(task: str) -> str | None:
+    """The group of an envpool task, such as `atari` or `box2d`; None if envpool lacks it."""
+    entry = envpool.registration.registry.specs.get(task)
+    return entry and entry[0].removeprefix("envpool.")
 
 
 @contextlib.contextmanager
@@ -54,6 +61,8 @@ class EnvPool(HostEnv):
         for key in options:
             if key not in known:
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
+        if family(task) == "classic_control":  # waking a second thread takes longer than a step
+            self._options.setdefault("num_threads", 1)
         with _quietly():
             try:
                 native = envpool.make_spec(task, **options)
@@ -77,14 +86,14 @@ class EnvPool(HostEnv):
             pool = envpool.make_gymnasium(
                 self.name, num_envs=len(seeds), seed=seeds, **self._options
             )
-        simulator = self._wrap(pool)
-        pool.async_reset()
-        return HostState(np.zeros(8, np.uint8), simulator), simulator.recv()
+            simulator = self._wrap(pool)
+            pool.async_reset()
+            return HostState(np.zeros(8, np.uint8), simulator), simulator.recv()
 
     def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
         if not self.cheap:
             return super()._traced_step(state, action)
         simulator: Any = state.simulator
         *_, step = simulator.pool.xla()
-        handle, results = step(state.handle, action)
+        handle, results = pool_xla.stage(step, state.handle, action)
         return state.replace(handle=handle), simulator.convert(*results)

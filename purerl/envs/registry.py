@@ -117,7 +117,7 @@ def _envpool(
                 "applies your own wrappers."
             )
         return atari.Atari(game[0], game[1] if protocol == "auto" else protocol, num_envs, options)
-    if simulator != "gymnasium" and name in _envpool_ids():
+    if simulator != "gymnasium" and pool.family(name):
         return pool.EnvPool(name, num_envs, options)
     return None
 

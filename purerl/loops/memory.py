@@ -5,6 +5,7 @@ import math
 import jax
 import psutil
 
+from purerl.control import current_device
 from purerl.errors import InputError
 from purerl.types import PyTree
 
@@ -15,8 +16,7 @@ def size_in_bytes(tree: PyTree) -> int:
 
 def check_fits(replay: PyTree) -> None:
     """Compare a replay, or its shapes, with what is free on the device in use."""
-    device = jax.config.jax_default_device or jax.local_devices()[0]
-    device = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    device = current_device()
     stats = device.memory_stats() or {}
     if device.platform != "cpu" and "bytes_limit" in stats:
         free = stats["bytes_limit"] - stats.get("bytes_in_use", 0)

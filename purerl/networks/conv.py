@@ -1,5 +1,7 @@
 """An unpadded convolution, written in the form that each kind of device runs fastest."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ class Conv(nn.Module):
     """`flax.linen.Conv` with a square kernel and VALID padding: `[B, H, W, C] → [B, H', W', F]`.
 
     Inside a compiled loop on a CPU, XLA's own convolution is many times slower than the same sum
-    as one matrix product, so that is what a CPU gets. The parameters are those of `linen.Conv`.
+    as matrix products, so that is what a CPU gets. The parameters are those of `linen.Conv`.
     """
 
     features: int
@@ -27,7 +29,7 @@ class Conv(nn.Module):
         return bias + jax.lax.platform_dependent(
             x,
             kernel,
-            cpu=lambda x, kernel: as_matrix_product(x, kernel, self.stride),
+            cpu=lambda x, kernel: as_matrix_products(x, kernel, self.stride),
             default=lambda x, kernel: as_convolution(x, kernel, self.stride),
         )
 
@@ -41,18 +43,15 @@ def as_convolution(x: Array, kernel: Array, stride: int) -> Array:
     )
 
 
-def as_matrix_product(x: Array, kernel: Array, stride: int) -> Array:
+def as_matrix_products(x: Array, kernel: Array, stride: int) -> Array:
     x, kernel, stride = _fold_stride(x, kernel, stride)
     size = len(kernel)
     height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
-    shifts = [
-        x[:, i : i + height : stride, j : j + width : stride]
-        for i in range(size)
-        for j in range(size)
-    ]
-    patches = jnp.concatenate(shifts, axis=-1)
-    product = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, kernel.shape[-1])
-    return product.reshape(*patches.shape[:-1], -1)
+    total = jnp.zeros(())
+    for i, j in itertools.product(range(size), repeat=2):
+        shifted = x[:, i : i + height : stride, j : j + width : stride]
+        total += shifted.reshape(-1, x.shape[-1]) @ kernel[i, j]
+    return total.reshape(*shifted.shape[:-1], -1)
 
 
 def _fold_stride(x: Array, kernel: Array, stride: int) -> tuple[Array, Array, int]:

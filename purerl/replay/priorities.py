@@ -74,11 +74,11 @@ class Priorities(struct.PyTreeNode):
         # A fresh draw for each level: one float32 cannot tell 17 million rows apart.
         draws = jax.random.uniform(key, (len(self.sums), size, 1))
         children = np.arange(FANOUT, dtype=np.int32)
-        earlier = children[:, None] > children
+        earlier = (children[:, None] < children).astype(np.float32)
         node = jnp.zeros(size, jnp.int32)
         for level, draw in zip(reversed(self.sums), draws, strict=True):
             masses = level[node]
-            starts = jnp.sum(jnp.where(earlier, masses[:, None, :], 0), axis=-1)
+            starts = jnp.matmul(masses, earlier, precision="highest")  # faster than cumsum
             reached = (starts <= draw * (starts[:, -1:] + masses[:, -1:])) & (masses > 0)
             node = node * FANOUT + jnp.max(jnp.where(reached, children, 0), axis=-1)
         everything = self.sums[-1].sum()

@@ -93,6 +93,17 @@ class Config(Settings):
             raise error.under("agent") from None
         return super().from_config({**data, "agent": agent})
 
+    @classmethod
+    def refuse_unknown(cls, data: Mapping[str, Any]) -> None:
+        own = {field.name for field in dataclasses.fields(cls)}
+        agents = {
+            field.name for kind in algorithms().values() for field in dataclasses.fields(kind)
+        }
+        for key in data:
+            if key in agents - own:
+                raise SettingError(key, f"unknown key. Did you mean 'agent.{key}'?")
+        super().refuse_unknown(data)
+
     def validate(self) -> None:
         most = MAX_STEPS - 1 - self.agent.rollout_length * self.num_envs
         if self.steps > most:

@@ -1,0 +1,33 @@
+"""What the benchmarks share: where they ran, and how a result is written."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+PACKAGES = ("purerl", "jax", "flax", "envpool", "gymnasium", "stable-baselines3", "torch")
+
+
+def machine() -> dict[str, Any]:
+    """The hardware, and the versions of those `PACKAGES` that are installed."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    return {
+        "cpu": names[0] if names else platform.processor(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        "versions": {name: installed[name] for name in PACKAGES if name in installed},
+    }
+
+
+def write(path: Path, command: str, results: dict[str, Any]) -> None:
+    facts = {"command": command, "date": time.strftime("%Y-%m-%d"), "machine": machine()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(facts | results, indent=1) + "\n")
+    print(f"Wrote {path}", file=sys.stderr)

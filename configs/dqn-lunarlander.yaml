@@ -1,0 +1,26 @@
+# DQN with double Q, priorities and 3-step returns on LunarLander
+algorithm: dqn
+env: LunarLander-v3
+steps: 400_000
+num_envs: 16
+agent:
+  gamma: 0.995
+  learning_rate: {type: linear, start: 1e-3, end: 5e-5, over: 1, unit: run}
+  max_grad_norm: 10
+  rollout_length: 8
+  widths: [128, 128]
+  capacity: 200_000
+  warmup: 5_000
+  batch_size: 128
+  updates_per_step: 0.125
+  n_step: 3
+  target_period: 1_000
+  double_q: true
+  td_loss: squared
+  dueling: true
+  epsilon: {type: linear, start: 1, end: 0.02, over: 0.2, unit: run}
+  prioritized: true
+  alpha: 0.5
+  beta: {type: linear, start: 0.4, end: 1, over: 1, unit: run}
+eval:
+  episodes: 20

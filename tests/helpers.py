@@ -1,0 +1,79 @@
+"""Small environments and rollouts that several test files use."""
+
+import os
+import subprocess
+import sys
+
+import gymnasium
+import jax
+import numpy as np
+
+from purerl import Rollout, Spec, TimeStep
+
+SPEC = Spec.with_choices(2, obs_shape=(1,))
+KEY = jax.random.key(0)
+
+
+def rollout_of(rewards, last=(), terminal=(), start=0):
+    """One environment whose observation is its row number. Transition t earns `rewards[t]`;
+    `last` and `terminal` list rows."""
+    rows = np.arange(len(rewards) + 1) + start
+    timesteps = TimeStep(
+        obs=rows.astype(np.float32).reshape(-1, 1, 1),
+        reward=np.array([0, *rewards], np.float32)[:, None],
+        discount=(~np.isin(rows, terminal)).astype(np.float32)[:, None],
+        last=np.isin(rows, [*last, *terminal])[:, None],
+        info={},
+    )
+    return Rollout(timesteps, (rows[:-1, None] % 2).astype(np.int32))
+
+
+def play(env, steps, policy=None, key=KEY):
+    """Time steps `[steps + 1, B, ...]` from stepping on the host; by default with random actions."""
+    random = np.random.default_rng(0)
+    low, high = env.spec.action_bounds
+    shape = (env.num_envs, *env.spec.action_shape)
+    draw = (lambda: random.integers(low, high + 1, shape)) if env.spec.discrete else None
+    state, timestep = env.reset(key)
+    rows = [timestep]
+    for _ in range(steps):
+        action = (
+            policy(timestep) if policy else draw() if draw else random.uniform(low, high, shape)
+        )
+        state, timestep = env.step(state, action)
+        rows.append(timestep)
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+
+
+def command(*arguments):
+    """Run `purerl` as a user does."""
+    line = [sys.executable, "-m", "purerl", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, timeout=300)
+
+
+class Counter(gymnasium.Env):
+    """Counts to `length`, with reward 1 a step. It can be told to go wrong after `at` steps."""
+
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+
+    def __init__(self, length=5, fault=None, at=0, actions=None):
+        self.action_space = actions or gymnasium.spaces.Discrete(2)
+        self.length, self.fault, self.at, self.calls = length, fault, at, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return np.array([0, self.np_random.random()]), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.count, self.calls = self.count + 1, self.calls + 1
+        fault = self.fault if self.calls >= self.at else None
+        if fault == "raise":
+            raise KeyError("the sensor fell off")
+        if fault == "die":
+            os._exit(7)
+        if fault == "print":
+            print("chatter")
+        obs = np.array([np.nan if fault == "observation" else self.count, np.sum(action)])
+        return obs, np.nan if fault == "reward" else 1.0, self.count == self.length, False, {}

@@ -1,0 +1,59 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purerl import InputError, Spec
+from purerl.networks import MLP, Conv, NatureCNN, QNetwork, conv
+from purerl.networks.torsos import build_torso
+from tests.helpers import KEY
+
+
+@pytest.mark.parametrize("form", [conv.as_convolution, conv.as_matrix_products])
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1), (3, 2)])
+def test_each_form_is_the_plain_convolution(form, size, stride):
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(size=(2, 19, 22, 3)), random.normal(size=(size, size, 3, 5))
+    plain = nn.Conv(5, (size, size), stride, padding="VALID", use_bias=False)
+
+    def results(function):
+        gradient = jax.grad(lambda x, kernel: jnp.square(function(x, kernel)).mean(), (0, 1))
+        return jax.jit(lambda *both: (function(*both), *gradient(*both)))(x, kernel)
+
+    with jax.default_matmul_precision("highest"):
+        expected = results(lambda x, kernel: plain.apply({"params": {"kernel": kernel}}, x))
+        found = results(lambda x, kernel: form(x, kernel, stride))
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-4)
+
+
+def test_conv_has_the_parameters_of_flax():
+    x = jax.random.normal(KEY, (1, 8, 8, 2))
+    plain = nn.Conv(3, (4, 4), 2, padding="VALID", bias_init=nn.initializers.ones)
+    y, params = plain.init_with_output(KEY, x)
+    np.testing.assert_allclose(Conv(3, 4, 2).apply(params, x), y, atol=1e-2)
+
+
+@pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
+def test_natures_network_has_the_papers_size_in_either_layout(shape):
+    params = jax.eval_shape(QNetwork(NatureCNN(), 4).init, KEY, jnp.zeros((1, *shape), jnp.uint8))
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 1_686_180
+
+
+def test_pixels_are_scaled_and_other_numbers_are_not():
+    assert MLP(()).apply({}, jnp.uint8([[255]])) == 1
+    assert MLP(()).apply({}, jnp.float32([[255]])) == 255
+
+
+def test_dueling_values_average_to_the_state_value():
+    obs = jnp.array([[1.0, 2.0]])
+    q, params = QNetwork(MLP(()), 3, dueling=True).init_with_output(KEY, obs)
+    assert q.mean() == pytest.approx((obs @ params["params"]["value"]["kernel"]).item(), abs=1e-3)
+
+
+def test_small_images_get_an_mlp_unless_nature_is_asked_for():
+    spec = Spec.with_choices(2, obs_shape=(10, 10, 3), obs_dtype="uint8")
+    assert isinstance(build_torso("auto", spec, None, "relu"), MLP)
+    with pytest.raises(InputError, match="at least 36×36"):
+        build_torso("nature", spec, None, "relu").init(KEY, jnp.zeros((1, 10, 10, 3)))

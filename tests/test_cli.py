@@ -1,0 +1,85 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import command
+
+
+def test_the_cartpole_preset_learns_and_eval_repeats_its_result():
+    trained = command("train", "dqn-cartpole-per", "--out", "run [red]")
+    assert (trained.returncode, trained.stderr) == (0, "")
+    lines = trained.stdout.splitlines()
+    assert all(word in lines[0] for word in ("device", "fused loop", "envpool"))
+    assert "\x1b" not in trained.stdout
+    assert lines[-1].endswith("run [red]/curve.png")
+    summary = json.loads(Path("run [red]/summary.json").read_text())
+    assert summary["return_mean"] >= 195
+    assert summary["episodes"] == 100
+    assert json.loads(command("eval", "run [red]", "--json").stdout).items() <= summary.items()
+
+
+def test_natures_preset_trains_on_breakout_through_the_pipelined_loop():
+    small = "steps=200 num_envs=4 agent.capacity=1000 agent.warmup=160 eval.every=0"
+    short = "eval.episodes=1 eval.final_episodes=1 eval.max_episode_steps=50"
+    result = command("train", "dqn-breakout-nature", *small.split(), *short.split(), "--out", "run")
+    assert result.returncode == 0, result.stderr
+    assert "pipelined loop, 4 environments on envpool, nature protocol" in result.stdout
+    assert json.loads(Path("run/summary.json").read_text())["updates"] == 9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train dqn-cartpole agent.gamma=2", "agent.gamma: should be less than or equal to 1"),
+        ("train dqn env=Pendulum-v1", "continuous"),
+        ("presets dqn-pang", "Did you mean 'dqn-pong'"),
+    ],
+)
+def test_bad_input_is_one_line_with_status_2_and_writes_nothing(arguments, message):
+    result = command(*arguments.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert len(result.stderr.splitlines()) == 1
+    assert not Path("runs").exists()
+
+
+def test_divergence_is_a_message_with_status_1():
+    wild = ["agent.optimizer=sgd", "agent.learning_rate=1e20", "agent.td_loss=squared"]
+    result = command("train", "dqn-cartpole", *wild)
+    assert result.returncode == 1
+    assert result.stderr.startswith("purerl: A parameter became NaN or infinite at step 1,0")
+
+
+def test_ctrl_c_keeps_the_latest_parameters():
+    line = [
+        sys.executable,
+        "-m",
+        "purerl",
+        "train",
+        "dqn-cartpole-per",
+        "steps=1e8",
+        "--out",
+        "run",
+    ]
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stdout if "steps/s" in line)
+        process.send_signal(signal.SIGINT)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert summary["stopped_by"] == "interrupt"
+    assert [int(path.name) for path in Path("run/checkpoints").iterdir()] == [summary["steps"]]
+
+
+def test_help_and_presets_do_not_import_jax():
+    script = "import sys, purerl.cli; purerl.cli.app(['presets'], standalone_mode=False); "
+    script += "assert 'jax' not in sys.modules"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "dqn-breakout-nature" in result.stdout

@@ -1,0 +1,64 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purerl.losses import double_q_learning_error, huber_loss, q_learning_error, squared_loss
+
+Q = jnp.zeros((3, 2))
+ACTION = jnp.array([0, 1, 0])
+REWARD = jnp.array([1.0, 2.0, 30.0])
+DISCOUNT = jnp.array([0.9, 0.0, 0.0])
+NEXT_Q = jnp.array([[10.0, -1.0], [5.0, 20.0], [30.0, 0.0]])
+ARGUMENTS = (Q, ACTION, REWARD, DISCOUNT, NEXT_Q)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.vmap])
+def test_each_row_has_its_own_target(transform):
+    np.testing.assert_allclose(transform(q_learning_error)(*ARGUMENTS), [10, 2, 30])
+
+
+def test_double_q_picks_with_one_network_and_values_with_the_other():
+    error = double_q_learning_error(Q + jnp.array([1, 2]), *ARGUMENTS[1:], -NEXT_Q)
+    np.testing.assert_allclose(error, [1 - 0.9 - 1, 2 - 2, 30 - 1], rtol=1e-6)
+
+
+def test_gradients_reach_the_chosen_value_alone():
+    def loss(q, reward, discount, next_q, weight):
+        return squared_loss(q_learning_error(q, ACTION, reward, discount, next_q), weight)
+
+    q, *others = jax.grad(loss, range(5))(Q, REWARD, DISCOUNT, NEXT_Q, jnp.ones(3))
+    np.testing.assert_allclose(3 * q, [[-10, 0], [0, -2], [-30, 0]], rtol=1e-6)
+    assert not any(gradient.any() for gradient in others)
+
+
+@pytest.mark.parametrize("loss", [huber_loss, squared_loss])
+def test_no_error_is_no_loss_whatever_the_weights(loss):
+    q = jnp.array([[10.0, 0], [0, 2], [30, 0]])
+    assert loss(q_learning_error(q, *ARGUMENTS[1:]), jnp.array([0.1, 0.5, 1000])) == 0
+
+
+def test_values_of_the_losses():
+    error, weight = jnp.array([0.5, -3.0]), jnp.array([1.0, 0.5])
+    assert squared_loss(error, weight) == pytest.approx((0.125 + 0.5 * 4.5) / 2)
+    assert huber_loss(error, weight) == pytest.approx((0.125 + 0.5 * 2.5) / 2)
+    np.testing.assert_allclose(2 * jax.grad(huber_loss)(error), [0.5, -1])
+
+
+def test_means_divide_by_the_valid_count():
+    error = jnp.array([2.0, 100.0])
+    assert squared_loss(error, valid=jnp.array([True, False])) == 2
+    assert squared_loss(error, valid=jnp.array([False, False])) == 0
+
+
+@pytest.mark.parametrize("position", [1, 2, 3])
+def test_a_column_is_an_error_not_a_broadcast(position):
+    arguments = [a[:, None] if i == position else a for i, a in enumerate(ARGUMENTS)]
+    with pytest.raises(AssertionError, match="shape"):
+        q_learning_error(*arguments)
+
+
+@pytest.mark.parametrize("loss", [huber_loss, squared_loss])
+def test_a_column_of_weights_is_an_error(loss):
+    with pytest.raises(AssertionError, match="shape"):
+        loss(REWARD, jnp.ones((3, 1)))

@@ -1,0 +1,121 @@
+import json
+from pathlib import Path
+
+import chex
+import flax.linen as nn
+import gymnasium
+import numpy as np
+import optax
+import pytest
+
+import purerl
+from purerl.store import presets
+from purerl.store.folder import RunFolder
+from purerl.training import driver
+from tests.helpers import Counter
+
+SMALL = {
+    "steps": 2000,
+    "agent": {"widths": [8], "warmup": 100, "capacity": 1000},
+    "eval": {"every": 700, "episodes": 2, "final_episodes": 7},
+    "progress": False,
+}
+
+
+def small(env="CartPole-v1", **overrides):
+    return purerl.train("dqn", env=env, **SMALL | overrides)
+
+
+def logs(run):
+    rows = RunFolder(run.path).read_metrics()
+    return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return small(out=tmp_path_factory.mktemp("runs") / "a run")
+
+
+def test_the_folder_tells_the_whole_run(run):
+    summary, rows = run.summary, logs(run)
+    assert (summary["format"], summary["steps"], summary["episodes"]) == (1, 2048, 7)
+    assert summary["seconds"] > summary["compile_seconds"] >= 0
+    assert [row["steps"] for row in rows] == list(range(64, 2049, 64))
+    assert [row["steps"] for row in rows if "eval_return_mean" in row] == [704, 1408, 2048]
+    assert ["loss" in row for row in rows[:3]] == [False, False, True]
+    episodes = RunFolder(run.path).read_episodes()
+    assert episodes["episode"].tolist() == list(range(1, summary["train_episodes"] + 1))
+    assert rows[-1]["return_mean"] == pytest.approx(episodes["return"][-100:].mean())
+    assert (run.path / "curve.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_loaded_run_acts_and_scores_as_the_trained_one(run):
+    loaded, obs = purerl.load(run.path), np.random.default_rng(0).normal(size=(5, 4))
+    np.testing.assert_array_equal(loaded.values(obs), run.values(obs))
+    np.testing.assert_array_equal(loaded.act(obs), run.values(obs).argmax(axis=1))
+    assert loaded.evaluate().items() <= run.summary.items()
+    assert loaded.evaluate(3, seed=5)["episodes"] == 3
+    assert purerl.load(run.path, checkpoint="latest").state.steps == 2048
+    real = gymnasium.make("CartPole-v1")
+    assert real.step(loaded.act(real.reset()[0][None])[0])[1] == 1
+
+
+def test_misuse_of_a_run_is_explained(run):
+    with pytest.raises(purerl.InputError, match=r"\[B, 4\], not \(4,\).*obs\[None\]"):
+        run.act(np.zeros(4))
+    with pytest.raises(purerl.InputError, match="trained on"):
+        run.evaluate(env="Acrobot-v1")
+    with pytest.raises(purerl.InputError, match="not a run folder"):
+        purerl.load("nowhere")
+
+
+def test_a_saved_config_repeats_the_run_after_defaults_and_chunks_change(run, monkeypatch):
+    Path("changed.yaml").write_text("num_envs: 3\nagent: {gamma: 0.1, widths: [99], dueling: true}")
+    monkeypatch.setattr(presets, "task_defaults", lambda *_: Path("changed.yaml"))
+    monkeypatch.setattr(driver, "_CHUNK_SECONDS", 0)
+    assert purerl.load(run.path).config == run.config
+    again = purerl.train(run.path / "config.yaml", progress=False)
+    chex.assert_trees_all_equal(again.state, run.state)
+    assert logs(again) == logs(run)
+
+
+def test_a_folder_that_holds_a_run_is_left_alone(run):
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    with pytest.raises(purerl.InputError, match="already holds a run"):
+        small(out=run.path, seed=3)
+    assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("stop", "steps"),
+    [({"episodes": 17}, 192), ({"return_mean": 5, "window": 9}, 128), ({"eval_return": 5}, 704)],
+)
+def test_reasons_to_stop(stop, steps):
+    summary = small(Counter, stop=stop).summary
+    assert (summary["stopped_by"], summary["steps"]) == (next(iter(stop)), steps)
+
+
+def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint():
+    with pytest.raises(purerl.RunError, match="reward at step 952"):
+        small(Counter, env_options={"fault": "reward", "at": 100}, out="run")
+    assert json.loads(Path("run/summary.json").read_text())["stopped_by"] == "error"
+    assert purerl.load("run").state.steps == 704
+
+
+def test_a_run_with_python_objects_loads_as_far_as_it_can():
+    agent = purerl.DQN(optimizer=optax.lion, epsilon=lambda step: 1 / (1 + step), capacity=500)
+    run, obs = small(Counter, agent=agent, steps=128), np.ones((1, 2))
+    loaded = purerl.load(run.path)
+    np.testing.assert_array_equal(loaded.values(obs), run.values(obs))
+    np.testing.assert_array_equal(loaded.act(obs), run.act(obs))
+    with pytest.raises(purerl.InputError, match="Python object Counter"):
+        loaded.evaluate()
+    assert purerl.load(run.path, env=Counter).evaluate()["return_mean"] == 5
+
+
+def test_a_module_of_ones_own_has_to_be_passed_again():
+    agent = purerl.DQN(network=nn.Dense(2), capacity=500)
+    run = small(agent=agent, steps=128)
+    with pytest.raises(purerl.InputError, match="Python object Dense"):
+        purerl.load(run.path)
+    chex.assert_trees_all_equal(purerl.load(run.path, agent=agent).state, run.state)
