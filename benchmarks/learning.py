@@ -19,14 +19,15 @@ from typing import Any
 
 from common import write
 
-KEPT = ("return_mean", "return_std", "episodes", "steps", "checkpoint_steps", "compile_seconds")
+SCORES = ("return_mean", "return_std", "episodes", "steps", "checkpoint_steps")
+TIMES = ("compile_seconds", "steps_per_second")
 
 
-def run_once(arguments: list[str], seed: int, warm: bool) -> dict[str, Any]:
+def run_once(arguments: list[str], seed: int, untimed: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
         command = [sys.executable, "-m", "purerl", "train", *arguments, f"seed={seed}"]
-        cache = {} if warm else {"JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "cache"))}
+        cache = {} if untimed else {"JAX_COMPILATION_CACHE_DIR": str(Path(scratch, "cache"))}
         start = time.perf_counter()
         subprocess.run(
             [*command, "--out", folder], env=os.environ | cache, check=True, stdout=subprocess.PIPE
@@ -35,8 +36,9 @@ def run_once(arguments: list[str], seed: int, warm: bool) -> dict[str, Any]:
         summary = json.loads((folder / "summary.json").read_text())
         rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
         curve = [round(row["eval_return_mean"], 1) for row in rows if "eval_return_mean" in row]
-    result = {"seed": seed, "command_seconds": round(seconds, 1)}
-    result |= {name: round(summary[name], 1) for name in (*KEPT, "steps_per_second")}
+    result = {"seed": seed} | {name: round(summary[name], 1) for name in SCORES}
+    if not untimed:
+        result |= {"command_seconds": round(seconds, 1)} | {name: summary[name] for name in TIMES}
     return result | {"device": summary["device"], "evaluations": curve}
 
 
@@ -44,21 +46,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("arguments", nargs="+", help="a config and its overrides")
     parser.add_argument("--seeds", default="0-4", help="FIRST-LAST; tune on 100 and above")
-    parser.add_argument("--warm", action="store_true", help="keep the compilation cache")
+    parser.add_argument("--untimed", action="store_true", help="scores only, for a busy machine")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
     first, _, last = options.seeds.partition("-")
 
     runs = []
     for seed in range(int(first), int(last or first) + 1):
-        runs.append(run := run_once(options.arguments, seed, options.warm))
-        line = "seed {seed}: {return_mean} ± {return_std} in {command_seconds} s; {evaluations}"
-        print(line.format(**run), flush=True)
+        runs.append(run := run_once(options.arguments, seed, options.untimed))
+        took = "" if options.untimed else f" in {run['command_seconds']} s"
+        line = "seed {seed}: {return_mean} ± {return_std}{took}; on the way {evaluations}"
+        print(line.format(took=took, **run), flush=True)
     scores = [run["return_mean"] for run in runs]
     print(f"{' '.join(options.arguments)}: mean {statistics.mean(scores):.1f}, least {min(scores)}")
     if options.json:
         command = f"learning.py {' '.join(options.arguments)} --seeds {options.seeds}"
-        write(options.json, command + " --warm" * options.warm, {"runs": runs})
+        write(options.json, command + " --untimed" * options.untimed, {"runs": runs})
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-# DQN with double Q, priorities and 3-step returns on LunarLander
+# DQN with double Q, priorities and 5-step returns on LunarLander
 algorithm: dqn
 env: LunarLander-v3
-steps: 400_000
+steps: 600_000
 num_envs: 16
 agent:
-  gamma: 0.995
+  gamma: 0.99
   learning_rate: {type: linear, start: 1e-3, end: 5e-5, over: 1, unit: run}
   max_grad_norm: 10
   rollout_length: 8
@@ -13,8 +13,8 @@ agent:
   warmup: 5_000
   batch_size: 128
   updates_per_step: 0.125
-  n_step: 3
-  target_period: 1_000
+  n_step: 5
+  target_period: 500
   double_q: true
   td_loss: squared
   dueling: true

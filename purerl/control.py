@@ -13,7 +13,7 @@ Carry = TypeVar("Carry")
 
 def current_device() -> Any:
     """The device on which new arrays and programs are placed."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
 
 

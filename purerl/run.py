@@ -15,7 +15,7 @@ from purerl.envs import Env
 from purerl.errors import InputError, RunError
 from purerl.loops import Evaluation, Trainer, evaluate
 from purerl.report.progress import Display
-from purerl.settings import Unsaved
+from purerl.settings import SettingError, Unsaved
 from purerl.store import checkpoints
 from purerl.store.config import Config, Which
 from purerl.store.folder import RunFolder
@@ -77,7 +77,7 @@ class Run:
         if env is not None:
             config = config.replace(env=env, env_options={}, simulator="auto")
         if isinstance(config.env, Unsaved):
-            config.env()
+            raise SettingError("env", config.env.problem)
         with jax.default_device(self._device), config.make_eval_env() as eval_env:
             if eval_env.spec != self.state.spec:
                 raise InputError(

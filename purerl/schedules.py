@@ -4,7 +4,7 @@ Wherever a schedule is accepted, so is a plain number or any traceable function 
 """
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import pydantic
@@ -148,6 +148,6 @@ def _number_or_schedule(value: Any, check_number: Callable[[Any], Any]) -> Any:
 
 # A field that holds a number of type T, or a schedule whose values are in T's range.
 if TYPE_CHECKING:
-    Scheduled = T | Schedule | Callable[[Array], Any]
+    Scheduled: TypeAlias = T | Schedule | Callable[[Array], Any]
 else:
     Scheduled = Annotated[T, pydantic.WrapValidator(_number_or_schedule)]

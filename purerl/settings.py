@@ -28,6 +28,7 @@ def _refuse_bool(value: Any) -> Any:
 
 _NUMBER = pydantic.BeforeValidator(_refuse_bool)
 _STATIC = object()
+_cached: Any = functools.cache  # mypy takes a frozen dataclass's type for unhashable
 
 Real = Annotated[float, pydantic.Field(allow_inf_nan=False), _NUMBER]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False), _NUMBER]
@@ -60,11 +61,15 @@ class Unsaved:
 
     name: str
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError(
-            f"This run was made with the Python object {self.name}, which a config cannot hold. "
-            "Pass it again from Python, as in purerl.load(folder, agent=..., env=...)."
+    @property
+    def problem(self) -> str:
+        return (
+            f"was the Python object {self.name}, which a config cannot hold. Pass it again from "
+            "Python, as agent=... or env=..., to purerl.load or purerl.train."
         )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(f"A setting of this run {self.problem}")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -159,13 +164,13 @@ class Settings:
         return handler(Annotated[Any, pydantic.AfterValidator(cls.from_config)])
 
 
-@functools.cache
+@_cached
 def _hints(cls: type[Settings]) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-@functools.cache
+@_cached
 def _adapter(cls: type[Settings], name: str) -> pydantic.TypeAdapter:
     config = pydantic.ConfigDict(arbitrary_types_allowed=True)
     hint = _hints(cls)[name]
@@ -201,7 +206,8 @@ def _plain(value: Any) -> Any:
 def _flatten(settings: Settings) -> tuple[tuple[Any, ...], Any]:
     # Kept on the instance: every call of a jitted function flattens its arguments.
     if "_flat" not in vars(settings):
-        leaves, static = {}, {}
+        leaves: dict[str, Any] = {}
+        static: dict[str, Any] = {}
         for name, value in settings.items():
             marked = _STATIC in getattr(_hints(type(settings))[name], "__metadata__", ())
             numeric = all(map(_is_number, jax.tree.leaves(value)))

@@ -186,7 +186,7 @@ class Batch(NamedTuple):
         discount: Includes γ for each of those steps; 0 after a termination.
         weight: Importance weights, or None for all 1.
         valid: Which rows count, or None for all.
-        index: Where each row lies in the replay, to update its priority.
+        indices: Where each row lies in the replay, to update its priority.
     """
 
     obs: Array
@@ -196,7 +196,7 @@ class Batch(NamedTuple):
     next_obs: Array
     weight: Array | None = None
     valid: Array | None = None
-    index: Array | None = None
+    indices: Array | None = None
 
 
 def where_rows(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:

@@ -29,7 +29,7 @@ def rollout_of(rewards, last=(), terminal=(), start=0):
 
 
 def play(env, steps, policy=None, key=KEY):
-    """Time steps `[steps + 1, B, ...]` from stepping on the host; by default with random actions."""
+    """Time steps `[steps + 1, B, ...]` from stepping on the host; by default at random."""
     random = np.random.default_rng(0)
     low, high = env.spec.action_bounds
     shape = (env.num_envs, *env.spec.action_shape)

@@ -110,6 +110,8 @@ def test_a_run_with_python_objects_loads_as_far_as_it_can():
     np.testing.assert_array_equal(loaded.act(obs), run.act(obs))
     with pytest.raises(purerl.InputError, match="Python object Counter"):
         loaded.evaluate()
+    with pytest.raises(purerl.InputError, match=r"agent\.optimizer: was the Python object lion"):
+        purerl.train(run.path / "config.yaml", env=Counter)
     assert purerl.load(run.path, env=Counter).evaluate()["return_mean"] == 5
 
 

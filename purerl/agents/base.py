@@ -14,7 +14,16 @@ from purerl.control import total
 from purerl.networks.torsos import FAN_IN_UNIFORM, Activation, build_torso
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Schedule, Scheduled
-from purerl.settings import Count, Fraction, NonNegative, Positive, Settings, Static, Unsaved
+from purerl.settings import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    SettingError,
+    Settings,
+    Static,
+    Unsaved,
+)
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec, where_rows
 
 Mode = Literal["train", "eval", "greedy"]
@@ -43,13 +52,15 @@ State = TypeVar("State", bound=TrainState)
 
 
 def _check_module(value: Any) -> Any:
-    if not isinstance(value, nn.Module | Unsaved):
+    if isinstance(value, Unsaved):  # nothing can be done without the network
+        raise SettingError("", value.problem)
+    if not isinstance(value, nn.Module):
         raise ValueError("should be a Flax module")
     return value
 
 
 def _module_or_name(value: Any, check_name: Callable[[Any], Any]) -> Any:
-    return value if isinstance(value, nn.Module | Unsaved) else check_name(value)
+    return _check_module(value) if isinstance(value, nn.Module | Unsaved) else check_name(value)
 
 
 Network = Annotated[Any, pydantic.AfterValidator(_check_module)]
@@ -151,8 +162,8 @@ class Agent(Settings):
         """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
         zero = jnp.zeros((), jnp.int32)
         opt_state = self.optimizer(jnp.float32(0)).init(params)
-        counters = {"steps": zero, "episodes": zero, "updates": zero}
-        return kind(params=params, opt_state=opt_state, spec=spec, **counters, **fields)
+        fields |= {"steps": zero, "episodes": zero, "updates": zero}
+        return kind(params=params, opt_state=opt_state, spec=spec, **fields)
 
     def descend(self, state: State, grads: PyTree, count: Array) -> tuple[State, Array]:
         """Apply the gradient of a mean over `count` valid rows; also return its norm.

@@ -74,8 +74,10 @@ class DQN(OffPolicyAgent):
         memory: PyTree = None,
         mode: Mode = "train",
     ) -> tuple[Array, PyTree, PyTree]:
-        training = jnp.where(state.steps < self.warmup, 1.0, self.now(self.epsilon, state))
-        epsilon = {"train": training, "eval": self.eval_epsilon, "greedy": 0.0}[mode]
+        if mode == "train":
+            epsilon = jnp.where(state.steps < self.warmup, 1.0, self.now(self.epsilon, state))
+        else:
+            epsilon = jnp.asarray(self.eval_epsilon if mode == "eval" else 0.0)
         return epsilon_greedy(key, self.values(state, obs), epsilon), memory, None
 
     def targets(self, state: OffPolicyState, batch: Batch) -> Array:

@@ -8,8 +8,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from purerl.envs.pool import EnvPool, Pool, family
 from purerl.errors import InputError
 from purerl.types import Spec, TimeStep
@@ -49,7 +47,7 @@ class AtariPool(Pool):
         lost = (info["lives"] < self._lives) & (info["elapsed_step"] > 0) & self._life_signal
         self._lives = info["lives"].copy()
         return timestep._replace(
-            reward=np.clip(timestep.reward, -1, 1),
+            reward=timestep.reward.clip(-1, 1),
             discount=timestep.discount * ~lost,
             info={"raw_reward": info["reward"]},
         )

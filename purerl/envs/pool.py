@@ -51,7 +51,7 @@ class Pool:
 
 
 class EnvPool(HostEnv):
-    """An envpool task. A pool's seeds are fixed when it is made, so each `reset` makes a new one."""
+    """An envpool task. A pool's seeds are fixed when it is made, so `reset` makes a new one."""
 
     simulator = "envpool"
 

@@ -78,7 +78,9 @@ def make(
     if env in TASKS:
         return JaxEnv(_task(env, options), num_envs, max_episode_steps, env)
 
-    limit = {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
+    limit: dict[str, Any] = (
+        {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
+    )
     if pool := _envpool(env, num_envs, simulator, atari, options | limit):
         return pool
     if simulator == "envpool":

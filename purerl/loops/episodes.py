@@ -58,7 +58,8 @@ class EpisodeLog(NamedTuple):
         number = episodes + jnp.cumsum(ended.reshape(-1), dtype=jnp.int32)
         slot = jnp.where(ended.reshape(-1), (number - 1) % size, size)
         log = type(self)(
-            *under_way,
+            under_way[0],
+            under_way[1],
             self.returns.at[slot].set(scores.reshape(-1), mode="drop"),
             self.lengths.at[slot].set(lengths.reshape(-1), mode="drop"),
             self.steps.at[slot].set(step_counts(rollout, steps).reshape(-1), mode="drop"),

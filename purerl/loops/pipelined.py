@@ -79,7 +79,7 @@ class Pipelined:
                 state = meanwhile(state)
             env_state, timestep = wait()
             frame = spec.newest_frame(timestep.obs)
-            rows.append(timestep._replace(obs=None))
+            rows.append(_without_obs(timestep))
             if t + 1 < agent.rollout_length:
                 tape, action = _continue(agent, acting, tape, frame, timestep.last)
         later = jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
@@ -112,11 +112,15 @@ def _finish(
     train: TrainState, actor: Actor, faults: Array, tape: _Tape, frame: Array, later: TimeStep
 ) -> tuple[Collected, Rollout]:
     tape, _ = _observe(train, tape, frame)
-    first: Any = actor.timestep._replace(obs=None)
+    first = _without_obs(actor.timestep)
     timesteps = jax.tree.map(lambda row, rows: jnp.concatenate([row[None], rows]), first, later)
     action, extras = tape.answers
     rollout = Rollout(timesteps._replace(obs=tape.obs), action, extras, actor.memory)
     return shared.account(train, actor, faults, rollout, tape.memory), rollout
+
+
+def _without_obs(timestep: Any) -> TimeStep:
+    return timestep._replace(obs=None)
 
 
 def _observe(train: TrainState, tape: _Tape, frame: Array) -> tuple[_Tape, Array]:

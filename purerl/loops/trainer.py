@@ -91,7 +91,7 @@ class Trainer:
         return state.actor.episodes.read(since, int(state.train.episodes))
 
     def check(self, state: LoopState) -> None:
-        """Raise a `RunError` if an observation, reward or parameter has ever been NaN or infinite."""
+        """Raise a `RunError` if an observation, reward or parameter was ever NaN or infinite."""
         steps = np.asarray(state.faults).reshape(-1, len(FAULTS)).min(axis=0)
         if steps.min() == NEVER:
             return

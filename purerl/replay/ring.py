@@ -117,7 +117,7 @@ class Replay(struct.PyTreeNode):
             discount=discount,
             next_obs=self._observation((row + length) % rows, env),
             valid=self.priorities.raw[index] > 0,
-            index=index,
+            indices=index,
         )
 
     def sample(
@@ -141,9 +141,9 @@ class Replay(struct.PyTreeNode):
 
     def set_priorities(self, batch: Batch, priority: Array) -> Self:
         """Give the valid rows of a batch from this replay the raw `priority [N]`, above 0."""
-        if batch.index is None or batch.valid is None:
+        if batch.indices is None or batch.valid is None:
             raise InputError("Priorities can only be set for a batch that came from the replay.")
-        index = jnp.where(batch.valid, batch.index, self.last.size)
+        index = jnp.where(batch.valid, batch.indices, self.last.size)
         return self.replace(priorities=self.priorities.update(index, priority))
 
     def _indices(self, first_row: Array, count: int) -> Array:

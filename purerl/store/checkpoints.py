@@ -1,8 +1,11 @@
 """Train states on disk, through Orbax. The latest and the best-evaluated are kept."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +37,7 @@ def save(folder: RunFolder, state: TrainState, score: float | None) -> None:
     path = folder.checkpoints.absolute() / f"{steps:010d}"
     draft = path.with_suffix(".tmp")
     draft.mkdir(parents=True)
-    with ocp.StandardCheckpointer() as writer:
+    with _orbax() as writer:
         writer.save(draft / "state", jax.device_get(_by_name(state)))
     facts = {"format": FORMAT, "steps": steps, "score": score}
     (draft / "meta.json").write_text(json.dumps(facts | {"spec": _spec_to_json(state.spec)}))
@@ -64,7 +67,7 @@ def restore(checkpoint: Checkpoint, agent: Agent) -> TrainState:
     template = jax.eval_shape(lambda: agent.init(jax.random.key(0), checkpoint.spec))
     template = template.replace(opt_state=None) if own_optimizer else template
     try:
-        with ocp.StandardCheckpointer() as reader:
+        with _orbax() as reader:
             saved = reader.restore(checkpoint.path.absolute() / "state")
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
@@ -80,6 +83,23 @@ def restore(checkpoint: Checkpoint, agent: Agent) -> TrainState:
             )
         leaves.append(np.asarray(saved[name], wanted.dtype))
     return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[ocp.Checkpointer]:
+    """Orbax with one Zarr array for each leaf. Its default, OCDBT, silently loses the data when
+    the folder's name has square brackets.
+    """
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in record.getMessage()
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(wanted)
+    try:
+        yield ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    finally:
+        logger.removeFilter(wanted)
 
 
 def _all(folder: RunFolder) -> list[Checkpoint]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from purerl.agents import Agent
 from purerl.errors import InputError, suggest
-from purerl.settings import SettingError, Settings
+from purerl.settings import SettingError, Settings, Unsaved
 from purerl.store import presets, yaml_io
 from purerl.store.config import Config, agent_class, algorithms
 
@@ -28,6 +28,7 @@ def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
     if agents:
         layers.append({"algorithm": type(agents[-1]).__name__.lower()})
     given = merge(*layers)
+    _refuse_unsaved(given)
     kind = agent_class(given.get("algorithm"))
     if "env" not in given:
         raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
@@ -59,6 +60,15 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
                     value = merge(earlier, value)
             merged[key] = value
     return merged
+
+
+def _refuse_unsaved(data: Mapping[str, Any], parents: str = "") -> None:
+    """A saved config only names its Python objects, which is enough to load but not to train."""
+    for key, value in data.items():
+        if isinstance(value, Mapping):
+            if set(value) == {"python"}:
+                raise SettingError(f"{parents}{key}", Unsaved(value["python"]).problem)
+            _refuse_unsaved(value, f"{parents}{key}.")
 
 
 def _layers(data: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -10,4 +10,4 @@ TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION = range(3)
 
 def key_for(seed: int, purpose: int, steps: int = 0) -> Array:
     words = np.random.SeedSequence(seed, spawn_key=(purpose, steps)).generate_state(2)
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
+    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")

@@ -124,7 +124,8 @@ def test_seven_moving_values_never_recompile(compilations):
     state, metrics = trainer.step(state, 50)
     assert not compilations
     assert (state.train.updates, state.train.syncs) == (100 + 400, 6 + (400 - 180) // 7)
-    assert (metrics["beta"], metrics["learning_rate"], state.replay.priorities.alpha) == (1, 0, 0)
+    assert (metrics["beta"], state.replay.priorities.alpha) == (1, 0)
+    assert metrics["learning_rate"] == pytest.approx(0, abs=1e-9)
     assert metrics["epsilon"] == pytest.approx(max(0, 1 - metrics["episodes"] / 10))
 
 

@@ -1,0 +1,44 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from purerl.store import presets
+from purerl.store.config import Config, Eval, Stop, algorithms
+
+ROOT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def script(name, heading):
+    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page(name), re.DOTALL)[1]
+
+
+@pytest.mark.parametrize(
+    "heading", ["A loop around the train step", "Collect, sample and update yourself"]
+)
+def test_the_research_scripts_learn(heading):
+    names = {}
+    exec(script("docs/scripts.md", heading), names)
+    assert names["score"] > 150  # chance is 22
+
+
+def test_every_key_and_preset_is_documented():
+    for prefix, kind in (("", Config), ("eval.", Eval), ("stop.", Stop)):
+        for field in dataclasses.fields(kind):
+            assert re.search(rf"`{prefix}{field.name}[`.]", page("docs/commands.md")), field.name
+    for kind in algorithms().values():
+        for field in dataclasses.fields(kind) if kind.__module__.startswith("purerl") else ():
+            assert f"`{field.name}`" in page("docs/algorithms.md"), field.name
+    for preset in presets.presets():
+        assert f"`{preset}`" in page("docs/performance.md"), preset
+
+
+def test_the_example_of_whole_runs():
+    names = {}
+    exec(script("docs/python.md", "Whole runs"), names)
+    assert (names["values"].shape, names["result"]["episodes"]) == ((5, 2), 10)
