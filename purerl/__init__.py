@@ -4,20 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from purerl import distributions, envs, losses, networks, optimizers, replay, returns, schedules
-    from purerl.agents import DQN, Agent, TrainState
+    from purerl import (
+        distributions,
+        envs,
+        losses,
+        networks,
+        normalizers,
+        optimizers,
+        replay,
+        returns,
+        schedules,
+    )
+    from purerl.agents import A2C, A3C, DQN, PPO, Agent, TrainState
     from purerl.errors import InputError, RunError
     from purerl.loops import Trainer, evaluate
     from purerl.run import Run, load, train
-    from purerl.types import Batch, Rollout, Spec, TimeStep
+    from purerl.types import Batch, PolicyBatch, Rollout, Spec, TimeStep
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "A2C",
+    "A3C",
     "DQN",
+    "PPO",
     "Agent",
     "Batch",
     "InputError",
+    "PolicyBatch",
     "Rollout",
     "Run",
     "RunError",
@@ -31,6 +45,7 @@ __all__ = [
     "load",
     "losses",
     "networks",
+    "normalizers",
     "optimizers",
     "replay",
     "returns",
@@ -40,11 +55,11 @@ __all__ = [
 
 # Names load on first use, so that `purerl --help` does not wait for JAX.
 _HOMES = {
-    "agents": ("DQN", "Agent", "TrainState"),
+    "agents": ("A2C", "A3C", "DQN", "PPO", "Agent", "TrainState"),
     "errors": ("InputError", "RunError"),
     "loops": ("Trainer", "evaluate"),
     "run": ("Run", "load", "train"),
-    "types": ("Batch", "Rollout", "Spec", "TimeStep"),
+    "types": ("Batch", "PolicyBatch", "Rollout", "Spec", "TimeStep"),
 }
 
 

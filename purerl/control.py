@@ -1,8 +1,9 @@
-"""Loops and means that agents and training loops share."""
+"""Small array and loop helpers that the layers above share."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -49,3 +50,11 @@ def masked_mean(values: Array, valid: Array | None = None) -> Array:
     if valid is None:
         return jnp.mean(values)
     return jnp.sum(jnp.where(valid, values, 0)) / jnp.maximum(jnp.sum(valid), 1)
+
+
+def pick(values: Array, index: Array) -> Array:
+    """`values [..., A]` at the integers `index [...]`."""
+    chex.assert_shape(index, values.shape[:-1])
+    chex.assert_type(index, int)
+    # A masked sum, not a gather: its gradient needs no scatter.
+    return jnp.sum(jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0), axis=-1)

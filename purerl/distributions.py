@@ -1,12 +1,119 @@
-"""Distributions over actions."""
+"""Distributions over actions, as pytrees.
+
+Each has `sample(key)`, `mode()`, `log_prob(action)` and `entropy()`. The last two give one number
+for each row, in nats, summed over an action's components.
+"""
+
+import math
+from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
 
+from purerl.control import pick
 from purerl.types import Array
 
-__all__ = ["epsilon_greedy", "epsilon_greedy_probabilities"]
+__all__ = [
+    "Categorical",
+    "Gaussian",
+    "MultiCategorical",
+    "epsilon_greedy",
+    "epsilon_greedy_probabilities",
+    "soft_bound",
+]
+
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Categorical(NamedTuple):
+    """One choice for each row. `logits` is `[..., A]`, with −∞ for a choice that is ruled out,
+    and actions are `[...]`.
+    """
+
+    logits: Array
+
+    def sample(self, key: Array) -> Array:
+        return jax.random.categorical(key, self.logits)
+
+    def mode(self) -> Array:
+        return jnp.argmax(self.logits, axis=-1)
+
+    def log_prob(self, action: Array) -> Array:
+        return pick(jax.nn.log_softmax(self.logits), action)
+
+    def entropy(self) -> Array:
+        log_p = jax.nn.log_softmax(self.logits)
+        return -jnp.sum(jnp.exp(log_p) * jnp.where(log_p > -jnp.inf, log_p, 0), axis=-1)
+
+
+class MultiCategorical(NamedTuple):
+    """K independent choices for each row. `logits` is `[..., K, A]`, padded with −∞ where a
+    choice has fewer than A values, and actions are `[..., K]`.
+    """
+
+    logits: Array
+
+    def sample(self, key: Array) -> Array:
+        return Categorical(self.logits).sample(key)
+
+    def mode(self) -> Array:
+        return Categorical(self.logits).mode()
+
+    def log_prob(self, action: Array) -> Array:
+        return Categorical(self.logits).log_prob(action).sum(axis=-1)
+
+    def entropy(self) -> Array:
+        return Categorical(self.logits).entropy().sum(axis=-1)
+
+
+class Gaussian(NamedTuple):
+    """A diagonal Gaussian. `mean`, `log_std` and actions are all `[..., D]`.
+
+    Samples are not clipped, and `log_prob` has to be given them as they were drawn.
+    """
+
+    mean: Array
+    log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        chex.assert_equal_shape([self.mean, self.log_std])
+        return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
+
+    def mode(self) -> Array:
+        return self.mean
+
+    def log_prob(self, action: Array) -> Array:
+        chex.assert_equal_shape([self.mean, self.log_std, action])
+        z = (action - self.mean) * jnp.exp(-self.log_std)
+        return -jnp.sum(0.5 * z**2 + self.log_std + _HALF_LOG_2PI, axis=-1)
+
+    def entropy(self) -> Array:
+        return jnp.sum(self.log_std + 0.5 + _HALF_LOG_2PI, axis=-1)
+
+
+Distribution = Categorical | MultiCategorical | Gaussian
+
+
+def soft_bound(x: Array, low: float, high: float, at_zero: float) -> Array:
+    """A smooth, rising map of `x` into (`low`, `high`), with value `at_zero` and slope 1 at 0.
+
+    Its slope falls off as a power. A clip's would be exactly 0 beyond a bound, and tanh's soon
+    rounds to that, so a parameter that had strayed there could never come back.
+    """
+    middle, radius = (high + low) / 2, (high - low) / 2
+    start = (at_zero - middle) / radius
+    room = 1 - start**2
+    return middle + radius * _squash(start / math.sqrt(room) + x / (radius * room**1.5))
+
+
+@jax.custom_jvp
+def _squash(u: Array) -> Array:
+    return u * jax.lax.rsqrt(1 + u**2)
+
+
+# The product rule would give this as a difference, which cancels to 0 for a large u.
+_squash.defjvps(lambda tangent, _, u: tangent * jax.lax.rsqrt(1 + u**2) ** 3)
 
 
 def epsilon_greedy(key: Array, q: Array, epsilon: Array | float) -> Array:

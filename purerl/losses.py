@@ -1,7 +1,8 @@
-"""Temporal-difference errors and losses.
+"""Temporal-difference errors, and the losses of value-based and actor-critic agents.
 
 Shapes must match exactly: `[B, 1]` in place of `[B]` is an error, never a broadcast. No gradient
-flows into a target or a weight. `valid` masks rows out, and means divide by the valid count.
+flows into a target, a weight, an advantage or an old policy's output.
+ `valid` masks rows out, and means divide by the valid count.
 """
 
 import chex
@@ -9,10 +10,19 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from purerl.control import masked_mean
+from purerl.control import masked_mean, pick
 from purerl.types import Array
 
-__all__ = ["double_q_learning_error", "huber_loss", "q_learning_error", "squared_loss"]
+__all__ = [
+    "clipped_surrogate_loss",
+    "double_q_learning_error",
+    "entropy_loss",
+    "huber_loss",
+    "policy_gradient_loss",
+    "q_learning_error",
+    "squared_loss",
+    "value_loss",
+]
 
 
 def q_learning_error(
@@ -35,10 +45,9 @@ def double_q_learning_error(
 ) -> Array:
     """As `q_learning_error`, but `next_q_online` picks the next action (van Hasselt, 2016)."""
     chex.assert_equal_shape([q, next_q, next_q_online])
-    chex.assert_shape([action, reward, discount], q.shape[:-1])
-    chex.assert_type(action, int)
-    target = reward + discount * _pick(next_q, jnp.argmax(next_q_online, axis=-1))
-    return stop_gradient(target) - _pick(q, action)
+    chex.assert_shape([reward, discount], q.shape[:-1])
+    target = reward + discount * pick(next_q, jnp.argmax(next_q_online, axis=-1))
+    return stop_gradient(target) - pick(q, action)
 
 
 def squared_loss(error: Array, weight: Array | None = None, valid: Array | None = None) -> Array:
@@ -60,11 +69,59 @@ def huber_loss(
     return _weighted_mean(optax.huber_loss(error, delta=delta), weight, valid)
 
 
+def policy_gradient_loss(log_prob: Array, advantage: Array, valid: Array | None = None) -> Array:
+    """The scalar mean of `−log_prob * advantage` (Williams, 1992). All arrays have one shape."""
+    return _weighted_mean(-log_prob, advantage, valid)
+
+
+def clipped_surrogate_loss(
+    log_prob: Array,
+    old_log_prob: Array,
+    advantage: Array,
+    clip_range: Array | float,
+    valid: Array | None = None,
+) -> Array:
+    """PPO's objective, negated (Schulman et al., 2017, equation 7). All arrays have one shape.
+
+    `old_log_prob` is that of the policy which took the action.
+    """
+    chex.assert_equal_shape([log_prob, old_log_prob, advantage])
+    chex.assert_rank(clip_range, 0)
+    ratio, advantage = jnp.exp(log_prob - stop_gradient(old_log_prob)), stop_gradient(advantage)
+    clipped = jnp.clip(ratio, 1 - clip_range, 1 + clip_range)
+    return _weighted_mean(-jnp.minimum(ratio * advantage, clipped * advantage), None, valid)
+
+
+def value_loss(
+    value: Array,
+    target: Array,
+    old_value: Array | None = None,
+    clip_range: Array | float | None = None,
+    valid: Array | None = None,
+) -> Array:
+    """The scalar mean of `(value − target)²`. All arrays have one shape.
+
+    With `clip_range`, each row takes the worse of that and the loss of a value held within
+    ±`clip_range` of `old_value`, so nothing is gained by moving further.
+    """
+    chex.assert_equal_shape([value, target])
+    target = stop_gradient(target)
+    losses = jnp.square(value - target)
+    if clip_range is not None:
+        if old_value is None:
+            raise ValueError("A clipped value loss needs old_value.")
+        chex.assert_equal_shape([value, old_value])
+        old_value = stop_gradient(old_value)
+        held = jnp.clip(value, old_value - clip_range, old_value + clip_range)
+        losses = jnp.maximum(losses, jnp.square(held - target))
+    return _weighted_mean(losses, None, valid)
+
+
+def entropy_loss(entropy: Array, valid: Array | None = None) -> Array:
+    """The scalar mean of `−entropy`, which rewards a policy for staying random."""
+    return _weighted_mean(-entropy, None, valid)
+
+
 def _weighted_mean(losses: Array, weight: Array | None, valid: Array | None) -> Array:
     chex.assert_shape([array for array in (weight, valid) if array is not None], losses.shape)
     return masked_mean(losses if weight is None else stop_gradient(weight) * losses, valid)
-
-
-def _pick(values: Array, index: Array) -> Array:
-    # A masked sum, not a gather: its gradient needs no scatter.
-    return jnp.sum(jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0), axis=-1)

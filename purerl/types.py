@@ -199,6 +199,26 @@ class Batch(NamedTuple):
     indices: Array | None = None
 
 
+class PolicyBatch(NamedTuple):
+    """Transitions to learn from on-policy. Each array is `[N, ...]`.
+
+    Attributes:
+        action: As it was sampled, before any clipping.
+        log_prob: Of that action, under the policy that took it.
+        value: Of `obs`, as estimated at that time.
+        target: What the value should have been.
+        valid: Which rows count, or None for all.
+    """
+
+    obs: Array
+    action: Array
+    log_prob: Array
+    value: Array
+    advantage: Array
+    target: Array
+    valid: Array | None = None
+
+
 def where_rows(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
     """Leaf by leaf, `chosen` where `mask` and `other` elsewhere. `mask` spans the leading axes."""
 

@@ -83,3 +83,13 @@ def test_help_and_presets_do_not_import_jax():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "dqn-breakout-nature" in result.stdout
+
+
+def test_ppo_trains_on_pong_through_the_pipelined_loop():
+    small = "steps=32 num_envs=2 agent.rollout_length=8 lag=1 eval.every=0"
+    short = "eval.episodes=1 eval.final_episodes=1 eval.max_episode_steps=50 stop.eval_return=null"
+    result = command("train", "ppo-pong", *small.split(), *short.split(), "--out", "run")
+    assert result.returncode == 0, result.stderr
+    assert "PPO on Pong-v5" in result.stdout
+    assert "pipelined loop" in result.stdout
+    assert json.loads(Path("run/summary.json").read_text())["updates"] == 4

@@ -42,3 +42,11 @@ def test_the_example_of_whole_runs():
     names = {}
     exec(script("docs/python.md", "Whole runs"), names)
     assert (names["values"].shape, names["result"]["episodes"]) == ((5, 2), 10)
+
+
+def test_the_sweep_over_seeds_and_learning_rates():
+    names = {}
+    exec(script("docs/scripts.md", "Many seeds and learning rates at once"), names)
+    slow, fast = names["returns"].tolist()
+    assert max(slow) < 40 < 150 < min(fast)
+    assert len(set(fast)) == 3

@@ -3,7 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purerl.losses import double_q_learning_error, huber_loss, q_learning_error, squared_loss
+from purerl.losses import (
+    clipped_surrogate_loss,
+    double_q_learning_error,
+    entropy_loss,
+    huber_loss,
+    policy_gradient_loss,
+    q_learning_error,
+    squared_loss,
+    value_loss,
+)
 
 Q = jnp.zeros((3, 2))
 ACTION = jnp.array([0, 1, 0])
@@ -60,5 +69,39 @@ def test_a_column_is_an_error_not_a_broadcast(position):
 
 @pytest.mark.parametrize("loss", [huber_loss, squared_loss])
 def test_a_column_of_weights_is_an_error(loss):
+    with pytest.raises(AssertionError, match="shape"):
+        loss(REWARD, jnp.ones((3, 1)))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "slope"),
+    [(1.1, 2, -2.2, -2.2), (1.5, 2, -2.4, 0), (0.5, 2, -1, -1), (0.5, -2, 1.6, 0), (1.5, -2, 3, 3)],
+)
+def test_the_surrogate_clips_gains_and_never_losses(ratio, advantage, loss, slope):
+    arguments = jnp.log(jnp.array([ratio])) - 1, -jnp.ones(1), jnp.float32([advantage])
+    value, slopes = jax.value_and_grad(clipped_surrogate_loss, (0, 1, 2))(*arguments, 0.2)
+    np.testing.assert_allclose([value, *np.ravel(slopes)], [loss, slope, 0, 0], rtol=1e-5)
+
+
+def test_the_policy_gradient_does_not_flow_into_advantages():
+    slopes = jax.grad(policy_gradient_loss, (0, 1))(-jnp.ones(2), jnp.array([4.0, -6.0]))
+    np.testing.assert_array_equal(slopes, [[-2, 3], [0, 0]])
+    assert entropy_loss(jnp.array([1.0, 9.0]), jnp.array([True, False])) == -1
+
+
+@pytest.mark.parametrize(
+    ("value", "clip", "loss", "slope"),
+    [(4, None, 1, -2), (4, 1, 16, 0), (0.5, 1, 20.25, -9), (-3, 1, 64, -16)],
+)
+def test_the_value_loss(value, clip, loss, slope):
+    arguments = jnp.float32([value]), jnp.array([5.0]), jnp.zeros(1)
+    result, slopes = jax.value_and_grad(value_loss, (0, 1, 2))(*arguments, clip)
+    np.testing.assert_allclose([result, *np.ravel(slopes)], [loss, slope, 0, 0])
+
+
+@pytest.mark.parametrize(
+    "loss", [policy_gradient_loss, value_loss, lambda a, b: clipped_surrogate_loss(a, a, b, 0.2)]
+)
+def test_a_column_of_targets_or_advantages_is_an_error(loss):
     with pytest.raises(AssertionError, match="shape"):
         loss(REWARD, jnp.ones((3, 1)))

@@ -121,3 +121,17 @@ def test_a_module_of_ones_own_has_to_be_passed_again():
     with pytest.raises(purerl.InputError, match="Python object Dense"):
         purerl.load(run.path)
     chex.assert_trees_all_equal(purerl.load(run.path, agent=agent).state, run.state)
+
+
+def test_normalisers_are_saved_and_evaluation_leaves_them_alone():
+    settings = {"agent": {"widths": [8]}, "steps": 4096, "eval": {"every": 0, "final_episodes": 2}}
+    plain = purerl.train("ppo", env="Pendulum-v1", progress=False, **settings)
+    settings["eval"] |= {"every": 2048, "checkpoint": "latest"}
+    evaluated = purerl.train("ppo", env="Pendulum-v1", progress=False, **settings)
+    chex.assert_trees_all_equal(evaluated.state, plain.state)
+    assert plain.state.obs_moments.rows == 4096
+
+    loaded, obs = purerl.load(plain.path), np.random.default_rng(0).normal(size=(5, 3))
+    mean = plain.agent.policy(plain.state, obs)[0].mean
+    np.testing.assert_allclose(loaded.act(obs), 2 * mean, atol=1e-6)
+    assert loaded.values(obs).shape == (5,)

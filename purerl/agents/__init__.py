@@ -1,6 +1,9 @@
 """Algorithms, one file each. An agent never sees an environment."""
 
+from purerl.agents.a2c import A2C
+from purerl.agents.a3c import A3C
 from purerl.agents.base import Agent, TrainState
 from purerl.agents.dqn import DQN
+from purerl.agents.ppo import PPO
 
-__all__ = ["DQN", "Agent", "TrainState"]
+__all__ = ["A2C", "A3C", "DQN", "PPO", "Agent", "TrainState"]

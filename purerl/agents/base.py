@@ -24,7 +24,7 @@ from purerl.settings import (
     Static,
     Unsaved,
 )
-from purerl.types import Array, Metrics, PyTree, Rollout, Spec, where_rows
+from purerl.types import Array, Batch, Metrics, PolicyBatch, PyTree, Rollout, Spec, where_rows
 
 Mode = Literal["train", "eval", "greedy"]
 
@@ -77,9 +77,9 @@ class Agent(Settings):
         gamma: The discount for each step.
         optimizer: A function from the learning rate to an optax optimiser.
         max_grad_norm: Gradients are scaled down to this global norm; None leaves them alone.
-        rollout_length: Steps that each environment takes in a round, between calls to `learn`.
         torso: `"mlp"`, `"nature"`, `"auto"` or a Flax module from observations to features.
         widths: The torso's dense layers; by default (64, 64), or (512,) after convolutions.
+        activation: By default ReLU after convolutions, and the algorithm's usual one in an MLP.
         network: A Flax module that replaces torso and head together.
     """
 
@@ -90,11 +90,15 @@ class Agent(Settings):
     learning_rate: Scheduled[NonNegative] = 1e-3
     optimizer: OptimizerFactory = Adam()
     max_grad_norm: Positive | None = None
-    rollout_length: Static[Count] = 1
     torso: Torso = "auto"
     widths: Static[tuple[Count, ...] | None] = None
-    activation: Activation = "relu"
+    activation: Activation | None = None
     network: Network | None = None
+
+    @property
+    def rollout_length(self) -> int:
+        """Steps that each environment takes between calls to `learn`; usually a field."""
+        return 1
 
     def check(self, spec: Spec, num_envs: int) -> None:
         """Raise an `InputError` if this agent cannot train on such environments."""
@@ -152,11 +156,13 @@ class Agent(Settings):
         """This agent with its schedules' fractions of the run turned into steps."""
         return self.replace(**{name: s.absolute(steps) for name, s in self.schedules().items()})
 
-    def make_torso(self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM) -> nn.Module:
+    def make_torso(
+        self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM, usual: Activation = "relu"
+    ) -> nn.Module:
         """The module that `torso`, `widths` and `activation` describe."""
         if not isinstance(self.torso, str):
-            return self.torso
-        return build_torso(self.torso, spec, self.widths, self.activation, kernel_init)
+            return self.torso.clone()  # each use gets parameters of its own
+        return build_torso(self.torso, spec, self.widths, self.activation, kernel_init, usual)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
         """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
@@ -187,3 +193,14 @@ class Agent(Settings):
             (state.params, state.opt_state, state.updates),
         )
         return state.replace(params=params, opt_state=opt_state, updates=updates), norm
+
+
+def descended(state: TrainState) -> dict[str, Any]:
+    """The fields that `descend` changes, for a loop to carry. The rest stays out of the loop, so
+    it is never copied, and under `vmap` the step counter stays unbatched.
+    """
+    return {"params": state.params, "opt_state": state.opt_state, "updates": state.updates}
+
+
+def valid_count(batch: Batch | PolicyBatch) -> Array:
+    return jnp.int32(len(batch.action)) if batch.valid is None else jnp.sum(batch.valid)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 import pydantic
 
-from purerl.agents.base import Agent, TrainState
+from purerl.agents.base import Agent, TrainState, descended, valid_count
 from purerl.control import current_device, repeat
 from purerl.replay import Replay
 from purerl.schedules import Schedule, Scheduled
@@ -36,6 +36,7 @@ class OffPolicyAgent(Agent):
     """The base of replay agents. A subclass gives `init`, `act`, `values`, `targets` and `loss`.
 
     Attributes:
+        rollout_length: Steps that each environment takes between rounds of learning.
         capacity: Steps that the replay holds, over all environments.
         warmup: Steps before the first update.
         max_batch_size: The rows drawn when `batch_size` is a schedule; those past its present
@@ -52,6 +53,7 @@ class OffPolicyAgent(Agent):
 
     max_lag: ClassVar[int] = 1
 
+    rollout_length: Static[Count] = 1
     capacity: Static[Count] = 100_000
     warmup: Whole = 1_000
     batch_size: Static[Scheduled[Count]] = 64
@@ -136,8 +138,6 @@ class OffPolicyAgent(Agent):
         owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)
         blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
 
-        # Only what changes is carried. The rest stays out of the loop, so it is never copied, and
-        # under vmap the counters stay unbatched.
         def learn_block(i: Array, carry: Any) -> tuple[Any, Metrics]:
             current = replay.replace(priorities=carry[1]) if self.prioritized else replay
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, i * block + jnp.arange(block))
@@ -152,11 +152,10 @@ class OffPolicyAgent(Agent):
 
         def learn_batch(learnt: dict[str, Any], data: Any) -> tuple[dict[str, Any], Metrics]:
             new, metrics = self._update(state.replace(**learnt), *data)
-            return {name: getattr(new, name) for name in learnt}, metrics
+            return descended(new), metrics
 
-        learnt = {"params": state.params, "opt_state": state.opt_state, "updates": state.updates}
         priorities = replay.priorities if self.prioritized else None
-        (learnt, priorities), sums = repeat(blocks, learn_block, (learnt, priorities))
+        (learnt, priorities), sums = repeat(blocks, learn_block, (descended(state), priorities))
         return (
             state.replace(owed=owed - blocks * block, **learnt),
             replay.replace(priorities=priorities) if self.prioritized else replay,
@@ -168,8 +167,7 @@ class OffPolicyAgent(Agent):
     ) -> tuple[OffPolicyState, Metrics]:
         gradient = jax.value_and_grad(self.loss, has_aux=True)
         (loss, metrics), grads = gradient(state.params, state, batch, targets)
-        count = jnp.int32(len(batch.reward)) if batch.valid is None else jnp.sum(batch.valid)
-        state, norm = self.descend(state, grads, count)
+        state, norm = self.descend(state, grads, valid_count(batch))
         return state, {"loss": loss, "grad_norm": norm, **metrics}
 
     def _sync_target(self, state: OffPolicyState) -> OffPolicyState:

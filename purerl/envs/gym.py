@@ -21,6 +21,11 @@ from purerl.types import Spec, TimeStep
 Factory = Callable[[], gymnasium.Env]
 
 
+def _chatty() -> bool:
+    """Whether environments may be PyBullet's, which print from C as they start."""
+    return "pybullet" in sys.modules
+
+
 class _Local:
     """A group in this process. It works in `reply`, once the learner has been set going.
 
@@ -28,7 +33,7 @@ class _Local:
     """
 
     def __init__(self, factory: Factory, count: int) -> None:
-        self._group = worker.Group(factory, count)
+        self._group = worker.Group(factory, count, _chatty())
 
     def request(self, method: str, argument: Any) -> None:
         self._request = method, argument
@@ -53,7 +58,7 @@ class _Remote:
 
     def __init__(self, factory: Factory, count: int) -> None:
         try:
-            setup = sys.path, cloudpickle.dumps(factory), count
+            setup = sys.path, cloudpickle.dumps(factory), count, _chatty()
         except (TypeError, pickle.PicklingError) as error:
             raise InputError(f"The factory cannot go to a subprocess: {error}.") from error
         command = [sys.executable, "-P", worker.__file__]

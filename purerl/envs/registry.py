@@ -14,6 +14,8 @@ from purerl.envs.cartpole import CartPole
 from purerl.envs.catch import Catch
 from purerl.envs.gym import Gymnasium
 from purerl.envs.in_jax import JaxEnv, Task
+from purerl.envs.swingup import Swingup
+from purerl.envs.worker import silenced
 from purerl.errors import InputError, suggest
 
 SimulatorName = Literal["auto", "envpool", "gymnasium"]
@@ -21,6 +23,7 @@ AtariProtocol = Literal["auto", "nature", "machado"]
 
 TASKS: dict[str, Callable[..., Task]] = {
     "purerl/CartPole-v1": CartPole,
+    "purerl/Swingup-v0": Swingup,
     "purerl/Catch-v0": Catch,
     "purerl/ProbeValue-v0": probes.ProbeValue,
     "purerl/ProbeObservation-v0": probes.ProbeObservation,
@@ -131,8 +134,21 @@ def _gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
             importlib.import_module(module)
         except (ImportError, TypeError) as error:
             raise InputError(f"The module of '{name}' cannot be imported: {error}.") from error
+    if "BulletEnv-" in bare:
+        _register_bullet(bare)
     bare = _RETIRED.get(bare, bare)
     if bare not in gymnasium.registry:
         known = [*TASKS, *gymnasium.registry, *_envpool_ids()]
         raise InputError(f"Unknown environment '{name}'.{suggest(bare, known)}")
     return gymnasium.registry[bare]
+
+
+def _register_bullet(name: str) -> None:
+    try:
+        with silenced():
+            importlib.import_module("pybullet")
+            importlib.import_module("pybullet_envs_gymnasium")
+    except ImportError as error:
+        raise InputError(
+            f"{name} needs PyBullet. In purerl's folder, run: pip install '.[bullet]'"
+        ) from error

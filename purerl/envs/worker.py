@@ -3,12 +3,14 @@
 It runs as a script and imports nothing of the package, so a subprocess starts without JAX.
 """
 
+import contextlib
+import ctypes
 import os
 import pickle
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,21 +18,53 @@ import numpy as np
 Results = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 
+@contextlib.contextmanager
+def silenced(active: bool = True) -> Iterator[None]:
+    """Discard all output, also what C code writes, as PyBullet does whenever it connects."""
+    if not active:
+        yield
+        return
+    _flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    sink = os.open(os.devnull, os.O_WRONLY)
+    try:
+        for descriptor in saved:
+            os.dup2(sink, descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        os.close(sink)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
+
+
 class Group:
     """Environments stepped one after another. Each resets on the call after its episode's end.
 
     Both methods return observations, rewards, terminations and truncations, each `[B, ...]`.
+    With `quiet`, making and seeding the environments prints nothing.
     """
 
-    def __init__(self, factory: Callable[[], Any], count: int) -> None:
-        self._envs = [factory() for _ in range(count)]
+    def __init__(self, factory: Callable[[], Any], count: int, quiet: bool) -> None:
+        self._quiet = quiet
+        with silenced(quiet):
+            self._envs = [factory() for _ in range(count)]
         self._observation = self._envs[0].observation_space
         self._action = self._envs[0].action_space
         self._ended = np.zeros(count, bool)
 
     def reset(self, seeds: Sequence[int]) -> Results:
         pairs = zip(self._envs, seeds, strict=True)
-        return self._gather([self._reset(env, seed) for env, seed in pairs])
+        with silenced(self._quiet):
+            return self._gather([self._reset(env, seed) for env, seed in pairs])
 
     def step(self, actions: np.ndarray) -> Results:
         actions = actions.astype(self._action.dtype)
@@ -67,11 +101,11 @@ def serve() -> None:
     os.dup2(2, 1)  # what an environment prints must not enter the replies
     group = None
     try:
-        sys.path[:], factory, count = pickle.load(requests)
+        sys.path[:], factory, count, quiet = pickle.load(requests)
         while True:
             method, argument = pickle.load(requests)
             try:
-                group = group or Group(pickle.loads(factory), count)
+                group = group or Group(pickle.loads(factory), count, quiet)
                 reply = getattr(group, method)(argument)
             except Exception:
                 reply = traceback.format_exc()

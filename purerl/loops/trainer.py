@@ -32,7 +32,7 @@ class Trainer:
     Args:
         loop: `"auto"` is fused for in-JAX and cheap envpool tasks, and pipelined for the rest.
         lag: Rounds by which acting trails learning in the pipelined loop, so that the two can
-            overlap: 0 or 1. By default, the most that the agent allows.
+            overlap: 0 or 1. By default 1 where the agent allows it and a rollout is one step.
 
     Attributes:
         steps_per_round: `agent.rollout_length * env.num_envs`.
@@ -48,7 +48,8 @@ class Trainer:
         self.agent, self.env = agent, env
         self.loop = ("fused" if env.cheap else "pipelined") if loop == "auto" else loop
         most = 0 if self.loop == "fused" else min(agent.max_lag, 1)
-        self.lag = most if lag is None else lag
+        # Later actions of a rollout would queue behind the learner, so a lag would buy nothing.
+        self.lag = (most if agent.rollout_length == 1 else 0) if lag is None else lag
         if not 0 <= self.lag <= most:
             who = "The fused loop" if self.loop == "fused" else type(agent).__name__
             raise InputError(f"lag: {who} allows a lag of at most {most}, not {lag}.")

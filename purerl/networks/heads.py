@@ -1,9 +1,17 @@
 """Whole networks: a torso with the outputs that an agent needs."""
 
-import flax.linen as nn
+import math
+from typing import Literal
 
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+
+from purerl.distributions import Categorical, Distribution, Gaussian, MultiCategorical, soft_bound
 from purerl.networks.torsos import FAN_IN_UNIFORM
-from purerl.types import Array
+from purerl.types import Array, Spec
+
+LOG_STD_BOUNDS = (-5.0, 2.0)
 
 
 class QNetwork(nn.Module):
@@ -25,3 +33,55 @@ class QNetwork(nn.Module):
             return q
         value = nn.Dense(1, kernel_init=FAN_IN_UNIFORM, name="value")(features)
         return value + q - q.mean(axis=-1, keepdims=True)
+
+
+class PolicyHead(nn.Module):
+    """Features `[B, F]` → a distribution over the spec's actions, flattened to `[B]` or `[B, D]`.
+
+    A Gaussian's log std is a free `"parameter"` or a function of the `"state"`. It starts at
+    `initial_std`, and is held softly within `LOG_STD_BOUNDS`.
+    """
+
+    spec: Spec
+    std: Literal["parameter", "state"] = "parameter"
+    initial_std: float = 1.0
+
+    @nn.compact
+    def __call__(self, features: Array) -> Distribution:
+        def dense(size: int, name: str) -> Array:
+            # Small, so that a new policy is the same wide one in every state.
+            return nn.Dense(size, kernel_init=nn.initializers.orthogonal(0.01), name=name)(features)
+
+        size = math.prod(self.spec.action_shape)
+        if self.spec.discrete:
+            choices = np.array(self.spec.choices)
+            logits = dense(size * int(choices.max()), "logits")
+            if not self.spec.action_shape:
+                return Categorical(logits)
+            exists = np.arange(choices.max()) < choices[:, None]
+            return MultiCategorical(jnp.where(exists, logits.reshape(-1, *exists.shape), -jnp.inf))
+        mean = dense(size, "mean")
+        if self.std == "state":
+            spread = dense(size, "spread")
+        else:
+            spread = self.param("spread", nn.initializers.zeros, (size,))
+        log_std = soft_bound(spread, *LOG_STD_BOUNDS, at_zero=math.log(self.initial_std))
+        return Gaussian(mean, jnp.broadcast_to(log_std, mean.shape))
+
+
+class ActorCritic(nn.Module):
+    """Observations `[B, ...]` → the policy's distribution and state values `[B]`.
+
+    Without a `value_torso`, both heads share `torso`.
+    """
+
+    torso: nn.Module
+    policy: nn.Module
+    value_torso: nn.Module | None = None
+
+    @nn.compact
+    def __call__(self, obs: Array) -> tuple[Distribution, Array]:
+        features = self.torso(obs)
+        value_features = features if self.value_torso is None else self.value_torso(obs)
+        value = nn.Dense(1, kernel_init=nn.initializers.orthogonal(), name="value")(value_features)
+        return self.policy(features), value[:, 0]

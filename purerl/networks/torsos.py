@@ -61,12 +61,17 @@ def build_torso(
     name: str,
     spec: Spec,
     widths: tuple[int, ...] | None,
-    activation: Activation,
+    activation: Activation | None,
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM,
+    usual: Activation = "relu",
 ) -> nn.Module:
-    """The torso of that name. `"auto"` is Nature's for images that it fits, else an MLP."""
+    """The torso of that name. `"auto"` is Nature's for images that it fits, else an MLP.
+
+    With no `activation`, Nature's has ReLU and an MLP the `usual` one.
+    """
     nature = name == "nature" or (name == "auto" and spec.is_image and _fits_nature(spec.obs_shape))
     kind = NatureCNN if nature else MLP
+    activation = activation or ("relu" if nature else usual)
     return kind(kind.widths if widths is None else widths, getattr(nn, activation), kernel_init)
 
 

@@ -24,7 +24,7 @@ def run(trainer, *chunks, key=KEY):
 
 @pytest.mark.parametrize(("env", "loop"), LOOPS)
 def test_a_seed_fixes_every_bit_whatever_the_chunks(env, loop):
-    trainer = Trainer(AGENT, envs.make(env, 4), loop)
+    trainer = Trainer(AGENT, envs.make(env, 4), loop, lag=int(loop == "pipelined"))
     whole, split = run(trainer, 30)[0], run(trainer, 1, 7, 22)[0]
     chex.assert_trees_all_equal((whole.train, whole.replay), (split.train, split.replay))
     assert whole.train.updates == (30 - 1 - trainer.lag) * 4
@@ -33,7 +33,7 @@ def test_a_seed_fixes_every_bit_whatever_the_chunks(env, loop):
 
 @pytest.mark.parametrize(("env", "loop"), LOOPS)
 def test_steps_do_not_recompile_and_spend_only_the_replay(env, loop, compilations):
-    trainer = Trainer(AGENT, envs.make(env, 4), loop)
+    trainer = Trainer(AGENT, envs.make(env, 4), loop, lag=int(loop == "pipelined"))
     old, _ = run(trainer, 3)
     kept = jax.device_get(old.train.params)
     compilations.clear()
@@ -62,7 +62,7 @@ def test_with_a_lag_the_actor_is_exactly_one_round_behind():
         def act(self, state, obs, key, memory=None, mode="train"):
             return super().act(state, obs, key)[0], memory, jnp.full(len(obs), state.updates)
 
-    trainer = Trainer(Stamped(**dict(AGENT.items())), envs.make("CartPole-v1", 4), "pipelined")
+    trainer = Trainer(Stamped(**dict(AGENT.items())), envs.make("CartPole-v1", 4), "pipelined", 1)
     state, _ = run(trainer, 6)
     assert (state.pending.extras == state.train.updates - 4).all()
 
@@ -85,7 +85,7 @@ def test_memory_is_carried_and_cleared_after_an_episode(loop):
 def test_the_replay_rebuilds_the_very_stacks_that_breakout_showed(monkeypatch):
     env = envs.make("Breakout-v5", 2, max_episode_steps=25)
     agent = DQN(torso="mlp", widths=[], capacity=200, rollout_length=3, updates_per_step=0)
-    trainer = Trainer(agent, env, lag=0)
+    trainer = Trainer(agent, env)
     state = trainer.init(KEY)
     shown, simulator = [state.actor.timestep], state.actor.env.simulator
     receive = simulator.recv
@@ -148,11 +148,18 @@ def test_divergence_is_found_in_the_parameters():
         trainer.check(run(trainer, 9)[0])
 
 
-def test_whole_runs_can_be_vmapped_over_seeds():
-    trainer = Trainer(AGENT, envs.make("purerl/CartPole-v1", 4))
-    keys = jax.random.split(KEY, 2)
-    many = jax.jit(jax.vmap(lambda key: run(trainer, 6, key=key)[0].train.params))(keys)
-    alone = run(trainer, 6, key=keys[1])[0].train.params
+def test_whole_runs_vmap_over_seeds_and_learning_rates_and_compile_once(compilations):
+    env = envs.make("purerl/CartPole-v1", 4)
+
+    @jax.jit
+    def params(key, rate):
+        return run(Trainer(AGENT.replace(learning_rate=rate), env), 6, key=key)[0].train.params
+
+    keys, rates = jax.random.split(KEY, 2), np.float32([1e-3, 1e-2])
+    alone = params(keys[1], rates[1])
+    compilations.clear()
+    many = jax.jit(jax.vmap(params))(keys, rates)
+    assert len(compilations) == 1
     chex.assert_trees_all_close(jax.tree.map(lambda x: x[1], many), alone, atol=1e-5)
 
 

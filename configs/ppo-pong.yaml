@@ -1,0 +1,13 @@
+# PPO on Pong with many environments, for wall-clock time
+algorithm: ppo
+env: Pong-v5
+atari: nature
+steps: 5_000_000
+num_envs: 64
+eval:
+  every: 250_000
+  episodes: 16
+  final_episodes: 32
+  num_envs: 16
+stop:
+  eval_return: 19

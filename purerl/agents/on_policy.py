@@ -1,0 +1,209 @@
+"""What actor-critic agents share: acting, advantages, normalisers, and all but the policy loss."""
+
+import math
+from typing import Annotated, Any, Literal, TypeVar
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pydantic
+
+from purerl import losses
+from purerl.agents.base import Agent, Mode, TrainState, valid_count
+from purerl.control import masked_mean
+from purerl.distributions import Distribution, Gaussian
+from purerl.errors import InputError
+from purerl.networks import ActorCritic, PolicyHead
+from purerl.normalizers import Moments, standardize
+from purerl.returns import gae
+from purerl.schedules import Scheduled
+from purerl.settings import Fraction, NonNegative, Positive, Static
+from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
+
+Tree = TypeVar("Tree")
+
+
+class OnPolicyState(TrainState, kw_only=True):
+    """A train state with normalisers, each None where it is turned off.
+
+    Attributes:
+        obs_moments: Of the observations acted on.
+        return_moments: Of the discounted sum of an episode's rewards so far.
+    """
+
+    obs_moments: Moments | None
+    return_moments: Moments | None
+
+
+class OnPolicyAgent(Agent):
+    """The base of actor-critic agents. A subclass gives `policy_loss` and `improve`.
+
+    A `network` of your own maps observations `[B, ...]` to one of `purerl.distributions` and to
+    state values `[B]`.
+
+    Attributes:
+        lam: λ of generalised advantage estimation; 1 gives returns to the rollout's end.
+        shared_torso: Whether policy and value share a torso; by default, for images.
+        std: Whether a Gaussian's std is a free `"parameter"` or depends on the `"state"`.
+        initial_std: Where that std starts, for actions in [−1, 1].
+        normalize_obs: Standardise observations by their running moments.
+        normalize_rewards: Divide rewards by the running std of the discounted return.
+        normalize_advantages: Standardise the advantages of each batch.
+        eval_policy: Whether evaluation takes the `"greedy"` action or a `"sampled"` one.
+    """
+
+    max_grad_norm: Positive | None = 0.5
+    lam: Fraction = 1.0
+    value_weight: NonNegative = 0.5
+    entropy_weight: Scheduled[NonNegative] = 0.0
+    shared_torso: bool | None = None
+    std: Literal["parameter", "state"] = "parameter"
+    initial_std: Static[Annotated[Positive, pydantic.Field(ge=0.01, le=5)]] = 1.0
+    normalize_obs: bool = False
+    normalize_rewards: bool = False
+    normalize_advantages: bool = False
+    eval_policy: Literal["greedy", "sampled"] = "greedy"
+
+    def policy_loss(
+        self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
+    ) -> tuple[Array, Metrics]:
+        """The scalar loss of the batch's actions, whose log-probabilities are now `log_prob`."""
+        raise NotImplementedError
+
+    def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
+        return losses.value_loss(value, batch.target, valid=batch.valid)
+
+    def improve(self, state: Any, batch: PolicyBatch, key: Array) -> tuple[Any, Metrics]:
+        """All the updates for one rollout's batch, and the means of their metrics."""
+        raise NotImplementedError
+
+    def init(self, key: Array, spec: Spec) -> OnPolicyState:
+        obs = jnp.zeros((1, *spec.obs_shape), spec.obs_dtype)
+        outputs, params = self._network(spec).init_with_output(key, obs)
+        _check_outputs(outputs, spec)
+        return self.new_state(
+            OnPolicyState,
+            params,
+            spec,
+            obs_moments=Moments.create(spec.obs_shape) if self.normalize_obs else None,
+            return_moments=Moments.create() if self.normalize_rewards else None,
+        )
+
+    def init_replay(self, state: OnPolicyState, num_envs: int) -> Array | None:
+        """There is no replay, only each environment's discounted sum of rewards so far."""
+        return jnp.zeros(num_envs) if self.normalize_rewards else None
+
+    def policy(self, state: OnPolicyState, obs: Array) -> tuple[Distribution, Array]:
+        """Raw observations `[B, ...]` → the distribution over flat actions, and values `[B]`."""
+        chex.assert_shape(obs, (None, *state.spec.obs_shape))
+        obs = obs if state.obs_moments is None else state.obs_moments.normalize(obs)
+        outputs: Any = self._network(state.spec).apply(state.params, obs)
+        return outputs
+
+    def values(self, state: OnPolicyState, obs: Array) -> Array:
+        """State values `[B]`, in the units of the rewards even where those are normalised."""
+        value = self.policy(state, obs)[1]
+        return value if state.return_moments is None else value * state.return_moments.std
+
+    def act(
+        self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        policy, value = self.policy(state, obs) if mode != "train" else self.behavior(state, obs)
+        sampled = mode == "train" or (mode == "eval" and self.eval_policy == "sampled")
+        action = policy.sample(key) if sampled else policy.mode()
+        extras = {"log_prob": policy.log_prob(action), "value": value}
+        return action.reshape(len(obs), *state.spec.action_shape), memory, extras
+
+    def behavior(self, state: Any, obs: Array) -> tuple[Distribution, Array]:
+        """The `policy` that collects rollouts, for one observation from each environment."""
+        return self.policy(state, obs)
+
+    def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:
+        """A rollout's advantages and targets, as `[T * B, ...]` rows in order of time."""
+        steps = rollout.transitions()
+        # The reset step acts on an episode's final observation, so its value is here too.
+        value = steps.extras["value"]
+        next_value = jnp.concatenate([value[1:], self.behavior(state, steps.next_obs[-1])[1][None]])
+        moments = state.return_moments
+        reward = steps.reward if moments is None else moments.scale(steps.reward)
+        advantage = gae(
+            reward, self.gamma * steps.discount, value, next_value, steps.last, self.lam
+        )
+        log_prob, target = steps.extras["log_prob"], advantage + value
+        return _flat(
+            PolicyBatch(steps.obs, steps.action, log_prob, value, advantage, target, steps.valid)
+        )
+
+    def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
+        """The scalar loss of policy, value and entropy together, and its metrics."""
+        chex.assert_shape(batch.action, (len(batch.obs), *state.spec.action_shape))
+        policy, value = self.policy(state.replace(params=params), batch.obs)
+        if self.normalize_advantages:
+            batch = batch._replace(advantage=standardize(batch.advantage, batch.valid, state.axis))
+        log_prob = policy.log_prob(batch.action.reshape(policy.mode().shape))
+        policy_loss, metrics = self.policy_loss(state, batch, log_prob)
+        value_loss = self.value_loss(state, batch, value)
+        entropy_loss = losses.entropy_loss(policy.entropy(), batch.valid)
+        loss = policy_loss + self.value_weight * value_loss
+        loss += self.now(self.entropy_weight, state) * entropy_loss
+        if isinstance(policy, Gaussian):
+            metrics["std"] = masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid)
+        parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": -entropy_loss}
+        return loss, {"loss": loss, **parts, **metrics}
+
+    def gradient(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[PyTree, Metrics]:
+        return jax.grad(self.loss, has_aux=True)(params, state, batch)
+
+    def update(self, state: Any, batch: PolicyBatch) -> tuple[Any, Metrics]:
+        grads, metrics = self.gradient(state.params, state, batch)
+        state, norm = self.descend(state, grads, valid_count(batch))
+        return state, {**metrics, "grad_norm": norm}
+
+    def learn(
+        self, state: OnPolicyState, replay: Array | None, rollout: Rollout, key: Array
+    ) -> tuple[OnPolicyState, Array | None, Metrics]:
+        if state.return_moments is not None:
+            replay, returns = jax.lax.scan(self._add_reward, replay, rollout.transitions())
+            valid = _flat(rollout.transitions().valid)
+            moments = state.return_moments.update(_flat(returns), valid, state.axis)
+            state = state.replace(return_moments=moments)
+        batch = self.batch(state, rollout)
+        state, metrics = self.improve(state, batch, key)
+        # Only now, so that the updates saw observations exactly as the acting policy did.
+        if state.obs_moments is not None:
+            moments = state.obs_moments.update(batch.obs, batch.valid, state.axis)
+            state = state.replace(obs_moments=moments)
+        errors, targets = (Moments.of(x, batch.valid).var for x in (batch.advantage, batch.target))
+        explained = jnp.where(targets > 0, 1 - errors / targets, 0)
+        return state, replay, {**metrics, "explained_variance": explained}
+
+    def _add_reward(self, returns: Any, step: Any) -> tuple[Array, Array]:
+        returns = jnp.where(step.valid, self.gamma * returns + step.reward, 0)
+        return returns, returns
+
+    def _network(self, spec: Spec) -> nn.Module:
+        if self.network is not None:
+            return self.network
+
+        def torso() -> nn.Module:
+            return self.make_torso(spec, nn.initializers.orthogonal(math.sqrt(2)), usual="tanh")
+
+        shared = spec.is_image if self.shared_torso is None else self.shared_torso
+        head = PolicyHead(spec, self.std, self.initial_std)
+        return ActorCritic(torso(), head, None if shared else torso())
+
+
+def _flat(tree: Tree) -> Tree:
+    """`[T, B, ...]` → `[T * B, ...]`."""
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
+
+
+def _check_outputs(outputs: Any, spec: Spec) -> None:
+    fits = type(outputs) is tuple and len(outputs) == 2 and hasattr(outputs[0], "log_prob")
+    size = math.prod(spec.action_shape)
+    if not (fits and jnp.shape(outputs[1]) == (1,) and outputs[0].mode().size == size):
+        raise InputError(
+            f"The network should return a distribution over actions of shape {spec.action_shape} "
+            f"and values of shape [B], but for B = 1 it gave {jax.tree.map(jnp.shape, outputs)}."
+        )

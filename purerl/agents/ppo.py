@@ -1,0 +1,96 @@
+"""Proximal policy optimisation (Schulman et al., 2017) with generalised advantage estimation."""
+
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from purerl import losses
+from purerl.agents.base import descended, valid_count
+from purerl.agents.on_policy import OnPolicyAgent, OnPolicyState
+from purerl.control import masked_mean, total
+from purerl.optimizers import Adam, OptimizerFactory
+from purerl.schedules import Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Positive, Static
+from purerl.types import Array, Metrics, PolicyBatch
+
+
+class PPO(OnPolicyAgent):
+    """Several epochs of clipped policy-gradient steps on each rollout.
+
+    It also has every setting of `Agent` and `OnPolicyAgent`.
+
+    Attributes:
+        rollout_length: Steps that each environment takes between rounds of learning.
+        batch_size: The most rows in a minibatch. A rollout is split into equal ones.
+        clip_range: How far the probability ratio may move from 1 with any gain.
+        value_clip_range: The same for values, in their own units; None for no clipping.
+        max_kl: A round's updates stop at the first minibatch whose approximate KL is above this.
+    """
+
+    # The ratio is taken against the policy that really acted, however old that is.
+    max_lag: ClassVar[int] = 1
+
+    learning_rate: Scheduled[NonNegative] = 3e-4
+    optimizer: OptimizerFactory = Adam(eps=1e-5)
+    lam: Fraction = 0.95
+    normalize_advantages: bool = True
+    rollout_length: Static[Count] = 128
+    epochs: Static[Count] = 4
+    batch_size: Static[Count] = 256
+    clip_range: Scheduled[NonNegative] = 0.2
+    value_clip_range: Positive | None = None
+    max_kl: Positive | None = None
+
+    def policy_loss(
+        self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
+    ) -> tuple[Array, Metrics]:
+        clip_range = self.now(self.clip_range, state)
+        loss = losses.clipped_surrogate_loss(
+            log_prob, batch.log_prob, batch.advantage, clip_range, batch.valid
+        )
+        log_ratio = log_prob - batch.log_prob
+        change = jnp.expm1(log_ratio)  # the ratio less 1; its mean is 0, and it steadies the KL
+        return loss, {
+            "approx_kl": masked_mean(
+                change - log_ratio, batch.valid
+            ),  # unbiased, and never negative
+            "clip_fraction": masked_mean(jnp.abs(change) > clip_range, batch.valid),
+        }
+
+    def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
+        clip_range = self.value_clip_range
+        return losses.value_loss(value, batch.target, batch.value, clip_range, batch.valid)
+
+    def improve(
+        self, state: OnPolicyState, batch: PolicyBatch, key: Array
+    ) -> tuple[OnPolicyState, Metrics]:
+        rows = len(batch.action)
+        minibatches = math.ceil(rows / self.batch_size)
+        size = math.ceil(rows / minibatches)
+
+        def shuffle(key: Array) -> Array:
+            """Row numbers `[minibatches, size]`; those from `rows` on are padding."""
+            count = minibatches * size
+            order = jax.random.permutation(key, count) if minibatches > 1 else jnp.arange(count)
+            return order.reshape(minibatches, size)
+
+        def step(carry: Any, chosen: Array) -> tuple[Any, Metrics]:
+            learnt, going = carry
+            current = state.replace(**learnt)
+            part = jax.tree.map(lambda array: array[jnp.minimum(chosen, rows - 1)], batch)
+            part = part._replace(valid=(chosen < rows) & (part.valid is None or part.valid))
+            grads, metrics = self.gradient(current.params, current, part)
+            count = valid_count(part)
+            if self.max_kl is not None:
+                excess = total((metrics["approx_kl"] - self.max_kl) * count, state.axis)
+                going &= excess <= 0
+            new, metrics["grad_norm"] = self.descend(current, grads, count * going)
+            made = new.updates > current.updates
+            return (descended(new), going), jax.tree.map(lambda x: jnp.where(made, x, 0), metrics)
+
+        order = jax.lax.map(shuffle, jax.random.split(key, self.epochs)).reshape(-1, size)
+        (learnt, _), metrics = jax.lax.scan(step, (descended(state), jnp.bool(True)), order)
+        updates = jnp.maximum(learnt["updates"] - state.updates, 1)
+        return state.replace(**learnt), jax.tree.map(lambda x: x.sum() / updates, metrics)
