@@ -2,14 +2,17 @@
 algorithm: a2c
 env: InvertedPendulumSwingupBulletEnv-v0
 processes: 2
-steps: 800_000
-num_envs: 32
+steps: 600_000
+num_envs: 16
 agent:
-  gamma: 0.99
+  gamma: 0.985
   learning_rate: {type: linear, start: 2e-3, end: 0, over: 1, unit: run}
-  lam: 0.95
+  lam: 0.8
+  value_weight: 2
   n_step: 16
-  normalize_obs: true
+  normalize_obs: false  # with it, the pole often settles for spinning
   normalize_rewards: true
 eval:
-  every: 200_000
+  episodes: 6
+  final_episodes: 30
+  num_envs: 6

@@ -1,21 +1,23 @@
-# A3C on PyBullet's pendulum swing-up, until it scores 700 (needs the bullet extra)
+# A3C on PyBullet's pendulum swing-up, until 20 episodes average 650 (needs the bullet extra)
 algorithm: a3c
 env: InvertedPendulumSwingupBulletEnv-v0
 processes: 2
-steps: 1_000_000
+steps: 600_000
 num_envs: 16
 agent:
-  gamma: 0.99
-  learning_rate: {type: linear, start: 3e-4, end: 0, over: 1, unit: run}
-  n_step: 20
+  gamma: 0.985
+  learning_rate: {type: linear, start: 6e-4, end: 0, over: 1, unit: run}
+  lam: 0.8  # the paper has 1, which learns this task less reliably
+  value_weight: 2
+  entropy_weight: 1e-3
+  n_step: 16
   workers: 16
   std: state
-  entropy_weight: 1e-4
-  normalize_obs: true
+  normalize_obs: false  # with it, the pole often settles for spinning
   normalize_rewards: true
 eval:
-  every: 100_000
+  every: 75_000
   episodes: 20
-  num_envs: 20
+  final_episodes: 30
 stop:
-  eval_return: 700
+  eval_return: 650

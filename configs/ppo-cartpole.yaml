@@ -1,7 +1,7 @@
 # PPO on CartPole-v1, in seconds
 algorithm: ppo
 env: CartPole-v1
-steps: 150_000
+steps: 100_000
 num_envs: 32
 agent:
   gamma: 0.98
@@ -14,4 +14,4 @@ agent:
   epochs: 8
   batch_size: 256
 eval:
-  every: 30_000
+  every: 25_000

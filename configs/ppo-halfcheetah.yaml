@@ -1,7 +1,7 @@
 # PPO on MuJoCo's HalfCheetah
 algorithm: ppo
 env: HalfCheetah-v4
-steps: 3_000_000
+steps: 2_000_000
 num_envs: 64
 agent:
   gamma: 0.98

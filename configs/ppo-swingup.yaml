@@ -3,14 +3,20 @@ algorithm: ppo
 env: InvertedPendulumSwingupBulletEnv-v0
 processes: 2
 steps: 600_000
-num_envs: 32
+num_envs: 16
 agent:
-  gamma: 0.99
-  learning_rate: {type: linear, start: 2e-3, end: 0, over: 1, unit: run}
-  normalize_obs: true
+  gamma: 0.98
+  learning_rate: {type: linear, start: 3e-3, end: 0, over: 1, unit: run}
+  lam: 0.8
+  value_weight: 2
+  entropy_weight: 0.003
+  normalize_obs: false  # with it, the pole often settles for spinning
   normalize_rewards: true
-  rollout_length: 128
-  epochs: 8
+  normalize_advantages: false  # most rollouts only balance, and their advantages are noise
+  rollout_length: 16
+  epochs: 3
   batch_size: 256
 eval:
-  every: 150_000
+  episodes: 6
+  final_episodes: 30
+  num_envs: 6

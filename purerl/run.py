@@ -153,6 +153,7 @@ def train_with(
             with deferred_interrupt() as interrupted:
                 outcome["stopped_by"] = driver.train(interrupted)
             if outcome["stopped_by"] == "interrupt":
+                display.say(f"Interrupted. The latest parameters are saved in {folder.path}")
                 raise KeyboardInterrupt
             run = Run(folder, config, config.eval.checkpoint, device)
             outcome["checkpoint_steps"] = int(run.state.steps)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -47,7 +48,7 @@ def play(env, steps, policy=None, key=KEY):
 
 def command(*arguments):
     """Run `purerl` as a user does."""
-    line = [sys.executable, "-m", "purerl", *map(str, arguments)]
+    line = [Path(sys.executable).with_name("purerl"), *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=300)
 
 

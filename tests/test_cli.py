@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -93,3 +94,10 @@ def test_ppo_trains_on_pong_through_the_pipelined_loop():
     assert "PPO on Pong-v5" in result.stdout
     assert "pipelined loop" in result.stdout
     assert json.loads(Path("run/summary.json").read_text())["updates"] == 4
+
+
+def test_ppo_learns_an_environment_of_ones_own_from_the_current_folder():
+    shutil.copy(Path(__file__).with_name("thermostat.py"), ".")
+    result = command("train", "ppo", "env=thermostat:Thermostat-v0", "steps=30000", "--out", "run")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert json.loads(Path("run/summary.json").read_text())["return_mean"] > -15

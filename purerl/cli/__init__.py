@@ -9,6 +9,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
+    sys.path.append("")  # so that env=module:Id finds a module in the current folder
     try:
         app(prog_name="purerl")
     except (InputError, RunError) as error:

@@ -18,6 +18,7 @@ TILT = 0.0016667  # rad, by which that centre is off the hinge's zero
 INERTIA = 0.2665395  # kg·m², about that centre
 DRAG = 0.04  # 1/s, times 1 + speed
 RAIL = 1.0  # m to either side
+PUSH_BACK, DEEP = 0.2, 0.04  # each step undoes this share of an overshoot of less than this, in m
 
 
 class Swingup(Task):
@@ -59,7 +60,9 @@ class Swingup(Task):
         spin += step * (mass * torque - coupling * force)
 
         # Past a rail's end the cart stops dead, and its momentum swings the pole.
-        lost = jnp.where((jnp.abs(x) >= RAIL) & (x * speed > 0), speed, 0)
+        depth, outward = jnp.abs(x) - RAIL, jnp.sign(x)
+        back = jnp.where(depth < DEEP, PUSH_BACK * depth / DT, 0)
+        lost = jnp.where(depth >= 0, outward * jnp.maximum(outward * speed + back, 0), 0)
         speed, spin = speed - lost, spin + coupling / inertia * lost
 
         angle = (angle + DT * spin + jnp.pi) % (2 * jnp.pi) - jnp.pi  # wrapped, to keep precision

@@ -33,7 +33,7 @@ def test_the_twin_matches_pybullet_step_for_step():
     assert cos.max() > 0.99
     assert (~inside).sum() > 100
     assert errors[inside].max() < 1e-5
-    assert np.mean(errors[~inside] < 1e-3) > 0.95
+    assert errors[~inside].max() < 1e-3
     np.testing.assert_allclose(reward[inside], steps.reward[1:].reshape(-1)[inside], atol=1e-5)
     assert not ended.any()
     assert (steps.discount == 1).all()
