@@ -1,7 +1,7 @@
 # PPO on CartPole-v1, in seconds
 algorithm: ppo
 env: CartPole-v1
-steps: 100_000
+steps: 64_000
 num_envs: 32
 agent:
   gamma: 0.98
@@ -14,4 +14,6 @@ agent:
   epochs: 8
   batch_size: 256
 eval:
-  every: 25_000
+  every: 16_000
+  episodes: 50
+  num_envs: 50

@@ -1,7 +1,7 @@
 # PPO on LunarLander
 algorithm: ppo
 env: LunarLander-v3
-steps: 2_000_000
+steps: 1_600_000
 num_envs: 64
 agent:
   gamma: 0.999

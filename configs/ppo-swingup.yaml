@@ -2,21 +2,22 @@
 algorithm: ppo
 env: InvertedPendulumSwingupBulletEnv-v0
 processes: 2
-steps: 600_000
-num_envs: 16
+steps: 400_000
+num_envs: 32
 agent:
-  gamma: 0.98
-  learning_rate: {type: linear, start: 3e-3, end: 0, over: 1, unit: run}
-  lam: 0.8
+  gamma: 0.985
+  learning_rate: {type: linear, start: 5e-3, end: 0, over: 1, unit: run}
+  lam: 0.9
   value_weight: 2
   entropy_weight: 0.003
   normalize_obs: false  # with it, the pole often settles for spinning
   normalize_rewards: true
   normalize_advantages: false  # most rollouts only balance, and their advantages are noise
-  rollout_length: 16
+  rollout_length: 8
   epochs: 3
   batch_size: 256
 eval:
-  episodes: 6
+  every: 50_000
   final_episodes: 30
-  num_envs: 6
+stop:
+  eval_return: 886

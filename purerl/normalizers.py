@@ -10,7 +10,7 @@ from purerl.types import Array, where_rows
 
 __all__ = ["Moments", "standardize"]
 
-_LIMIT = 10.0  # standard deviations; a rare outlier must not swamp a network
+LIMIT = 10.0  # standard deviations; a rare outlier must not swamp a network
 
 
 class Moments(NamedTuple):
@@ -54,13 +54,9 @@ class Moments(NamedTuple):
         """The standard deviation, kept above 0."""
         return jnp.sqrt(self.var + 1e-8)
 
-    def scale(self, x: Array) -> Array:
-        """`x` in standard deviations, clipped to ±10."""
-        return jnp.clip(x / self.std, -_LIMIT, _LIMIT)
-
     def normalize(self, x: Array) -> Array:
         """`x` less the mean, in standard deviations, clipped to ±10."""
-        return self.scale(x - self.mean)
+        return jnp.clip((x - self.mean) / self.std, -LIMIT, LIMIT)
 
 
 def standardize(x: Array, valid: Array | None = None, axis: str | None = None) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from purerl.settings import SettingError, Unsaved
 from purerl.store import checkpoints
 from purerl.store.config import Config, Which
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, resolve
+from purerl.store.resolve import Source, refuse_unsaved, resolve
 from purerl.training import seeds
 from purerl.training.driver import Driver
 from purerl.training.process import CompileClock, choose_device, deferred_interrupt
@@ -75,9 +75,10 @@ class Run:
                 raise InputError(f"episodes should be at least 1, not {episodes}.")
             config = config.replace(eval=config.eval.replace(final_episodes=episodes))
         if env is not None:
-            config = config.replace(env=env, env_options={}, simulator="auto")
+            config = config.replace(env=env, env_options={}, simulator="auto", atari="auto")
         if isinstance(config.env, Unsaved):
             raise SettingError("env", config.env.problem)
+        refuse_unsaved(config.env_options, "env_options.")
         with jax.default_device(self._device), config.make_eval_env() as eval_env:
             if eval_env.spec != self.state.spec:
                 raise InputError(
@@ -139,6 +140,7 @@ def train_with(
         name = config.algorithm if isinstance(source, Mapping) else Path(source).stem
         folder = RunFolder.unused(name) if out is None else RunFolder(out)
         folder.create(config)
+        stack.enter_context(_disk_errors(folder))
 
         display = Display(config.steps, progress)
         display.say(
@@ -158,8 +160,9 @@ def train_with(
             run = Run(folder, config, config.eval.checkpoint, device)
             outcome["checkpoint_steps"] = int(run.state.steps)
             outcome |= _final_evaluation(config, run.state, eval_env).summary()
-        except OSError as error:
-            raise RunError(f"The run in {folder.path} cannot go on: {error}") from error
+        except KeyboardInterrupt:
+            outcome["stopped_by"] = "interrupt"
+            raise
         finally:
             _conclude(folder, config, driver.totals() | outcome | {"device": device.device_kind})
     display.say(_result(folder))
@@ -190,6 +193,14 @@ def load(
         data |= {"agent": agent, "algorithm": type(agent).__name__.lower()}
     config = Config.from_config(data if env is None else data | {"env": env})
     return Run(folder, config, checkpoint or config.eval.checkpoint, choose_device(device))
+
+
+@contextlib.contextmanager
+def _disk_errors(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"The run in {folder.path} cannot go on: {error}") from error
 
 
 def _final_evaluation(config: Config, state: TrainState, env: Env) -> Evaluation:

@@ -17,6 +17,8 @@ __all__ = ["Exponential", "Function", "Linear", "Piecewise", "Schedule"]
 
 T = TypeVar("T")
 
+_MOST_RUNS = 10  # a longer schedule in runs is a step count that has kept the wrong unit
+
 
 class Schedule(Settings):
     """The base of all schedules.
@@ -38,12 +40,23 @@ class Schedule(Settings):
         count = jnp.asarray(episodes if self.unit == "episodes" else steps)
         return jnp.asarray(self._at(count), jnp.float32)
 
+    def validate(self) -> None:
+        lengths = [length for length in self._lengths() if isinstance(length, float)]
+        if self.unit == "run" and max(lengths, default=0) > _MOST_RUNS:
+            problem = (
+                f"is 'run', so {max(lengths):g} means that many whole runs. Set it to 'steps'."
+            )
+            raise SettingError("unit", problem)
+
     def absolute(self, steps: int) -> Self:
         """This schedule in steps, for a run of `steps` steps."""
         return self.replace(unit="steps", **self._scaled(steps)) if self.unit == "run" else self
 
     def extremes(self) -> tuple[float, ...]:
         """Values that bound the schedule; none if they cannot be known."""
+        return ()
+
+    def _lengths(self) -> tuple[float, ...]:
         return ()
 
     def _at(self, count: Array) -> Array:
@@ -67,6 +80,9 @@ class Linear(Schedule, kw_only=False):
         done = jnp.clip(count / self.over, 0, 1)
         return (1 - done) * self.start + done * self.end
 
+    def _lengths(self) -> tuple[float, ...]:
+        return (self.over,)
+
     def _scaled(self, steps: int) -> dict[str, Any]:
         return {"over": max(1, round(self.over * steps))}
 
@@ -80,6 +96,7 @@ class Exponential(Schedule, kw_only=False):
     every: Positive = 1
 
     def validate(self) -> None:
+        super().validate()
         numbers = (self.start, self.end, self.factor)
         plain = all(isinstance(number, float) for number in numbers)
         if plain and (self.end - self.start) * (self.factor - 1) < 0:
@@ -93,6 +110,9 @@ class Exponential(Schedule, kw_only=False):
         value = self.start * jnp.power(self.factor, count / self.every)
         return jnp.clip(value, jnp.minimum(self.start, self.end), jnp.maximum(self.start, self.end))
 
+    def _lengths(self) -> tuple[float, ...]:
+        return (self.every,)
+
     def _scaled(self, steps: int) -> dict[str, Any]:
         return {"every": self.every * steps}
 
@@ -104,6 +124,7 @@ class Piecewise(Schedule, kw_only=False):
     interpolate: bool = True
 
     def validate(self) -> None:
+        super().validate()
         counts = [count for count, _ in self.points]
         if not counts or counts != sorted(set(counts)):
             raise SettingError("points", "should be [count, value] pairs with rising counts.")
@@ -116,6 +137,9 @@ class Piecewise(Schedule, kw_only=False):
         if self.interpolate:
             return jnp.interp(count, counts, values)
         return values[jnp.sum(count[..., None] >= counts[1:], axis=-1)]
+
+    def _lengths(self) -> tuple[float, ...]:
+        return tuple(count for count, _ in self.points)
 
     def _scaled(self, steps: int) -> dict[str, Any]:
         return {"points": [(count * steps, value) for count, value in self.points]}

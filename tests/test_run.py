@@ -135,3 +135,15 @@ def test_normalisers_are_saved_and_evaluation_leaves_them_alone():
     mean = plain.agent.policy(plain.state, obs)[0].mean
     np.testing.assert_allclose(loaded.act(obs), 2 * mean, atol=1e-6)
     assert loaded.values(obs).shape == (5,)
+
+
+def test_a_disk_that_fills_up_is_a_message():
+    def factory():
+        if Path("run/metrics.jsonl").is_file():  # the run has started
+            Path("run/metrics.jsonl").unlink()
+            Path("run/metrics.jsonl").symlink_to("/dev/full")
+            Path("run/summary.tmp").symlink_to("/dev/full")
+        return Counter()
+
+    with pytest.raises(purerl.RunError, match="No space left"):
+        small(factory, out="run")

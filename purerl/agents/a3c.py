@@ -41,8 +41,12 @@ class A3C(A2C):
 
     def init(self, key: Array, spec: Spec) -> A3CState:
         state = super().init(key, spec)
-        copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.workers, *x.shape)), state.params)
-        return A3CState(**vars(state), worker_params=copies)
+        return A3CState(**vars(state), worker_params=self._copies(state.params))
+
+    def update(self, state: A3CState, batch: PolicyBatch) -> tuple[A3CState, Metrics]:
+        """A2C's step on a batch of your own, after which every worker refreshes its copy."""
+        state, metrics = super().update(state, batch)
+        return state.replace(worker_params=self._copies(state.params)), metrics
 
     def behavior(self, state: A3CState, obs: Array) -> tuple[Distribution, Array]:
         outputs = jax.vmap(lambda params, obs: self.policy(state.replace(params=params), obs))(
@@ -68,3 +72,6 @@ class A3C(A2C):
         )
         metrics = jax.tree.map(lambda values: masked_mean(values, counts > 0), metrics)
         return state.replace(worker_params=copies, **learnt), metrics
+
+    def _copies(self, params: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.workers, *x.shape)), params)

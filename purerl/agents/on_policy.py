@@ -12,10 +12,10 @@ import pydantic
 from purerl import losses
 from purerl.agents.base import Agent, Mode, TrainState, valid_count
 from purerl.control import masked_mean
-from purerl.distributions import Distribution, Gaussian
+from purerl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from purerl.errors import InputError
 from purerl.networks import ActorCritic, PolicyHead
-from purerl.normalizers import Moments, standardize
+from purerl.normalizers import LIMIT, Moments, standardize
 from purerl.returns import gae
 from purerl.schedules import Scheduled
 from purerl.settings import Fraction, NonNegative, Positive, Static
@@ -104,7 +104,7 @@ class OnPolicyAgent(Agent):
     def values(self, state: OnPolicyState, obs: Array) -> Array:
         """State values `[B]`, in the units of the rewards even where those are normalised."""
         value = self.policy(state, obs)[1]
-        return value if state.return_moments is None else value * state.return_moments.std
+        return value if state.return_moments is None else value * _reward_unit(state.return_moments)
 
     def act(
         self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
@@ -126,7 +126,11 @@ class OnPolicyAgent(Agent):
         value = steps.extras["value"]
         next_value = jnp.concatenate([value[1:], self.behavior(state, steps.next_obs[-1])[1][None]])
         moments = state.return_moments
-        reward = steps.reward if moments is None else moments.scale(steps.reward)
+        reward = (
+            steps.reward
+            if moments is None
+            else jnp.clip(steps.reward / _reward_unit(moments), -LIMIT, LIMIT)
+        )
         advantage = gae(
             reward, self.gamma * steps.discount, value, next_value, steps.last, self.lam
         )
@@ -194,16 +198,32 @@ class OnPolicyAgent(Agent):
         return ActorCritic(torso(), head, None if shared else torso())
 
 
+def _reward_unit(returns: Moments) -> Array:
+    """The std of returns, but not so small beside their mean that every reward is clipped."""
+    return jnp.maximum(returns.std, jnp.abs(returns.mean) / (LIMIT / 2))
+
+
 def _flat(tree: Tree) -> Tree:
     """`[T, B, ...]` → `[T * B, ...]`."""
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
 
 
 def _check_outputs(outputs: Any, spec: Spec) -> None:
-    fits = type(outputs) is tuple and len(outputs) == 2 and hasattr(outputs[0], "log_prob")
+    """Compare a network's outputs for one observation with what the built-in head would give."""
     size = math.prod(spec.action_shape)
-    if not (fits and jnp.shape(outputs[1]) == (1,) and outputs[0].mode().size == size):
+    wanted: Any = Gaussian((1, size), (1, size))  # type: ignore[arg-type]
+    if spec.discrete:
+        kind: Any = MultiCategorical if spec.action_shape else Categorical
+        wanted = kind((1, *[size] * bool(spec.action_shape), max(spec.choices)))
+    shapes = jax.tree.map(jnp.shape, outputs)
+    fits = type(outputs) is tuple and len(outputs) == 2 and hasattr(outputs[0], "log_prob")
+    # A distribution class of the user's own cannot be judged by its fields.
+    if (
+        not fits
+        or shapes[1] != (1,)
+        or (isinstance(outputs[0], Distribution) and shapes[0] != wanted)
+    ):
         raise InputError(
-            f"The network should return a distribution over actions of shape {spec.action_shape} "
-            f"and values of shape [B], but for B = 1 it gave {jax.tree.map(jnp.shape, outputs)}."
+            "The network should return a distribution and values. For one observation their "
+            f"shapes should be {wanted} and (1,), but they are {shapes}."
         )

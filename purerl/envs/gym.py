@@ -57,10 +57,7 @@ class _Remote:
     """
 
     def __init__(self, factory: Factory, count: int) -> None:
-        try:
-            setup = sys.path, cloudpickle.dumps(factory), count, _chatty()
-        except (TypeError, pickle.PicklingError) as error:
-            raise InputError(f"The factory cannot go to a subprocess: {error}.") from error
+        setup = sys.path, cloudpickle.dumps(factory), count, _chatty()
         command = [sys.executable, "-P", worker.__file__]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE
@@ -140,6 +137,11 @@ class Gymnasium(HostEnv):
         self._factory, self._processes = factory, min(processes, num_envs)
         self.simulator = "Gymnasium" + (f" in {self._processes} subprocesses" if processes else "")
         self._groups: _Groups | None = None
+        if processes:
+            try:
+                cloudpickle.dumps(factory)
+            except (TypeError, pickle.PicklingError) as error:
+                raise InputError(f"{name} cannot be sent to a subprocess: {error}.") from error
         try:
             sample = factory()
         except Exception as error:

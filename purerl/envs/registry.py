@@ -57,7 +57,7 @@ def make(
         processes: Subprocesses that share Gymnasium environments; 0 steps them in this one.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
             `…-v0`) and `"nature"` for the others.
-        max_episode_steps: Replaces the environment's time limit.
+        max_episode_steps: Replaces the time limit. One that a factory applies itself still holds.
         options: Keyword arguments for the simulator, factory or task.
     """
     for key, value, least in (("num_envs", num_envs, 1), ("processes", processes, 0)):

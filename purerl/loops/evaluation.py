@@ -1,7 +1,7 @@
 """Play whole episodes without learning."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,6 +35,12 @@ def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: in
     """
     if episodes < 1:
         raise InputError(f"episodes should be at least 1, not {episodes}.")
+
+    def refuse_nan(what: str, values: Any) -> None:
+        if not np.isfinite(values).all():
+            when = f"in the evaluation at step {int(state.steps):,}"
+            raise RunError(f"{env.name} gave a NaN or infinite {what} {when}.")
+
     count = env.num_envs
     remaining = episodes // count + (np.arange(count) < episodes % count)
     env_key, key, memory = _start(agent, state, key, count)
@@ -43,6 +49,8 @@ def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: in
     score, length = np.zeros(count), np.zeros(count, int)
     returns, lengths = [], []
     while remaining.any():
+        if state.spec.obs_dtype != "uint8":
+            refuse_nan("observation", timestep.obs)
         action, memory, key = _act(agent, state, timestep.obs, last, memory, key)
         env_state, timestep = env.send(env_state, action)()
         score = np.where(last, 0, score + np.asarray(timestep.raw_reward))
@@ -53,11 +61,7 @@ def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: in
             lengths.append(length[counted])
             remaining -= counted
     result = Evaluation(np.concatenate(returns), np.concatenate(lengths))
-    if not np.isfinite(result.returns).all():
-        raise RunError(
-            f"{env.name} gave a NaN or infinite reward in the evaluation at step "
-            f"{int(state.steps):,}."
-        )
+    refuse_nan("reward", result.returns)
     return result
 
 

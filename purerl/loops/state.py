@@ -14,7 +14,7 @@ from purerl.types import MAX_STEPS, Array, Metrics, PyTree, Rollout, Spec, TimeS
 
 ACTING, LEARNING = 0, 1
 NEVER = MAX_STEPS
-FAULTS = ("observation", "reward", "parameter")  # causes before their effect
+FAULTS = ("overflow", "observation", "reward", "parameter")  # causes before their effect
 
 
 class Actor(NamedTuple):
@@ -37,7 +37,8 @@ class LoopState(struct.PyTreeNode):
     """All that `Trainer.step` carries. Only `replay` is donated, and so spent, by a step.
 
     Attributes:
-        faults: For each of `FAULTS`, the first step at which one was not finite.
+        faults: For each of `FAULTS`, the first step at which the step counter overflowed or such
+            a number was not finite.
         pending: With a lag, the rollout that the next round learns from.
     """
 
@@ -90,7 +91,10 @@ def account(
         finite = jnp.isfinite(values).reshape(*values.shape[:2], -1).all(axis=-1)
         return jnp.where(finite[0].all(), jnp.where(finite[1:], NEVER, counts).min(), train.steps)
 
-    found = jnp.stack([first_fault(timesteps.obs), first_fault(timesteps.raw_reward), NEVER])
+    overflow = jnp.where(train.steps >= NEVER - rollout.steps, NEVER - rollout.steps, NEVER)
+    found = jnp.stack(
+        [overflow, first_fault(timesteps.obs), first_fault(timesteps.raw_reward), NEVER]
+    )
     actor = actor._replace(
         timestep=jax.tree.map(lambda rows: rows[-1], timesteps),
         memory=memory,

@@ -45,6 +45,7 @@ class Trainer:
         if loop not in (names := ("auto", "fused", "pipelined")):
             raise InputError(f"Unknown loop '{loop}'.{suggest(loop, names)}")
         agent.check(env.spec, env.num_envs)
+        _check_schedules(agent)
         self.agent, self.env = agent, env
         self.loop = ("fused" if env.cheap else "pipelined") if loop == "auto" else loop
         most = 0 if self.loop == "fused" else min(agent.max_lag, 1)
@@ -92,11 +93,15 @@ class Trainer:
         return state.actor.episodes.read(since, int(state.train.episodes))
 
     def check(self, state: LoopState) -> None:
-        """Raise a `RunError` if an observation, reward or parameter was ever NaN or infinite."""
+        """Raise a `RunError` if an observation, reward or parameter was ever NaN or infinite, or
+        if the step counter has overflowed.
+        """
         steps = np.asarray(state.faults).reshape(-1, len(FAULTS)).min(axis=0)
         if steps.min() == NEVER:
             return
         what = FAULTS[steps.argmin()]
+        if what == "overflow":
+            raise RunError(f"The step counter overflowed: a run can have {NEVER - 1:,} steps.")
         if what == "parameter":
             raise RunError(
                 f"A parameter became NaN or infinite at step {steps.min():,}. Try a lower "
@@ -112,6 +117,18 @@ class Trainer:
 
     def _fresh(self, key: Array) -> tuple[Any, ...]:
         return _fresh(self.agent, key, self.env.spec, self.env.num_envs, self._slots)
+
+
+def _check_schedules(agent: Agent) -> None:
+    count = jax.ShapeDtypeStruct((), jnp.int32)
+    for name, schedule in agent.schedules().items():
+        try:
+            jax.eval_shape(lambda count, schedule=schedule: schedule(count, count), count)
+        except jax.errors.JAXTypeError as error:
+            raise InputError(
+                f"agent.{name}: the function is traced, so it cannot branch on the step or pass "
+                "it to Python's math. Use jax.numpy, such as jnp.where in place of if."
+            ) from error
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "num_envs", "slots"))

@@ -1,6 +1,6 @@
 """An unpadded convolution, written in the form that each kind of device runs fastest."""
 
-import itertools
+import functools
 
 import flax.linen as nn
 import jax
@@ -13,7 +13,7 @@ class Conv(nn.Module):
     """`flax.linen.Conv` with a square kernel and VALID padding: `[B, H, W, C] → [B, H', W', F]`.
 
     Inside a compiled loop on a CPU, XLA's own convolution is many times slower than the same sum
-    as matrix products, so that is what a CPU gets. The parameters are those of `linen.Conv`.
+    as a matrix product, so that is what a CPU gets. The parameters are those of `linen.Conv`.
     """
 
     features: int
@@ -29,7 +29,7 @@ class Conv(nn.Module):
         return bias + jax.lax.platform_dependent(
             x,
             kernel,
-            cpu=lambda x, kernel: as_matrix_products(x, kernel, self.stride),
+            cpu=lambda x, kernel: as_matrix_product(x, kernel, self.stride),
             default=lambda x, kernel: as_convolution(x, kernel, self.stride),
         )
 
@@ -43,15 +43,20 @@ def as_convolution(x: Array, kernel: Array, stride: int) -> Array:
     )
 
 
-def as_matrix_products(x: Array, kernel: Array, stride: int) -> Array:
+def as_matrix_product(x: Array, kernel: Array, stride: int) -> Array:
+    """Shifts across are gathered before the product and shifts down are summed after it. Doing
+    both on either side moves more memory, and is slower.
+    """
     x, kernel, stride = _fold_stride(x, kernel, stride)
-    size = len(kernel)
+    size, features = len(kernel), kernel.shape[-1]
     height, width = x.shape[1] - size + 1, x.shape[2] - size + 1
-    total = jnp.zeros(())
-    for i, j in itertools.product(range(size), repeat=2):
-        shifted = x[:, i : i + height : stride, j : j + width : stride]
-        total += shifted.reshape(-1, x.shape[-1]) @ kernel[i, j]
-    return total.reshape(*shifted.shape[:-1], -1)
+    strips = jnp.concatenate([x[:, :, j : j + width : stride] for j in range(size)], axis=-1)
+    matrix = kernel.transpose(1, 2, 0, 3).reshape(strips.shape[-1], size * features)
+    rows = (strips.reshape(-1, len(matrix)) @ matrix).reshape(*strips.shape[:3], size * features)
+    parts = (
+        rows[:, i : i + height : stride, :, i * features : (i + 1) * features] for i in range(size)
+    )
+    return functools.reduce(jnp.add, parts)
 
 
 def _fold_stride(x: Array, kernel: Array, stride: int) -> tuple[Array, Array, int]:

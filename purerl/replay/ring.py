@@ -52,9 +52,10 @@ class Replay(struct.PyTreeNode):
         )
 
     def add(self, rollout: Rollout) -> Self:
-        """Append a rollout that starts where the previous one ended.
+        """Append a rollout. Its transitions get the largest priority so far.
 
-        Its transitions get the largest priority so far.
+        If it does not start where the previous one ended, the episodes so far are closed as if
+        by a time limit, so that unrelated steps are never joined.
         """
         (rows, envs), frames = self.last.shape, self.spec.frames
         steps, length = rollout.timesteps, len(rollout.action)
@@ -67,25 +68,32 @@ class Replay(struct.PyTreeNode):
                 f"{(rows - frames) * envs}."
             )
 
-        at = (self.head + jnp.arange(length + 1)) % rows
-        frame, frame_at = self.spec.newest_frame(steps.obs), at
-        if frames > 1:  # the very first stack has no rows behind it yet, so it is stored whole
-            behind = jnp.where(self.empty, (self.head + jnp.arange(1 - frames, 0)) % rows, rows)
-            frame = jnp.concatenate([steps.obs[0, :, :-1].swapaxes(0, 1), frame])
-            frame_at = jnp.concatenate([behind, at])
+        frame = self.spec.newest_frame(steps.obs).reshape(length + 1, envs, -1)
+        joins = jnp.all(frame[0] == self.frame[self.head]) & jnp.all(
+            steps.last[0] == self.last[self.head]
+        )
+        gap = ~joins & ~self.empty
+        start = self.head + gap * frames
+        at = (start + jnp.arange(length + 1)) % rows
+        # A first stack has no rows behind it, so it is stored whole. Row `rows` is dropped.
+        behind = jnp.where(gap | self.empty, (start + jnp.arange(1 - frames, 0)) % rows, rows)
+        if frames > 1:
+            older = steps.obs[0, :, :-1].swapaxes(0, 1).reshape(frames - 1, envs, -1)
+            frame = jnp.concatenate([older, frame])
+        last = self.last.at[jnp.where(gap, self.head, rows)].set(True, mode="drop")
+        last = last.at[behind].set(False, mode="drop").at[at].set(steps.last)
 
         drawable = jnp.concatenate([~steps.last[:-1], jnp.zeros((frames, envs), bool)])
         priorities = self.priorities.update(
-            self._indices(self.head, length + frames),
+            self._indices(start, length + frames),
             jnp.where(drawable, self.priorities.largest, 0).reshape(-1),
         )
-        frame = frame.reshape(len(frame_at), envs, -1)
         return self.replace(
-            frame=self.frame.at[frame_at].set(frame, mode="drop"),
+            frame=self.frame.at[jnp.concatenate([behind, at])].set(frame, mode="drop"),
             action=self.action.at[at[:-1]].set(rollout.action),
             reward=self.reward.at[at].set(steps.reward),
             discount=self.discount.at[at].set(steps.discount),
-            last=self.last.at[at].set(steps.last),
+            last=last,
             priorities=priorities,
             head=at[-1],
             empty=jnp.zeros((), bool),

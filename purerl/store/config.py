@@ -88,7 +88,7 @@ class Config(Settings):
         cls.refuse_unknown(data)
         kind = agent_class(data.get("algorithm"))
         try:
-            agent = kind.from_config(data.get("agent") or {})
+            agent = kind.from_config(data.get("agent", {}))
         except SettingError as error:
             raise error.under("agent") from None
         return super().from_config({**data, "agent": agent})

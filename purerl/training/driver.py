@@ -134,9 +134,12 @@ class Driver:
             checkpoints.save(self._folder, train, score=None)
             return {}
         key = seeds.key_for(config.seed, seeds.PERIODIC_EVALUATION, steps)
-        result = evaluate(config.agent, train, self._eval_env, key, config.eval.episodes).summary()
-        mean, std = result["return_mean"], result["return_std"]
-        checkpoints.save(self._folder, train, score=mean)
+        mean = None
+        try:
+            result = evaluate(config.agent, train, self._eval_env, key, config.eval.episodes)
+            mean, std = float(result.returns.mean()), float(result.returns.std())
+        finally:  # a failed or interrupted evaluation must not cost the parameters
+            checkpoints.save(self._folder, train, score=mean)
         self._display.say(f"{steps:,} steps: evaluation {mean:,.1f} ± {std:,.1f}")
         if config.stop.eval_return is not None and mean >= config.stop.eval_return:
             self._stop("eval_return")

@@ -200,6 +200,25 @@ def test_refusals():
         Trainer(A2C(), env, "pipelined", lag=1)
     with pytest.raises(InputError, match="should return a distribution"):
         Trainer(PPO(network=nn.Dense(2)), env)
+    with pytest.raises(InputError, match=r"should be Categorical\(logits=\(1, 3\)\)"):
+        Trainer(PPO(network=Table()), envs.make("Acrobot-v1"))
+
+
+def test_a3cs_workers_act_on_an_update_made_by_hand():
+    agent = A3C(network=Table(), workers=2)
+    state, _ = agent.update(agent.init(KEY, SPEC), policy_batch(2))
+    acting, shared = (f(state, jnp.ones((2, 1)))[0].logits for f in (agent.behavior, agent.policy))
+    assert shared.any()
+    np.testing.assert_array_equal(acting, shared)
+
+
+def test_rewards_that_hardly_vary_keep_their_differences_and_their_units():
+    agent = A2C(network=Table(), gamma=0, normalize_rewards=True)
+    state = agent.init(KEY, SPEC)
+    rollout = acted(agent, state, rollout_of([99, 101]))
+    state, *_ = agent.replace(learning_rate=0).learn(state, jnp.zeros(1), rollout, KEY)
+    target = agent.batch(state, rollout).target  # as observations, these give themselves as values
+    np.testing.assert_allclose(agent.values(state, target[:, None]), [99, 101], rtol=1e-5)
 
 
 class AllProbes(envs.Task):

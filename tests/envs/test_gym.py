@@ -1,4 +1,5 @@
 import functools
+import threading
 
 import gymnasium
 import jax.numpy as jnp
@@ -77,3 +78,9 @@ def test_policy_actions_arrive_inside_the_action_space(space, action, total):
 def test_unusable_factories(factory, message):
     with pytest.raises(InputError, match=message):
         envs.make(factory)
+
+
+def test_a_factory_that_cannot_be_pickled_is_refused_at_once():
+    lock = threading.Lock()
+    with pytest.raises(InputError, match="cannot be sent to a subprocess"):
+        envs.make(lambda: lock and Counter(), processes=1)

@@ -19,6 +19,7 @@ def test_episodes_are_shared_out_in_advance_so_short_ones_are_not_favoured(episo
     assert result.summary()["episodes"] == episodes
 
 
-def test_a_nan_score_is_an_error():
-    with pytest.raises(RunError, match="reward in the evaluation"):
-        evaluated(envs.make(Counter, options={"fault": "reward"}), 1)
+@pytest.mark.parametrize("fault", ["reward", "observation"])
+def test_a_nan_is_an_error_not_a_score(fault):
+    with pytest.raises(RunError, match=f"{fault} in the evaluation"):
+        evaluated(envs.make(Counter, options={"fault": fault}), 1)

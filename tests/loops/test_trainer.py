@@ -141,6 +141,16 @@ def test_a_nan_from_the_environment_is_named_with_its_step(fault):
         trainer.check(run(trainer, 9)[0])
 
 
+def test_an_overflowing_step_counter_is_an_error():
+    trainer = Trainer(AGENT, envs.make(Counter, 2))
+    state = trainer.init(KEY)
+    state = state.replace(train=state.train.replace(steps=jnp.int32(2**31 - 12)))
+    state, _ = trainer.collect(state)
+    trainer.check(state)
+    with pytest.raises(RunError, match="overflowed"):
+        trainer.check(trainer.collect(state)[0])
+
+
 def test_divergence_is_found_in_the_parameters():
     agent = AGENT.replace(optimizer=SGD(), learning_rate=1e20, td_loss="squared")
     trainer = Trainer(agent, envs.make("purerl/CartPole-v1", 4))
@@ -167,6 +177,8 @@ def test_refusals_come_before_any_compilation(compilations):
     cartpole = envs.make("CartPole-v1", 4)
     with pytest.raises(InputError, match="actions are continuous"):
         Trainer(AGENT, envs.make("Pendulum-v1"))
+    with pytest.raises(InputError, match="epsilon: the function is traced"):
+        Trainer(AGENT.replace(epsilon=lambda step: 1.0 if step < 5 else 0.1), cartpole)
     with pytest.raises(InputError, match="lag of at most 0"):
         Trainer(AGENT, cartpole, lag=1)
     with pytest.raises(InputError, match="less than the 16 steps of one round"):

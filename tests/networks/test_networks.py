@@ -10,7 +10,7 @@ from purerl.networks.torsos import build_torso
 from tests.helpers import KEY
 
 
-@pytest.mark.parametrize("form", [conv.as_convolution, conv.as_matrix_products])
+@pytest.mark.parametrize("form", [conv.as_convolution, conv.as_matrix_product])
 @pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1), (3, 2)])
 def test_each_form_is_the_plain_convolution(form, size, stride):
     random = np.random.default_rng(0)

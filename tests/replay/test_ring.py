@@ -112,3 +112,15 @@ def test_a_million_atari_steps_take_7_1_gb():
 def test_a_rollout_longer_than_the_replay_is_refused():
     with pytest.raises(InputError, match="9 steps does not fit in a replay of 8"):
         Replay.create(SPEC, 8, 1).add(rollout_of([0] * 9))
+
+
+@pytest.mark.parametrize("frames", [1, 3])
+def test_a_rollout_that_starts_elsewhere_is_not_joined_to_the_last(frames):
+    spec = Spec.with_choices(2, obs_shape=(frames,), frames=frames)
+    replay = Replay.create(spec, 20, 1)
+    for start in (0, 50):
+        rollout = rollout_of([1, 1], start=start)
+        stacks = rollout.timesteps.obs + np.arange(frames, dtype=np.float32)
+        replay = add(replay, rollout._replace(timesteps=rollout.timesteps._replace(obs=stacks)))
+    expected = {0: (1.5, 0.25, 2), 1: (1, 0.5, 2), 50: (1.5, 0.25, 52), 51: (1, 0.5, 52)}
+    assert drawn(replay, 0.5, 3) == expected

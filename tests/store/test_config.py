@@ -30,6 +30,7 @@ def test_the_nature_preset_has_the_papers_values():
         learning_rate=2.5e-4,
         optimizer=RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True),
         torso="nature",
+        activation="relu",
         widths=[512],
         capacity=1_000_000,
         warmup=50_000,
@@ -91,6 +92,8 @@ def test_a_file_as_windows_saves_it():
         (["dqn-cartpole", "agent.gama=1"], "agent.gama: unknown key. Did you mean 'gamma'"),
         (["dqn-cartpole", "eval.episode=1"], "eval.episode: unknown key. Did you mean 'episodes'"),
         (["dqn-cartpole", "agent.epsilon.end=2"], "agent.epsilon: should be less than or equal"),
+        (["dqn-cartpole", "agent.epsilon.over=5000"], "agent.epsilon.unit: is 'run'"),
+        ([DQN()], "An agent object goes in a keyword"),
         (["dqn-cartpole", "agent=3"], "agent: should be a mapping"),
         (["dqn-cartpole", "algorithm=dqm"], "Did you mean 'dqn'"),
         (["dqn-cartpole", "steps=0"], "steps: should be greater than or equal to 1"),
@@ -118,3 +121,11 @@ def test_bad_files_are_named(text, message):
     Path("bad.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         typed("bad.yaml")
+
+
+def test_the_order_of_overrides_does_not_matter_and_an_empty_section_changes_nothing():
+    parts = ["agent.optimizer.decay=0.5", "agent.optimizer.type=rmsprop"]
+    for order in (parts, parts[::-1], ["agent.optimizer=rmsprop", parts[0]]):
+        assert typed("dqn-cartpole", *order).agent.optimizer == RMSProp(decay=0.5)
+    Path("mine.yaml").write_text("algorithm: ppo\nenv: Acrobot-v1\nagent:\n  # gamma: 0.9\n")
+    assert typed("mine.yaml") == typed("ppo", "env=Acrobot-v1")
