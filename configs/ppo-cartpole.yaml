@@ -14,6 +14,6 @@ agent:
   epochs: 8
   batch_size: 256
 eval:
-  every: 16_000
-  episodes: 50
-  num_envs: 50
+  every: 32_000
+  episodes: 100
+  num_envs: 100

@@ -50,3 +50,9 @@ def test_the_sweep_over_seeds_and_learning_rates():
     slow, fast = names["returns"].tolist()
     assert max(slow) < 40 < 150 < min(fast)
     assert len(set(fast)) == 3
+
+
+def test_the_readmes_script_learns():
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page("README.md"), re.DOTALL)[1], names)
+    assert names["metrics"]["return_mean"] > 100
