@@ -5,7 +5,7 @@ import numpy as np
 
 
 class Thermostat(gymnasium.Env):
-    """Hold a room at 21 degrees. Half power throughout scores about −110."""
+    """Hold a room at 21 degrees. Half power throughout scores about −130."""
 
     observation_space = gymnasium.spaces.Box(-50, 100, (2,), np.float64)
     action_space = gymnasium.spaces.Box(0, 10, (1,), np.float32)

@@ -49,7 +49,7 @@ def test_the_twin_starts_hanging_as_pybullet_does():
 
 
 def test_a_policy_from_the_twin_is_evaluated_on_the_real_task_without_chatter():
-    twin = "env=purerl/Swingup-v0 steps=4000 eval.every=0 eval.final_episodes=2 processes=0"
+    twin = "env=purerl/Swingup-v0 steps=4000 eval.episodes=1 eval.final_episodes=1"
     assert command("train", "a2c-swingup", *twin.split(), "--out", "run").returncode == 0
     result = command("eval", "run", "--env", BULLET, "--json")
     assert (result.returncode, result.stderr) == (0, "")
