@@ -2,20 +2,25 @@
 algorithm: a2c
 env: InvertedPendulumSwingupBulletEnv-v0
 processes: 2
-max_episode_steps: 600  # more swing-ups for the same steps; evaluation has the task's own limit
-steps: 400_000
+max_episode_steps: 650  # more swing-ups for the same steps; evaluation has the task's own limit
+steps: 252_000
 num_envs: 32
 agent:
-  gamma: 0.98
-  learning_rate: {type: linear, start: 1.3e-3, end: 0, over: 1, unit: run}
-  lam: 0.9
+  gamma: 0.973
+  learning_rate: {type: linear, start: 1.1e-3, end: 0, over: 1, unit: run}
+  optimizer: {type: rmsprop, decay: 0.9975}
+  max_grad_norm: 0.18
+  widths: [64, 64, 64]
+  lam: 0.88
   value_weight: 1
+  entropy_weight: 0.0025
+  bound_weight: 0.02  # without it, some seeds never recover from a mean far out of bounds
   n_step: 4
   normalize_obs: false  # with it, the pole often settles for spinning
   normalize_rewards: true
 eval:
-  every: 67_000
+  every: 42_000
   final_episodes: 30
   max_episode_steps: 1_000
 stop:
-  eval_return: 887
+  eval_return: 885

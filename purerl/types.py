@@ -60,6 +60,11 @@ class Spec:
         return low, high
 
     @property
+    def bounded(self) -> np.ndarray:
+        """Whether each component of an action has two finite bounds, as `action_shape`."""
+        return np.isfinite(self.action_bounds).all(axis=0)
+
+    @property
     def frame_shape(self) -> tuple[int, ...]:
         return self.obs_shape[1:] if self.frames > 1 else self.obs_shape
 
@@ -89,8 +94,7 @@ class Spec:
         low, high = self.action_bounds
         if self.discrete:
             return self.clip(action + low)
-        bounded = np.isfinite(low) & np.isfinite(high)
-        low, high = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        low, high = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
         return self.clip((low / 2 + high / 2) + (high / 2 - low / 2) * action)
 
     def clip(self, action: Array) -> Array:

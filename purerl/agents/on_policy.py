@@ -47,6 +47,8 @@ class OnPolicyAgent(Agent):
         shared_torso: Whether policy and value share a torso; by default, for images.
         std: Whether a Gaussian's std is a free `"parameter"` or depends on the `"state"`.
         initial_std: Where that std starts, for actions in [−1, 1].
+        bound_weight: The weight of a penalty on a Gaussian's mean beyond the actions' bounds.
+            Far out there every sample is clipped to one action, and no gradient leads back.
         normalize_obs: Standardise observations by their running moments.
         normalize_rewards: Divide rewards by the running std of the discounted return.
         normalize_advantages: Standardise the advantages of each batch.
@@ -60,6 +62,7 @@ class OnPolicyAgent(Agent):
     shared_torso: bool | None = None
     std: Literal["parameter", "state"] = "parameter"
     initial_std: Static[Annotated[Positive, pydantic.Field(ge=0.01, le=5)]] = 1.0
+    bound_weight: NonNegative = 0.0
     normalize_obs: bool = False
     normalize_rewards: bool = False
     normalize_advantages: bool = False
@@ -152,6 +155,8 @@ class OnPolicyAgent(Agent):
         loss = policy_loss + self.value_weight * value_loss
         loss += self.now(self.entropy_weight, state) * entropy_loss
         if isinstance(policy, Gaussian):
+            excess = jnp.maximum(jnp.abs(policy.mean) - 1, 0) * state.spec.bounded.reshape(-1)
+            loss += self.bound_weight * masked_mean(jnp.square(excess).sum(axis=-1), batch.valid)
             metrics["std"] = masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid)
         parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": -entropy_loss}
         return loss, {"loss": loss, **parts, **metrics}

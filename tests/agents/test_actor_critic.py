@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from purerl import A2C, A3C, PPO, InputError, PolicyBatch, Trainer, envs
-from purerl.distributions import Categorical
+from purerl.distributions import Categorical, Gaussian
 from purerl.envs.registry import TASKS
 from purerl.networks import MLP
 from purerl.optimizers import SGD, Adam
@@ -261,3 +261,20 @@ def test_probes_learn_their_true_values(agent, continuous):
     obs = jnp.eye(10)[jnp.array([1, 2, 3, 4, 5, 6, 7, 9])]
     np.testing.assert_allclose(agent.values(state.train, obs), truth, atol=0.05)
     assert metrics["explained_variance"] > 0.98
+
+
+def test_only_a_mean_beyond_a_finite_bound_is_penalised():
+    class Means(nn.Module):
+        @nn.compact
+        def __call__(self, obs):
+            mean = self.param("mean", lambda _: jnp.array([[3.0, -1.5, 0.9, 7.0]]))
+            return Gaussian(mean, jnp.zeros_like(mean)), obs[:, 0]
+
+    bounds = {"action_low": (-2, 0, -1, -np.inf), "action_high": (2, 9, 1, np.inf)}
+    spec = dataclasses.replace(SPEC, discrete=False, action_shape=(4,), **bounds)
+    agent, zero = A2C(network=Means(), bound_weight=0.1), jnp.zeros(1)
+    state = agent.init(KEY, spec)
+    batch = PolicyBatch(jnp.zeros((1, 1)), jnp.zeros((1, 4)), zero, zero, zero, zero)
+    grads, metrics = agent.gradient(state.params, state, batch)
+    assert metrics["loss"] == pytest.approx(0.1 * (2**2 + 0.5**2))
+    np.testing.assert_allclose(grads["params"]["mean"], [[0.4, -0.1, 0, 0]], atol=1e-6)
