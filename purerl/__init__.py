@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from purerl.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from purerl import (
         distributions,
@@ -18,10 +20,9 @@ if TYPE_CHECKING:
     from purerl.agents import A2C, A3C, DQN, PPO, Agent, TrainState
     from purerl.errors import InputError, RunError
     from purerl.loops import Trainer, evaluate
-    from purerl.run import Run, load, train
+    from purerl.run import Run, load, resume, train
+    from purerl.store.snapshots import load_snapshot
     from purerl.types import Batch, PolicyBatch, Rollout, Spec, TimeStep
-
-__version__ = "0.1.0"
 
 __all__ = [
     "A2C",
@@ -43,11 +44,13 @@ __all__ = [
     "envs",
     "evaluate",
     "load",
+    "load_snapshot",
     "losses",
     "networks",
     "normalizers",
     "optimizers",
     "replay",
+    "resume",
     "returns",
     "schedules",
     "train",
@@ -58,7 +61,8 @@ _HOMES = {
     "agents": ("A2C", "A3C", "DQN", "PPO", "Agent", "TrainState"),
     "errors": ("InputError", "RunError"),
     "loops": ("Trainer", "evaluate"),
-    "run": ("Run", "load", "train"),
+    "run": ("Run", "load", "resume", "train"),
+    "store.snapshots": ("load_snapshot",),
     "types": ("Batch", "PolicyBatch", "Rollout", "Spec", "TimeStep"),
 }
 

@@ -61,11 +61,17 @@ class Unsaved:
 
     name: str
 
+    @classmethod
+    def read(cls, value: Any) -> Any:
+        """`value`, or an `Unsaved` if it is what a config writes for a Python object."""
+        marker = isinstance(value, Mapping) and set(value) == {"python"}
+        return cls(str(value["python"])) if marker else value
+
     @property
     def problem(self) -> str:
         return (
             f"was the Python object {self.name}, which a config cannot hold. Pass it again from "
-            "Python, as agent=... or env=..., to purerl.load or purerl.train."
+            "Python, as agent=... or env=..., to purerl.load, resume or train."
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -110,19 +116,22 @@ class Settings:
             return value
         if isinstance(value, np.generic):
             value = value.item()
-        if isinstance(value, Mapping) and set(value) == {"python"}:
-            value = Unsaved(str(value["python"]))
+        value = Unsaved.read(value)
         try:
             return _adapter(cls, name).validate_python(value)
         except pydantic.ValidationError as failure:
             raise _explain(failure, value).under(name) from None
 
     @classmethod
+    def config_name(cls) -> str:
+        return cls.__name__.lower()
+
+    @classmethod
     def kinds(cls) -> dict[str, type[Self]]:
-        """The subclasses by their names in a config: the class's name in lower case."""
+        """The subclasses by their names in a config."""
         found: dict[str, type[Self]] = {}
         for subclass in cls.__subclasses__():
-            found |= {subclass.__name__.lower(): subclass} | subclass.kinds()
+            found |= {subclass.config_name(): subclass} | subclass.kinds()
         return found
 
     @classmethod
@@ -156,7 +165,7 @@ class Settings:
 
     def to_config(self) -> dict[str, Any]:
         """Plain data that `from_config` reads back. Python objects are only named."""
-        tag = {"type": type(self).__name__.lower()} if self.tagged else {}
+        tag = {"type": self.config_name()} if self.tagged else {}
         return tag | {name: _plain(value) for name, value in self.items()}
 
     @classmethod

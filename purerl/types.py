@@ -62,7 +62,7 @@ class Spec:
     @property
     def bounded(self) -> np.ndarray:
         """Whether each component of an action has two finite bounds, as `action_shape`."""
-        return np.isfinite(self.action_bounds).all(axis=0)
+        return np.asarray(np.isfinite(self.action_bounds).all(axis=0))
 
     @property
     def frame_shape(self) -> tuple[int, ...]:

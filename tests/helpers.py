@@ -6,13 +6,39 @@ import sys
 from pathlib import Path
 
 import gymnasium
+import imageio_ffmpeg
 import jax
 import numpy as np
+from typer.testing import CliRunner
 
+import purerl
 from purerl import Rollout, Spec, TimeStep
+from purerl.cli import app
+from purerl.store.folder import RunFolder
 
 SPEC = Spec.with_choices(2, obs_shape=(1,))
 KEY = jax.random.key(0)
+SMALL = {
+    "steps": 2000,
+    "agent": {"widths": [8], "warmup": 100, "capacity": 1000},
+    "eval": {"every": 700, "episodes": 2, "final_episodes": 7},
+    "progress": False,
+}
+
+
+def small(env="CartPole-v1", **overrides):
+    """A DQN run of a few seconds."""
+    return purerl.train("dqn", env=env, **SMALL | overrides)
+
+
+def logs(run):
+    """A run's rows of metrics, without their times."""
+    rows = RunFolder(run.path).read_metrics()
+    return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def rollout_of(rewards, last=(), terminal=(), start=0):
@@ -46,10 +72,27 @@ def play(env, steps, policy=None, key=KEY):
     return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
 
 
+def command_line(*arguments):
+    return [Path(sys.executable).with_name("purerl"), *map(str, arguments)]
+
+
 def command(*arguments):
     """Run `purerl` as a user does."""
-    line = [Path(sys.executable).with_name("purerl"), *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command_line(*arguments), capture_output=True, text=True, timeout=300)
+
+
+def invoke(*arguments):
+    """A command's output, from within this process, which is quicker. Errors are raised."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def frames(video):
+    """A video's frames `[T, H, W, 3]`, as ffmpeg decodes them."""
+    reader = imageio_ffmpeg.read_frames(str(video))
+    width, height = next(reader)["size"]
+    return np.frombuffer(b"".join(reader), np.uint8).reshape(-1, height, width, 3)
 
 
 class Counter(gymnasium.Env):

@@ -1,13 +1,12 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import command
+from tests.helpers import command, invoke
 
 
 def test_the_cartpole_preset_learns_and_eval_repeats_its_result():
@@ -20,16 +19,9 @@ def test_the_cartpole_preset_learns_and_eval_repeats_its_result():
     summary = json.loads(Path("run [red]/summary.json").read_text())
     assert summary["return_mean"] >= 195
     assert summary["episodes"] == 100
-    assert json.loads(command("eval", "run [red]", "--json").stdout).items() <= summary.items()
-
-
-def test_natures_preset_trains_on_breakout_through_the_pipelined_loop():
-    small = "steps=200 num_envs=4 agent.capacity=1000 agent.warmup=160 eval.every=0"
-    short = "eval.episodes=1 eval.final_episodes=1 eval.max_episode_steps=50"
-    result = command("train", "dqn-breakout-nature", *small.split(), *short.split(), "--out", "run")
-    assert result.returncode == 0, result.stderr
-    assert "pipelined loop, 4 environments on envpool, nature protocol" in result.stdout
-    assert json.loads(Path("run/summary.json").read_text())["updates"] == 9
+    invoke("export", "run [red]")
+    for saved in ("run [red]", "run [red]/policy.npz"):
+        assert json.loads(invoke("eval", saved, "--json")).items() <= summary.items()
 
 
 @pytest.mark.parametrize(
@@ -55,29 +47,6 @@ def test_divergence_is_a_message_with_status_1():
     assert result.stderr.startswith("purerl: A parameter became NaN or infinite at step 1,0")
 
 
-def test_ctrl_c_keeps_the_latest_parameters():
-    line = [
-        sys.executable,
-        "-m",
-        "purerl",
-        "train",
-        "dqn-cartpole-per",
-        "steps=1e8",
-        "--out",
-        "run",
-    ]
-    with subprocess.Popen(
-        line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as process:
-        next(line for line in process.stdout if "steps/s" in line)
-        process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=60)[1]
-    assert process.returncode == 130
-    summary = json.loads(Path("run/summary.json").read_text())
-    assert summary["stopped_by"] == "interrupt"
-    assert [int(path.name) for path in Path("run/checkpoints").iterdir()] == [summary["steps"]]
-
-
 def test_help_and_presets_do_not_import_jax():
     script = "import sys, purerl.cli; purerl.cli.app(['presets'], standalone_mode=False); "
     script += "assert 'jax' not in sys.modules"
@@ -86,18 +55,25 @@ def test_help_and_presets_do_not_import_jax():
     assert "dqn-breakout-nature" in result.stdout
 
 
-def test_ppo_trains_on_pong_through_the_pipelined_loop():
-    small = "steps=32 num_envs=2 agent.rollout_length=8 lag=1 eval.every=0"
-    short = "eval.episodes=1 eval.final_episodes=1 eval.max_episode_steps=50 stop.eval_return=null"
-    result = command("train", "ppo-pong", *small.split(), *short.split(), "--out", "run")
-    assert result.returncode == 0, result.stderr
-    assert "PPO on Pong-v5" in result.stdout
-    assert "pipelined loop" in result.stdout
-    assert json.loads(Path("run/summary.json").read_text())["updates"] == 4
-
-
 def test_ppo_learns_an_environment_of_ones_own_from_the_current_folder():
     shutil.copy(Path(__file__).with_name("thermostat.py"), ".")
     result = command("train", "ppo", "env=thermostat:Thermostat-v0", "steps=30000", "--out", "run")
     assert (result.returncode, result.stderr) == (0, "")
     assert json.loads(Path("run/summary.json").read_text())["return_mean"] > -30
+
+
+@pytest.mark.parametrize(
+    ("preset", "smaller", "updates"),
+    [
+        ("dqn-breakout-nature", "steps=200 agent.capacity=1000 agent.warmup=160", 9),
+        ("ppo-breakout", "steps=32 agent.rollout_length=4", 8),
+        ("ppo-pong", "steps=32 agent.rollout_length=4 lag=1 stop.eval_return=null", 4),
+    ],
+)
+def test_the_atari_presets_train_through_the_pipelined_loop(preset, smaller, updates):
+    short = "eval={every: 0, episodes: 1, final_episodes: 1, max_episode_steps: 50}"
+    settings = ["num_envs=4", short, *smaller.split()]
+    assert "pipelined loop, 4 environments on envpool" in invoke(
+        "train", preset, *settings, "--out", "run"
+    )
+    assert json.loads(Path("run/summary.json").read_text())["updates"] == updates

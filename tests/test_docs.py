@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from purerl.store import presets
-from purerl.store.config import Config, Eval, Stop, algorithms
+from purerl.store.config import Checkpointing, Config, Eval, Stop, algorithms
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,7 +28,8 @@ def test_the_research_scripts_learn(heading):
 
 
 def test_every_key_and_preset_is_documented():
-    for prefix, kind in (("", Config), ("eval.", Eval), ("stop.", Stop)):
+    sections = {"": Config, "eval.": Eval, "stop.": Stop, "checkpoint.": Checkpointing}
+    for prefix, kind in sections.items():
         for field in dataclasses.fields(kind):
             assert re.search(rf"`{prefix}{field.name}[`.]", page("docs/commands.md")), field.name
     for kind in algorithms().values():
@@ -42,6 +43,12 @@ def test_the_example_of_whole_runs():
     names = {}
     exec(script("docs/python.md", "Whole runs"), names)
     assert (names["values"].shape, names["result"]["episodes"]) == ((5, 2), 10)
+
+
+def test_the_example_of_a_run_in_pieces():
+    names = {}
+    exec(script("docs/python.md", "A run in pieces"), names)
+    assert names["run"].summary["stopped_by"] == "episodes"
 
 
 def test_the_sweep_over_seeds_and_learning_rates():

@@ -1,6 +1,6 @@
 """Asynchronous advantage actor-critic (Mnih et al., 2016, Algorithm S3) as a pure function."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from purerl.types import Array, Metrics, PolicyBatch, PyTree, Spec
 
 class A3CState(OnPolicyState, kw_only=True):
     """`params` are the shared parameters, and `worker_params [workers, ...]` each worker's copy."""
+
+    copies: ClassVar[tuple[str, ...]] = ("worker_params",)
 
     worker_params: PyTree
 
@@ -41,12 +43,13 @@ class A3C(A2C):
 
     def init(self, key: Array, spec: Spec) -> A3CState:
         state = super().init(key, spec)
-        return A3CState(**vars(state), worker_params=self._copies(state.params))
+        copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.workers, *x.shape)), state.params)
+        return A3CState(**vars(state), worker_params=copies)
 
     def update(self, state: A3CState, batch: PolicyBatch) -> tuple[A3CState, Metrics]:
         """A2C's step on a batch of your own, after which every worker refreshes its copy."""
         state, metrics = super().update(state, batch)
-        return state.replace(worker_params=self._copies(state.params)), metrics
+        return state.with_params(state.params), metrics
 
     def behavior(self, state: A3CState, obs: Array) -> tuple[Distribution, Array]:
         outputs = jax.vmap(lambda params, obs: self.policy(state.replace(params=params), obs))(
@@ -72,6 +75,3 @@ class A3C(A2C):
         )
         metrics = jax.tree.map(lambda values: masked_mean(values, counts > 0), metrics)
         return state.replace(worker_params=copies, **learnt), metrics
-
-    def _copies(self, params: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.workers, *x.shape)), params)

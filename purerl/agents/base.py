@@ -39,6 +39,9 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         axis: The name of the device axis over which gradients are averaged, if there is one.
     """
 
+    # Fields that only trail `params`. An exported policy leaves them out.
+    copies: ClassVar[tuple[str, ...]] = ()
+
     params: PyTree
     opt_state: PyTree
     steps: Array
@@ -46,6 +49,14 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     updates: Array
     spec: Spec = struct.field(pytree_node=False)
     axis: str | None = struct.field(pytree_node=False, default=None)
+
+    def with_params(self, params: PyTree) -> Self:
+        """This state with other parameters, in every one of its `copies` too."""
+
+        def like(copy: PyTree) -> PyTree:
+            return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), params, copy)
+
+        return self.replace(params=params, **{n: like(getattr(self, n)) for n in self.copies})
 
 
 State = TypeVar("State", bound=TrainState)
@@ -110,6 +121,10 @@ class Agent(Settings):
     def init_replay(self, state: Any, num_envs: int) -> PyTree:
         """What `learn` keeps of past experience. The loops donate it."""
         return None
+
+    def end_episodes(self, replay: PyTree) -> PyTree:
+        """The replay once every episode under way has been cut off, as by a time limit."""
+        return replay
 
     def init_memory(self, spec: Spec, num_envs: int) -> PyTree:
         """The policy's memory `[B, ...]` at the start of an episode."""

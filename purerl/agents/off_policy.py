@@ -26,6 +26,8 @@ class OffPolicyState(TrainState, kw_only=True):
         owed: Updates earned and not yet made, usually a fraction of one.
     """
 
+    copies: ClassVar[tuple[str, ...]] = ("target_params",)
+
     target_params: PyTree
     synced_at: Array
     syncs: Array
@@ -38,7 +40,7 @@ class OffPolicyAgent(Agent):
     Attributes:
         rollout_length: Steps that each environment takes between rounds of learning.
         capacity: Steps that the replay holds, over all environments.
-        warmup: Steps before the first update.
+        warmup: Steps that a new replay takes in before the first update.
         max_batch_size: The rows drawn when `batch_size` is a schedule; those past its present
             value are masked. Needed for a Python function, whose largest value is unknown.
         updates_per_step: Gradient steps for each step of one environment; 0.25 in Nature's DQN.
@@ -99,6 +101,9 @@ class OffPolicyAgent(Agent):
         alpha = self.now(self.alpha, state) if self.prioritized else 0.0
         return Replay.create(state.spec, self.capacity, num_envs, alpha)
 
+    def end_episodes(self, replay: Replay) -> Replay:
+        return replay.end_episodes()
+
     def store(self, state: OffPolicyState, replay: Replay, rollout: Rollout) -> Replay:
         """Add a rollout to the replay, and bring the replay's α up to date."""
         replay = replay.add(rollout)
@@ -134,7 +139,7 @@ class OffPolicyAgent(Agent):
         state = self._sync_target(state)
         replay = self.store(state, replay, rollout)
         block = self._block(state.spec, rollout.steps)
-        earning = jnp.clip(state.steps - self.warmup, 0, rollout.steps)
+        earning = jnp.clip(replay.added - self.warmup, 0, rollout.steps)
         owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)
         blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
 

@@ -97,6 +97,9 @@ class OnPolicyAgent(Agent):
         """There is no replay, only each environment's discounted sum of rewards so far."""
         return jnp.zeros(num_envs) if self.normalize_rewards else None
 
+    def end_episodes(self, replay: Array | None) -> Array | None:
+        return jax.tree.map(jnp.zeros_like, replay)
+
     def policy(self, state: OnPolicyState, obs: Array) -> tuple[Distribution, Array]:
         """Raw observations `[B, ...]` → the distribution over flat actions, and values `[B]`."""
         chex.assert_shape(obs, (None, *state.spec.obs_shape))

@@ -1,15 +1,32 @@
 """The `purerl` command. Exit status: 0 done, 1 failed run, 2 bad input, 130 interrupted."""
 
 import sys
+import warnings
+from typing import Any
 
-from purerl.cli.commands import app
+from purerl.cli import pictures, runs
+from purerl.cli.shared import app
 from purerl.errors import InputError, RunError
 
 __all__ = ["main"]
 
+_COMMANDS: dict[str, Any] = {
+    "train": runs.train,
+    "resume": runs.resume,
+    "eval": runs.evaluate,
+    "play": pictures.play,
+    "plot": pictures.plot,
+    "report": pictures.report,
+    "export": runs.export,
+    "presets": runs.presets,
+}
+for _name, _function in _COMMANDS.items():
+    app.command(_name)(_function)
+
 
 def main() -> None:
     sys.path.append("")  # so that env=module:Id finds a module in the current folder
+    warnings.formatwarning = lambda message, *_, **__: f"purerl: warning: {message}\n"
     try:
         app(prog_name="purerl")
     except (InputError, RunError) as error:

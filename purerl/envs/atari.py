@@ -1,4 +1,4 @@
-"""Atari games on envpool, under the two published protocols.
+"""Atari games under the two published protocols.
 
 Both give stacks of four 84×84 luminance frames, repeat each action four times, clip rewards to
 ±1 for learning only, and end an episode only when the game is over or 30 minutes have passed.
@@ -8,6 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import envpool
+
+from purerl.envs import ale
 from purerl.envs.pool import EnvPool, Pool, family
 from purerl.errors import InputError
 from purerl.types import Spec, TimeStep
@@ -35,6 +38,19 @@ def find_game(name: str) -> tuple[str, str] | None:
     return task, "machado" if sticky else "nature"
 
 
+def _settings(protocol: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    settings = PROTOCOLS[protocol] | dict(options)
+    if isinstance(settings["noop_max"], int) and settings["noop_max"] < 1:
+        raise InputError("noop_max below 1 crashes envpool. Use 1 for no no-ops.")
+    return settings
+
+
+def on_ale(task: str, protocol: str, num_envs: int, options: Mapping[str, Any]) -> ale.Ale:
+    """The game that `Atari` would give for these arguments, on ale-py."""
+    defaults = envpool.make_spec(task).config._asdict() | _settings(protocol, options)
+    return ale.Ale(task, defaults["task"], protocol, defaults, num_envs, options)
+
+
 class AtariPool(Pool):
     def __init__(self, pool: Any, spec: Spec, life_signal: bool) -> None:
         super().__init__(pool, spec)
@@ -54,13 +70,24 @@ class AtariPool(Pool):
 
 
 class Atari(EnvPool):
-    """A game under one of `PROTOCOLS`; `options` are envpool's, and override the protocol's."""
+    """A game on envpool under one of `PROTOCOLS`; `options` override the protocol's."""
 
-    def __init__(self, task: str, protocol: str, num_envs: int, options: Mapping[str, Any]) -> None:
-        super().__init__(task, num_envs, PROTOCOLS[protocol] | dict(options))
-        if self._options["noop_max"] < 1:
-            raise InputError("noop_max below 1 crashes envpool. Use 1 for no no-ops.")
+    fps = ale.FPS
+
+    def __init__(
+        self,
+        task: str,
+        protocol: str,
+        num_envs: int,
+        options: Mapping[str, Any],
+        render: bool = False,
+    ) -> None:
+        super().__init__(task, num_envs, _settings(protocol, options), render)
         self.protocol, self.simulator = protocol, f"envpool, {protocol} protocol"
+
+    def action_names(self) -> tuple[str, ...]:
+        rom = envpool.make_spec(self.name).config.task
+        return ale.action_names(rom, self._options.get("full_action_space", False))
 
     def _frames(self, config: Any) -> int:
         return config.stack_num if config.gray_scale else 1

@@ -1,8 +1,11 @@
 """The protocol of a batch of environments."""
 
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
+import numpy as np
+
+from purerl.errors import InputError
 from purerl.types import Array, PyTree, Spec, TimeStep
 
 Wait = Callable[[], tuple[PyTree, TimeStep]]
@@ -17,6 +20,8 @@ class Env:
             a step can be replayed. Other environments are stepped as a side effect.
         cheap: Whether a step is so quick inside a compiled program that the fused loop is best.
         time_limited: Whether every episode is known to end.
+        fps: Steps a second at which a picture of them moves at its natural pace.
+        recipe: The arguments with which `make` gives more of them, as evaluation needs.
     """
 
     name: str
@@ -26,6 +31,8 @@ class Env:
     pure: bool = False
     cheap: bool = False
     time_limited: bool = True
+    fps: float = 30
+    recipe: Mapping[str, Any] | None = None
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
         """Start every environment, each on its own random stream drawn from `key`."""
@@ -38,6 +45,15 @@ class Env:
     def send(self, state: PyTree, action: Array) -> Wait:
         """Start a step from the host, and return the function that waits for its result."""
         raise NotImplementedError
+
+    def render(self, state: PyTree) -> np.ndarray:
+        """The first environment as uint8 `[H, W, 3]`. They must have been made with `render`."""
+        raise InputError(f"{self.name} cannot be drawn.")
+
+    def action_names(self) -> tuple[str, ...]:
+        """What the values of a single discrete choice are called; by default their numbers."""
+        first = int(self.spec.action_low[0])
+        return tuple(str(first + i) for i in range(self.spec.choices[0]))
 
     def close(self) -> None:
         """Free the simulators and end their processes."""

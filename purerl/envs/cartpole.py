@@ -4,7 +4,9 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from purerl.envs.drawing import cart_and_pole
 from purerl.envs.in_jax import Task
 from purerl.types import Array, Spec
 
@@ -21,12 +23,17 @@ class CartPole(Task):
 
     spec = Spec.with_choices(2, obs_shape=(4,))
     max_episode_steps = 500
+    fps = 1 / DT
+    action_names = ("LEFT", "RIGHT")
 
     def start(self, key: Array) -> Array:
         return jax.random.uniform(key, (4,), minval=-0.05, maxval=0.05)
 
     def observe(self, state: Array) -> Array:
         return state
+
+    def render(self, state: np.ndarray) -> np.ndarray:
+        return cart_and_pole(state[0], state[2], MAX_X, 2 * HALF_LENGTH)
 
     def advance(self, state: Array, action: Array, key: Array) -> tuple[Array, Array, Array]:
         _, speed, angle, spin = state

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purerl.envs.in_jax import Task
 from purerl.types import Array, Spec
@@ -21,6 +22,8 @@ class Catch(Task):
         3, obs_shape=(2, CELLS * CELL_PIXELS, CELLS * CELL_PIXELS), obs_dtype="uint8", frames=2
     )
     max_episode_steps = CELLS
+    fps = 4
+    action_names = ("LEFT", "NOOP", "RIGHT")
 
     def start(self, key: Array) -> Array:
         drift, column = jnp.divmod(jax.random.randint(key, (), 0, 3 * CELLS), CELLS)
@@ -32,6 +35,9 @@ class Catch(Task):
         y, x = cell[:, None], cell
         lit = ((y == row) & (x == column)) | ((y == CELLS - 1) & (x == paddle))
         return lit * jnp.uint8(255)
+
+    def render(self, state: np.ndarray) -> np.ndarray:
+        return np.stack([self.observe(jnp.asarray(state))] * 3, axis=-1)
 
     def advance(self, state: Array, action: Array, key: Array) -> tuple[Array, Array, Array]:
         row, column, drift, paddle = state

@@ -1,10 +1,12 @@
 """Any Gymnasium environment, stepped in this process or in subprocesses."""
 
 import contextlib
+import copy
 import pickle
 import subprocess
 import sys
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +21,37 @@ from purerl.errors import InputError, RunError
 from purerl.types import Spec, TimeStep
 
 Factory = Callable[[], gymnasium.Env]
+
+
+def drawing(factory: Callable[..., gymnasium.Env]) -> gymnasium.Env:
+    """`factory()` in the mode `rgb_array`, whether or not the factory takes a `render_mode`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not in the possible render_modes")
+            env = factory(render_mode="rgb_array")
+    except TypeError:
+        env = factory()
+        env.unwrapped.render_mode = "rgb_array"
+    if "rgb_array" not in env.metadata.get("render_modes", ()):
+        env.close()
+        raise InputError("'rgb_array' is not among its render_modes, so it cannot be drawn.")
+    return env
+
+
+class Copies:
+    """A factory of copies of one environment, which itself is never stepped."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        self._env = env
+        self.__name__ = self.__qualname__ = env.spec.id if env.spec else type(env).__name__
+
+    def __call__(self) -> gymnasium.Env:
+        try:
+            return copy.deepcopy(self._env)
+        except Exception as error:
+            raise InputError(
+                f"It cannot be copied ({error}). Pass a function that makes it."
+            ) from error
 
 
 def _chatty() -> bool:
@@ -120,6 +153,15 @@ class _Groups:
         obs, reward, terminated, truncated = map(np.concatenate, zip(*replies, strict=True))
         return timestep_from_flags(obs, reward, terminated, truncated, self._spec)
 
+    def render(self) -> np.ndarray:
+        self._groups[0].request("render", None)
+        picture: Any = self._groups[0].reply()
+        if isinstance(picture, str):
+            raise RunError(f"The environment {self._name} failed to draw.\n{picture}".rstrip())
+        if picture.ndim != 3 or picture.shape[-1] not in (3, 4):
+            raise InputError(f"{self._name} cannot be drawn: its render gave no [H, W, 3] image.")
+        return picture[..., :3].astype(np.uint8)
+
     def close(self) -> None:
         while self._groups:
             self._groups.pop().close()
@@ -145,14 +187,14 @@ class Gymnasium(HostEnv):
         try:
             sample = factory()
         except Exception as error:
-            raise InputError(
-                f"{name} could not be made: {type(error).__name__}: {error}"
-            ) from error
+            cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+            raise InputError(f"{name} could not be made: {cause}") from error
         if not isinstance(sample, gymnasium.Env):
             raise InputError(f"{name} should return a gymnasium.Env, not {type(sample).__name__}.")
         with contextlib.closing(sample):
             self.spec = spec_from_spaces(name, sample.observation_space, sample.action_space)
             self.time_limited = bool(sample.spec and sample.spec.max_episode_steps)
+            self.fps = sample.metadata.get("render_fps") or self.fps
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
         if self._groups is None or self._groups.closed:

@@ -13,6 +13,13 @@ from purerl.envs.base import Env, Wait
 from purerl.errors import InputError
 from purerl.types import Array, Spec, TimeStep
 
+_ACTION_NAMES = {
+    "Acrobot": ("TORQUE −1", "NOOP", "TORQUE +1"),
+    "CartPole": ("LEFT", "RIGHT"),
+    "LunarLander": ("NOOP", "LEFT ENGINE", "MAIN ENGINE", "RIGHT ENGINE"),
+    "MountainCar": ("LEFT", "NOOP", "RIGHT"),
+}
+
 
 class Simulator(Protocol):
     """A running batch of environments."""
@@ -20,6 +27,8 @@ class Simulator(Protocol):
     def send(self, action: np.ndarray) -> None: ...
 
     def recv(self) -> TimeStep: ...
+
+    def render(self) -> np.ndarray: ...
 
 
 class HostState(struct.PyTreeNode):
@@ -51,6 +60,13 @@ class HostEnv(Env):
     def send(self, state: HostState, action: Any) -> Wait:
         state.simulator.send(self._checked(np.asarray(action)))
         return lambda: (state, state.simulator.recv())
+
+    def render(self, state: HostState) -> np.ndarray:
+        return state.simulator.render()
+
+    def action_names(self) -> tuple[str, ...]:
+        names = _ACTION_NAMES.get(self.name.partition("-v")[0], ())
+        return names if self.spec.choices == (len(names),) else super().action_names()
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
         raise NotImplementedError

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from purerl.envs.base import Env, Wait
+from purerl.errors import InputError
 from purerl.types import Array, PyTree, Spec, TimeStep, where_rows
 
 
@@ -15,6 +17,8 @@ class Task:
 
     spec: Spec
     max_episode_steps: int
+    fps: float = 30
+    action_names: tuple[str, ...] = ()
 
     def start(self, key: Array) -> PyTree:
         """The state at the start of an episode."""
@@ -27,6 +31,10 @@ class Task:
     def advance(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, Array, Array]:
         """The next state, the reward, and whether the episode terminates (a time limit is not)."""
         raise NotImplementedError
+
+    def render(self, state: PyTree) -> np.ndarray:
+        """Optional: a state of NumPy arrays as uint8 `[H, W, 3]`. It is not traced."""
+        raise InputError(f"{type(self).__name__} cannot be drawn: it has no render method.")
 
 
 class JaxState(NamedTuple):
@@ -52,6 +60,8 @@ class JaxEnv(Env):
     ) -> None:
         self.task, self.spec, self.num_envs = task, task.spec, num_envs
         self.name = name or type(task).__name__
+        self.fps = task.fps
+        self.recipe = {"env": task, "num_envs": num_envs, "max_episode_steps": max_episode_steps}
         self._limit = max_episode_steps or task.max_episode_steps
         self._reset, self._step = jax.jit(self._pure_reset), jax.jit(self._pure_step)
 
@@ -64,6 +74,12 @@ class JaxEnv(Env):
     def send(self, state: JaxState, action: Array) -> Wait:
         result = self.step(state, action)
         return lambda: result
+
+    def render(self, state: JaxState) -> np.ndarray:
+        return self.task.render(jax.tree.map(lambda rows: np.asarray(rows)[0], state.task))
+
+    def action_names(self) -> tuple[str, ...]:
+        return self.task.action_names or super().action_names()
 
     def _pure_reset(self, key: Array) -> tuple[JaxState, TimeStep]:
         keys = jax.random.split(key, self.num_envs + 1)

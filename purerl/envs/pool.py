@@ -9,13 +9,14 @@ from typing import Any
 import envpool
 import numpy as np
 
-from purerl.envs import pool_xla
+from purerl.envs import opengl, pool_xla
 from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
 from purerl.errors import InputError, suggest
 from purerl.types import Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
 _RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
+_FPS = {"Acrobot": 15, "BipedalWalker": 50, "CartPole": 50, "LunarLander": 50}
 
 
 def family(task: str) -> str | None:
@@ -32,6 +33,18 @@ def _quietly() -> Iterator[None]:
         yield
 
 
+def _render_options(task: str) -> dict[str, Any]:
+    if not str(family(task)).startswith("mujoco"):
+        return {"render_mode": "rgb_array"}
+    if not opengl.works():
+        raise InputError(
+            f"Drawing {task} needs an OpenGL driver with EGL, and none works here. Without a "
+            "GPU, install Mesa's: on Debian or Ubuntu, apt install libegl-mesa0 libgl1-mesa-dri"
+        )
+    opengl.load()
+    return {"render_mode": "rgb_array", "render_width": 400, "render_height": 300}
+
+
 class Pool:
     """One synchronous pool, which returns its rows in order and is deterministic."""
 
@@ -44,6 +57,9 @@ class Pool:
     def recv(self) -> TimeStep:
         return self.convert(*self.pool.recv())
 
+    def render(self) -> np.ndarray:
+        return self.pool.render()[0]
+
     def convert(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> TimeStep:
@@ -55,7 +71,9 @@ class EnvPool(HostEnv):
 
     simulator = "envpool"
 
-    def __init__(self, task: str, num_envs: int, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, task: str, num_envs: int, options: Mapping[str, Any], render: bool = False
+    ) -> None:
         self.name, self.num_envs, self._options = task, num_envs, dict(options)
         known = set(envpool.make_spec(task).config._fields) - _RESERVED
         for key in options:
@@ -63,6 +81,9 @@ class EnvPool(HostEnv):
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
         if family(task) == "classic_control":  # waking a second thread takes longer than a step
             self._options.setdefault("num_threads", 1)
+        if render:
+            self._options |= _render_options(task)
+        self.fps = _FPS.get(task.partition("-v")[0], self.fps)
         with _quietly():
             try:
                 native = envpool.make_spec(task, **options)

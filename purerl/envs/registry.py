@@ -12,13 +12,13 @@ from purerl.envs import probes
 from purerl.envs.base import Env
 from purerl.envs.cartpole import CartPole
 from purerl.envs.catch import Catch
-from purerl.envs.gym import Gymnasium
+from purerl.envs.gym import Copies, Gymnasium, drawing
 from purerl.envs.in_jax import JaxEnv, Task
 from purerl.envs.swingup import Swingup
 from purerl.envs.worker import silenced
 from purerl.errors import InputError, suggest
 
-SimulatorName = Literal["auto", "envpool", "gymnasium"]
+SimulatorName = Literal["auto", "envpool", "gymnasium", "ale"]
 AtariProtocol = Literal["auto", "nature", "machado"]
 
 TASKS: dict[str, Callable[..., Task]] = {
@@ -31,6 +31,7 @@ TASKS: dict[str, Callable[..., Task]] = {
     "purerl/ProbeAction-v0": probes.ProbeAction,
     "purerl/ProbeTimeLimit-v0": probes.ProbeTimeLimit,
 }
+_NOT_ATARI = "ale-py and its snapshots are for Atari games, named by an id such as Breakout-v5."
 # Ids that Gymnasium has retired, and envpool still knows.
 _RETIRED = {
     "LunarLander-v2": "LunarLander-v3",
@@ -39,7 +40,7 @@ _RETIRED = {
 
 
 def make(
-    env: str | Task | Callable[..., gymnasium.Env],
+    env: str | Task | gymnasium.Env | Callable[..., gymnasium.Env],
     num_envs: int = 1,
     *,
     simulator: SimulatorName = "auto",
@@ -47,18 +48,21 @@ def make(
     atari: AtariProtocol = "auto",
     max_episode_steps: int | None = None,
     options: Mapping[str, Any] | None = None,
+    render: bool = False,
 ) -> Env:
     """A batch of environments. Seeds come from the key given to `reset`.
 
     Args:
         env: An envpool id, a Gymnasium id or `module:Id`, `purerl/Name-v0`, a function that
-            returns a Gymnasium environment, or a `Task`.
-        simulator: Who runs an id that both know; envpool unless told otherwise.
+            returns a Gymnasium environment, such an environment to be copied, or a `Task`.
+        simulator: Who runs an id that both know; envpool unless told otherwise. `"ale"` runs
+            Atari on ale-py, which is slower and can take snapshots.
         processes: Subprocesses that share Gymnasium environments; 0 steps them in this one.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
             `…-v0`) and `"nature"` for the others.
         max_episode_steps: Replaces the time limit. One that a factory applies itself still holds.
         options: Keyword arguments for the simulator, factory or task.
+        render: Whether `render` is to be called.
     """
     for key, value, least in (("num_envs", num_envs, 1), ("processes", processes, 0)):
         if not isinstance(value, int) or value < least:
@@ -69,13 +73,42 @@ def make(
     ):
         if choice not in (known := get_args(kind)):
             raise InputError(f"Unknown {key} '{choice}'.{suggest(choice, known)}")
-    options = dict(options or {})
+    env = Copies(env) if isinstance(env, gymnasium.Env) else env
+    recipe: dict[str, Any] = {
+        "env": env,
+        "num_envs": num_envs,
+        "simulator": simulator,
+        "processes": processes,
+        "atari": atari,
+        "max_episode_steps": max_episode_steps,
+        "options": dict(options or {}),
+    }
+    made = _build(**recipe, render=render)
+    made.recipe = recipe
+    return made
 
+
+def _build(
+    env: Any,
+    num_envs: int,
+    simulator: str,
+    processes: int,
+    atari: str,
+    max_episode_steps: int | None,
+    options: dict[str, Any],
+    render: bool,
+) -> Env:
+    def on_gymnasium(name: str, factory: Callable[..., Any], limit: int | None) -> Env:
+        factory = functools.partial(drawing, factory) if render else factory
+        return Gymnasium(functools.partial(_limited, factory, limit), name, num_envs, processes)
+
+    if simulator == "ale" and not (isinstance(env, str) and env not in TASKS):
+        raise InputError(_NOT_ATARI)
     if isinstance(env, Task):
         return JaxEnv(env, num_envs, max_episode_steps)
     if callable(env):
-        factory = functools.partial(_limited, env, options, max_episode_steps)
-        return Gymnasium(factory, getattr(env, "__name__", "the factory"), num_envs, processes)
+        name = getattr(env, "__name__", "the factory")
+        return on_gymnasium(name, functools.partial(env, **options), max_episode_steps)
     if not isinstance(env, str):
         raise InputError(f"env should be an id or a function that makes one, not {env!r}.")
     if env in TASKS:
@@ -84,13 +117,15 @@ def make(
     limit: dict[str, Any] = (
         {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
     )
-    if pool := _envpool(env, num_envs, simulator, atari, options | limit):
+    if pool := _envpool(env, num_envs, simulator, atari, options | limit, render):
         return pool
+    if simulator == "ale":
+        raise InputError(_NOT_ATARI)
     if simulator == "envpool":
         raise InputError(f"envpool has no environment '{env}'.{suggest(env, _envpool_ids())}")
     # The spec, not the id: a subprocess knows nothing of what this one has registered.
     factory = functools.partial(gymnasium.make, _gymnasium_spec(env), **options, **limit)
-    return Gymnasium(factory, env, num_envs, processes)
+    return on_gymnasium(env, factory, None)
 
 
 def _task(name: str, options: dict[str, Any]) -> Task:
@@ -101,8 +136,8 @@ def _task(name: str, options: dict[str, Any]) -> Task:
     return TASKS[name](**options)
 
 
-def _limited(factory: Callable[..., Any], options: dict[str, Any], limit: int | None) -> Any:
-    env = factory(**options)
+def _limited(factory: Callable[..., Any], limit: int | None) -> Any:
+    env = factory()
     return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
 
 
@@ -111,19 +146,20 @@ def _envpool_ids() -> list[str]:
 
 
 def _envpool(
-    name: str, num_envs: int, simulator: str, protocol: str, options: dict[str, Any]
+    name: str, num_envs: int, simulator: str, protocol: str, options: dict[str, Any], render: bool
 ) -> Env | None:
     from purerl.envs import atari, pool
 
     if game := atari.find_game(name):
         if simulator == "gymnasium":
             raise InputError(
-                "The Atari protocols run on envpool. For Gymnasium's Atari, pass a factory that "
-                "applies your own wrappers."
+                "The Atari protocols run on envpool or ale-py. For Gymnasium's Atari, pass a "
+                "factory that applies your own wrappers."
             )
-        return atari.Atari(game[0], game[1] if protocol == "auto" else protocol, num_envs, options)
-    if simulator != "gymnasium" and pool.family(name):
-        return pool.EnvPool(name, num_envs, options)
+        arguments = game[0], game[1] if protocol == "auto" else protocol, num_envs, options
+        return atari.on_ale(*arguments) if simulator == "ale" else atari.Atari(*arguments, render)
+    if simulator in ("auto", "envpool") and pool.family(name):
+        return pool.EnvPool(name, num_envs, options, render)
     return None
 
 

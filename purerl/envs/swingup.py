@@ -5,7 +5,9 @@ It makes training fast. A result should come from evaluating on the real task.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from purerl.envs.drawing import cart_and_pole
 from purerl.envs.in_jax import Task
 from purerl.types import Array, Spec
 
@@ -31,6 +33,7 @@ class Swingup(Task):
         obs_shape=(5,), discrete=False, action_shape=(1,), action_low=(-1.0,), action_high=(1.0,)
     )
     max_episode_steps = 1000
+    fps = 60
 
     def start(self, key: Array) -> Array:
         return jnp.zeros(4).at[2].set(jnp.pi + jax.random.uniform(key, minval=-0.1, maxval=0.1))
@@ -38,6 +41,9 @@ class Swingup(Task):
     def observe(self, state: Array) -> Array:
         x, speed, angle, spin = state
         return jnp.stack([x, speed, jnp.cos(angle), jnp.sin(angle), spin])
+
+    def render(self, state: np.ndarray) -> np.ndarray:
+        return cart_and_pole(state[0], state[2], RAIL, 2 * ARM)
 
     def advance(self, state: Array, action: Array, key: Array) -> tuple[Array, Array, Array]:
         x, speed, angle, spin = state

@@ -49,7 +49,7 @@ def _flush() -> None:
 class Group:
     """Environments stepped one after another. Each resets on the call after its episode's end.
 
-    Both methods return observations, rewards, terminations and truncations, each `[B, ...]`.
+    `reset` and `step` return observations, rewards, terminations and truncations, each `[B, ...]`.
     With `quiet`, making and seeding the environments prints nothing.
     """
 
@@ -72,6 +72,9 @@ class Group:
         return self._gather(
             [self._reset(env) if ended else env.step(action) for env, action, ended in rows]
         )
+
+    def render(self, _: None) -> np.ndarray:
+        return np.asarray(self._envs[0].render())
 
     def close(self) -> None:
         for env in self._envs:
@@ -96,7 +99,8 @@ class Group:
 
 def serve() -> None:
     """Answer pickled (method, argument) requests on standard input until it closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent has a checkpoint to write first
+        signal.signal(number, signal.SIG_IGN)
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what an environment prints must not enter the replies
     group = None

@@ -66,6 +66,9 @@ class EpisodeLog(NamedTuple):
         )
         return log, number[-1]
 
+    def without_under_way(self) -> Self:
+        return self._replace(score=jnp.zeros_like(self.score), length=jnp.zeros_like(self.length))
+
     def recent_mean(self, episodes: Array) -> Array:
         """The mean return of the last hundred episodes; NaN before the first has ended."""
         number = episodes - 1 - jnp.arange(RECENT)

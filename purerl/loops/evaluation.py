@@ -1,6 +1,7 @@
 """Play whole episodes without learning."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,9 @@ from purerl.agents.base import Agent, TrainState
 from purerl.envs.base import Env
 from purerl.errors import InputError, RunError
 from purerl.loops.state import forget
-from purerl.types import Array, PyTree
+from purerl.types import Array, PyTree, TimeStep
+
+Watch = Callable[[PyTree, TimeStep], None]
 
 
 class Evaluation(NamedTuple):
@@ -27,11 +30,13 @@ class Evaluation(NamedTuple):
         }
 
 
-def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: int) -> Evaluation:
+def evaluate(
+    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, watch: Watch | None = None
+) -> Evaluation:
     """Reset `env`, which must not be the one in training, and play exactly `episodes` episodes.
 
     Each environment's share is fixed in advance. Taking the first to finish would favour short
-    episodes.
+    episodes. `watch` is shown the environments' state and time step after the reset and each step.
     """
     if episodes < 1:
         raise InputError(f"episodes should be at least 1, not {episodes}.")
@@ -45,6 +50,8 @@ def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: in
     remaining = episodes // count + (np.arange(count) < episodes % count)
     env_key, key, memory = _start(agent, state, key, count)
     env_state, timestep = env.reset(env_key)
+    watch = watch or (lambda *_: None)
+    watch(env_state, timestep)
     agent, last = jax.device_put(agent), np.zeros(count, bool)
     score, length = np.zeros(count), np.zeros(count, int)
     returns, lengths = [], []
@@ -53,6 +60,7 @@ def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: in
             refuse_nan("observation", timestep.obs)
         action, memory, key = _act(agent, state, timestep.obs, last, memory, key)
         env_state, timestep = env.send(env_state, action)()
+        watch(env_state, timestep)
         score = np.where(last, 0, score + np.asarray(timestep.raw_reward))
         length = np.where(last, 0, length + 1)
         last = np.asarray(timestep.last)
@@ -63,6 +71,18 @@ def evaluate(agent: Agent, state: TrainState, env: Env, key: Array, episodes: in
     result = Evaluation(np.concatenate(returns), np.concatenate(lengths))
     refuse_nan("reward", result.returns)
     return result
+
+
+@jax.jit
+def greedy_actions(agent: Agent, state: TrainState, obs: Array) -> Array:
+    """Raw observations `[B, ...]` → actions `[B, ...]` in the environment's units."""
+    memory = agent.init_memory(state.spec, len(obs))
+    return state.spec.to_env(agent.act(state, obs, jax.random.key(0), memory, "greedy")[0])
+
+
+@jax.jit
+def values_of(agent: Agent, state: TrainState, obs: Array) -> Array:
+    return agent.values(state, obs)
 
 
 @functools.partial(jax.jit, static_argnames="count")

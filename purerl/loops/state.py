@@ -74,6 +74,26 @@ def round_key(key: Array, train: TrainState, purpose: int) -> Array:
     return jax.random.fold_in(key, 2 * train.steps.astype(jnp.uint32) + purpose)
 
 
+def restart_key(key: Array, train: TrainState) -> Array:
+    """The key for simulators that start afresh at this step."""
+    # Steps stop short of MAX_STEPS, so no round folds in this number.
+    return jax.random.fold_in(jax.random.fold_in(key, jnp.uint32(2 * MAX_STEPS)), train.steps)
+
+
+def rollout_shapes(agent: Agent, state: LoopState) -> Rollout:
+    """The shapes and dtypes of a rollout that continues `state`."""
+
+    def stack(tree: PyTree, rows: int) -> PyTree:
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), tree)
+
+    actor, length = state.actor, agent.rollout_length
+    action, memory, extras = jax.eval_shape(
+        agent.act, state.train, actor.timestep.obs, actor.key, actor.memory
+    )
+    action, extras = stack((action, extras), length)
+    return Rollout(stack(actor.timestep, length + 1), action, extras, memory)
+
+
 def forget(agent: Agent, spec: Spec, memory: PyTree, last: Array) -> PyTree:
     """The memory for the next observations: cleared where an episode has just ended."""
     return where_rows(last, agent.init_memory(spec, len(last)), memory)

@@ -15,7 +15,7 @@ from purerl.loops.episodes import EpisodeLog, Episodes
 from purerl.loops.fused import Fused
 from purerl.loops.memory import check_fits
 from purerl.loops.pipelined import Pipelined
-from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState
+from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState, dispatch_learn, restart_key
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 LoopName = Literal["auto", "fused", "pipelined"]
@@ -36,6 +36,7 @@ class Trainer:
 
     Attributes:
         steps_per_round: `agent.rollout_length * env.num_envs`.
+        max_episodes_per_round: The most that can end in one.
         max_rounds: The most rounds in one `step` after which `episodes` is sure to miss none.
     """
 
@@ -56,9 +57,10 @@ class Trainer:
             raise InputError(f"lag: {who} allows a lag of at most {most}, not {lag}.")
 
         self.steps_per_round = agent.rollout_length * env.num_envs
-        ends_per_round = math.ceil(agent.rollout_length / 2) * env.num_envs  # a reset step each
-        self._slots = max(_EPISODE_SLOTS, ends_per_round)
-        self.max_rounds = self._slots // ends_per_round
+        # Each episode takes a reset step too.
+        self.max_episodes_per_round = math.ceil(agent.rollout_length / 2) * env.num_envs
+        self._slots = max(_EPISODE_SLOTS, self.max_episodes_per_round)
+        self.max_rounds = self._slots // self.max_episodes_per_round
         self._loop = Fused(env) if self.loop == "fused" else Pipelined(env, self.lag)
         check_fits(jax.eval_shape(self._fresh, jax.eval_shape(jax.random.key, 0))[1])
 
@@ -83,6 +85,21 @@ class Trainer:
             raise InputError(f"rounds should be at least 1, not {rounds}.")
         state, learnt = self._loop.step(self._agent, state, rounds)
         return state, _metrics(self._agent, state.train, state.actor.episodes, learnt)
+
+    def restart(self, state: LoopState) -> LoopState:
+        """Cut off the episodes under way, as by a time limit, and start new ones.
+
+        This is how a run goes on in a simulator other than the one that it was stepping. The cut
+        episodes are not logged.
+        """
+        if state.pending is not None:
+            state, _ = dispatch_learn(self._agent, state, state.pending)
+        actor = state.actor
+        env_state, timestep = self.env.reset(restart_key(actor.key, state.train))
+        memory = self.agent.init_memory(self.env.spec, self.env.num_envs)
+        actor = Actor(env_state, timestep, memory, actor.episodes.without_under_way(), actor.key)
+        replay = self.agent.end_episodes(state.replay)
+        return state.replace(replay=replay, actor=jax.device_put(actor), pending=None)
 
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
         """Act for one rollout and advance the counters, without storing or learning."""

@@ -22,7 +22,7 @@ class Replay(struct.PyTreeNode):
 
     Attributes:
         head: The row of the newest time step.
-        empty: Whether nothing has been added yet.
+        added: Steps added so far, overwritten ones included.
     """
 
     frame: Array
@@ -32,7 +32,7 @@ class Replay(struct.PyTreeNode):
     last: Array
     priorities: Priorities
     head: Array
-    empty: Array
+    added: Array
     spec: Spec = struct.field(pytree_node=False)
 
     @classmethod
@@ -47,7 +47,7 @@ class Replay(struct.PyTreeNode):
             last=jnp.zeros(shape, bool),
             priorities=Priorities.create(jnp.zeros(math.prod(shape)), alpha),
             head=jnp.zeros((), jnp.int32),
-            empty=jnp.ones((), bool),
+            added=jnp.zeros((), jnp.int32),
             spec=spec,
         )
 
@@ -72,11 +72,12 @@ class Replay(struct.PyTreeNode):
         joins = jnp.all(frame[0] == self.frame[self.head]) & jnp.all(
             steps.last[0] == self.last[self.head]
         )
-        gap = ~joins & ~self.empty
+        empty = self.added == 0
+        gap = ~joins & ~empty
         start = self.head + gap * frames
         at = (start + jnp.arange(length + 1)) % rows
         # A first stack has no rows behind it, so it is stored whole. Row `rows` is dropped.
-        behind = jnp.where(gap | self.empty, (start + jnp.arange(1 - frames, 0)) % rows, rows)
+        behind = jnp.where(gap | empty, (start + jnp.arange(1 - frames, 0)) % rows, rows)
         if frames > 1:
             older = steps.obs[0, :, :-1].swapaxes(0, 1).reshape(frames - 1, envs, -1)
             frame = jnp.concatenate([older, frame])
@@ -96,8 +97,12 @@ class Replay(struct.PyTreeNode):
             last=last,
             priorities=priorities,
             head=at[-1],
-            empty=jnp.zeros((), bool),
+            added=self.added + rollout.steps,
         )
+
+    def end_episodes(self) -> Self:
+        """Close every episode as if by a time limit, even if the next starts on the same frame."""
+        return self.replace(last=self.last.at[self.head].set(True))
 
     def newest(self, length: int) -> Array:
         """The indices `[length * B]` of the last `length` steps of each environment."""

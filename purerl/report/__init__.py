@@ -1,1 +1,1 @@
-"""What people look at: progress and plots."""
+"""What people look at: progress, plots, video and the HTML page."""

@@ -1,132 +1,192 @@
-"""Train states on disk, through Orbax. The latest and the best-evaluated are kept."""
+"""Checkpoints. Each is whole in itself, the best parameters so far included, and commits at once.
 
-import contextlib
+`docs/run-folder.md` describes the layout.
+"""
+
 import dataclasses
-import json
-import logging
+import functools
 import shutil
-from collections.abc import Iterator
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
-
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
+from typing import Any, NamedTuple, TypeVar
 
 from purerl.agents import Agent, TrainState
 from purerl.errors import InputError
-from purerl.optimizers import SGD
-from purerl.settings import Unsaved
+from purerl.loops import LoopState, Trainer
+from purerl.loops.state import rollout_shapes
+from purerl.store import blocks, policy, trees
 from purerl.store.config import Which
-from purerl.store.folder import FORMAT, RunFolder, read_json
-from purerl.types import PyTree, Spec
+from purerl.store.files import FORMAT, Damaged, read_json, sync, to_json
+from purerl.store.folder import RunFolder
+from purerl.types import Array, PyTree, Spec
+
+T = TypeVar("T")
+
+_KEPT = 2  # the latest, and one to fall back on
 
 
-class Checkpoint(NamedTuple):
-    """A saved train state. `score` is its mean return in a periodic evaluation, if it had one."""
+class Best(NamedTuple):
+    """The train state with the highest mean return in a periodic evaluation."""
 
+    state: TrainState
+    score: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
     path: Path
-    steps: int
-    score: float | None
-    spec: Spec
+    meta: dict[str, Any]
+
+    @property
+    def spec(self) -> Spec:
+        return trees.spec_from_json(self.meta["spec"])
+
+    def has(self, part: str) -> bool:
+        return part in self.meta["files"]
+
+    def verified(self, part: str) -> Path:
+        """A part's folder. Zarr would read a missing file as zeros, so each is checked first."""
+        for name, checksum in self.meta["files"][part].items():
+            path = self.path / part / name
+            if not path.is_file() or _checksum(path) != checksum:
+                problem = "is cut short or has changed" if path.exists() else "is missing"
+                raise Damaged(f"The checkpoint {self.path} is damaged: {part}/{name} {problem}.")
+        return self.path / part
+
+    def arrays(self, which: Which) -> dict[str, Any]:
+        """A train state's arrays by name. With no evaluation yet, the best is the latest."""
+        return trees.read(
+            self.verified("best" if which == "best" and self.has("best") else "state")
+        )
+
+    def train_state(self, which: Which, agent: Agent) -> TrainState:
+        return policy.restore(self.arrays(which), agent, self.spec, f"The checkpoint {self.path}")
+
+    def best(self, agent: Agent) -> Best | None:
+        score = self.meta["best_score"]
+        return None if score is None else Best(self.train_state("best", agent), score)
+
+    def loop_state(self, trainer: Trainer, key: Array) -> LoopState:
+        """The state to go on from. `key` is the one that the run began with.
+
+        A simulator outside JAX starts new episodes, and a replay that was not saved starts empty.
+        """
+        train = self.train_state("latest", trainer.agent)
+        saved = trees.read(self.verified("loop"))
+        replay_folder = self.verified("replay") if self.has("replay") else None
+        fresh = trainer.init(key)  # only now: a damaged checkpoint must not keep a replay alive
+        if any(name.startswith("pending-") for name in saved):
+            fresh = fresh.replace(pending=rollout_shapes(trainer.agent, fresh))
+        state = trees.fill(_loop_part(fresh, trainer.env.pure), saved, self.path)
+        replay = blocks.read(replay_folder, fresh.replay) if replay_folder else fresh.replay
+        state = state.replace(train=train, replay=replay)
+        return state if trainer.env.pure else trainer.restart(state)
 
 
-def save(folder: RunFolder, state: TrainState, score: float | None) -> None:
-    """Write a checkpoint, which appears whole or not at all, and drop those no longer needed."""
-    steps = int(state.steps)
-    path = folder.checkpoints.absolute() / f"{steps:010d}"
-    draft = path.with_suffix(".tmp")
-    draft.mkdir(parents=True)
-    with _orbax() as writer:
-        writer.save(draft / "state", jax.device_get(_by_name(state)))
-    facts = {"format": FORMAT, "steps": steps, "score": score}
-    (draft / "meta.json").write_text(json.dumps(facts | {"spec": _spec_to_json(state.spec)}))
-    draft.rename(path)
-    keep = {find(folder, "best").steps, steps}
-    for checkpoint in _all(folder):
-        if checkpoint.steps not in keep:
-            shutil.rmtree(checkpoint.path.rename(checkpoint.path.with_suffix(".tmp")))
+def save(
+    folder: RunFolder, state: LoopState, pure: bool, best: Best | None, progress: Mapping[str, Any]
+) -> Path:
+    """Write a checkpoint, drop those no longer needed, and return its path.
 
-
-def find(folder: RunFolder, which: Which) -> Checkpoint:
-    """The latest checkpoint or the best. Of equals the later wins; with no scores, the latest."""
-    checkpoints = _all(folder)
-    if not checkpoints:
-        raise InputError(f"{folder.path} has no checkpoint yet.")
-    scored = [checkpoint for checkpoint in checkpoints if checkpoint.score is not None]
-    if which == "best" and scored:
-        return max(scored, key=lambda checkpoint: (checkpoint.score, checkpoint.steps))
-    return checkpoints[-1]
-
-
-def restore(checkpoint: Checkpoint, agent: Agent) -> TrainState:
-    """The train state, on the default device."""
-    # A user's own optimiser is not needed to act, so its absence costs only its state.
-    own_optimizer = isinstance(agent.optimizer, Unsaved)
-    agent = agent.replace(optimizer=SGD()) if own_optimizer else agent
-    template = jax.eval_shape(lambda: agent.init(jax.random.key(0), checkpoint.spec))
-    template = template.replace(opt_state=None) if own_optimizer else template
-    try:
-        with _orbax() as reader:
-            saved = reader.restore(checkpoint.path.absolute() / "state")
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(
-            f"The checkpoint {checkpoint.path} is damaged and cannot be read."
-        ) from error
-    leaves = []
-    for name, wanted in _by_name(template).items():  # Orbax checks no shapes for NumPy arrays
-        if name not in saved or np.shape(saved[name]) != wanted.shape:
-            found = f"shape {np.shape(saved[name])}" if name in saved else "nothing"
-            raise InputError(
-                f"The checkpoint {checkpoint.path} does not fit this agent: for {name} it has "
-                f"{found}, and the agent needs shape {wanted.shape}."
-            )
-        leaves.append(np.asarray(saved[name], wanted.dtype))
-    return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[ocp.Checkpointer]:
-    """Orbax with one Zarr array for each leaf. Its default, OCDBT, silently loses the data when
-    the folder's name has square brackets.
+    Args:
+        state: A replay of None is left out.
+        pure: Whether the environments' state can be saved.
+        progress: Plain data that a resume needs.
     """
-
-    def wanted(record: logging.LogRecord) -> bool:
-        return "Skipping merge of OCDBT" not in record.getMessage()
-
-    logger = logging.getLogger("absl")
-    logger.addFilter(wanted)
-    try:
-        yield ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
-    finally:
-        logger.removeFilter(wanted)
-
-
-def _all(folder: RunFolder) -> list[Checkpoint]:
-    found = []
-    for path in sorted(folder.checkpoints.glob("[0-9]" * 10)):
-        meta = read_json(path / "meta.json")
-        found.append(Checkpoint(path, meta["steps"], meta["score"], _spec_from_json(meta["spec"])))
-    return found
-
-
-def _by_name(tree: PyTree) -> dict[str, PyTree]:
-    """A flat mapping, so that the files do not depend on the Python classes that held them."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
-
-
-def _spec_to_json(spec: Spec) -> dict[str, PyTree]:
-    """JSON has no infinity, so an open bound is null."""
-    bounds = {
-        name: [value if np.isfinite(value) else None for value in getattr(spec, name)]
-        for name in ("action_low", "action_high")
+    steps = int(state.train.steps)
+    parts: dict[str, tuple[Callable[[Path, PyTree], None], PyTree]] = {
+        "state": (trees.write, state.train),
+        "loop": (trees.write, _loop_part(state, pure)),
     }
-    return dataclasses.asdict(spec) | bounds
+    if best is not None and int(best.state.steps) != steps:
+        parts["best"] = trees.write, best.state
+    if state.replay is not None:
+        parts["replay"] = blocks.write, state.replay
+    meta = {"format": FORMAT, "steps": steps, "spec": trees.spec_to_json(state.train.spec)}
+    meta |= {"best_score": best and best.score, "progress": progress}
+
+    draft, path = folder.checkpoints / "draft.tmp", _next_path(folder, steps)
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        for part, (write, tree) in parts.items():
+            write(draft / part, tree)
+        meta["files"] = {part: _checksums(draft / part) for part in parts}
+        (draft / "meta.json").write_text(to_json(meta), encoding="utf-8")
+        for entry in (*draft.rglob("*"), draft):
+            sync(entry)
+        draft.rename(path)
+        sync(folder.checkpoints)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    for old in paths(folder)[_KEPT:]:
+        shutil.rmtree(old.rename(draft))
+    return path
 
 
-def _spec_from_json(data: dict[str, PyTree]) -> Spec:
-    for name, infinity in (("action_low", -np.inf), ("action_high", np.inf)):
-        data[name] = [infinity if value is None else value for value in data[name]]
-    fields: dict[str, PyTree] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
-    return Spec(**fields)
+def paths(folder: RunFolder) -> list[Path]:
+    """The checkpoints' folders, newest first."""
+    found = folder.checkpoints.glob("[0-9]" * 10 + "*")
+    return sorted((path for path in found if not path.suffix), reverse=True)
+
+
+def open_newest(folder: RunFolder, use: Callable[[Checkpoint], T]) -> T:
+    """`use` of the newest checkpoint that it does not find damaged."""
+    failures: list[Damaged] = []
+    for path in (listed := paths(folder)):
+        try:
+            result = use(Checkpoint(path, _read_meta(path)))
+        except Damaged as failure:
+            if paths(folder) != listed:  # a run under way has moved on
+                return open_newest(folder, use)
+            failures.append(failure)
+            continue
+        if failures:
+            warnings.warn(f"{failures[0]} Using the one before, {path.name}.", stacklevel=2)
+        return result
+    if failures:
+        raise Damaged(f"{failures[0]} No earlier checkpoint is intact.") from failures[0]
+    raise InputError(f"{folder.path} has no checkpoint yet.")
+
+
+def set_aside_newer(folder: RunFolder, kept: Path) -> None:
+    """Rename the damaged checkpoints after `kept`. Parts of them may still be of use."""
+    for path in paths(folder):
+        if path > kept:
+            shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(aside)
+
+
+def _next_path(folder: RunFolder, steps: int) -> Path:
+    """A second checkpoint of one step gets a longer name, so that it never replaces the first."""
+    name = f"{steps:010d}"
+    newest = next((path.name for path in paths(folder)), "")
+    count = int(newest[11:] or 1) + 1 if newest.startswith(name) else 0
+    return folder.checkpoints / (f"{name}-{count:04d}" if count else name)
+
+
+def _read_meta(path: Path) -> dict[str, Any]:
+    meta = read_json(path / "meta.json")
+    if missing := {"steps", "spec", "best_score", "progress", "files"} - meta.keys():
+        raise Damaged(f"The checkpoint {path} is damaged: meta.json lacks '{min(missing)}'.")
+    return meta
+
+
+def _loop_part(state: LoopState, pure: bool) -> LoopState:
+    actor = state.actor if pure else state.actor._replace(env=None)
+    return state.replace(train=None, replay=None, actor=actor)
+
+
+def _checksums(part: Path) -> dict[str, str]:
+    files = sorted(path for path in part.rglob("*") if path.is_file())
+    return {path.relative_to(part).as_posix(): _checksum(path) for path in files}
+
+
+def _checksum(path: Path) -> str:
+    value = 0
+    with path.open("rb") as file:
+        for chunk in iter(functools.partial(file.read, 1 << 20), b""):
+            value = zlib.crc32(chunk, value)
+        return f"{file.tell()}:{value:08x}"

@@ -1,17 +1,21 @@
 """The keys of a config. An agent's keys are the fields of its class."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import gymnasium
 import pydantic
 
 from purerl import envs
 from purerl.agents import Agent
+from purerl.envs.gym import Copies
 from purerl.envs.registry import AtariProtocol, SimulatorName
 from purerl.errors import suggest
 from purerl.loops.trainer import LoopName
-from purerl.settings import Count, Real, SettingError, Settings, Whole
+from purerl.settings import Count, Positive, Real, SettingError, Settings, Unsaved, Whole
 from purerl.types import MAX_STEPS
 
 Device = Literal["auto", "cpu", "gpu"]
@@ -29,6 +33,8 @@ class Eval(Settings):
         episodes: Episodes in each of those.
         final_episodes: Episodes in the evaluation that gives the run's result.
         checkpoint: The parameters that the result, `load` and `purerl eval` use.
+        video: Whether each periodic evaluation also records an episode, of up to `video_steps`.
+        snapshot_every: Save an Atari game whenever its score passes the next multiple of this.
     """
 
     every: Whole | None = None
@@ -37,6 +43,23 @@ class Eval(Settings):
     num_envs: Count = 10
     max_episode_steps: Count | None = None
     checkpoint: Which = "best"
+    video: bool = False
+    video_steps: Count = 2_000
+    snapshot_every: Positive | None = None
+
+
+class Checkpointing(Settings):
+    """When a checkpoint is written, besides at the end and on Ctrl-C or SIGTERM.
+
+    Attributes:
+        seconds: Between checkpoints; by default so many that saving takes 1% of the time.
+        every: Steps between further ones.
+        replay: Whether they hold the replay.
+    """
+
+    seconds: Positive | None = None
+    every: Count | None = None
+    replay: bool = True
 
 
 class Stop(Settings):
@@ -55,11 +78,21 @@ class Stop(Settings):
 
 
 def _check_env(value: Any) -> Any:
+    if isinstance(value, gymnasium.Env):
+        return Copies(value)
     if not (isinstance(value, str | envs.Task) or callable(value)):
-        raise ValueError(
-            "should be an id, a function that makes a Gymnasium environment, or a Task"
-        )
+        raise ValueError("should be an id, an environment, a function that makes one, or a Task")
     return value
+
+
+def _absolute_path(value: Any) -> Any:
+    """So that a resume finds it from any folder."""
+    is_path = isinstance(value, str | os.PathLike)
+    return str(Path(value).expanduser().absolute()) if is_path else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or []
 
 
 class Config(Settings):
@@ -78,10 +111,16 @@ class Config(Settings):
     device: Device = "auto"
     loop: LoopName = "auto"
     lag: Whole | None = None
+    init_from: Annotated[str | None, pydantic.BeforeValidator(_absolute_path)] = None
     log_every: Count | None = None
+    loggers: Annotated[
+        tuple[Literal["tensorboard", "wandb"], ...], pydantic.BeforeValidator(_listed)
+    ] = ()
+    render: bool = False
     agent: Agent
     eval: Eval = Eval()
     stop: Stop = Stop()
+    checkpoint: Checkpointing = Checkpointing()
 
     @classmethod
     def from_config(cls, data: Any) -> Self:
@@ -104,10 +143,20 @@ class Config(Settings):
                 raise SettingError(key, f"unknown key. Did you mean 'agent.{key}'?")
         super().refuse_unknown(data)
 
+    @property
+    def most_steps(self) -> int:
+        return MAX_STEPS - 1 - self.agent.rollout_length * self.num_envs
+
+    @property
+    def eval_limit(self) -> int | None:
+        """The time limit in evaluation, where it is not the environment's own."""
+        return self.eval.max_episode_steps or self.max_episode_steps
+
     def validate(self) -> None:
-        most = MAX_STEPS - 1 - self.agent.rollout_length * self.num_envs
-        if self.steps > most:
+        if self.steps > (most := self.most_steps):
             raise SettingError("steps", f"would overflow the step counter; the most is {most:,}.")
+        if self.eval.video and self.eval.every == 0:
+            raise SettingError("eval.video", "needs evaluations, but eval.every is 0.")
         if self.stop.eval_return is not None and self.eval.every == 0:
             raise SettingError("stop.eval_return", "needs evaluations, but eval.every is 0.")
 
@@ -121,6 +170,7 @@ class Config(Settings):
         )
 
     def make_env(self, **changes: Any) -> envs.Env:
+        refuse_unsaved({"env": self.env, "env_options": self.env_options})
         arguments: dict[str, Any] = {
             "num_envs": self.num_envs,
             "simulator": self.simulator,
@@ -131,13 +181,36 @@ class Config(Settings):
         }
         return envs.make(self.env, **arguments | changes)
 
-    def make_eval_env(self) -> envs.Env:
-        limit = self.eval.max_episode_steps or self.max_episode_steps
+    def make_eval_env(self, **changes: Any) -> envs.Env:
         count = min(self.eval.num_envs, max(self.eval.episodes, self.eval.final_episodes))
-        env = self.make_env(num_envs=count, max_episode_steps=limit)
-        if limit is None and not env.time_limited:
-            env = self.make_env(num_envs=count, max_episode_steps=LONGEST_EVALUATION_EPISODE)
+        simulator = "ale" if self.eval.snapshot_every else self.simulator
+        changes = {"num_envs": count, "simulator": simulator} | changes
+        env = self.make_env(max_episode_steps=self.eval_limit, **changes)
+        if self.eval_limit is None and not env.time_limited:
+            env = self.make_env(max_episode_steps=LONGEST_EVALUATION_EPISODE, **changes)
         return env
+
+
+def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> None:
+    """A saved config only names its Python objects, which is enough to load but not to train."""
+    for key, value in data.items():
+        if isinstance(value := Unsaved.read(value), Unsaved):
+            raise SettingError(f"{parents}{key}", value.problem)
+        if isinstance(value, Mapping | Settings):
+            refuse_unsaved(value, f"{parents}{key}.")
+
+
+def env_name(config: Mapping[str, Any]) -> str:
+    """What a config, as plain data, calls its environment."""
+    env = Unsaved.read(config.get("env"))
+    return env.name.rpartition("<locals>.")[2] if isinstance(env, Unsaved) else str(env)
+
+
+def title(config: Mapping[str, Any]) -> str:
+    """As in "DQN on CartPole-v1", from plain data. The agent's class need not be at hand."""
+    name = str(config.get("algorithm"))
+    kind = Agent.kinds().get(name)
+    return f"{kind.__name__ if kind else name} on {env_name(config)}"
 
 
 def algorithms() -> Mapping[str, type[Agent]]:

@@ -1,117 +1,194 @@
 """The run folder. `docs/run-folder.md` describes its format."""
 
+import contextlib
 import csv
+import io
 import itertools
 import json
-import math
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
 import numpy as np
 
 from purerl.errors import InputError
 from purerl.loops.episodes import Episodes
 from purerl.store import yaml_io
 from purerl.store.config import Config
+from purerl.store.files import FORMAT, Damaged, read_json, sync, to_json, write_text
 
-FORMAT = 1
 EPISODE_COLUMNS = ("episode", "steps", "seconds", "return", "length")
 
 
 class RunFolder:
     """The files of one run. Logs are appended whole lines at a time, and closed in between."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self.config = self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.episodes = self.path / "episodes.csv"
-        self.summary = self.path / "summary.json"
-        self.curve = self.path / "curve.png"
-        self.checkpoints = self.path / "checkpoints"
+        root = self.path.absolute()  # a notebook may change its working directory
+        self.marker = root / "run.json"
+        self.config = root / "config.yaml"
+        self.metrics = root / "metrics.jsonl"
+        self.episodes = root / "episodes.csv"
+        self.summary = root / "summary.json"
+        self.curve = root / "curve.png"
+        self.checkpoints = root / "checkpoints"
+        self.videos = root / "videos"
+        self.snapshots = root / "snapshots"
+        self.root = root
 
     @classmethod
     def unused(cls, name: str) -> Self:
-        """A folder under `runs/`, named for the config and the time, that does not exist yet."""
-        stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-        paths = (Path(stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
-        return cls(next(path for path in paths if not path.exists()))
+        """A new, empty folder under `runs/`, named for the config and the time."""
+        return cls.beside(f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+
+    @classmethod
+    def beside(cls, stem: str | Path) -> Self:
+        """A new, empty folder: `stem`, or the first of `stem-2`, `stem-3`, … that is free."""
+        for number in itertools.count(1):
+            folder = cls(stem if number == 1 else f"{stem}-{number}")
+            with folder._writable(), contextlib.suppress(FileExistsError):
+                folder.root.parent.mkdir(parents=True, exist_ok=True)
+                folder.root.mkdir()
+                return folder
+        raise AssertionError
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> Self:
+        """A run folder in a format that this version reads."""
+        folder = cls(path)
+        if folder.marker.exists():
+            read_json(folder.marker)
+        if not folder.config.is_file():
+            raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
+        folder.read_summary()
+        return folder
+
+    def refuse_if_taken(self) -> None:
+        files = self.config, self.metrics, self.episodes, self.summary, self.curve, self.checkpoints
+        if taken := [path.name for path in files if path.exists()]:
+            raise InputError(
+                f"{self.path} already holds a run ({taken[0]} is there). Choose another folder, "
+                "or resume that run."
+            )
 
     def create(self, config: Config) -> None:
-        """Start a run here, unless that would overwrite anything."""
-        files = self.config, self.metrics, self.episodes, self.summary, self.curve, self.checkpoints
-        try:
-            if taken := [path.name for path in files if path.exists()]:
+        """Start a run here, unless that would overwrite anything. The config comes last."""
+        self.refuse_if_taken()
+        with self._writable():
+            self.root.mkdir(parents=True, exist_ok=True)
+            with self.locked():
+                self.refuse_if_taken()
+                write_text(self.marker, to_json({"format": FORMAT, "id": os.urandom(8).hex()}))
+                self.write_config(config)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The system frees the lock if this process is killed."""
+        lock = filelock.FileLock(self.root / ".lock", blocking=False)
+        with self._writable():
+            try:
+                lock.acquire()
+            except filelock.Timeout:
                 raise InputError(
-                    f"{self.path} already holds a run ({taken[0]} is there). Choose another folder."
-                )
-            self.path.mkdir(parents=True, exist_ok=True)
-            with self.config.open("x", encoding="utf-8") as file:
-                file.write(yaml_io.dump(config.to_config()))
-        except OSError as error:
-            raise InputError(
-                f"A run cannot be written to {self.path}: {error.strerror}."
-            ) from error
-        self.metrics.touch()
-        self.episodes.write_text(",".join(EPISODE_COLUMNS) + "\n")
+                    f"Another process is training in {self.path}. Wait for it, or stop it first."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def id(self) -> str:
+        """A name for the run that no other has, and that a resume keeps."""
+        return read_json(self.marker)["id"]
 
     def read_config(self) -> dict[str, Any]:
-        if not self.config.is_file():
-            raise InputError(f"{self.path} is not a run folder: it has no config.yaml.")
         return yaml_io.read(self.config)
+
+    def write_config(self, config: Config) -> None:
+        write_text(self.config, yaml_io.dump(config.to_config()))
+
+    def log_sizes(self) -> dict[str, int]:
+        """The bytes in each log, all of which are on the disk when this returns."""
+        for log in (logs := (self.metrics, self.episodes)):
+            sync(log)
+        return {log.name: log.stat().st_size for log in logs}
+
+    def rewind(self, steps: int, log_sizes: Mapping[str, int]) -> None:
+        """Drop what was written after a checkpoint: the run is about to write it again."""
+        header = ",".join(EPISODE_COLUMNS) + "\n"
+        for log, start in ((self.metrics, ""), (self.episodes, header)):
+            size = log_sizes.get(log.name, 0)
+            with log.open("a+b") as file:
+                file.seek(0)
+                whole = sum(map(len, _whole_lines(file, size)))
+                file.truncate(whole)
+                file.write(b"" if whole else start.encode())
+        for path in list(self.videos.glob("[0-9]" * 10 + ".*")):
+            if int(path.name[:10]) > steps:
+                path.unlink()
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(to_json(row) + "\n")
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self.metrics.read_text(encoding="utf-8").splitlines()]
+        with _reading(self.metrics) as lines:
+            return [dict(json.loads(line)) for line in lines]
 
-    def append_episodes(self, first: int, episodes: Episodes, seconds: float) -> None:
-        """Add episodes that are numbered from `first`."""
-        rows = zip(itertools.count(first), episodes.steps, episodes.returns, episodes.lengths)
+    def append_episodes(self, first: int, episodes: Episodes, seconds: np.ndarray) -> None:
+        """Add episodes that are numbered from `first`, and that ended at these `seconds`."""
+        columns = episodes.steps, seconds, episodes.returns, episodes.lengths
         with self.episodes.open("a", newline="") as file:
             csv.writer(file, lineterminator="\n").writerows(
-                (number, steps, f"{seconds:.2f}", f"{score:.7g}", length)
-                for number, steps, score, length in rows
+                (number, steps, f"{time:.2f}", f"{score:.7g}", length)
+                for number, steps, time, score, length in zip(
+                    itertools.count(first), *(column.tolist() for column in columns)
+                )
             )
 
     def read_episodes(self) -> dict[str, np.ndarray]:
         """One array for each of `EPISODE_COLUMNS`."""
-        with self.episodes.open(newline="") as file:
-            rows = np.array(list(csv.reader(file))[1:], float).reshape(-1, len(EPISODE_COLUMNS))
-        return dict(zip(EPISODE_COLUMNS, rows.T, strict=True))
+        rows = np.empty((0, len(EPISODE_COLUMNS)))
+        with _reading(self.episodes) as lines:
+            if first := list(itertools.islice(lines, 1, 2)):
+                rows = np.loadtxt(itertools.chain(first, lines), delimiter=",", ndmin=2)
+            columns = dict(zip(EPISODE_COLUMNS, rows.T, strict=True))
+        return columns | {k: columns[k].astype(int) for k in ("episode", "steps", "length")}
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        draft = self.summary.with_suffix(".tmp")
-        draft.write_text(to_json({"format": FORMAT, **summary}, indent=2) + "\n", encoding="utf-8")
-        draft.replace(self.summary)
+        write_text(self.summary, to_json({"format": FORMAT, **summary}, indent=2) + "\n")
 
     def read_summary(self) -> dict[str, Any]:
         """The summary; empty while the run is under way."""
         return read_json(self.summary) if self.summary.exists() else {}
 
+    @contextlib.contextmanager
+    def _writable(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"A run cannot be written to {self.path}: {error.strerror}."
+            ) from error
 
-def to_json(row: Mapping[str, Any], indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
-    finite = {
-        k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
-    }
-    return json.dumps(finite, indent=indent)
+
+def _whole_lines(file: Any, limit: float = np.inf) -> Iterator[bytes]:
+    """The lines within `limit` bytes, without one that is still being written or was cut short."""
+    for line in file:
+        if (limit := limit - len(line)) < 0 or not line.endswith(b"\n"):
+            return
+        yield line
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file of a run, which names its format."""
+@contextlib.contextmanager
+def _reading(log: Path) -> Iterator[Iterator[bytes]]:
     try:
-        data = json.loads(path.read_text(encoding="utf-8"))
-        newer = data["format"] > FORMAT
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error
-    if newer:
-        raise InputError(
-            f"{path} has format {data['format']}, and this version of purerl reads up to "
-            f"{FORMAT}. Upgrade purerl."
-        )
-    return data
+        with log.open("rb") if log.exists() else io.BytesIO() as file:
+            yield (line for line in _whole_lines(file) if line.strip())
+    except (OSError, ValueError, TypeError) as error:
+        raise Damaged(f"{log} is damaged: {error}") from error

@@ -10,22 +10,29 @@ from pathlib import Path
 from typing import Any
 
 from purerl.agents import Agent
+from purerl.envs import Env
 from purerl.errors import InputError, suggest
 from purerl.settings import SettingError, Settings, Unsaved
 from purerl.store import presets, yaml_io
-from purerl.store.config import Config, agent_class, algorithms
+from purerl.store.config import Config, agent_class, algorithms, refuse_unsaved
 
-Source = str | Path | Mapping[str, Any]
-_SECTIONS = ("agent", "eval", "stop", "env_options")
+Source = str | Path | Mapping[str, Any] | Agent
+_SECTIONS = ("agent", "eval", "stop", "checkpoint", "env_options")
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari")
+# What a resume may change: nothing that gives the saved state its shape or its meaning.
+_REVISABLE = (
+    *("steps", "stop", "eval", "checkpoint", "log_every", "loggers", "render"),
+    *("device", "processes", "agent.learning_rate"),
+)
 
 
 def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
-    """The config of a preset, YAML file, algorithm's name or mapping. Keys may be dotted."""
+    """The config of a preset, YAML file, algorithm's name, mapping or agent. Keys may be dotted."""
+    source = {"agent": source} if isinstance(source, Agent) else source
     layers = [_nest(_read(source)), _nest(overrides)]
     for data in (source, overrides):
         if isinstance(data, Mapping) and isinstance(data.get("agent"), Agent):
-            layers.append({"algorithm": type(data["agent"]).__name__.lower()})
+            layers.append({"algorithm": data["agent"].config_name()})
     given = merge(*layers)
     Config.refuse_unknown(given)
     refuse_unsaved(given)
@@ -46,6 +53,45 @@ def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
     ).absolute()
 
 
+def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """A run's saved config, with `overrides` such as the Python objects that it could not hold."""
+    changes = _nest(overrides)
+    if isinstance(agent := changes.get("agent"), Agent):
+        # Fractions of the run became steps when it was created, and `steps` may have moved since.
+        relative = [name for name, schedule in agent.schedules().items() if schedule.unit == "run"]
+        fixed = {name: value for name, value in saved["agent"].items() if name in relative}
+        changes |= {"agent": agent.replace(**fixed), "algorithm": agent.config_name()}
+    return Config.from_config(merge(saved, changes)).absolute()
+
+
+def with_env(config: Config, env: Any) -> Config:
+    """`config` for another environment, without the settings that belonged to its own."""
+    plain = {"env_options": {}, "simulator": "auto", "atari": "auto"}
+    keys = plain | _nest({"env": env})
+    keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps
+    return config.replace(**keys, eval=config.eval.replace(snapshot_every=None))
+
+
+def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any], parents: str = "") -> None:
+    """Raise unless a run that was saved with one config can go on with another, as plain data."""
+    for name, old in saved.items():
+        key, new = f"{parents}{name}", config.get(name)
+        if key in _REVISABLE or old == new or isinstance(Unsaved.read(old), Unsaved):
+            continue
+        if not (isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys()):
+            raise SettingError(
+                key,
+                f"was {old!r}, and cannot change within a run. To start a new run from this one's "
+                "parameters, train with init_from=DIR.",
+            )
+        refuse_changes(old, new, f"{key}.")
+
+
+def names(overrides: Mapping[str, Any], section: str) -> set[str]:
+    """The keys of a section that `overrides` sets."""
+    return set(_nest(overrides).get(section) or ())
+
+
 def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
     """Nested mappings merged key by key.
 
@@ -63,7 +109,7 @@ def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
                 if isinstance(earlier, str):
                     earlier = {"type": earlier}
                 if isinstance(earlier, Settings):
-                    tag = {"type": type(earlier).__name__.lower()} if earlier.tagged else {}
+                    tag = {"type": earlier.config_name()} if earlier.tagged else {}
                     earlier = tag | dict(earlier.items())
                 if isinstance(earlier, Mapping):
                     value = merge(earlier, value, by_type=by_type)
@@ -71,18 +117,14 @@ def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
     return merged
 
 
-def refuse_unsaved(data: Mapping[str, Any], parents: str = "") -> None:
-    """A saved config only names its Python objects, which is enough to load but not to train."""
-    for key, value in data.items():
-        if isinstance(value, Mapping):
-            if set(value) == {"python"}:
-                raise SettingError(f"{parents}{key}", Unsaved(value["python"]).problem)
-            refuse_unsaved(value, f"{parents}{key}.")
-
-
 def _nest(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys as nested mappings."""
+    """Dotted keys as nested mappings, and a batch of environments as the keys that make it."""
     layers = []
+    if isinstance(env := data.get("env"), Env):
+        if env.recipe is None:
+            raise SettingError("env", "should come from purerl.envs.make, which can make more.")
+        keys = {"env_options" if key == "options" else key: v for key, v in env.recipe.items()}
+        data = keys | {key: value for key, value in data.items() if key != "env"}
     for key, value in data.items():
         *parents, name = str(key).split(".")
         layer = {name: value}
@@ -92,13 +134,12 @@ def _nest(data: Mapping[str, Any]) -> dict[str, Any]:
     return merge(*layers, by_type=False)
 
 
-def _read(source: Source) -> Mapping[str, Any]:
+def _read(source: str | Path | Mapping[str, Any]) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, str | Path):
         raise InputError(
-            f"The config should be a name, a file or a mapping, not a {type(source).__name__}. "
-            'An agent object goes in a keyword, as in train("dqn", env=..., agent=agent).'
+            f"The config should be a name, a file, a mapping or an agent object, not {source!r}."
         )
     if source in presets.presets():
         return yaml_io.read(presets.presets()[str(source)])

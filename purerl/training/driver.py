@@ -1,156 +1,209 @@
 """The host's side of a run: chunks of rounds, and what falls due between them."""
 
-import collections
+import contextlib
 import math
 import threading
 import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from purerl.envs import Env
-from purerl.loops import Trainer, evaluate
-from purerl.report.progress import Display
-from purerl.store import checkpoints
-from purerl.store.config import Config
+from purerl.agents import TrainState
+from purerl.loops import Evaluation, evaluate
+from purerl.loops.memory import size_in_bytes
+from purerl.store import trees
+from purerl.store.checkpoints import Best, paths
 from purerl.store.folder import RunFolder
+from purerl.store.snapshots import Milestones
 from purerl.training import seeds
-from purerl.training.process import CompileClock
+from purerl.training.live import LiveRun
+from purerl.training.outputs import Outputs
+from purerl.training.process import CompileClock, Pacer
+from purerl.types import PyTree, TimeStep
+
+Callback = Callable[[Mapping[str, float]], Any]
 
 _CHUNK_SECONDS = 1.0  # how long progress and Ctrl-C may have to wait
-_COUNTERS = ("steps", "updates", "episodes")
+_LEAST_SECONDS_BETWEEN_SAVES = 10.0
+_SHARE_FOR_SAVING = 0.01
+_DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been timed
+
+
+class Interrupted(Exception):
+    """Ctrl-C or SIGTERM has come. It is raised only where the state is whole."""
 
 
 class Driver:
-    """Trains until the config says to stop. Where chunks end changes neither the parameters nor
-    the steps at which logs, evaluations and the stop fall.
+    """Trains until the config says to stop. Where chunks end, and where a run is interrupted,
+    changes neither the parameters nor the steps at which logs, evaluations and the stop fall.
     """
 
     def __init__(
         self,
-        config: Config,
-        trainer: Trainer,
-        eval_env: Env,
+        live: LiveRun,
         folder: RunFolder,
-        display: Display,
+        outputs: Outputs,
         compiling: CompileClock,
+        interrupted: threading.Event,
+        callbacks: Sequence[Callback],
     ) -> None:
-        self._config, self._trainer, self._eval_env = config, trainer, eval_env
-        self._folder, self._display, self._compiling = folder, display, compiling
-        self._started = time.perf_counter()
-        self._training_seconds = 0.0
+        self._live, self._folder, self._outputs = live, folder, outputs
+        self._config, self._ledger, self._trainer = live.config, live.ledger, live.trainer
+        self._compiling, self._interrupted, self._callbacks = compiling, interrupted, callbacks
+        self._started = time.perf_counter() - live.ledger.seconds
+        self._compiled_before = live.ledger.compile_seconds
         self._rounds_per_chunk = 1
-        self._latest: dict[str, Any] = dict.fromkeys(_COUNTERS, 0)
-        self._moving = {*_COUNTERS, "return_mean", *config.agent.schedules()}
-        self._sums: dict[str, float] = collections.defaultdict(float)  # since the last log row
-        self._logged_updates = 0
-        self._window: collections.deque[float] = collections.deque(maxlen=config.stop.window)
-        self._stopped_by: str | None = None
+        self._saved_at = live.ledger.steps
+        saving = live.config.checkpoint
+        guess = size_in_bytes(live.state.replay) * saving.replay / _DISK_BYTES_PER_SECOND
+        self._saving = Pacer(_LEAST_SECONDS_BETWEEN_SAVES, _SHARE_FOR_SAVING, guess)
+        if saving.seconds:
+            self._saving = Pacer(saving.seconds, math.inf)
 
-    def train(self, interrupted: threading.Event) -> str:
+    def train(self) -> str:
         """Run to the end, leave a checkpoint there, and return the reason for stopping."""
-        config = self._config
-        self._state = self._trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
-        while not self._stopped_by:
-            log_due, eval_due = self._due(config.log_every), self._due(config.eval.every)
-            self._advance(min(log_due, eval_due, config.steps))
-            steps = self._latest["steps"]
-            if steps >= config.steps:
-                self._stop("steps")
-            if interrupted.is_set():
-                self._stop("interrupt")
-            evaluation = {}
-            if steps >= eval_due or self._stopped_by:
-                evaluation = self._evaluate_and_save()
-            if steps >= log_due or evaluation or self._stopped_by:
-                self._log(evaluation)
-        return self._stopped_by
+        config, ledger, first = self._config, self._ledger, self._ledger.steps
+        while True:
+            try:
+                reason = self._settle()
+                if ledger.steps > first:
+                    self._outputs.show_progress()
+            except Exception:  # an interrupt, or a failed evaluation or callback
+                self._save()
+                raise
+            due = self._saving.due or ledger.crossed(config.checkpoint.every, self._saved_at)
+            if reason or due:
+                self._save()
+            if reason:
+                return reason
+            self._advance()
 
-    def totals(self) -> dict[str, Any]:
-        """The run's counts and times so far."""
-        return {
-            "steps": self._latest["steps"],
-            "updates": self._latest["updates"],
-            "train_episodes": self._latest["episodes"],
-            "seconds": round(self._seconds, 2),
-            "compile_seconds": round(self._compiling.seconds, 2),
-            "steps_per_second": round(self._rate, 1),
-        }
+    def evaluate(self, state: TrainState, key: jax.Array, episodes: int) -> Evaluation:
+        every = self._config.eval.snapshot_every
+        milestones = every and Milestones(self._folder.snapshots, int(state.steps), every)
 
-    @property
-    def _seconds(self) -> float:
-        return time.perf_counter() - self._started
+        def watch(env_state: PyTree, timestep: TimeStep) -> None:
+            self._heed_signals()
+            if milestones:
+                milestones(env_state, timestep)
 
-    @property
-    def _rate(self) -> float:
-        return self._latest["steps"] / max(self._training_seconds, 1e-6)
+        return evaluate(self._config.agent, state, self._live.eval_env, key, episodes, watch)
 
-    def _stop(self, reason: str) -> None:
-        self._stopped_by = self._stopped_by or reason
+    def read_clocks(self) -> None:
+        self._ledger.seconds = time.perf_counter() - self._started
+        self._ledger.compile_seconds = self._compiled_before + self._compiling.seconds
 
-    def _due(self, period: int | None) -> float:
-        return (self._latest["steps"] // period + 1) * period if period else math.inf
+    def _heed_signals(self, *_: Any) -> None:
+        if self._interrupted.is_set():
+            raise Interrupted
 
-    def _advance(self, until: float) -> None:
-        """Run one chunk, which ends no later than the round that reaches step `until`."""
-        trainer, stop, before = self._trainer, self._config.stop, self._latest
-        rounds = math.ceil((until - before["steps"]) / trainer.steps_per_round)
-        rounds = min(rounds, self._rounds_per_chunk, trainer.max_rounds)
-        if stop.episodes is not None or stop.return_mean is not None:
-            rounds = 1  # any round may be the last
+    def _settle(self) -> str | None:
+        """Evaluate and log where that is due, and return the reason to stop if there is one.
 
-        start = time.perf_counter() - self._compiling.seconds
-        self._state, metrics = trainer.step(self._state, rounds)
-        self._latest = {name: value.item() for name, value in jax.device_get(metrics).items()}
-        seconds = max(time.perf_counter() - self._compiling.seconds - start, 1e-6)
-        self._training_seconds += seconds
-        fitting = int(rounds * _CHUNK_SECONDS / seconds)
-        self._rounds_per_chunk = max(1, min(fitting, 2 * self._rounds_per_chunk))
+        The ledger changes only at the end, so what an interrupt cuts short is due again later.
+        """
+        config, ledger = self._config, self._ledger
+        self._heed_signals()
+        self._rescore_best()
+        ending = ledger.reason_to_stop(config) is not None
+        if ledger.steps == ledger.logged_at:
+            return ledger.reason_to_stop(config)
+        scores = {}
+        if ending or ledger.crossed(config.eval.every, ledger.evaluated_at):
+            scores = self._periodic_evaluation()
+        if not (ending or scores or ledger.crossed(config.log_every, ledger.logged_at)):
+            return None
 
-        trainer.check(self._state)
-        for name in self._latest.keys() - self._moving:
-            self._sums[name] += self._latest[name] * (self._latest["updates"] - before["updates"])
-        if self._latest["episodes"] > before["episodes"]:
-            self._record_episodes(before["episodes"])
-        self._display.update(self._latest["steps"], self._rate, self._latest["return_mean"])
+        self.read_clocks()
+        row = ledger.row(config)
+        answers = [callback(row | scores) for callback in self._callbacks]
+        if (called_off := any(map(_is_true, answers))) and not scores:
+            scores = self._periodic_evaluation()
+        self._folder.append_metrics(row | scores)
+        ledger.mark_logged()
+        if scores:
+            ledger.evaluated_at, ledger.evaluation = ledger.steps, scores["eval_return_mean"]
+            if self._live.best is None or ledger.evaluation >= self._live.best.score:
+                self._live.best = Best(self._live.state.train, ledger.evaluation)
+        self._outputs.log(row | scores)
+        return ledger.reason_to_stop(config) or ("callback" if called_off else None)
 
-    def _record_episodes(self, since: int) -> None:
-        stop, episodes = self._config.stop, self._trainer.episodes(self._state, since)
-        self._folder.append_episodes(since + 1, episodes, self._seconds)
-        self._window.extend(episodes.returns.tolist())
-        if stop.episodes is not None and self._latest["episodes"] >= stop.episodes:
-            self._stop("episodes")
-        full = len(self._window) == stop.window
-        if (
-            stop.return_mean is not None
-            and full
-            and sum(self._window) / stop.window >= stop.return_mean
-        ):
-            self._stop("return_mean")
-
-    def _evaluate_and_save(self) -> dict[str, float]:
-        config, train, steps = self._config, self._state.train, self._latest["steps"]
-        if not config.eval.every or self._stopped_by == "interrupt":
-            checkpoints.save(self._folder, train, score=None)
+    def _periodic_evaluation(self) -> dict[str, float]:
+        if not self._config.eval.every:
             return {}
-        key = seeds.key_for(config.seed, seeds.PERIODIC_EVALUATION, steps)
-        mean = None
-        try:
-            result = evaluate(config.agent, train, self._eval_env, key, config.eval.episodes)
-            mean, std = float(result.returns.mean()), float(result.returns.std())
-        finally:  # a failed or interrupted evaluation must not cost the parameters
-            checkpoints.save(self._folder, train, score=mean)
-        self._display.say(f"{steps:,} steps: evaluation {mean:,.1f} ± {std:,.1f}")
-        if config.stop.eval_return is not None and mean >= config.stop.eval_return:
-            self._stop("eval_return")
-        return {"eval_return_mean": mean, "eval_return_std": std}
+        train = self._live.state.train
+        summary = self._score(train).summary()
+        self._outputs.record_video(train, self._heed_signals)
+        return {f"eval_{name}": summary[name] for name in ("return_mean", "return_std")}
 
-    def _log(self, evaluation: dict[str, float]) -> None:
-        updates = self._latest["updates"] - self._logged_updates
-        row = {name: self._latest[name] for name in _COUNTERS}
-        row |= {"seconds": round(self._seconds, 2), "steps_per_second": round(self._rate, 1)}
-        row |= {name: self._latest[name] for name in sorted(self._moving)}
-        row |= {name: self._sums[name] / updates for name in sorted(self._sums) if updates}
-        self._folder.append_metrics(row | evaluation)
-        self._sums.clear()
-        self._logged_updates = self._latest["updates"]
+    def _score(self, train: TrainState) -> Evaluation:
+        key = seeds.key_for(self._config.seed, seeds.PERIODIC_EVALUATION, int(train.steps))
+        return self.evaluate(train, key, self._config.eval.episodes)
+
+    def _rescore_best(self) -> None:
+        """Scores under different time limits cannot be compared."""
+        best, limit = self._live.best, self._config.eval_limit
+        if best and self._ledger.eval_limit != limit:
+            self._live.best = best._replace(score=self._score(best.state).summary()["return_mean"])
+        self._ledger.eval_limit = limit
+
+    def _advance(self) -> None:
+        """Run one chunk."""
+        live, ledger, trainer, rounds = self._live, self._ledger, self._trainer, self._rounds()
+        start = time.perf_counter() - self._compiling.seconds
+        try:
+            state, metrics = trainer.step(live.state, rounds)
+            metrics = {name: value.item() for name, value in jax.device_get(metrics).items()}
+            trainer.check(state)
+        except Exception:
+            self._rescue()
+            raise
+        seconds = max(time.perf_counter() - self._compiling.seconds - start, 1e-6)
+        fitting = int(rounds * min(_CHUNK_SECONDS, self._outputs.seconds_per_frame) / seconds)
+        self._rounds_per_chunk = max(1, min(fitting, 2 * self._rounds_per_chunk))
+        ledger.training_seconds += seconds
+        self.read_clocks()
+
+        returns = []
+        if metrics["episodes"] > (before := ledger.latest["episodes"]):
+            episodes = trainer.episodes(state, before)
+            span: Any = [ledger.steps, metrics["steps"]], [ledger.seconds - seconds, ledger.seconds]
+            self._folder.append_episodes(before + 1, episodes, np.interp(episodes.steps, *span))
+            returns = episodes.returns.tolist()
+        live.state = state
+        ledger.add(metrics, returns, self._config)
+
+    def _rounds(self) -> int:
+        """The next chunk's length. It ends no later than the round in which anything falls due."""
+        config, ledger, trainer = self._config, self._ledger, self._trainer
+        if config.stop.return_mean is not None:
+            return 1  # any round may be the last
+        periods = config.log_every, config.eval.every, config.checkpoint.every
+        until = min(config.steps, *map(ledger.next_due, periods))
+        limits = [(until - ledger.steps) / trainer.steps_per_round]
+        if config.stop.episodes is not None:
+            left = config.stop.episodes - ledger.latest["episodes"]
+            limits.append(left / trainer.max_episodes_per_round)
+        return math.ceil(min(*limits, self._rounds_per_chunk, trainer.max_rounds))
+
+    def _save(self, replay: bool = True) -> None:
+        self._outputs.flush()
+        self.read_clocks()
+        trees.import_orbax()  # once only, so no part of the cost
+        with self._saving.timing():
+            self._live.save(self._folder, replay)
+        self._saved_at = self._ledger.steps
+
+    def _rescue(self) -> None:
+        """Save the state before a failed chunk, unless a checkpoint has the replay it spent."""
+        has_replay = self._config.checkpoint.replay and self._live.state.replay is not None
+        if self._ledger.steps > self._saved_at and not (has_replay and paths(self._folder)):
+            with contextlib.suppress(Exception):  # the chunk's error is the one to report
+                self._save(replay=False)
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a flag stops a run: `file.write` is a fair callback, and returns a number."""
+    return np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and bool(answer)

@@ -1,8 +1,10 @@
-"""What a run needs of its process: a device, a clock for compilation, and a gentle Ctrl-C."""
+"""What a run needs of its process: a device, clocks, and a gentle Ctrl-C."""
 
 import contextlib
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -47,21 +49,55 @@ class CompileClock:
             self._spans.append((start_time, end_time))
 
 
+class Pacer:
+    """Says when a chore is due: so seldom that it takes `share` of the time, and no more often
+    than every `least` seconds. `cost` is a first guess at its seconds.
+    """
+
+    def __init__(self, least: float, share: float, cost: float = 0) -> None:
+        self._least, self._share = least, share
+        self._plan(cost)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._plan(time.monotonic() - start)
+
+    def _plan(self, cost: float) -> None:
+        self._next = time.monotonic() + max(self._least, cost / self._share)
+
+
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Make the first Ctrl-C only set a flag: raised mid-call, it would lose the donated replay."""
-    flag = threading.Event()
+def deferred_signals() -> Iterator[threading.Event]:
+    """Make Ctrl-C and SIGTERM only set a flag, and take effect when the block ends.
+
+    Raised mid-call, they would lose the donated replay. A second Ctrl-C does not wait.
+    """
+    flag, received = threading.Event(), set()
     if threading.current_thread() is not threading.main_thread():
         yield flag
         return
 
     def handle(number: int, frame: Any) -> None:
-        if flag.is_set():
+        if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
+        received.add(number)
         flag.set()
 
-    previous = signal.signal(signal.SIGINT, handle)
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield flag
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if signal.SIGTERM in received:
+        sys.stdout.flush()
+        signal.raise_signal(signal.SIGTERM)
+        raise SystemExit(128 + signal.SIGTERM)  # the program's own handler has let it live
+    if received:
+        raise KeyboardInterrupt

@@ -1,14 +1,14 @@
-import json
-import shutil
-
 import chex
+import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from purerl import DQN, InputError, Trainer, envs
-from purerl.store import checkpoints
+from purerl.store import blocks, checkpoints
+from purerl.store.checkpoints import Best
 from purerl.store.folder import RunFolder
-from tests.helpers import KEY, SPEC
+from tests.helpers import KEY
 
 AGENT = DQN(widths=[4], warmup=0, capacity=100, target_period=7)
 
@@ -18,33 +18,54 @@ def folder():
     return RunFolder("run")
 
 
-def test_a_run_split_by_saving_and_loading_has_identical_parameters(folder):
-    trainer = Trainer(AGENT, envs.make("purerl/CartPole-v1", 3))
-    whole, _ = trainer.step(trainer.init(KEY), 40)
-    half, _ = trainer.step(trainer.init(KEY), 20)
-    checkpoints.save(folder, half.train, None)
-    loaded = checkpoints.restore(checkpoints.find(folder, "latest"), AGENT)
-    chex.assert_trees_all_equal(trainer.step(half.replace(train=loaded), 20)[0].train, whole.train)
+@pytest.fixture(scope="module")
+def trainer():
+    return Trainer(AGENT, envs.make("purerl/CartPole-v1", 3), "pipelined", lag=1)
 
 
-def test_the_latest_and_the_best_are_kept(folder):
-    state = AGENT.init(KEY, SPEC)
-    for steps, score in [(1, 5.0), (2, 9.0), (3, 9.0), (4, -1.0), (5, None)]:
-        checkpoints.save(folder, state.replace(steps=jnp.int32(steps)), score)
-    assert sorted(int(path.name) for path in folder.checkpoints.iterdir()) == [3, 5]
-    assert [checkpoints.find(folder, which).steps for which in ("best", "latest")] == [3, 5]
+def newest(folder):
+    return checkpoints.open_newest(folder, lambda checkpoint: checkpoint)
 
 
-def test_checkpoints_that_cannot_be_used_say_why(folder):
+def test_a_split_keeps_the_rollout_that_the_learner_has_not_yet_seen(folder, trainer, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 100)
+    whole, _ = trainer.step(trainer.init(KEY), 60)
+    checkpoints.save(folder, trainer.step(trainer.init(KEY), 20)[0], True, None, {})
+    joined, _ = trainer.step(newest(folder).loop_state(trainer, KEY), 40)
+    chex.assert_trees_all_equal((joined.train, joined.replay), (whole.train, whole.replay))
+
+
+def test_two_are_kept_and_each_holds_the_best(folder, trainer):
+    state = trainer.init(KEY)
+    best = Best(state.train.replace(steps=jnp.int32(1)), 9.0)
+    for steps in (1, 2, 3, 3):
+        train = state.train.replace(steps=jnp.int32(steps))
+        checkpoints.save(folder, state.replace(train=train), True, best, {})
+    assert [path.name for path in checkpoints.paths(folder)] == ["0000000003-0002", "0000000003"]
+    steps = [newest(folder).train_state(which, AGENT).steps for which in ("best", "latest")]
+    assert (steps, newest(folder).best(AGENT).score) == ([1, 3], 9.0)
+
+
+def test_checkpoints_that_cannot_be_used_say_why(folder, trainer):
     with pytest.raises(InputError, match="no checkpoint yet"):
-        checkpoints.find(folder, "best")
-    checkpoints.save(folder, AGENT.init(KEY, SPEC), None)
-    checkpoint = checkpoints.find(folder, "best")
+        newest(folder)
+    path = checkpoints.save(folder, trainer.init(KEY), True, None, {})
     with pytest.raises(InputError, match=r"does not fit this agent.*\(4, 2\).*\(5, 2\)"):
-        checkpoints.restore(checkpoint, AGENT.replace(widths=[5]))
-    shutil.rmtree(checkpoint.path / "state")
-    with pytest.raises(InputError, match="damaged"):
-        checkpoints.restore(checkpoint, AGENT)
-    (checkpoint.path / "meta.json").write_text(json.dumps({"format": 99}))
-    with pytest.raises(InputError, match="format 99"):
-        checkpoints.find(folder, "best")
+        newest(folder).train_state("best", AGENT.replace(widths=[5]))
+    next(path.glob("state/params*kernel/0*")).unlink()
+    with pytest.raises(InputError, match=r"damaged: state/params.* is missing"):
+        newest(folder).train_state("best", AGENT)
+
+
+def test_a_replay_is_restored_in_place_and_its_empty_part_takes_no_room(tmp_path, monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 16)
+    rows = np.zeros((1000, 4096), np.uint8)
+    rows[:90] = np.random.default_rng(0).integers(256, size=(90, 4096))
+    blocks.write(tmp_path / "replay", jnp.array(rows))
+    assert (tmp_path / "replay/replay.npy").stat().st_blocks * 512 < rows.size / 4
+    np.testing.assert_array_equal(np.load(tmp_path / "replay/replay.npy"), rows)
+    empty = jax.block_until_ready(jnp.ones_like(rows))
+    address = empty.unsafe_buffer_pointer()
+    restored = blocks.read(tmp_path / "replay", empty)
+    assert restored.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(restored, rows)

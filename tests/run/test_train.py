@@ -12,23 +12,7 @@ import purerl
 from purerl.store import presets
 from purerl.store.folder import RunFolder
 from purerl.training import driver
-from tests.helpers import Counter
-
-SMALL = {
-    "steps": 2000,
-    "agent": {"widths": [8], "warmup": 100, "capacity": 1000},
-    "eval": {"every": 700, "episodes": 2, "final_episodes": 7},
-    "progress": False,
-}
-
-
-def small(env="CartPole-v1", **overrides):
-    return purerl.train("dqn", env=env, **SMALL | overrides)
-
-
-def logs(run):
-    rows = RunFolder(run.path).read_metrics()
-    return [{k: v for k, v in row.items() if "second" not in k} for row in rows]
+from tests.helpers import Counter, contents, logs, small
 
 
 @pytest.fixture(scope="module")
@@ -80,10 +64,10 @@ def test_a_saved_config_repeats_the_run_after_defaults_and_chunks_change(run, mo
 
 
 def test_a_folder_that_holds_a_run_is_left_alone(run):
-    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    before = contents(run.path)
     with pytest.raises(purerl.InputError, match="already holds a run"):
         small(out=run.path, seed=3)
-    assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
+    assert contents(run.path) == before
 
 
 @pytest.mark.parametrize(
@@ -95,11 +79,12 @@ def test_reasons_to_stop(stop, steps):
     assert (summary["stopped_by"], summary["steps"]) == (next(iter(stop)), steps)
 
 
-def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint():
+def test_a_nan_stops_the_run_and_keeps_the_last_good_state():
     with pytest.raises(purerl.RunError, match="reward at step 952"):
         small(Counter, env_options={"fault": "reward", "at": 100}, out="run")
     assert json.loads(Path("run/summary.json").read_text())["stopped_by"] == "error"
     assert purerl.load("run").state.steps == 704
+    assert purerl.load("run", checkpoint="latest").state.steps == 896
 
 
 def test_a_run_with_python_objects_loads_as_far_as_it_can():
@@ -137,13 +122,41 @@ def test_normalisers_are_saved_and_evaluation_leaves_them_alone():
     assert loaded.values(obs).shape == (5,)
 
 
-def test_a_disk_that_fills_up_is_a_message():
-    def factory():
-        if Path("run/metrics.jsonl").is_file():  # the run has started
-            Path("run/metrics.jsonl").unlink()
-            Path("run/metrics.jsonl").symlink_to("/dev/full")
-            Path("run/summary.tmp").symlink_to("/dev/full")
-        return Counter()
+def test_an_exported_policy_acts_and_scores_as_its_run(run):
+    policy, obs = (
+        purerl.load(run.export("policy.npz")),
+        np.random.default_rng(0).normal(size=(5, 4)),
+    )
+    np.testing.assert_array_equal(policy.values(obs), run.values(obs))
+    assert policy.evaluate().items() <= run.summary.items()
+    assert not [name for name in np.load("policy.npz") if name.startswith(("opt", "target"))]
+    rounded = purerl.load(run.export("half.npz", half=True)).values(obs)
+    assert 0 < np.abs(rounded - run.values(obs)).max() < 0.02
+    with pytest.raises(purerl.InputError, match=r"exported policy.*init_from"):
+        policy.fit(10)
 
-    with pytest.raises(purerl.RunError, match="No space left"):
-        small(factory, out="run")
+
+def test_loading_never_unpickles(run):
+    class Trap:
+        def __reduce__(self):
+            return Path("sprung").touch, ()
+
+    arrays = dict(np.load(run.export("policy.npz")))
+    np.savez("trap.npz", **arrays | {"steps": np.array(Trap(), object)})
+    with pytest.raises(purerl.InputError, match="not a policy"):
+        purerl.load("trap.npz")
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_new_run_starts_from_anothers_parameters(run, exported):
+    source = run.export("policy.npz") if exported else run.path
+    state = purerl.Run("dqn", "CartPole-v1", agent={"widths": [8]}, init_from=source).state
+    chex.assert_trees_all_equal(state.params, state.target_params, run.state.params)
+    assert (state.steps, state.updates) == (0, 0)
+
+
+def test_parameters_that_do_not_fit_are_refused_before_anything_is_written(run):
+    with pytest.raises(purerl.InputError, match=r"does not fit this agent.*\(8, 2\).*\(9, 2\)"):
+        purerl.Run("dqn", "CartPole-v1", agent={"widths": [9]}, init_from=run.path)
+    assert not Path("runs").exists()

@@ -1,0 +1,95 @@
+"""The commands that train and score."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from purerl.cli import shared
+from purerl.errors import InputError, suggest
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in steps=1e6 seed=1.")
+]
+
+
+def train(
+    config: Annotated[str, typer.Argument(help="A preset, a YAML file or an algorithm's name.")],
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")
+    ] = None,
+) -> None:
+    """Train an agent."""
+    from purerl.store.yaml_io import parse_overrides
+
+    parsed = parse_overrides(overrides or [])
+    from purerl.run.functions import train_with
+
+    train_with(config, parsed, out)
+
+
+def resume(folder: shared.Folder, overrides: Overrides = None) -> None:
+    """Carry a run on from its latest checkpoint; steps=N, a total, extends it."""
+    from purerl.run.functions import resume_with
+    from purerl.store.yaml_io import parse_overrides
+
+    resume_with(folder, parse_overrides(overrides or []))
+
+
+def evaluate(
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder or a policy's file.")],
+    episodes: Annotated[
+        int | None, typer.Option(help="By default, as many as in the run's final evaluation.")
+    ] = None,
+    checkpoint: shared.Checkpoint = None,
+    seed: shared.Seed = None,
+    env: shared.OtherEnv = None,
+    snapshot: shared.Snapshot = None,
+    snapshot_every: shared.SnapshotEvery = None,
+    device: shared.Device = "auto",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Play whole episodes with a trained agent, and print its score."""
+    from purerl.run import load
+
+    run = load(path, checkpoint=checkpoint, device=device)
+    result = run.evaluate(
+        episodes, seed=seed, env=env, snapshot=snapshot, snapshot_every=snapshot_every
+    )
+    result["checkpoint_steps"] = int(run.state.steps)
+    words = (
+        "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} episodes, with the "
+        "parameters of step {checkpoint_steps:,}"
+    )
+    print(json.dumps(result) if as_json else words.format(**result))
+
+
+def export(
+    folder: shared.Folder,
+    out: Annotated[Path | None, typer.Option(help="By default, DIR/policy.npz.")] = None,
+    checkpoint: shared.Checkpoint = None,
+    half: Annotated[bool, typer.Option("--half", help="Round parameters to float16.")] = False,
+) -> None:
+    """Write a run's policy as one small file, which eval and play accept."""
+    from purerl.run import load
+
+    path = load(folder, checkpoint=checkpoint).export(out or folder / "policy.npz", half=half)
+    print(f"Wrote {path} ({path.expanduser().stat().st_size / 1e3:,.0f} kB)")
+
+
+def presets(
+    name: Annotated[str | None, typer.Argument(help="Print this preset's YAML.")] = None,
+) -> None:
+    """List the presets, or print one."""
+    from purerl.store.presets import describe, presets
+
+    files = presets()
+    if name is None:
+        for preset, path in files.items():
+            print(f"{preset:<22}{describe(path)}")
+    elif name in files:
+        print(files[name].read_text(encoding="utf-8"), end="")
+    else:
+        raise InputError(f"There is no preset '{name}'.{suggest(name, files)}")

@@ -1,0 +1,52 @@
+"""What the commands share. Each imports what it needs when it runs, so `--help` is instant."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from purerl import __version__
+
+app = typer.Typer(
+    help="Deep reinforcement learning as pure, jitted JAX functions.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")]
+Checkpoint = Annotated[
+    Literal["best", "latest"] | None,
+    typer.Option(help="By default, the one behind the run's result."),
+]
+Device = Annotated[Literal["auto", "cpu", "gpu"], typer.Option(help="Where the agent runs.")]
+Seed = Annotated[int | None, typer.Option(help="By default, the run's.")]
+OtherEnv = Annotated[str | None, typer.Option(metavar="ID", help="Play another environment.")]
+Snapshot = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Start from this Atari snapshot.")
+]
+SnapshotEvery = Annotated[
+    float | None,
+    typer.Option(metavar="SCORE", help="Save an Atari game at each multiple of this score."),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    # Compiled programs are kept between commands. JAX's own variables, where set, win.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(home / "purerl" / "jax"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")

@@ -1,0 +1,148 @@
+"""Episodes played to be looked at: their video, and what the agent saw and expected."""
+
+import base64
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from purerl.agents import Agent, TrainState
+from purerl.envs import Env
+from purerl.errors import InputError
+from purerl.loops import evaluate
+from purerl.loops.evaluation import Watch, values_of
+from purerl.report import video
+from purerl.report.screens import Screen
+from purerl.store.files import output
+from purerl.types import Array, PyTree, Spec, TimeStep
+
+if TYPE_CHECKING:
+    from purerl.report.figures import Plot
+
+_MOST_IMAGES = 8
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class Playback:
+    """What `run.play` returns. A notebook shows its video.
+
+    Attributes:
+        returns: Each episode's unclipped return; the last may have been cut short.
+        rewards: `[T]`, unclipped: the one that came with each frame.
+        values: `[T, A]` or `[T]`, for each frame. A random policy has none.
+        action_names: What the columns of action values are called.
+        obs: Observations by frame number; of images, only a few.
+        snapshots: The Atari snapshots that were saved.
+    """
+
+    spec: Spec
+    fps: float
+    returns: list[float]
+    rewards: np.ndarray
+    values: np.ndarray | None
+    action_names: tuple[str, ...]
+    obs: dict[int, np.ndarray]
+    mp4: bytes
+    snapshots: list[Path] = dataclasses.field(default_factory=list)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the video as `.mp4` or `.gif`."""
+        video.check_format(path)
+        gif = Path(path).suffix.lower() == ".gif"
+        with output(path) as draft:
+            draft.write_bytes(video.to_gif(self.mp4, self.fps) if gif else self.mp4)
+
+    def plot_values(self) -> "Plot":
+        """The value of each action, or of the state, along the episodes."""
+        from purerl.report.traces import value_trace
+
+        if self.values is None:
+            raise InputError("A random policy has no values.")
+        return value_trace(self.values, self.rewards, self.action_names)
+
+    def plot_observations(self) -> "Plot":
+        """What the network was given."""
+        from purerl.report.traces import observations
+
+        return observations(self.obs, self.spec)
+
+    def __repr__(self) -> str:
+        returns = ", ".join(f"{value:,.1f}" for value in self.returns)
+        return f"<Playback of {len(self.rewards):,} frames, with return {returns}>"
+
+    def _repr_html_(self) -> str:
+        source = f"data:video/mp4;base64,{base64.b64encode(self.mp4).decode()}"
+        return f'<video controls loop muted playsinline src="{source}"></video>'
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Recorder:
+    def __init__(self, agent: Agent, state: TrainState, env: Env) -> None:
+        self._agent, self._state, self._env = agent, state, env
+        self._stride, self._ended = 1, True
+        self.returns: list[float] = []
+        self.rewards: list[float] = []
+        self.values: list[np.ndarray] = []
+        self.obs: dict[int, np.ndarray] = {}
+
+    def add(self, timestep: TimeStep) -> None:
+        if self._ended:
+            self.returns.append(0.0)
+        self._ended = bool(np.asarray(timestep.last)[0])
+        if len(self.rewards) % self._stride == 0:
+            self.obs[len(self.rewards)] = np.array(timestep.obs)[0]
+        if self._env.spec.is_image and len(self.obs) > _MOST_IMAGES:
+            self._stride *= 2
+            self.obs = {t: obs for t, obs in self.obs.items() if t % self._stride == 0}
+        self.rewards.append(float(np.asarray(timestep.raw_reward)[0]))
+        self.returns[-1] += self.rewards[-1]
+        if self._state.params is not None:
+            self.values.append(np.array(values_of(self._agent, self._state, timestep.obs))[0])
+
+
+def record(
+    agent: Agent,
+    state: TrainState,
+    env: Env,
+    key: Array,
+    episodes: int = 1,
+    max_steps: int | None = None,
+    screen: Screen | None = None,
+    watch: Watch | None = None,
+    draw: bool = True,
+) -> Playback:
+    """Play in one environment, until `max_steps` or until `screen` is closed."""
+    recorder = _Recorder(agent, state, env)
+
+    def each_step(env_state: PyTree, timestep: TimeStep) -> None:
+        recorder.add(timestep)
+        if watch:
+            watch(env_state, timestep)
+        if draw:
+            encoder.add(frame := env.render(env_state))
+            if screen and not screen.show(frame):
+                raise _Enough
+        if len(recorder.rewards) - 1 == max_steps:
+            raise _Enough
+
+    with video.Encoder(env.fps) as encoder:
+        with contextlib.suppress(_Enough):
+            evaluate(agent, state, env, key, episodes, each_step)
+        mp4 = encoder.finish() if draw else b""
+    values: Any = np.stack(recorder.values) if recorder.values else None
+    return Playback(
+        spec=env.spec,
+        fps=env.fps,
+        returns=recorder.returns,
+        rewards=np.array(recorder.rewards),
+        values=values,
+        action_names=env.action_names() if np.ndim(values) == 2 else (),
+        obs=recorder.obs,
+        mp4=mp4,
+    )

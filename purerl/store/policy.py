@@ -1,0 +1,78 @@
+"""Train states from their saved arrays, and the exported policy: only what acting needs."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from purerl.agents import Agent, TrainState
+from purerl.errors import InputError
+from purerl.normalizers import Moments
+from purerl.optimizers import SGD
+from purerl.settings import Unsaved
+from purerl.store import files, trees
+from purerl.store.config import Config
+from purerl.types import Spec
+
+
+class Policy(NamedTuple):
+    """What an exported file holds."""
+
+    config: dict[str, Any]
+    spec: Spec
+    arrays: dict[str, np.ndarray]
+
+
+def export(path: str | os.PathLike[str], config: Config, state: TrainState, half: bool) -> None:
+    """Write `state` without its optimiser and copies; with `half`, parameters as float16."""
+    arrays = trees.to_host(_for_acting(state))
+    for name, array in arrays.items() if half else ():
+        if name.startswith("params-") and array.dtype == np.float32:
+            if np.abs(array).max(initial=0) > np.finfo(np.float16).max:
+                raise InputError(f"{name} has values too large for half precision.")
+            arrays[name] = array.astype(np.float16)
+    facts = {"config": config.to_config(), "spec": trees.spec_to_json(state.spec)}
+    files.write_archive(path, "policy", facts, arrays)
+
+
+def read(path: Path) -> Policy:
+    facts, arrays = files.read_archive(path, "policy")
+    return Policy(facts["config"], trees.spec_from_json(facts["spec"]), arrays)
+
+
+def restore(
+    arrays: Mapping[str, Any], agent: Agent, spec: Spec, source: object, exported: bool = False
+) -> TrainState:
+    """The train state. Its `opt_state` is None if it was `exported` or cannot be rebuilt."""
+    # A user's own optimiser is not needed to act, so its absence costs only its state.
+    own_optimizer = isinstance(agent.optimizer, Unsaved)
+    agent = agent.replace(optimizer=SGD()) if own_optimizer else agent
+    shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+    if own_optimizer:
+        shapes = shapes.replace(opt_state=None)
+    if not exported:
+        return trees.fill(shapes, arrays, source)
+    state = trees.fill(_for_acting(shapes), arrays, source)
+    copies = {name: getattr(shapes, name) for name in shapes.copies}
+    return state.replace(**copies).with_params(state.params)
+
+
+def adopt(state: TrainState, arrays: Mapping[str, Any], source: object) -> TrainState:
+    """`state` with the parameters and normalisers of another's `arrays`, and its own counters."""
+    fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    normalizers = {name: value for name, value in fields.items() if isinstance(value, Moments)}
+    wanted = {"params": state.params, **normalizers}
+    # What the other's network had or saw and this one would lack must not be dropped unnoticed.
+    theirs = {name for name in arrays if name.startswith("params-") or name.endswith("moments-var")}
+    if unused := theirs - trees.by_name(wanted).keys():
+        raise InputError(f"{source} does not fit this agent, which has no {min(unused)}.")
+    found = trees.fill(wanted, arrays, source)
+    return state.with_params(found.pop("params")).replace(**found)
+
+
+def _for_acting(state: TrainState) -> TrainState:
+    return state.replace(**dict.fromkeys(("opt_state", *state.copies)))

@@ -1,0 +1,35 @@
+"""A trained agent on disk, whether in a run folder or in an exported file."""
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from purerl.errors import InputError
+from purerl.store import checkpoints, policy
+from purerl.store.config import Which
+from purerl.store.folder import RunFolder
+from purerl.types import Spec
+
+
+class Saved(NamedTuple):
+    """Its config as plain data, and its train state's arrays by name. A file has no `folder`."""
+
+    config: dict[str, Any]
+    spec: Spec
+    arrays: dict[str, Any]
+    folder: RunFolder | None = None
+
+
+def open_saved(path: str | os.PathLike[str], which: Which | None = None) -> Saved:
+    """`which` is by default the checkpoint behind the run's result."""
+    if which not in (None, "best", "latest"):
+        raise InputError(f"checkpoint should be 'best' or 'latest', not {which!r}.")
+    if (file := Path(path).expanduser()).is_file():
+        if which is not None:
+            raise InputError(f"{path} is one policy, so there is no checkpoint to choose.")
+        return Saved(*policy.read(file))
+    folder = RunFolder.existing(path)
+    config = folder.read_config()
+    chosen = which or (config.get("eval") or {}).get("checkpoint", "best")
+    spec, arrays = checkpoints.open_newest(folder, lambda found: (found.spec, found.arrays(chosen)))
+    return Saved(config, spec, arrays, folder)

@@ -1,0 +1,45 @@
+"""Atari snapshots as files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from purerl.envs.ale import Snapshot
+from purerl.store import files
+from purerl.types import PyTree, TimeStep
+
+_ARRAYS = ("obs", "screen", "emulator")
+
+
+def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
+    """Open an Atari snapshot. `run.values(snapshot.obs[None])` gives its action values."""
+    facts, arrays = files.read_archive(Path(path).expanduser(), "snapshot")
+    return Snapshot(game=facts["game"], score=facts["score"], **{k: arrays[k] for k in _ARRAYS})
+
+
+class Milestones:
+    """Watches games on ale-py, and saves the first whose score passes each multiple of `every`.
+
+    Attributes:
+        paths: The files so far, named for the `steps` of training and the milestone.
+    """
+
+    def __init__(self, folder: Path, steps: int, every: float) -> None:
+        self._folder, self._steps, self._every = folder, steps, every
+        self._passed: float | None = None
+        self.paths: list[Path] = []
+
+    def __call__(self, env_state: PyTree, timestep: TimeStep) -> None:
+        for game, last in zip(env_state.simulator.games, timestep.last, strict=True):
+            milestone = game.score // self._every * self._every
+            if self._passed is None:  # a game that starts from a snapshot has a score already
+                self._passed = milestone
+            if milestone > self._passed and not last:
+                self._passed = milestone
+                self._save(game.snapshot(), milestone)
+
+    def _save(self, snapshot: Snapshot, milestone: float) -> None:
+        path = self._folder / f"{self._steps:010d}-score-{milestone:.12g}.npz"
+        facts: dict[str, Any] = {"game": snapshot.game, "score": snapshot.score}
+        files.write_archive(path, "snapshot", facts, {k: getattr(snapshot, k) for k in _ARRAYS})
+        self.paths.append(path)

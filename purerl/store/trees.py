@@ -1,0 +1,106 @@
+"""Pytrees as named arrays, so that files do not depend on the Python classes that held them."""
+
+import contextlib
+import dataclasses
+import importlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from purerl.errors import InputError
+from purerl.store.files import Damaged
+from purerl.types import PyTree, Spec
+
+
+def by_name(tree: PyTree) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_host(tree: PyTree) -> dict[str, np.ndarray]:
+    """The leaves by name, with random keys as their bits."""
+    leaves = by_name(tree).items()
+    return jax.device_get({k: jax.random.key_data(v) if is_key(v) else v for k, v in leaves})
+
+
+def fill(template: PyTree, saved: Mapping[str, Any], source: object) -> PyTree:
+    """The tree of `template`, arrays or shapes, with the `saved` values on the default device."""
+    leaves = []
+    for name, leaf in by_name(template).items():
+        wanted = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+        check_shape(name, np.shape(saved[name]) if name in saved else None, wanted.shape, source)
+        value = jax.device_put(np.asarray(saved[name], wanted.dtype))
+        leaves.append(jax.random.wrap_key_data(value) if is_key(leaf) else value)
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+def check_shape(name: str, found: Any, wanted: tuple[int, ...], source: object) -> None:
+    if found != wanted:
+        raise InputError(
+            f"{source} does not fit this agent: for {name} it has "
+            f"{'nothing' if found is None else f'shape {found}'}, and the agent needs shape "
+            f"{wanted}."
+        )
+
+
+def write(path: Path, tree: PyTree) -> None:
+    arrays = to_host(tree)
+    try:
+        with _orbax() as writer:
+            writer.save(path.absolute(), arrays)
+    except ValueError as error:  # how TensorStore reports the system's errors
+        raise OSError(str(error).partition(" [")[0].rpartition(": ")[2] or str(error)) from error
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with _orbax() as reader:
+            return reader.restore(path.absolute())
+    except (OSError, ValueError, KeyError) as error:
+        raise Damaged(f"{path} is damaged and cannot be read.") from error
+
+
+def import_orbax() -> Any:
+    return importlib.import_module("orbax.checkpoint")  # slow, and a policy file has no need of it
+
+
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    """Orbax with one Zarr array for each leaf. Its default, OCDBT, silently loses the data when
+    the folder's name has square brackets.
+    """
+    ocp = import_orbax()
+
+    def wanted(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in record.getMessage()
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(wanted)
+    try:
+        yield ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+    finally:
+        logger.removeFilter(wanted)
+
+
+def spec_to_json(spec: Spec) -> dict[str, Any]:
+    """JSON has no infinity, so an open bound is null."""
+    bounds = {
+        name: [value if np.isfinite(value) else None for value in getattr(spec, name)]
+        for name in ("action_low", "action_high")
+    }
+    return dataclasses.asdict(spec) | bounds
+
+
+def spec_from_json(data: Mapping[str, Any]) -> Spec:
+    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
+    for name, infinity in (("action_low", -np.inf), ("action_high", np.inf)):
+        fields[name] = tuple(infinity if value is None else value for value in fields[name])
+    return Spec(**fields)

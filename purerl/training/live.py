@@ -1,0 +1,126 @@
+"""A run in memory: its environments, its trainer and all that a checkpoint holds."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from purerl.agents import TrainState
+from purerl.envs import Env
+from purerl.errors import InputError
+from purerl.loops import LoopState, Trainer
+from purerl.report.screens import check_can_watch
+from purerl.store import checkpoints, policy
+from purerl.store.checkpoints import Best, Checkpoint
+from purerl.store.config import Config, Which, refuse_unsaved
+from purerl.store.files import Damaged
+from purerl.store.folder import RunFolder
+from purerl.store.saved import open_saved
+from purerl.training import seeds
+from purerl.training.ledger import Ledger
+
+
+class LiveRun:
+    """Making one checks the config and writes nothing. `start` or `restore` then gives it a state.
+
+    Attributes:
+        config: With the loop and lag that are used.
+        video_env: One environment that can be drawn, if evaluations record a video.
+    """
+
+    config: Config
+    state: LoopState
+
+    def __init__(self, config: Config) -> None:
+        self.best: Best | None = None
+        self.ledger = Ledger(eval_limit=config.eval_limit)
+        self._envs = contextlib.ExitStack()
+        self._saved_as: Path | None = None
+        self._build(config)
+
+    def start(self) -> None:
+        config = self.config
+        saved = open_saved(config.init_from) if config.init_from else None
+        self.state = self.trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
+        if saved:
+            train = policy.adopt(self.state.train, saved.arrays, config.init_from)
+            self.state = self.state.replace(train=train)
+
+    def restore(self, folder: RunFolder) -> None:
+        """Go back to the newest intact checkpoint, or to the start if there is none yet."""
+        if checkpoints.paths(folder):
+            checkpoints.open_newest(folder, self._read)
+        else:
+            self.start()
+
+    def is_current(self, folder: RunFolder) -> bool:
+        """Whether no one else has trained in the folder since this was saved or restored."""
+        return next(iter(checkpoints.paths(folder)), None) == self._saved_as
+
+    def take_over(self, folder: RunFolder) -> None:
+        """Make the folder agree with this state and config, for the run to go on in it."""
+        folder.summary.unlink(missing_ok=True)
+        folder.write_config(self.config)
+        if self._saved_as:
+            checkpoints.set_aside_newer(folder, self._saved_as)
+        folder.rewind(self.ledger.steps, self.ledger.log_sizes)
+
+    def change(self, config: Config) -> None:
+        """Go on with another length, other reasons to stop or another time limit."""
+        if config.max_episode_steps == self.config.max_episode_steps:
+            self.config = config
+            return
+        self._build(config)
+        if not self.trainer.env.pure:
+            self.state = self.trainer.restart(self.state)
+
+    def save(self, folder: RunFolder, replay: bool = True) -> None:
+        self.ledger.log_sizes = folder.log_sizes()
+        state = self.state
+        if not (replay and self.config.checkpoint.replay):
+            state = state.replace(replay=None)
+        progress = dataclasses.asdict(self.ledger)
+        self._saved_as = checkpoints.save(folder, state, self.trainer.env.pure, self.best, progress)
+
+    def chosen(self, which: Which) -> TrainState:
+        return self.best.state if which == "best" and self.best else self.state.train
+
+    def close(self) -> None:
+        self._envs.close()
+
+    def _build(self, config: Config) -> None:
+        refuse_unsaved(config)
+        with contextlib.ExitStack() as stack:
+            env = stack.enter_context(config.make_env(render=config.render))
+            eval_env = stack.enter_context(config.make_eval_env())
+            video_env = None
+            if config.eval.video:
+                video_env = stack.enter_context(config.make_eval_env(num_envs=1, render=True))
+                _try_drawing(video_env)
+            if config.render:
+                check_can_watch()
+                _try_drawing(env)
+            self.trainer = Trainer(config.agent, env, config.loop, config.lag)
+            self.config = config.replace(loop=self.trainer.loop, lag=self.trainer.lag)
+            self.eval_env, self.video_env = eval_env, video_env
+            self._envs.close()
+            self._envs = stack.pop_all()
+
+    def _read(self, checkpoint: Checkpoint) -> None:
+        env = self.trainer.env
+        if checkpoint.spec != env.spec:
+            raise InputError(
+                f"{env.name} has {env.spec}, but the run was trained on {checkpoint.spec}."
+            )
+        try:
+            ledger = Ledger.from_json(checkpoint.meta["progress"])
+        except (TypeError, AttributeError) as error:
+            raise Damaged(f"The checkpoint {checkpoint.path} has a damaged meta.json.") from error
+        best = checkpoint.best(self.config.agent)
+        key = seeds.key_for(self.config.seed, seeds.TRAINING)
+        self.state = checkpoint.loop_state(self.trainer, key)
+        self.best, self.ledger, self._saved_as = best, ledger, checkpoint.path
+
+
+def _try_drawing(env: Env) -> None:
+    """So that an environment with no picture is refused now, and not an hour into the run."""
+    env.render(env.reset(seeds.key_for(0, seeds.PLAY))[0])

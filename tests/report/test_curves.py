@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from purerl.report.curves import moving_average, thresholds_of
+from purerl.training import outputs
+from purerl.training.process import Pacer
+from tests.helpers import invoke, small
+
+
+def test_the_moving_average_starts_with_what_there_is():
+    assert moving_average(np.array([2.0, 4, 6, 20]), 3).tolist() == [2, 3, 4, 10]
+
+
+def test_thresholds():
+    assert thresholds_of("InvertedPendulumSwingupBulletEnv-v0") == (400, 500, 600)
+    assert (thresholds_of("CartPole-v0"), thresholds_of("LunarLander-v2")) == ((195,), (200,))
+    assert thresholds_of("Unheard-v0") == ()
+
+
+@pytest.mark.parametrize(
+    ("x", "column"), [("steps", "steps"), ("episodes", "episode"), ("time", "seconds")]
+)
+def test_the_plot_shows_the_episodes_against_each_axis(run, x, column):
+    dots, average, _, *thresholds = run.plot(x=x).axes[0].lines
+    episodes = run.history.episodes
+    np.testing.assert_array_equal(dots.get_data(), (episodes[column], episodes["return"]))
+    assert average.get_ydata()[-1] == pytest.approx(episodes["return"][-100:].mean())
+    assert [line.get_ydata()[0] for line in thresholds] == [195, 475]
+
+
+def test_several_runs_share_a_figure_and_their_names_stay_text(run):
+    Path("plot.png").write_text("the user's")
+    assert invoke("plot", run.path, run.path, "--threshold", 30) == "Wrote plot-2.png\n"
+    assert Path("plot-2.png").read_bytes().startswith(b"\x89PNG")
+    plot = run.plot(run)
+    assert len({line.get_color() for line in plot.axes[0].lines[:6]}) == 2
+    assert plot.legends[0].get_texts()[0].get_text() == str(run.path)
+
+
+def test_the_folders_curve_grows_during_training(monkeypatch):
+    monkeypatch.setattr(outputs, "Pacer", lambda *_: Pacer(0, np.inf))
+    curve, seen = Path("run/curve.png"), set()
+    small(steps=256, out="run", callbacks=lambda _: curve.exists() and seen.add(curve.read_bytes()))
+    assert len(seen) == 3
+
+
+def test_the_history_is_a_table(run):
+    history = run.history
+    assert history["steps"][-1] == 2048
+    assert np.isnan(history["loss"][0])
+    assert all(part in history._repr_html_() for part in ("<th>loss</th>", "2,048", "32 rows"))

@@ -1,0 +1,214 @@
+import contextlib
+import json
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import chex
+import numpy as np
+import pytest
+
+import purerl
+from purerl.store import checkpoints, yaml_io
+from purerl.store.folder import RunFolder
+from tests.helpers import Counter, command_line, contents, invoke, logs, small
+
+COMMON = {
+    "env": "purerl/CartPole-v1",
+    "steps": 2048,
+    "num_envs": 8,
+    "log_every": 128,
+    "eval": {"every": 512, "episodes": 2, "final_episodes": 2},
+    "agent.widths": [8],
+}
+AGENTS = {
+    "dqn": {"agent.prioritized": True, "agent.warmup": 100, "agent.capacity": 500},
+    "ppo": {"agent.rollout_length": 8, "agent.epochs": 2, "agent.normalize_rewards": True},
+    "a2c": {"agent.n_step": 8},
+    "a3c": {"agent.n_step": 8, "agent.workers": 2},
+}
+
+
+def train(algorithm="dqn", **keys):
+    return purerl.train(algorithm, progress=False, **COMMON | AGENTS[algorithm] | keys)
+
+
+def resume(path, **keys):
+    return purerl.resume(path, progress=False, **keys)
+
+
+def ctrl_c_at(steps):
+    return lambda metrics: metrics["steps"] == steps and signal.raise_signal(signal.SIGINT)
+
+
+def assert_same(run, unbroken):
+    for which in ("latest", "best"):
+        states = (purerl.load(each.path, checkpoint=which).state for each in (run, unbroken))
+        chex.assert_trees_all_equal(*states)
+    assert logs(run) == [pytest.approx(row, rel=1e-4, abs=1e-6) for row in logs(unbroken)]
+    episodes = (each.history.episodes | {"seconds": 0} for each in (run, unbroken))
+    chex.assert_trees_all_equal(*episodes)
+    assert (np.diff(run.history.episodes["seconds"]) >= 0).all()
+    assert run.summary["return_mean"] == unbroken.summary["return_mean"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(out=tmp_path_factory.mktemp("unbroken"), checkpoint={"every": 1024})
+
+
+@pytest.fixture
+def copy(unbroken):
+    """A finished run, with checkpoints at 1,024 and 2,048 steps."""
+    return shutil.copytree(unbroken.path, Path("copy"))
+
+
+@pytest.mark.parametrize("algorithm", AGENTS)
+def test_an_interrupted_run_ends_bit_for_bit_as_an_unbroken_one(algorithm):
+    with pytest.raises(KeyboardInterrupt):
+        train(algorithm, out="run", callbacks=ctrl_c_at(640))
+    summary = purerl.load("run").summary
+    assert (summary["stopped_by"], summary["return_mean"]) == ("interrupt", None)
+    assert_same(resume("run"), train(algorithm))
+
+
+def test_a_run_outlives_sigterm_and_kills_within_and_between_saves(unbroken):
+    Path("config.yaml").write_text(yaml_io.dump(unbroken.config))
+    folder, often = RunFolder("run"), "checkpoint.every=256"
+    draft = folder.checkpoints / "draft.tmp"
+
+    def saved():
+        return max((int(path.name[:10]) for path in checkpoints.paths(folder)), default=0)
+
+    def end(number, when, *arguments):
+        with subprocess.Popen(command_line(*arguments), stdout=subprocess.PIPE) as process:
+            while process.poll() is None and not when():
+                time.sleep(0.001)
+            process.send_signal(number)
+            output = process.communicate(timeout=100)[0].decode()
+        assert process.returncode == -number
+        return output
+
+    start = "train", "config.yaml", often, "--out", "run"
+    end(signal.SIGKILL, lambda: saved() and (draft / "loop").exists(), *start)
+    assert draft.exists()
+    output = end(signal.SIGTERM, lambda: saved() >= 768, "resume", "run")
+    assert output.endswith(
+        f"Interrupted at step {saved():,}, and saved. To go on: purerl resume run\n"
+    )
+    rows = len(folder.read_metrics())
+    end(signal.SIGKILL, lambda: len(folder.read_metrics()) > rows, "resume", "run")
+    assert_same(resume("run"), unbroken)
+
+
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(copy, unbroken):
+    frames = copy / "checkpoints/0000002048/replay/replay-frame.npy"
+    frames.write_bytes(frames.read_bytes()[:-100])
+    (copy / "summary.json").unlink()
+    with (copy / "metrics.jsonl").open("a") as log:
+        log.write('{"steps": 21')
+    with pytest.warns(UserWarning, match="replay-frame.npy is cut short.*before, 0000001024"):
+        assert_same(resume(copy), unbroken)
+    assert (copy / "checkpoints/0000002048.damaged").is_dir()
+
+
+def test_with_every_checkpoint_damaged_nothing_is_overwritten(copy):
+    for meta in copy.glob("checkpoints/*/meta.json"):
+        meta.write_text(meta.read_text()[:50])
+    before = contents(copy)
+    with pytest.raises(purerl.InputError, match=r"meta\.json is damaged.*No earlier checkpoint"):
+        resume(copy, steps=3000)
+    assert contents(copy) == before
+
+
+@pytest.mark.parametrize("file", ["run.json", "checkpoints/0000002048/meta.json"])
+def test_a_newer_format_is_named_and_left_alone(copy, file):
+    (copy / file).write_text(json.dumps({"format": 2}))
+    before = contents(copy)
+    for use in (purerl.load, lambda path: resume(path, steps=3000)):
+        with pytest.raises(purerl.InputError, match=r"has format 2.*Upgrade purerl"):
+            use(copy)
+    assert contents(copy) == before
+
+
+def test_a_second_process_is_kept_out(copy):
+    results = []
+
+    def intrude(metrics):
+        line = command_line("resume", copy)
+        results.append(subprocess.run(line, capture_output=True, text=True))
+        return True
+
+    assert resume(copy, steps=3000, callbacks=intrude).summary["stopped_by"] == "callback"
+    assert results[0].returncode == 2
+    assert results[0].stderr.startswith("purerl: Another process is training in copy.")
+
+
+@contextlib.contextmanager
+def room_for_files_of(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("fails", ["log", "checkpoint"])
+def test_a_full_disk_is_a_message_and_the_run_can_go_on(copy, unbroken, fails):
+    shutil.rmtree(copy / "checkpoints/0000002048")
+    (copy / "summary.json").unlink()
+    size = 3000 if fails == "log" else 8000
+    with contextlib.ExitStack() as full, pytest.raises(purerl.RunError, match="File too large"):
+        resume(copy, callbacks=lambda _: full.enter_context(room_for_files_of(size)))
+    assert [path.name for path in (copy / "checkpoints").iterdir()] == ["0000001024"]
+    assert_same(resume(copy), unbroken)
+
+
+def test_steps_extends_a_finished_run_and_nothing_else_may_change_it(copy):
+    before = contents(copy)
+    assert "This run has finished" in invoke("resume", copy)
+    with pytest.raises(purerl.InputError, match=r"agent\.gamma: was 0\.99.*init_from"):
+        invoke("resume", copy, "steps=3000", "agent.gamma=0.5")
+    with pytest.raises(purerl.InputError, match="steps: is a total, and the run has 2,048"):
+        invoke("resume", copy, "steps=1000")
+    assert contents(copy) == before
+    assert "from step 2,048" in invoke("resume", copy, "steps=2560")
+    history = purerl.load(copy).history
+    assert history["steps"].tolist() == list(range(128, 2561, 128))
+    assert history["epsilon"][-1] == history["epsilon"][-5] == pytest.approx(0.05)
+
+
+def test_a_rate_of_zero_is_warned_of_and_can_be_raised(copy):
+    spent = {"type": "linear", "start": 1e-3, "end": 0, "over": 100}
+    with pytest.warns(UserWarning, match="learning rate has reached 0"):
+        resume(copy, steps=2100, agent={"learning_rate": spent})
+    frozen = purerl.load(copy, checkpoint="latest").state.params
+    resume(copy, steps=2200, agent={"learning_rate": 1e-3})
+    with pytest.raises(AssertionError):
+        chex.assert_trees_all_equal(purerl.load(copy, checkpoint="latest").state.params, frozen)
+
+
+def test_a_replay_that_was_not_saved_is_refilled_before_learning():
+    run = train(steps=512, checkpoint={"replay": False})
+    assert not list(run.path.glob("checkpoints/*/replay"))
+    updates = resume(run.path, steps=768, log_every=64).history["updates"]
+    assert np.diff(updates[-5:]).tolist() == [0, 7, 16, 16]  # one for 4 steps after 100
+
+
+def test_a_simulator_outside_jax_starts_new_episodes_and_never_joins_two():
+    run = small(Counter, steps=64, stop={"episodes": 8}, env_options={"length": 6})
+    with pytest.raises(purerl.InputError, match="env: was the Python object Counter"):
+        resume(run.path, steps=192)
+    run = resume(run.path, steps=192, env=Counter)
+    assert run.summary["stopped_by"] == "steps"
+    assert set(run.history.episodes["return"]) == {6}
+    replay = checkpoints.paths(RunFolder(run.path))[0] / "replay"
+    count = np.load(replay / "replay-frame.npy")[:17, 0, 0]
+    last = np.load(replay / "replay-last.npy")[:17, 0]
+    discount = np.load(replay / "replay-discount.npy")[:17, 0]
+    assert count[6:11].tolist() == [6, 0, 1, 0, 1]
+    assert (last[8], discount[8]) == (True, 1)

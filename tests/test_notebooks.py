@@ -1,0 +1,30 @@
+"""Each notebook runs in a real kernel, with its cell of sizes followed by smaller ones."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+PICTURE, VIDEO, TABLE = "image/png", "<video", "<table"
+CASES = {
+    "1-quick-start": ("STEPS = 1_000", [PICTURE, VIDEO, TABLE]),
+    "2-your-own-loop": ("ROUNDS = 20", [PICTURE]),
+    "3-priorities-and-n-step": ("SEEDS, STEPS = 2, 2_048; VARIANTS.pop('3-step')", [PICTURE]),
+    "4-inside-an-atari-agent": ("STEPS, WATCHED = 16, 200", [PICTURE, VIDEO]),
+}
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_shows_its_pictures(path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", "ipython")
+    notebook, (smaller, wanted) = nbformat.read(path, 4), CASES[path.stem]
+    sizes = next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    sizes.source += f"\n{smaller}"
+    NotebookClient(notebook, timeout=300).execute()
+    cells = [str(cell.outputs) for cell in notebook.cells if cell.cell_type == "code"]
+    assert all(any(kind in outputs for outputs in cells) for kind in wanted)
+    assert not [outputs for outputs in cells if "stderr" in outputs]
+    # The live curve changes in place.
+    assert max(outputs.count(PICTURE) for outputs in cells) == 1
