@@ -90,6 +90,7 @@ def invoke(*arguments):
 
 def frames(video):
     """A video's frames `[T, H, W, 3]`, as ffmpeg decodes them."""
+    os.environ["IMAGEIO_FFMPEG_NO_PREVENT_SIGINT"] = "1"  # or it forks beside JAX's threads
     reader = imageio_ffmpeg.read_frames(str(video))
     width, height = next(reader)["size"]
     return np.frombuffer(b"".join(reader), np.uint8).reshape(-1, height, width, 3)

@@ -66,7 +66,7 @@ def test_ppo_learns_an_environment_of_ones_own_from_the_current_folder():
     ("preset", "smaller", "updates"),
     [
         ("dqn-breakout-nature", "steps=200 agent.capacity=1000 agent.warmup=160", 9),
-        ("ppo-breakout", "steps=32 agent.rollout_length=4", 8),
+        ("ppo-breakout", "steps=32 agent.rollout_length=4", 6),
         ("ppo-pong", "steps=32 agent.rollout_length=4 lag=1 stop.eval_return=null", 4),
     ],
 )

@@ -18,7 +18,8 @@ CASES = {
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_shows_its_pictures(path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", "ipython")
+    monkeypatch.setenv("IPYTHONDIR", str(Path.cwd()))
+    monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook, (smaller, wanted) = nbformat.read(path, 4), CASES[path.stem]
     sizes = next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     sizes.source += f"\n{smaller}"

@@ -1,6 +1,5 @@
 """The commands that show things."""
 
-import itertools
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -68,8 +67,8 @@ def play(
     returns = ", ".join(f"{value:,.1f}" for value in result.returns)
     print(f"Return {returns} in {len(result.rewards) - 1:,} steps")
     if not window:
-        stem = path / "play" if path.is_dir() else Path(re.sub(r"\W+", "-", path.stem))
-        result.save(video := video or _unused(stem, ".mp4"))
+        name = "play" if path.is_dir() else re.sub(r"\W+", "-", path.stem)
+        result.save(video := video or _default([path], f"{name}.mp4"))
     if values:
         result.plot_values().save(values)
     for written in filter(None, (video, values, *result.snapshots)):
@@ -95,7 +94,7 @@ def plot(
     from purerl.store.folder import RunFolder
 
     runs = [RunFolder.existing(folder) for folder in folders]
-    out = out or _default(folders, "plot", ".png")
+    out = out or _default(folders, "plot.png")
     learning_curves(runs, x, window, threshold).save(out)
     print(f"Wrote {out}")
 
@@ -111,7 +110,7 @@ def report(
     from purerl.store.folder import RunFolder
 
     runs = [RunFolder.existing(folder) for folder in folders]
-    out = out or _default(folders, "report", ".html")
+    out = out or _default(folders, "report.html")
     page.write(out, [page.Subject(run, _episode(run.path)) for run in runs])
     print(f"Wrote {out}")
 
@@ -132,11 +131,8 @@ def _episode(folder: Path) -> "Playback | str":
         return str(error)
 
 
-def _default(folders: list[Path], stem: str, suffix: str) -> Path:
+def _default(paths: list[Path], name: str) -> Path:
     """A run's own folder is purerl's to write in. The current one is not."""
-    return folders[0] / f"{stem}{suffix}" if len(folders) == 1 else _unused(Path(stem), suffix)
+    from purerl.store.files import unused
 
-
-def _unused(stem: Path, suffix: str) -> Path:
-    numbers = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    return next(path for n in numbers if not (path := Path(f"{stem}{n}{suffix}")).exists())
+    return paths[0] / name if len(paths) == 1 and paths[0].is_dir() else unused(Path(name))

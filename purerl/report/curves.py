@@ -50,7 +50,7 @@ def learning_curves(
     folders: Sequence[RunFolder],
     x: str = "steps",
     window: int | None = None,
-    thresholds: Sequence[float] | None = None,
+    thresholds: Sequence[float] | float | None = None,
 ) -> Plot:
     """Training episodes with their moving average over `window`, and the periodic evaluations."""
     if x not in _AXES:
@@ -65,7 +65,7 @@ def learning_curves(
     if thresholds is None:
         thresholds = thresholds_of(envs[0]) if len(envs) == 1 else ()
 
-    alone = len(folders) == 1
+    alone, evaluated = len(folders) == 1, False
     with new_plot(7.5, 4.2 + 0.2 * len(folders) * (not alone)) as plot:
         axes = plot.subplots()
         for number, (folder, log) in enumerate(zip(folders, logs, strict=True)):
@@ -74,9 +74,10 @@ def learning_curves(
             axes.plot(at[shown], returns[shown], **_dots(color, 0.3 if alone else 0.12))
             axes.plot(at[shown], moving_average(returns, window)[shown], color=color, zorder=3)
             rows = [row for row in folder.read_metrics() if "eval_return_mean" in row]
+            evaluated |= bool(rows)
             points = [[row[name] for row in rows] for name in (metric_column, "eval_return_mean")]
             axes.plot(*points, **_marks("C1" if alone else color))
-        for threshold in thresholds:
+        for threshold in np.ravel(thresholds).tolist():
             axes.axhline(threshold, color="0.45", lw=0.8, ls="--")
             place: Any = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
             axes.annotate(f"{threshold:g}", (1, threshold), (3, -3), color="0.35", size=8, **place)
@@ -86,7 +87,7 @@ def learning_curves(
             ({"color": "C0" if alone else "0.3"}, f"mean of the last {window}"),
             (_marks("C1" if alone else "0.3"), "evaluation"),
         ]
-        _legend(plot, keys, folders)
+        _legend(plot, keys if evaluated else keys[:-1], folders)
         seed = f", seed {configs[0].get('seed')}"
         axes.set_title(title(configs[0]) + seed if alone else ", ".join(envs), wrap=True)
         axes.set(xlabel=label, ylabel="return", xlim=(0, None))
@@ -118,7 +119,7 @@ def _window(envs: list[str], logs: Sequence[Mapping[str, np.ndarray]]) -> int:
     """A hundred episodes, by which CartPole's threshold is defined; fewer in a run with few."""
     if any("CartPole" in env for env in envs):
         return RECENT
-    return int(np.clip(max(len(log["return"]) for log in logs) // 10, 1, RECENT))
+    return int(np.clip(max(len(log["return"]) for log in logs) // 10, 5, RECENT))
 
 
 def _dots(color: str, alpha: float) -> dict[str, Any]:

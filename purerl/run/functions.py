@@ -12,7 +12,7 @@ from purerl.run.run import Callbacks, Run, as_callbacks
 from purerl.settings import SettingError
 from purerl.store.config import Config, Which
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, names, refuse_changes, reopen
+from purerl.store.resolve import Source, names, reopen
 from purerl.training.driver import Callback
 from purerl.training.fitting import closing_words
 from purerl.training.ledger import Ledger
@@ -96,7 +96,6 @@ def resume_with(
     folder = RunFolder.existing(path)
     saved = folder.read_config()
     config = reopen(saved, overrides)
-    refuse_changes(saved, config.to_config())
     keeper = Keeper(config, folder, config.device, progress)
     if config.to_config() == saved and folder.read_summary().get("stopped_by") in _ENDS:
         hint = "This run has finished. To train on, resume it with a larger steps=N."

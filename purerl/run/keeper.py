@@ -14,7 +14,7 @@ from purerl.settings import Count, Settings
 from purerl.store import policy
 from purerl.store.config import Config, Which, title
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, reopen, resolve
+from purerl.store.resolve import Source, follow, refuse_changes, reopen, resolve
 from purerl.store.saved import open_saved
 from purerl.training.driver import Callback
 from purerl.training.fitting import fit
@@ -32,12 +32,16 @@ class Length(Settings):
     episodes: Count | None = None
     max_episode_steps: Count | None = None
 
-    def added_to(self, config: Config, ledger: Ledger) -> Config:
+    def added_to(self, planned: Config, config: Config, ledger: Ledger) -> Config:
         """The config of a run that goes on for this long from where `ledger` stands."""
         config = config.replace(
             max_episode_steps=self.max_episode_steps or config.max_episode_steps
         )
         if not (self.steps or self.episodes):
+            if ledger.reason_to_stop(config):
+                config = config.replace(steps=planned.steps, stop=planned.stop)
+            if ledger.reason_to_stop(config):
+                raise InputError("This run has finished. To train on, give steps= or episodes=.")
             return config
         stops = dict.fromkeys(ledger.stops_met(config.stop))
         stops["episodes"] = self.episodes and ledger.latest["episodes"] + self.episodes
@@ -48,14 +52,19 @@ class Length(Settings):
 class Keeper:
     """Keeps the live run from one `fit` to the next, and falls back on the checkpoints when a
     `fit` has failed or another process has trained in the folder.
+
+    Attributes:
+        planned: The config that this was made with. Each fit sets a length of its own.
     """
 
     def __init__(
         self, config: Config, place: RunFolder | Path, device: str, progress: bool = True
     ) -> None:
-        self.config, self.device = config, choose_device(device)
-        self._place, self._progress = place, progress
-        self._original = config, place
+        self.config = self.planned = config
+        self.device = choose_device(device)
+        self._place = self._first_place = place
+        self._progress = progress
+        self._on_disk = place.read_config() if isinstance(place, RunFolder) else {}
         self._which: Which | None = None
         self._live: LiveRun | None = None
         self._state: TrainState | None = None
@@ -139,36 +148,38 @@ class Keeper:
             try:
                 fit(live, folder, interrupted, callbacks, self._progress)
             except BaseException:
-                self._drop()
+                self._fitting = False
+                self.close()  # its train states are whole, though its replay may be spent
                 raise
             finally:
-                self._fitting = False
+                self._fitting, self._on_disk = False, folder.read_config()
 
     def start_over(self) -> None:
         """Go back to the config that this began with, in a new folder if the old one is used."""
         if not self.folder.metrics.exists():
             return
-        config, first = self._original
+        config, first = self.planned, self._first_place
         self.close()
         with jax.default_device(self.device), _closed_on_error(config) as live:
             live.start()
             folder = RunFolder.beside(first.root if isinstance(first, RunFolder) else first)
             folder.create(live.config)
         self.config, self._place, self._live = live.config, folder, live
+        self._on_disk = folder.read_config()
 
     def close(self) -> None:
         if self._live:
             self._state = self.state
-        self._drop()
-
-    def _drop(self) -> None:
-        if self._live:
             self._live.close()
         self._live = None
 
     def _wake(self, folder: RunFolder) -> LiveRun:
+        if (saved := folder.read_config()) != self._on_disk:
+            self.close()
+            self.config, self._on_disk = follow(self.config, self._on_disk, saved), saved
         if self._live is None or not self._live.is_current(folder):
             self.close()
+            refuse_changes(saved, self.config.to_config())
             with _closed_on_error(self.config) as live:
                 live.restore(folder)
             self._live = live

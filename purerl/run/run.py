@@ -1,5 +1,6 @@
 """The object that a notebook or a script holds."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -104,7 +105,8 @@ class Run:
         """Train on from the latest state, then evaluate. Interrupting it loses nothing.
 
         Args:
-            steps: So many more. With neither this nor `episodes`, up to the config's `steps`.
+            steps: So many more. With no length, it finishes an interrupted fit, or else the
+                length that the run was made with.
             episodes: Until so many more have finished; with `steps`, whichever comes first.
             max_episode_steps: The run's time limit from now on, in evaluation too.
             reset: Start over, in a new folder beside the old one.
@@ -114,7 +116,7 @@ class Run:
         functions = as_callbacks(callbacks)
         if reset:
             self._keeper.start_over()
-        self._keeper.fit(length.added_to, functions)
+        self._keeper.fit(functools.partial(length.added_to, self._keeper.planned), functions)
         return self
 
     def act(self, obs: Any) -> np.ndarray:
@@ -193,7 +195,7 @@ class Run:
         *others: "Run",
         x: str = "steps",
         window: int | None = None,
-        thresholds: Sequence[float] | None = None,
+        thresholds: Sequence[float] | float | None = None,
     ) -> "Plot":
         """The learning curve, with those of `others`, as a matplotlib figure.
 

@@ -68,14 +68,21 @@ class Checkpoint:
         score = self.meta["best_score"]
         return None if score is None else Best(self.train_state("best", agent), score)
 
-    def loop_state(self, trainer: Trainer, key: Array) -> LoopState:
+    def loop_state(self, trainer: Trainer, key: Array, refill: bool = False) -> LoopState:
         """The state to go on from. `key` is the one that the run began with.
 
         A simulator outside JAX starts new episodes, and a replay that was not saved starts empty.
+        With `refill`, so does one that is damaged.
         """
         train = self.train_state("latest", trainer.agent)
         saved = trees.read(self.verified("loop"))
-        replay_folder = self.verified("replay") if self.has("replay") else None
+        try:
+            replay_folder = self.verified("replay") if self.has("replay") else None
+        except Damaged as error:
+            if not refill:
+                raise Damaged(f"{error} (checkpoint.replay=false would do without it.)") from error
+            warnings.warn(f"{error} The replay starts empty.", stacklevel=2)
+            replay_folder = None
         fresh = trainer.init(key)  # only now: a damaged checkpoint must not keep a replay alive
         if any(name.startswith("pending-") for name in saved):
             fresh = fresh.replace(pending=rollout_shapes(trainer.agent, fresh))
@@ -121,6 +128,7 @@ def save(
         sync(folder.checkpoints)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    folder.mark_saved()
     for old in paths(folder)[_KEPT:]:
         shutil.rmtree(old.rename(draft))
     return path

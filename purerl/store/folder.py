@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -64,7 +65,6 @@ class RunFolder:
             read_json(folder.marker)
         if not folder.config.is_file():
             raise InputError(f"{folder.path} is not a run folder: it has no config.yaml.")
-        folder.read_summary()
         return folder
 
     def refuse_if_taken(self) -> None:
@@ -106,6 +106,15 @@ class RunFolder:
         """A name for the run that no other has, and that a resume keeps."""
         return read_json(self.marker)["id"]
 
+    @property
+    def was_saved(self) -> bool:
+        """Whether the run has ever had a checkpoint."""
+        return not self.marker.exists() or read_json(self.marker).get("saved", False)
+
+    def mark_saved(self) -> None:
+        if not self.was_saved:
+            write_text(self.marker, to_json(read_json(self.marker) | {"saved": True}))
+
     def read_config(self) -> dict[str, Any]:
         return yaml_io.read(self.config)
 
@@ -124,6 +133,8 @@ class RunFolder:
         for log, start in ((self.metrics, ""), (self.episodes, header)):
             size = log_sizes.get(log.name, 0)
             with log.open("a+b") as file:
+                if file.tell() < size:
+                    warnings.warn(f"{log} has lost rows, and will have a gap.", stacklevel=2)
                 file.seek(0)
                 whole = sum(map(len, _whole_lines(file, size)))
                 file.truncate(whole)
@@ -165,7 +176,11 @@ class RunFolder:
 
     def read_summary(self) -> dict[str, Any]:
         """The summary; empty while the run is under way."""
-        return read_json(self.summary) if self.summary.exists() else {}
+        try:
+            return read_json(self.summary) if self.summary.exists() else {}
+        except Damaged as error:
+            warnings.warn(f"{error} A resume writes it again.", stacklevel=2)
+            return {}
 
     @contextlib.contextmanager
     def _writable(self) -> Iterator[None]:

@@ -87,6 +87,15 @@ def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any], parents:
         refuse_changes(old, new, f"{key}.")
 
 
+def follow(config: Config, before: Mapping[str, Any], after: Mapping[str, Any]) -> Config:
+    """`config`, with the settings that differ between two saved forms of it."""
+    changes = {key: value for key, value in after.items() if value != before.get(key)}
+    if agent := changes.get("agent"):  # the rest of it may be Python objects
+        changed = {key: value for key, value in agent.items() if value != before["agent"].get(key)}
+        changes["agent"] = dict(config.agent.items()) | changed
+    return Config.from_config(dict(config.items()) | changes)
+
+
 def names(overrides: Mapping[str, Any], section: str) -> set[str]:
     """The keys of a section that `overrides` sets."""
     return set(_nest(overrides).get(section) or ())

@@ -1,5 +1,6 @@
 """Atari snapshots as files."""
 
+import importlib.metadata
 import os
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,8 @@ class Milestones:
                 self._save(game.snapshot(), milestone)
 
     def _save(self, snapshot: Snapshot, milestone: float) -> None:
-        path = self._folder / f"{self._steps:010d}-score-{milestone:.12g}.npz"
+        path = files.unused(self._folder / f"{self._steps:010d}-score-{milestone:.12g}.npz")
         facts: dict[str, Any] = {"game": snapshot.game, "score": snapshot.score}
+        facts["ale_py"] = importlib.metadata.version("ale-py")
         files.write_archive(path, "snapshot", facts, {k: getattr(snapshot, k) for k in _ARRAYS})
         self.paths.append(path)

@@ -58,6 +58,8 @@ def write(path: Path, tree: PyTree) -> None:
             writer.save(path.absolute(), arrays)
     except ValueError as error:  # how TensorStore reports the system's errors
         raise OSError(str(error).partition(" [")[0].rpartition(": ")[2] or str(error)) from error
+    for note in path.glob("commit_success.txt"):  # it names the folder, and runs are shared
+        note.write_bytes(b"")
 
 
 def read(path: Path) -> dict[str, np.ndarray]:

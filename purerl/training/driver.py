@@ -25,6 +25,8 @@ from purerl.types import PyTree, TimeStep
 
 Callback = Callable[[Mapping[str, float]], Any]
 
+FROM_CALLBACK = "A callback raised this. The run is saved, and can go on."
+
 _CHUNK_SECONDS = 1.0  # how long progress and Ctrl-C may have to wait
 _LEAST_SECONDS_BETWEEN_SAVES = 10.0
 _SHARE_FOR_SAVING = 0.01
@@ -118,7 +120,11 @@ class Driver:
 
         self.read_clocks()
         row = ledger.row(config)
-        answers = [callback(row | scores) for callback in self._callbacks]
+        try:
+            answers = [callback(row | scores) for callback in self._callbacks]
+        except Exception as error:
+            error.add_note(FROM_CALLBACK)
+            raise
         if (called_off := any(map(_is_true, answers))) and not scores:
             scores = self._periodic_evaluation()
         self._folder.append_metrics(row | scores)
@@ -131,7 +137,7 @@ class Driver:
         return ledger.reason_to_stop(config) or ("callback" if called_off else None)
 
     def _periodic_evaluation(self) -> dict[str, float]:
-        if not self._config.eval.every:
+        if not (self._config.eval.every or self._live.best):  # an earlier best needs its rival
             return {}
         train = self._live.state.train
         summary = self._score(train).summary()
@@ -192,8 +198,13 @@ class Driver:
         self._outputs.flush()
         self.read_clocks()
         trees.import_orbax()  # once only, so no part of the cost
-        with self._saving.timing():
-            self._live.save(self._folder, replay)
+        try:
+            with self._saving.timing():
+                self._live.save(self._folder, replay)
+        except OSError:
+            if replay and not paths(self._folder):  # there may still be room for the parameters
+                self._live.save(self._folder, replay=False)
+            raise
         self._saved_at = self._ledger.steps
 
     def _rescue(self) -> None:
@@ -206,4 +217,5 @@ class Driver:
 
 def _is_true(answer: Any) -> bool:
     """Only a flag stops a run: `file.write` is a fair callback, and returns a number."""
-    return np.ndim(answer) == 0 and np.asarray(answer).dtype == bool and bool(answer)
+    is_flag = isinstance(answer, np.generic | np.ndarray | jax.Array) and answer.dtype == bool
+    return answer is True or (is_flag and answer.shape == () and bool(answer))

@@ -13,7 +13,7 @@ from purerl.schedules import Schedule
 from purerl.store.config import title
 from purerl.store.folder import RunFolder
 from purerl.training import seeds
-from purerl.training.driver import Callback, Driver, Interrupted
+from purerl.training.driver import FROM_CALLBACK, Callback, Driver, Interrupted
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
 from purerl.training.process import CompileClock
@@ -111,7 +111,9 @@ def _disk_errors(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if FROM_CALLBACK in getattr(error, "__notes__", ()):
+            raise
         raise RunError(
-            f"The run in {folder.path} cannot go on: {error}. Its checkpoints so far are intact. "
+            f"The run in {folder.path} cannot go on: {error}. No checkpoint was harmed. "
             f"Once that is mended: {_resume(folder)}"
         ) from error

@@ -49,12 +49,17 @@ class LiveRun:
         """Go back to the newest intact checkpoint, or to the start if there is none yet."""
         if checkpoints.paths(folder):
             checkpoints.open_newest(folder, self._read)
+        elif folder.was_saved:
+            raise InputError(
+                f"The checkpoints of {folder.path} are gone, so it cannot go on. To repeat the "
+                "run, train its config.yaml."
+            )
         else:
             self.start()
 
     def is_current(self, folder: RunFolder) -> bool:
         """Whether no one else has trained in the folder since this was saved or restored."""
-        return next(iter(checkpoints.paths(folder)), None) == self._saved_as
+        return checkpoints.paths(folder)[:1] in ([], [self._saved_as])
 
     def take_over(self, folder: RunFolder) -> None:
         """Make the folder agree with this state and config, for the run to go on in it."""
@@ -117,7 +122,7 @@ class LiveRun:
             raise Damaged(f"The checkpoint {checkpoint.path} has a damaged meta.json.") from error
         best = checkpoint.best(self.config.agent)
         key = seeds.key_for(self.config.seed, seeds.TRAINING)
-        self.state = checkpoint.loop_state(self.trainer, key)
+        self.state = checkpoint.loop_state(self.trainer, key, not self.config.checkpoint.replay)
         self.best, self.ledger, self._saved_as = best, ledger, checkpoint.path
 
 

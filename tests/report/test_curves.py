@@ -34,7 +34,7 @@ def test_several_runs_share_a_figure_and_their_names_stay_text(run):
     Path("plot.png").write_text("the user's")
     assert invoke("plot", run.path, run.path, "--threshold", 30) == "Wrote plot-2.png\n"
     assert Path("plot-2.png").read_bytes().startswith(b"\x89PNG")
-    plot = run.plot(run)
+    plot = run.plot(run, thresholds=30)
     assert len({line.get_color() for line in plot.axes[0].lines[:6]}) == 2
     assert plot.legends[0].get_texts()[0].get_text() == str(run.path)
 

@@ -91,6 +91,7 @@ def test_an_atari_run_records_videos_values_and_snapshots_to_go_on_from():
     np.testing.assert_allclose(episode.values[:1], run.values(snapshot.obs[None]), 1e-5)
     scores = [purerl.load_snapshot(path).score for path in episode.snapshots]
     assert scores == list(range(2, 2 + int(episode.returns[0])))
+    assert not {path, *episode.snapshots} & {*run.play(snapshot_every=1).snapshots}
     assert "over 2 episodes" in invoke("eval", "run", "--snapshot", path, "--episodes", 2)
     with pytest.raises(purerl.InputError, match="is a snapshot, not a policy"):
         purerl.load(path)

@@ -1,4 +1,6 @@
+import shutil
 import signal
+from pathlib import Path
 
 import chex
 import gymnasium
@@ -64,7 +66,8 @@ def test_other_environment_objects():
 
 def test_callbacks_get_each_row_and_only_true_stops_the_run():
     run, rows, seen = new(), [], []
-    callbacks = [rows.append, len, lambda _: seen.append(int(run.state.steps))]
+    callbacks = [rows.append, len, lambda row: (row, np.ones(2) > 0)]
+    callbacks += [lambda _: seen.append(int(run.state.steps))]
     run.fit(10_000, callbacks=[*callbacks, lambda row: np.int32(row["steps"]) >= 320])
     assert [row["steps"] for row in rows] == seen == run.history["steps"].tolist()
     assert (run.summary["stopped_by"], run.summary["steps"]) == ("callback", 320)
@@ -74,16 +77,28 @@ def test_callbacks_get_each_row_and_only_true_stops_the_run():
 
 def test_a_callback_that_fails_costs_nothing():
     run = new()
-    with pytest.raises(ZeroDivisionError):
-        run.fit(256, callbacks=lambda row: 1 / (row["steps"] - 128))
+    with pytest.raises(FileNotFoundError):
+        run.fit(256, callbacks=lambda row: row["steps"] == 128 and Path("nowhere").read_text())
     assert run.state.steps == 128
     assert run.fit().history["steps"].tolist() == [64, 128, 192, 256]
 
 
 def test_a_fit_goes_on_from_what_another_has_trained_in_the_folder():
     run = new().fit(64)
-    purerl.resume(run.path, steps=128, agent=AGENT, progress=False)
+    purerl.resume(run.path, steps=128, agent=AGENT.replace(learning_rate=0.25), progress=False)
     assert run.fit(64).history["steps"].tolist() == [64, 128, 192]
+    assert (run.agent.learning_rate, run.agent.epsilon) == (0.25, AGENT.epsilon)
+    with pytest.raises(purerl.InputError, match=r"agent\.gamma: was 0\.99"):
+        purerl.load(run.path, agent=AGENT.replace(gamma=0.5)).fit(64)
+    shutil.rmtree(run.path / "checkpoints")
+    assert run.fit(64).summary["steps"] == 256
+
+
+def test_a_fit_with_no_length_ends_where_the_run_was_made_to():
+    run = new(steps=256).fit(episodes=1)
+    assert run.fit().summary["steps"] == 256
+    with pytest.raises(purerl.InputError, match="has finished"):
+        run.fit()
 
 
 def test_bad_arguments_are_named():

@@ -124,6 +124,41 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(copy):
     assert contents(copy) == before
 
 
+def test_a_run_whose_checkpoints_were_deleted_is_not_started_over(copy):
+    shutil.rmtree(copy / "checkpoints")
+    before = contents(copy)
+    with pytest.raises(purerl.InputError, match="checkpoints of copy are gone"):
+        resume(copy, steps=3000)
+    assert contents(copy) == before
+
+
+def test_a_lost_replay_log_or_summary_is_a_warning(copy):
+    for replay in copy.glob("checkpoints/*/replay"):
+        shutil.rmtree(replay)
+    with pytest.raises(purerl.InputError, match=r"checkpoint\.replay=false would do without"):
+        resume(copy, steps=2100)
+    (copy / "episodes.csv").unlink()
+    (copy / "summary.json").write_text("")
+    with pytest.warns(UserWarning, match=r"summary\.json is damaged"):
+        assert not purerl.load(copy).summary
+    with pytest.warns(UserWarning, match="starts empty|will have a gap") as caught:
+        assert resume(copy, steps=2100, checkpoint={"replay": False}).summary["steps"] == 2112
+    assert len(caught) == 2
+
+
+def test_the_last_state_is_scored_against_an_earlier_best_even_with_no_evaluations(copy):
+    scores = resume(copy, steps=2560, eval={"every": 0}).history["eval_return_mean"]
+    assert np.isfinite(scores[-4:]).tolist() == [False, False, False, True]
+
+
+def test_where_the_replay_never_fits_the_parameters_are_saved_without_it():
+    run = purerl.Run("dqn", progress=False, **COMMON | AGENTS["dqn"] | {"agent.capacity": 10**5})
+    with room_for_files_of(10**6), pytest.raises(purerl.RunError, match="File too large"):
+        run.fit(128)
+    chex.assert_trees_all_equal(purerl.load(run.path).state, run.state)
+    assert run.state.steps == 128
+
+
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/0000002048/meta.json"])
 def test_a_newer_format_is_named_and_left_alone(copy, file):
     (copy / file).write_text(json.dumps({"format": 2}))

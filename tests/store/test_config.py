@@ -93,7 +93,7 @@ def test_a_file_as_windows_saves_it():
         (["dqn-cartpole", "eval.episode=1"], "eval.episode: unknown key. Did you mean 'episodes'"),
         (["dqn-cartpole", "agent.epsilon.end=2"], "agent.epsilon: should be less than or equal"),
         (["dqn-cartpole", "agent.epsilon.over=5000"], "agent.epsilon.unit: is 'run'"),
-        ([DQN()], "An agent object goes in a keyword"),
+        ([7], "or an agent object, not 7"),
         (["dqn-cartpole", "agent=3"], "agent: should be a mapping"),
         (["dqn-cartpole", "algorithm=dqm"], "Did you mean 'dqn'"),
         (["dqn-cartpole", "steps=0"], "steps: should be greater than or equal to 1"),
