@@ -7,6 +7,7 @@ from purerl.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from purerl import (
+        check,
         distributions,
         envs,
         losses,
@@ -40,6 +41,7 @@ __all__ = [
     "TimeStep",
     "TrainState",
     "Trainer",
+    "check",
     "distributions",
     "envs",
     "evaluate",

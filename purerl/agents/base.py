@@ -10,6 +10,7 @@ import optax
 import pydantic
 from flax import struct
 
+from purerl.agents import vitals
 from purerl.control import total
 from purerl.networks.torsos import FAN_IN_UNIFORM, Activation, build_torso
 from purerl.optimizers import Adam, OptimizerFactory
@@ -156,6 +157,17 @@ class Agent(Settings):
         Returns the new state, the new replay, and scalar means over the updates made.
         """
         raise NotImplementedError
+
+    def vitals(self, state: Any, replay: PyTree, obs: Array) -> Metrics:
+        """Scalars that tell a healthy agent from a sick one, on varied observations `[B, ...]`."""
+        memory = self.init_memory(state.spec, len(obs))
+        action = self.act(state, obs, jax.random.key(0), memory, "greedy")[0]
+        return {
+            **vitals.of_values(lambda: self.values(state, obs)),
+            **vitals.of_actions(action, state.spec),
+            "obs_diversity": vitals.distinct_share(obs),
+            "param_norm": optax.tree.norm(state.params),
+        }
 
     def now(self, setting: Any, state: TrainState) -> Array:
         """The present value of a setting that may be a schedule."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 import pydantic
 
+from purerl.agents import vitals
 from purerl.agents.base import Agent, TrainState, descended, valid_count
 from purerl.control import current_device, repeat
 from purerl.replay import Replay
@@ -166,6 +167,14 @@ class OffPolicyAgent(Agent):
             replay.replace(priorities=priorities) if self.prioritized else replay,
             jax.tree.map(lambda value: value / jnp.maximum(blocks, 1), sums),
         )
+
+    def vitals(self, state: OffPolicyState, replay: Replay, obs: Array) -> Metrics:
+        """Also the share of distinct frames, and the share of rows that sampling really uses."""
+        signs = super().vitals(state, replay, obs)
+        signs["replay_diversity"] = vitals.distinct_share(replay.spread(len(obs)))
+        if self.prioritized:
+            signs["priority_evenness"] = replay.priorities.evenness()
+        return signs
 
     def _update(
         self, state: OffPolicyState, batch: Batch, targets: PyTree

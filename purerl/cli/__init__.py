@@ -1,4 +1,4 @@
-"""The `purerl` command. Exit status: 0 done, 1 failed run, 2 bad input, 130 interrupted."""
+"""The `purerl` command. Exit status: 0 done, 1 failed run or findings, 2 bad input."""
 
 import sys
 import warnings
@@ -17,6 +17,7 @@ _COMMANDS: dict[str, Any] = {
     "play": pictures.play,
     "plot": pictures.plot,
     "report": pictures.report,
+    "doctor": runs.doctor,
     "export": runs.export,
     "presets": runs.presets,
 }

@@ -55,7 +55,7 @@ def play(
         snapshot_every=snapshot_every,
     )
     path = Path(target).expanduser()
-    if path.exists() or not re.search(r"-v\d+$", target):
+    if not shared.is_env_id(target):
         run = load(path, checkpoint=checkpoint, device=device)
         result = run.play(window=window, **dict(options.items()))
     elif values or checkpoint:

@@ -1,6 +1,8 @@
 """The commands that train and score."""
 
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -77,6 +79,21 @@ def export(
 
     path = load(folder, checkpoint=checkpoint).export(out or folder / "policy.npz", half=half)
     print(f"Wrote {path} ({path.expanduser().stat().st_size / 1e3:,.0f} kB)")
+
+
+def doctor(
+    target: Annotated[
+        str, typer.Argument(help="A run folder, a log file or its folder, or an environment's id.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Say why a run does not learn, or what is wrong with an environment."""
+    from purerl import check
+
+    with contextlib.redirect_stdout(sys.stderr):  # an environment may print
+        diagnosis = (check.env if shared.is_env_id(target) else check.run)(target, raises=False)
+    print(json.dumps(diagnosis.to_json()) if as_json else diagnosis)
+    raise typer.Exit(0 if diagnosis else 1)
 
 
 def presets(

@@ -1,6 +1,7 @@
 """What the commands share. Each imports what it needs when it runs, so `--help` is instant."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -32,6 +33,13 @@ SnapshotEvery = Annotated[
     float | None,
     typer.Option(metavar="SCORE", help="Save an Atari game at each multiple of this score."),
 ]
+
+
+def is_env_id(target: str) -> bool:
+    """Whether an argument names an environment, not a path."""
+    return (
+        bool(re.search(r"-v\d+$|^[\w.]{2,}:\w", target)) and not Path(target).expanduser().exists()
+    )
 
 
 def _print_version(asked: bool) -> None:

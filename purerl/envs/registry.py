@@ -124,7 +124,7 @@ def _build(
     if simulator == "envpool":
         raise InputError(f"envpool has no environment '{env}'.{suggest(env, _envpool_ids())}")
     # The spec, not the id: a subprocess knows nothing of what this one has registered.
-    factory = functools.partial(gymnasium.make, _gymnasium_spec(env), **options, **limit)
+    factory = functools.partial(gymnasium.make, gymnasium_spec(env), **options, **limit)
     return on_gymnasium(env, factory, None)
 
 
@@ -163,7 +163,7 @@ def _envpool(
     return None
 
 
-def _gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
+def gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
     module, _, bare = name.rpartition(":")
     if module:
         try:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import struct
 
 from purerl.agents.base import Agent, TrainState
@@ -24,6 +25,7 @@ class Actor(NamedTuple):
         timestep: The newest one, which the next action answers.
         memory: The policy's memory before that action.
         key: Fixed for the run. Each round's keys derive from it and the step count.
+        rewards: The least and the greatest reward so far, and 0. They bound the true values.
     """
 
     env: PyTree
@@ -31,6 +33,7 @@ class Actor(NamedTuple):
     memory: PyTree
     episodes: EpisodeLog
     key: Array
+    rewards: Array
 
 
 class LoopState(struct.PyTreeNode):
@@ -115,10 +118,12 @@ def account(
     found = jnp.stack(
         [overflow, first_fault(timesteps.obs), first_fault(timesteps.raw_reward), NEVER]
     )
+    rewards = jnp.concatenate([actor.rewards, timesteps.reward.reshape(-1)])
     actor = actor._replace(
         timestep=jax.tree.map(lambda rows: rows[-1], timesteps),
         memory=memory,
         episodes=log,
+        rewards=jnp.stack([rewards.min(), rewards.max()]),
     )
     return Collected(actor, jnp.minimum(faults, found), train.steps + rollout.steps, episodes)
 
@@ -126,13 +131,13 @@ def account(
 def learn(
     agent: Agent, train: TrainState, replay: PyTree, rollout: Rollout, key: Array, faults: Array
 ) -> tuple[TrainState, PyTree, Array, Learnt]:
-    """The agent's `learn`, and a check of the new parameters."""
+    """The agent's `learn`, and how far it moved the parameters, which also finds a NaN."""
     new, replay, metrics = agent.learn(train, replay, rollout, round_key(key, train, LEARNING))
-    finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(new.params)]).all()
-    faults = faults.at[-1].min(jnp.where(finite, NEVER, train.steps))
+    moved = optax.tree.norm(optax.tree.sub(new.params, train.params))
+    faults = faults.at[-1].min(jnp.where(jnp.isfinite(moved), NEVER, train.steps))
     updates = new.updates - train.updates
     sums = {name: value * updates for name, value in metrics.items()}
-    return new, replay, faults, Learnt(sums, updates)
+    return new, replay, faults, Learnt(sums | {"update_norm": moved}, updates)
 
 
 _learn_in_place = jax.jit(learn, donate_argnames="replay")

@@ -97,7 +97,8 @@ class Trainer:
         actor = state.actor
         env_state, timestep = self.env.reset(restart_key(actor.key, state.train))
         memory = self.agent.init_memory(self.env.spec, self.env.num_envs)
-        actor = Actor(env_state, timestep, memory, actor.episodes.without_under_way(), actor.key)
+        log = actor.episodes.without_under_way()
+        actor = actor._replace(env=env_state, timestep=timestep, memory=memory, episodes=log)
         replay = self.agent.end_episodes(state.replay)
         return state.replace(replay=replay, actor=jax.device_put(actor), pending=None)
 
@@ -156,7 +157,7 @@ def _fresh(
     train = agent.init(agent_key, spec)
     memory, log = agent.init_memory(spec, num_envs), EpisodeLog.create(num_envs, slots)
     unset: Any = None
-    actor = Actor(unset, unset, memory, log, actor_key)
+    actor = Actor(unset, unset, memory, log, actor_key, jnp.zeros(2))
     faults = jnp.full(len(FAULTS), NEVER, jnp.int32)
     return train, agent.init_replay(train, num_envs), actor, faults, env_key
 

@@ -108,6 +108,13 @@ class Replay(struct.PyTreeNode):
         """The indices `[length * B]` of the last `length` steps of each environment."""
         return self._indices(self.head - length, length)
 
+    def spread(self, count: int) -> Array:
+        """`count` flat frames, evenly spaced over all that are stored."""
+        stored = jnp.minimum(self.added, self.last.size)
+        back = (jnp.arange(count) * (stored / count)).astype(jnp.int32)
+        row, env = jnp.divmod(back, self.last.shape[1])
+        return self.frame[(self.head - row) % len(self.last), env]
+
     def get(self, index: Array, gamma: Array | float, n_step: int = 1) -> Batch:
         """The n-step transitions that start at `index [N]`.
 

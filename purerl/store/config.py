@@ -117,6 +117,7 @@ class Config(Settings):
         tuple[Literal["tensorboard", "wandb"], ...], pydantic.BeforeValidator(_listed)
     ] = ()
     render: bool = False
+    doctor: bool = True
     agent: Agent
     eval: Eval = Eval()
     stop: Stop = Stop()

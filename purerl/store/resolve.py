@@ -21,7 +21,7 @@ _SECTIONS = ("agent", "eval", "stop", "checkpoint", "env_options")
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari")
 # What a resume may change: nothing that gives the saved state its shape or its meaning.
 _REVISABLE = (
-    *("steps", "stop", "eval", "checkpoint", "log_every", "loggers", "render"),
+    *("steps", "stop", "eval", "checkpoint", "log_every", "loggers", "render", "doctor"),
     *("device", "processes", "agent.learning_rate"),
 )
 

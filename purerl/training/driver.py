@@ -13,6 +13,7 @@ import numpy as np
 from purerl.agents import TrainState
 from purerl.loops import Evaluation, evaluate
 from purerl.loops.memory import size_in_bytes
+from purerl.loops.vitals import vital_signs
 from purerl.store import trees
 from purerl.store.checkpoints import Best, paths
 from purerl.store.folder import RunFolder
@@ -28,6 +29,7 @@ Callback = Callable[[Mapping[str, float]], Any]
 FROM_CALLBACK = "A callback raised this. The run is saved, and can go on."
 
 _CHUNK_SECONDS = 1.0  # how long progress and Ctrl-C may have to wait
+_ROWS_BETWEEN_VITALS = 4
 _LEAST_SECONDS_BETWEEN_SAVES = 10.0
 _SHARE_FOR_SAVING = 0.01
 _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been timed
@@ -119,7 +121,7 @@ class Driver:
             return None
 
         self.read_clocks()
-        row = ledger.row(config)
+        row = ledger.row(config) | self._vital_signs(ending)
         try:
             answers = [callback(row | scores) for callback in self._callbacks]
         except Exception as error:
@@ -135,6 +137,13 @@ class Driver:
                 self._live.best = Best(self._live.state.train, ledger.evaluation)
         self._outputs.log(row | scores)
         return ledger.reason_to_stop(config) or ("callback" if called_off else None)
+
+    def _vital_signs(self, ending: bool) -> dict[str, float]:
+        config, ledger, live = self._config, self._ledger, self._live
+        period = config.log_every and config.log_every * _ROWS_BETWEEN_VITALS
+        if not (config.doctor and (ending or ledger.crossed(period, ledger.logged_at))):
+            return {}
+        return vital_signs(config.agent, live.state, live.held_out)
 
     def _periodic_evaluation(self) -> dict[str, float]:
         if not (self._config.eval.every or self._live.best):  # an earlier best needs its rival

@@ -38,6 +38,7 @@ def fit(
         live.take_over(folder)
         with Outputs(live, folder, visible) as outputs, CompileClock() as compiling:
             outputs.display.say(_opening(live))
+            outputs.consult_doctor()
             driver = Driver(live, folder, outputs, compiling, interrupted, callbacks)
 
             def conclude(outcome: dict[str, Any]) -> None:
@@ -50,11 +51,12 @@ def fit(
                 outcome = {"stopped_by": driver.train()} | _result(live, driver)
             except Interrupted:
                 outcome = {"stopped_by": "interrupt"}
-            except Exception:
+            except Exception as error:
                 with contextlib.suppress(OSError):  # the first error is the one to report
-                    conclude({"stopped_by": "error"})
+                    conclude({"stopped_by": "error", "error": _cause(error)})
                 raise
             conclude(outcome)
+            outputs.consult_doctor(finished="episodes" in outcome)
     outputs.display.say(closing_words(folder))
 
 
@@ -77,6 +79,11 @@ def _result(live: LiveRun, driver: Driver) -> dict[str, Any]:
     key = seeds.key_for(config.seed, seeds.FINAL_EVALUATION)
     result = driver.evaluate(state, key, config.eval.final_episodes)
     return {"checkpoint_steps": int(state.steps), **result.summary()}
+
+
+def _cause(error: Exception) -> str:
+    """The first line only: a traceback has local paths, and run folders get shared."""
+    return str(error).partition("\n")[0] if isinstance(error, RunError) else type(error).__name__
 
 
 def _opening(live: LiveRun) -> str:

@@ -21,6 +21,7 @@ class Ledger:
         evaluation: The mean return of the periodic evaluation at step `evaluated_at`.
         eval_limit: The time limit under which the best state got its score.
         log_sizes: The bytes in each log when the checkpoint was written.
+        findings: The ids of those that the doctor has reported.
     """
 
     latest: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
@@ -35,6 +36,7 @@ class Ledger:
     training_seconds: float = 0.0
     compile_seconds: float = 0.0
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    findings: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:

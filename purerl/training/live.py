@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
+
+import jax
 
 from purerl.agents import TrainState
 from purerl.envs import Env
 from purerl.errors import InputError
 from purerl.loops import LoopState, Trainer
+from purerl.loops.vitals import held_out_states
 from purerl.report.screens import check_can_watch
 from purerl.store import checkpoints, policy
 from purerl.store.checkpoints import Best, Checkpoint
@@ -85,6 +89,12 @@ class LiveRun:
             state = state.replace(replay=None)
         progress = dataclasses.asdict(self.ledger)
         self._saved_as = checkpoints.save(folder, state, self.trainer.env.pure, self.best, progress)
+
+    @functools.cached_property
+    def held_out(self) -> jax.Array:
+        """The observations on which vital signs are taken."""
+        key = seeds.key_for(self.config.seed, seeds.VITALS)
+        return jax.device_put(held_out_states(self.eval_env, key))
 
     def chosen(self, which: Which) -> TrainState:
         return self.best.state if which == "best" and self.best else self.state.train

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from purerl.agents import TrainState
+from purerl.doctor.findings import Finding
 from purerl.loops.evaluation import Watch
 from purerl.report import playback, screens, video
 from purerl.report.notebook import Slot, in_notebook
@@ -15,6 +16,7 @@ from purerl.store.files import write_bytes
 from purerl.store.folder import RunFolder
 from purerl.store.loggers import Clip, Loggers
 from purerl.training import seeds
+from purerl.training.attending import Attending
 from purerl.training.live import LiveRun
 from purerl.training.process import Pacer
 
@@ -22,7 +24,7 @@ _GIF_WIDTH = 320
 
 
 class Outputs:
-    """The progress line, the loggers, the live curve, videos and the window.
+    """The progress line, the loggers, findings, the live curve, videos and the window.
 
     Attributes:
         seconds_per_frame: How often the window needs a new picture.
@@ -33,7 +35,8 @@ class Outputs:
         self.display = Display(None if config.steps == config.most_steps else config.steps, visible)
         self._cell = Slot() if visible and in_notebook() else None
         # Someone is looking at a notebook, so its curve is worth more of the time.
-        self._drawing = Pacer(1, 0.05) if self._cell else Pacer(10, 0.01)
+        self._drawing = Pacer(1, 0.05) if self._cell else Pacer(10, 0.003)
+        self._doctor = Attending(live, folder) if config.doctor and visible else None
         self._screen: screens.Screen | None = None
         self.seconds_per_frame = math.inf
 
@@ -58,6 +61,12 @@ class Outputs:
         if "eval_return_mean" in row:
             scores = row["eval_return_mean"], row["eval_return_std"]
             self.display.evaluation(int(row["steps"]), *scores)
+        if self._doctor:
+            self._report(self._doctor.add(row))
+
+    def consult_doctor(self, finished: bool = False) -> None:
+        if self._doctor:
+            self._report(self._doctor.look(finished))
 
     def flush(self) -> None:
         self._loggers.flush()
@@ -94,3 +103,7 @@ class Outputs:
         self._loggers.video(
             steps, Clip(path, lambda: video.to_gif(episode.mp4, env.fps, _GIF_WIDTH))
         )
+
+    def _report(self, findings: list[Finding]) -> None:
+        for finding in findings:
+            self.display.say(f"purerl doctor: {finding}")

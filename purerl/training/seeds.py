@@ -1,11 +1,11 @@
-"""One seed gives training, periodic evaluation, the final one and play streams of their own."""
+"""One seed gives training, each kind of evaluation and play random streams of their own."""
 
 import jax
 import numpy as np
 
 from purerl.types import Array
 
-TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY = range(4)
+TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY, VITALS = range(5)
 
 
 def key_for(seed: int, purpose: int, steps: int = 0) -> Array:

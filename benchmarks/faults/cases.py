@@ -1,0 +1,101 @@
+"""Each fault, the check that should name it, and how."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import gymnasium
+
+from benchmarks.faults import actor_critic, dqn, ppo
+from benchmarks.faults.breakout import Breakout
+from purerl import check
+
+pendulum = functools.partial(gymnasium.make, "Pendulum-v1", g=4)
+cartpole = functools.partial(gymnasium.make, "CartPole-v1")
+
+
+class Case(NamedTuple):
+    """`examine(fault)` runs the check. Its first finding should have the `id` and say `words`."""
+
+    fault: str
+    check: str
+    examine: Callable[[str], check.Diagnosis]
+    id: str
+    words: str = ""
+
+
+def formulas(program: object) -> Callable[[str], check.Diagnosis]:
+    def examine(fault: str) -> check.Diagnosis:
+        findings = [finding for each in program.formulas(fault) for finding in each.findings]
+        return check.Diagnosis("the formulas", findings)
+
+    return examine
+
+
+def frames(fault: str) -> check.Diagnosis:
+    return check.env(lambda: Breakout(fault), raises=False)
+
+
+def run(program: object, env: Callable, steps: int, **settings: float) -> Callable:
+    """Train under the monitor."""
+    return lambda fault: program.train(fault, env(), steps, **settings)[0].diagnose()
+
+
+def critic_run(steps: int, **settings: float) -> Callable:
+    return run(actor_critic, lambda: pendulum, steps, **settings)
+
+
+def critic_probes(fault: str) -> check.Diagnosis:
+    def train(make_env: Callable, gamma: float) -> Callable:
+        return actor_critic.train(fault, make_env, 8_000, gamma, rate=5e-3, reward_scale=1)[1]
+
+    return check.agent(train, continuous=True, raises=False)
+
+
+FAULTS = [
+    Case("stack resized as RGBA", "environment", frames, "frames-do-not-shift"),
+    Case("warm-up stands still", "run", run(dqn, Breakout, 300), "observations-frozen"),
+    Case("learning starts at once", "run", run(dqn, Breakout, 60), "unusual-settings", "warmup"),
+    Case("fixed no-ops", "environment", frames, "starts-alike"),
+    Case("heavy-ball momentum", "run", run(dqn, cartpole, 600), "momentum-on-rmsprop", "20 times"),
+    Case("[B] against [B, 1]", "function", formulas(actor_critic), "wrong-log-prob", "broadcast"),
+    Case("std clamped", "run", critic_run(15_000), "std-stuck"),
+    Case(
+        "γⁿ everywhere, mask off by one",
+        *("function", formulas(actor_critic), "wrong-returns"),
+        "γⁿ is applied at every position, and the end mask is off by one",
+    ),
+    Case(
+        "log-probability of the clipped action",
+        "run",
+        critic_run(1_000),
+        "log-prob-of-clipped-action",
+    ),
+    Case(
+        "advantages normalised over four",
+        "run",
+        critic_run(1_000),
+        "advantages-normalized-in-tiny-groups",
+        "4",
+    ),
+    Case("gradients not cleared", "run", critic_run(1_000), "gradients-not-cleared"),
+    Case("time limit as termination", "agent", critic_probes, "no-bootstrap-at-time-limit"),
+    Case("old from the new network", "run", run(ppo, cartpole, 512), "ratio-always-one"),
+    Case("bare clipped term", "function", formulas(ppo), "wrong-ppo-loss", "not multiplied"),
+    Case("targets not detached", "run", run(ppo, cartpole, 256), "gradient-into-targets"),
+    Case("last observation not carried", "run", run(ppo, cartpole, 1_536), "stale-observation"),
+    Case("tail dropped", "function", formulas(dqn), "wrong-returns", "last n − 1"),
+    Case("sync by remainder", "run", run(dqn, cartpole, 3_000), "target-syncs-missed"),
+    Case("stale α", "function", formulas(dqn), "wrong-sampling", "whatever α"),
+    Case("NaN goes unnoticed", "run", run(dqn, cartpole, 1_000), "not-finite"),
+    Case("weights inside the loss", "function", formulas(dqn), "wrong-td-loss", "multiply Q"),
+    Case("row 0 for all", "function", formulas(dqn), "wrong-targets", "Row 0"),
+]
+# A symptom follows its cause, so it need not come first. Rates this high bring each about.
+SYMPTOMS = [
+    Case("heavy-ball momentum", "run", run(dqn, cartpole, 8_000, rate=0.1), "values-collapsed"),
+    Case("gradients not cleared", "run", critic_run(30_000, rate=0.05), "actions-saturated"),
+    Case(
+        "old from the new network", "run", run(ppo, cartpole, 8_000, rate=0.02), "policy-collapsed"
+    ),
+]

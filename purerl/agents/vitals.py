@@ -1,0 +1,52 @@
+"""Vital signs that any agent has: how its values, actions and hidden units vary between states."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from purerl.types import Array, Metrics, Spec
+
+SATURATED = 0.99  # of the way from the middle of an action's range to its bound
+STILL = 1e-5  # a unit whose output varies by less than this between states carries nothing
+
+
+def of_values(values_of: Callable[[], Array]) -> Metrics:
+    """From a function that applies a network to `[B]` states, and gives `[B, A]` or `[B]`."""
+    widths: set[int] = set()
+    dead = []
+
+    def watch(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if isinstance(context.module, nn.Dense) and args:
+            if args[0].shape[-1] in widths:  # it is fed by a dense layer, not by the observation
+                dead.append(jnp.mean(jnp.ptp(args[0], axis=0) < STILL))
+            widths.add(context.module.features)
+        return method(*args, **kwargs)
+
+    with nn.intercept_methods(watch):
+        values = values_of()
+    values = values.reshape(len(values), -1).max(axis=-1)
+    signs = {"value_mean": values.mean(), "value_spread": jnp.std(values - values[0])}
+    return signs | ({"dead_units": jnp.stack(dead).max()} if dead else {})
+
+
+def of_actions(action: Array, spec: Spec) -> Metrics:
+    """From a policy's greedy actions `[B, ...]`."""
+    action = action.reshape(len(action), -1)
+    if spec.discrete:
+        agree = (action[:, None] == action[None]).all(axis=-1)
+        return {"action_spread": 1 - agree.sum(axis=-1).max() / len(action)}
+    bounded = spec.bounded.reshape(-1)
+    action = jnp.where(bounded, jnp.clip(action, -1, 1), action)
+    return {
+        "action_spread": action.std(axis=0).mean(),
+        "saturation": jnp.mean((jnp.abs(action) >= SATURATED) & bounded),
+    }
+
+
+def distinct_share(rows: Array) -> Array:
+    """The share of `rows [N, ...]` that differ from every earlier one, by a weighted sum."""
+    flat = rows.reshape(len(rows), -1).astype(jnp.float32)
+    marks = (flat * jnp.cos(jnp.arange(flat.shape[1]) * 2.4)).sum(axis=-1)
+    return 1 - jnp.tril(marks[:, None] == marks, -1).any(axis=-1).mean()

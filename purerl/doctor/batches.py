@@ -1,0 +1,169 @@
+"""Watches the arrays of a learner's batches."""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from purerl.agents.vitals import SATURATED, STILL
+from purerl.doctor.arrays import is_tensor, show, to_numpy
+from purerl.doctor.findings import Finding
+from purerl.doctor.practice import tiny_groups
+from purerl.doctor.signs import ratio_always_one, std_stuck
+
+_TIMES = 10  # that a pattern has to be seen before it is no accident
+_HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
+
+
+class Batches:
+    """`bound` is the size of a continuous action at its limit."""
+
+    def __init__(self, bound: float) -> None:
+        self._bound, self._least_std = bound, np.inf
+        self._counts: collections.Counter[Any] = collections.Counter()
+        self._found: dict[str, Finding] = {}
+        self._choices: list[np.ndarray] = []
+        self._features: list[np.ndarray] = []
+
+    def add(self, given: Mapping[str, Any], repeated: bool) -> dict[str, float]:
+        """Take in one update, `repeated` if no step came since the last; return its vital signs."""
+        for name in ("targets", "advantages", "old_log_probs"):
+            if is_tensor(given.get(name)) and given[name].requires_grad:
+                self._note(_attached(name))
+        arrays = {name: to_numpy(value) for name, value in given.items()}
+        signs = {"loss": arrays["loss"].mean()} if "loss" in arrays else {}
+        if "values" in arrays:
+            values = arrays["values"].reshape(len(np.atleast_1d(arrays["values"])), -1)
+            signs["value_mean"] = values.max(axis=1).mean()
+            if len(values) > 1:
+                signs["value_spread"] = values.max(axis=1).std()
+            if values.shape[1] > 1 and not {"probs", "mean"} & arrays.keys():
+                self._choices.append(values.argmax(axis=1))
+        if "features" in arrays:
+            features = arrays["features"].reshape(-1, arrays["features"].shape[-1])
+            self._features.append(np.ptp(features, axis=0))
+        if "probs" in arrays:
+            probs = arrays["probs"].reshape(-1, arrays["probs"].shape[-1])
+            signs["entropy"] = -(probs * np.log(probs + 1e-30)).sum(axis=1).mean()
+            self._choices.append(probs.argmax(axis=1))
+        if "advantages" in arrays:
+            self._groups(arrays["advantages"].reshape(-1))
+        return signs | self._gaussian(arrays) | self._ratio(arrays, repeated)
+
+    def pooled(self) -> dict[str, float]:
+        """The signs that need more states than a batch has, over all since the last call."""
+        signs = {}
+        if self._features:
+            signs["dead_units"] = np.mean(np.max(self._features, axis=0) < STILL)
+        if self._choices and (choices := np.concatenate(self._choices)).dtype.kind == "i":
+            signs["action_spread"] = 1 - np.bincount(choices).max() / len(choices)
+        elif self._choices:
+            signs["action_spread"] = choices.std(axis=0).mean()
+            signs["saturation"] = np.mean(np.abs(choices) >= SATURATED)
+        self._choices, self._features = [], []
+        return signs
+
+    def findings(self) -> Iterator[Finding]:
+        yield from self._found.values()
+        if self._counts["ratio 1"] >= _TIMES and not self._counts["ratio moved"]:
+            yield ratio_always_one(
+                f"In all {self._counts['ratio 1']:,} later updates on a rollout, the new and the "
+                "old log-probabilities were equal."
+            )
+
+    def _note(self, finding: Finding) -> None:
+        self._found.setdefault(finding.id, finding)
+
+    def _often(self, what: Any, seen: bool, times: int = _TIMES) -> bool:
+        """Whether it has been seen in so many updates in a row."""
+        self._counts[what] = self._counts[what] + 1 if seen else 0
+        return self._counts[what] >= times
+
+    def _ratio(self, arrays: Mapping[str, np.ndarray], repeated: bool) -> dict[str, float]:
+        if not {"log_probs", "old_log_probs"} <= arrays.keys():
+            return {}
+        if (new := arrays["log_probs"]).size != (old := arrays["old_log_probs"]).size:
+            return {}
+        log_ratio = new.reshape(-1) - old.reshape(-1)
+        if repeated:
+            self._counts["ratio moved" if log_ratio.any() else "ratio 1"] += 1
+        return {"approx_kl": np.mean(np.expm1(log_ratio) - log_ratio)} if log_ratio.any() else {}
+
+    def _groups(self, advantages: np.ndarray) -> None:
+        for size in range(2, 9):
+            if len(advantages) % size == 0 and advantages.any():
+                means = advantages.reshape(-1, size).mean(1), advantages.reshape(size, -1).mean(0)
+                centred = min(np.abs(mean).max() for mean in means) < 1e-4 * advantages.std()
+                if self._often(size, centred):
+                    self._note(tiny_groups(size))
+
+    def _gaussian(self, arrays: Mapping[str, np.ndarray]) -> dict[str, float]:
+        signs = {}
+        if "std" in arrays:
+            signs["std"] = arrays["std"].mean()
+            self._floor(arrays["std"])
+        if "mean" not in arrays:
+            return signs
+        mean = arrays["mean"]
+        width = mean.shape[-1] if mean.ndim > 1 else 1
+        self._choices.append((mean.reshape(-1, width) / self._bound).clip(-1, 1))
+        if "actions" in arrays and arrays["actions"].size == mean.size:
+            actions = arrays["actions"].reshape(mean.shape)
+            # A Gaussian's samples never repeat, and clipped ones do.
+            at_bound = np.isclose(np.abs(actions), self._bound, rtol=1e-7, atol=0)
+            self._counts["at bound"] += at_bound.sum()
+            self._counts["actions"] += actions.size
+            if self._counts["at bound"] >= max(_TIMES, 0.002 * self._counts["actions"]):
+                self._note(
+                    _clipped(self._counts["at bound"] / self._counts["actions"], self._bound)
+                )
+        if {"std", "log_probs"} <= arrays.keys():
+            self._log_probs(arrays["log_probs"], arrays["std"], mean, width)
+        return signs
+
+    def _floor(self, std: np.ndarray) -> None:
+        """A smooth std never gives one value twice, in two states or after an update."""
+        share, self._least_std = np.mean(std == self._least_std), min(self._least_std, std.min())
+        if self._often("floor", share >= 0.25 and self._least_std <= 0.02, 20 * _TIMES):
+            where = f"in {share:.0%} of the states, over {20 * _TIMES} updates"
+            self._note(std_stuck(self._least_std, where))
+
+    def _log_probs(self, given: np.ndarray, std: np.ndarray, mean: np.ndarray, width: int) -> None:
+        rows, most = mean.size // width, -width * (np.log(std.min()) + _HALF_LOG_2PI)
+        if given.size not in (rows, mean.size):
+            seen = f"For {rows} actions, log_probs has shape {list(given.shape)}."
+        elif given.size == rows and given.max() > most + 1e-3:
+            seen = f"One is {given.max():.2f}, where std {show(std.min())} allows {most:.2f}."
+        else:
+            return
+        self._note(
+            Finding(
+                "wrong-log-prob",
+                "The log-probabilities cannot be those of this Gaussian.",
+                seen,
+                "Actions [B] against means [B, 1] broadcast to [B, B].",
+                "Keep the actions' last axis, and try purerl.check.gaussian_log_prob.",
+            )
+        )
+
+
+def _attached(name: str) -> Finding:
+    return Finding(
+        "gradient-into-targets",
+        f"A gradient flows into the {name.replace('_', ' ')}, which should be constants.",
+        f"{name}.requires_grad is true.",
+        "They are computed from a network's outputs and not detached, so the loss can shrink by "
+        "moving them.",
+        "Compute them under torch.no_grad(), or detach them.",
+    )
+
+
+def _clipped(share: float, bound: float) -> Finding:
+    return Finding(
+        "log-prob-of-clipped-action",
+        "The log-probability is taken of the clipped action, which biases the gradient.",
+        f"{share:.1%} of the actions in the loss are exactly ±{bound:g}, which no sample would be.",
+        "The action is clipped before it is stored.",
+        "Store the action as it was sampled, and clip only what goes to the environment.",
+    )

@@ -1,0 +1,1 @@
+"""Checks of users' functions against this project's own."""

@@ -1,0 +1,167 @@
+"""What can be told from a sequence of observations."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from purerl.doctor.arrays import leaves, show
+from purerl.doctor.findings import Finding
+
+_MOST_FRAMES = 16
+_ALIKE = 0.7  # the correlation between frames of a stack, above that of unrelated channels
+
+copied = copy.deepcopy
+
+
+def flat(obs: Any) -> np.ndarray:
+    """All the numbers of one observation, `[N]`."""
+    parts = [np.ravel(leaf) for leaf in leaves(obs)]
+    return np.concatenate([np.zeros(0, np.uint8), *(p for p in parts if p.dtype.kind in "biuf")])
+
+
+def differ(one: Any, other: Any) -> bool:
+    return not np.array_equal(flat(one), flat(other), equal_nan=True)
+
+
+def not_finite(what: str, finite: np.ndarray) -> Finding:
+    return Finding(
+        "broken-environment",
+        f"The environment gives a NaN or infinite {what}.",
+        f"{np.sum(~finite):,} of {len(finite):,} are, the first at step {finite.argmin():,}.",
+        "A division by zero, a logarithm, or a simulation that blows up.",
+        "Find that step, and guard the calculation.",
+    )
+
+
+def check(
+    seen: Sequence[Any], within: np.ndarray, space: spaces.Space[Any], frames: int | None
+) -> Iterator[Finding]:
+    """`within [T]` is false at an episode's first observation. A stack may declare its `frames`."""
+    rows = [flat(obs) for obs in seen]
+    if len({len(row) for row in rows}) > 1:  # such as graphs and sequences
+        return
+    numbers = np.stack(rows)
+    if not (finite := np.isfinite(numbers).all(axis=1)).all():
+        yield not_finite("observation", finite)
+        return
+    yield from _outside(seen, space)
+    if numbers.size and (numbers == numbers[0]).all():
+        if within.mean() > 0.8:  # a bandit or a probe needs no observation
+            yield _still(numbers)
+    elif isinstance(space, spaces.Box) and np.shape(seen[0]) == space.shape:
+        obs = numbers.reshape(len(seen), *space.shape)
+        yield from _scale(obs)
+        yield from _stack(obs, within, frames)
+
+
+def _still(numbers: np.ndarray) -> Finding:
+    if numbers.min() == numbers.max():
+        return Finding(
+            "observations-blank",
+            "Observations are blank.",
+            f"Every value of {len(numbers):,} observations is {show(numbers.min())}.",
+            "Values from 0 to 1 are cast to integers, or a crop misses the picture.",
+            "Look at the observation after each wrapper.",
+        )
+    return Finding(
+        "observations-frozen",
+        "The observation never changes.",
+        f"All {len(numbers):,} are the same.",
+        "step returns the observation that reset made.",
+        "Build the observation from the new state at each step.",
+    )
+
+
+def _outside(seen: Sequence[Any], space: spaces.Space[Any]) -> Iterator[Finding]:
+    if not isinstance(space, spaces.Box):
+        strays = [obs for obs in seen if not space.contains(obs)]
+        detail = f"The first is {strays[0]!r:.200}, and the space is {space}." if strays else ""
+    elif strays := [obs for obs in seen if np.shape(obs) != space.shape]:
+        detail = f"The first has shape {np.shape(strays[0])}, and the space has {space.shape}."
+    else:
+        # Rounding, and a wider dtype, harm nothing.
+        low, high = space.low.astype(float), space.high.astype(float)
+        low, high = low - 1e-5 * (1 + abs(low)), high + 1e-5 * (1 + abs(high))
+        strays = [obs for obs in seen if np.any(obs < low) or np.any(obs > high)]
+        if strays:
+            first = np.asarray(strays[0])
+            at = tuple(np.argwhere((first < low) | (first > high))[0].tolist())
+            bounds = f"{show(space.low[at])} to {show(space.high[at])}"
+            detail = (
+                f"In the first, obs{list(at)} is {show(first[at])}, and the space says {bounds}."
+            )
+    if strays:
+        yield Finding(
+            "observation-outside-space",
+            "Observations lie outside the declared space.",
+            f"{len(strays):,} of {len(seen):,} do. {detail}",
+            "A wrapper changes the observation and not observation_space, or a bound is a guess.",
+            "Declare the true space: libraries choose networks and scaling by it.",
+        )
+
+
+def _scale(obs: np.ndarray) -> Iterator[Finding]:
+    if obs.dtype.kind != "f":
+        return
+    largest, spread = np.abs(obs).max(), obs.std(axis=0).max()
+    if largest > 1e4:
+        at = [int(i) for i in np.unravel_index(np.abs(obs).argmax(), obs.shape)[1:]]
+        yield Finding(
+            "wild-scale",
+            "Observations are so large that they will saturate a network.",
+            f"obs{at} reaches {show(largest)}.",
+            "They are in the task's own units.",
+            "Scale each component to about 1, or normalise observations.",
+        )
+    elif spread < 1e-4 or (obs.ndim > 2 and largest <= 1.01 / 255):
+        yield Finding(
+            "wild-scale",
+            "Observations vary too little for a network to tell them apart.",
+            f"No value passes {show(largest)}, and no component's std passes {show(spread)}.",
+            "They are scaled down twice, as by 255 in each of two wrappers.",
+            "Scale them to about 1.",
+        )
+
+
+def _stack(obs: np.ndarray, within: np.ndarray, declared: int | None) -> Iterator[Finding]:
+    shape = obs.shape[1:]
+    if len(shape) < 2 or declared == 1 or (len(shape) < 3 and not declared):
+        return
+    axis = 1 if shape[0] == declared or shape[0] <= shape[-1] else obs.ndim - 1
+    count = obs.shape[axis]
+    if not 2 <= count <= _MOST_FRAMES or (count == 3 and not declared):  # three are colours
+        return
+    stacks = np.moveaxis(obs, axis, 1).reshape(len(obs), count, -1)
+    moves = within[1:] & (stacks[1:] != stacks[:-1]).any(axis=(1, 2))
+    before, after = stacks[:-1][moves], stacks[1:][moves]
+    if not moves.any() or not (declared or _channels_alike(after[-50:])):
+        return
+    # Either end may be the newest, and a frame may have several channels.
+    pairs = [(after[:, :-k], before[:, k:]) for k in range(1, count // 2 + 1)]
+    pairs += [(after[:, k:], before[:, :-k]) for k in range(1, count // 2 + 1)]
+    shifted = max((one == other).all(axis=(1, 2)).mean() for one, other in pairs)
+    # A running normalisation changes old frames a little.
+    change = np.abs(after[-200:].astype(np.float32) - before[-200:]).mean()
+    error = min(np.abs(one[-200:].astype(np.float32) - other[-200:]).mean() for one, other in pairs)
+    if shifted < 0.5 and (obs.dtype.kind != "f" or error > 0.3 * change):
+        copies = (after == after[:, :1]).all()
+        yield Finding(
+            "frames-do-not-shift",
+            "Frames do not shift through the stack, so the agent cannot see motion properly.",
+            f"In {1 - shifted:.0%} of {len(after):,} steps, the older frames of a stack of {count} "
+            "are not those of the stack before.",
+            "The stack holds copies of one frame."
+            if copies
+            else "The stack is resized as one image. With four frames that is RGBA, and the newest "
+            "frame, as alpha, wipes the others wherever it is black.",
+            "Resize each frame alone, and then append it to the stack.",
+        )
+
+
+def _channels_alike(stacks: np.ndarray) -> bool:
+    """Whether `[T, C, P]` look like frames of one scene, not like colours with alpha or planes."""
+    channels = stacks.swapaxes(0, 1).reshape(stacks.shape[1], -1).astype(np.float32)
+    return bool(channels.std(axis=1).all() and np.corrcoef(channels).min() > _ALIKE)

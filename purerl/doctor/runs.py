@@ -1,0 +1,60 @@
+"""This project's own runs, as signs and facts."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from purerl.doctor import signs
+from purerl.doctor.findings import Diagnosis
+from purerl.schedules import Schedule
+from purerl.settings import SettingError, Unsaved
+from purerl.store import checkpoints, trees
+from purerl.store.files import Damaged
+from purerl.store.folder import RunFolder
+
+
+def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
+    """From a config as plain data, so that the agent's class need not be at hand."""
+    agent = config.get("agent") or {}
+    facts = {name: max(_extremes(value), default=None) for name, value in agent.items()}
+    facts["final_epsilon"] = min(_extremes(agent.get("epsilon")), default=None)
+    facts["optimizer"] = (agent.get("optimizer") or {}).get("type")
+    if facts["optimizer"] is None:  # what rate suits a user's own is unknown
+        facts["learning_rate"] = None
+    rollout = config.get("num_envs", 1) * (agent.get("rollout_length") or agent.get("n_step", 1))
+    rows = min(rollout // agent.get("workers", 1), facts.get("batch_size") or rollout)
+    if agent.get("normalize_advantages"):
+        facts["advantage_rows"] = rows
+    if "epochs" in agent:
+        facts["updates_per_rollout"] = agent["epochs"] * math.ceil(rollout / rows)
+    facts |= {"steps": config.get("steps"), "images": images, "pretrained": config.get("init_from")}
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def diagnose(
+    subject: str, rows: Iterable[Mapping[str, Any]], facts: Mapping[str, Any]
+) -> Diagnosis:
+    return signs.check(subject, signs.Signs.of_rows(rows, facts))
+
+
+def check(folder: RunFolder) -> Diagnosis:
+    summary, images = folder.read_summary(), False
+    for path in checkpoints.paths(folder):
+        try:
+            images = trees.spec_from_json(checkpoints.read_meta(path)["spec"]).is_image
+        except Damaged:
+            continue
+    facts = facts_of(folder.read_config(), images) | {"finished": bool(summary.get("episodes"))}
+    if "NaN or infinite" in summary.get("error", ""):
+        facts["fault"] = summary["error"].partition(". ")[0].rstrip(".") + "."
+    return diagnose(str(folder.path), folder.read_metrics(), facts)
+
+
+def _extremes(value: Any) -> tuple[float, ...]:
+    """Of a number or a schedule; none for anything else."""
+    if isinstance(value, Mapping) and not isinstance(Unsaved.read(value), Unsaved):
+        try:
+            return Schedule.from_config(value).extremes()
+        except SettingError:
+            return ()
+    return (value,) if isinstance(value, int | float) else ()

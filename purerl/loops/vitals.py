@@ -1,0 +1,48 @@
+"""An agent's vital signs, taken on the same held-out states throughout a run."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purerl.agents.base import Agent, TrainState
+from purerl.envs.base import Env
+from purerl.loops.state import LoopState
+from purerl.types import Array, Metrics, PyTree
+
+_STATES = 64
+_LEAST_STEPS = 32
+
+
+def held_out_states(env: Env, key: Array) -> np.ndarray:
+    """Observations `[64, ...]` from random play, as Mnih et al. (2015) track values on."""
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    spec, shape = env.spec, (env.num_envs, *env.spec.action_shape)
+    low, high = spec.action_bounds
+    if not spec.discrete:
+        low, high = np.where(spec.bounded, low, -1), np.where(spec.bounded, high, 1)
+    state, timestep = env.reset(key)
+    seen = []
+    for _ in range(max(_LEAST_STEPS, -(-_STATES // env.num_envs))):
+        action = (
+            random.integers(low, high + 1, shape)
+            if spec.discrete
+            else random.uniform(low, high, shape)
+        )
+        state, timestep = env.step(state, action.astype(spec.action_dtype))
+        seen.append(np.array(timestep.obs))
+    return random.permutation(np.concatenate(seen))[:_STATES]
+
+
+def vital_signs(agent: Agent, state: LoopState, held_out: Array) -> dict[str, float]:
+    """On the held-out states together with those that the environments are in now."""
+    actor = state.actor
+    signs = _signs(agent, state.train, state.replay, held_out, actor.timestep.obs, actor.rewards)
+    return {name: value.item() for name, value in jax.device_get(signs).items()}
+
+
+@jax.jit
+def _signs(
+    agent: Agent, train: TrainState, replay: PyTree, held_out: Array, now: Array, rewards: Array
+) -> Metrics:
+    signs = agent.vitals(train, replay, jnp.concatenate([held_out, now[:_STATES]]))
+    return signs | {"reward_min": rewards[0], "reward_max": rewards[1]}
