@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from purerl.doctor import environment, logs, probing, runs, signs
+from purerl.doctor import environment, logs, probing, runs, vitals
 from purerl.doctor.findings import CheckFailed, Diagnosis, Finding
 from purerl.doctor.functions import compare, losses, returns
 from purerl.doctor.functions import sampler as _sampler
@@ -123,7 +123,7 @@ def run(target: Any, /, *, raises: bool = True) -> Diagnosis:
         raise InputError(f"There is no file or folder {path}.")
     if (path / "run.json").is_file():
         return _verdict(runs.check(RunFolder.existing(path)), raises)
-    return _verdict(signs.check(str(path), logs.read(path)), raises)
+    return _verdict(vitals.check(str(path), logs.read(path)), raises)
 
 
 def _verdict(diagnosis: Diagnosis, raises: bool) -> Diagnosis:

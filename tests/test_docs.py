@@ -51,6 +51,20 @@ def test_the_example_of_a_run_in_pieces():
     assert names["run"].summary["stopped_by"] == "episodes"
 
 
+def test_the_doctors_examples():
+    for heading in ("Your function", "Your environment", "Your agent", "Your own loop"):
+        exec(script("docs/doctor.md", heading), {})
+
+
+def test_the_readmes_finding_is_what_the_doctor_says():
+    code, output = re.search(
+        r"```python\n(.*?)```\n+```\n(.*?)\n```", page("README.md"), re.DOTALL
+    ).groups()
+    with pytest.raises(AssertionError) as failure:
+        exec(code, {})
+    assert str(failure.value.diagnosis.findings[0]) == output
+
+
 def test_the_sweep_over_seeds_and_learning_rates():
     names = {}
     exec(script("docs/scripts.md", "Many seeds and learning rates at once"), names)
@@ -61,5 +75,5 @@ def test_the_sweep_over_seeds_and_learning_rates():
 
 def test_the_readmes_script_learns():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page("README.md"), re.DOTALL)[1], names)
+    exec(script("README.md", "Your own loop"), names)
     assert names["metrics"]["return_mean"] > 100

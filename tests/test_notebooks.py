@@ -13,6 +13,7 @@ CASES = {
     "2-your-own-loop": ("ROUNDS = 20", [PICTURE]),
     "3-priorities-and-n-step": ("SEEDS, STEPS = 2, 2_048; VARIANTS.pop('3-step')", [PICTURE]),
     "4-inside-an-atari-agent": ("STEPS, WATCHED = 16, 200", [PICTURE, VIDEO]),
+    "5-why-does-it-not-learn": ("STEPS = 1_500", [PICTURE, "wrong-targets", "gradients-not"]),
 }
 
 

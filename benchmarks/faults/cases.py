@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import gymnasium
 
-from benchmarks.faults import actor_critic, dqn, ppo
-from benchmarks.faults.breakout import Breakout
 from purerl import check
+
+from . import actor_critic, dqn, ppo
+from .breakout import Breakout
+from .cartpole import CartPole
 
 pendulum = functools.partial(gymnasium.make, "Pendulum-v1", g=4)
 cartpole = functools.partial(gymnasium.make, "CartPole-v1")
@@ -45,11 +47,16 @@ def critic_run(steps: int, **settings: float) -> Callable:
     return run(actor_critic, lambda: pendulum, steps, **settings)
 
 
-def critic_probes(fault: str) -> check.Diagnosis:
-    def train(make_env: Callable, gamma: float) -> Callable:
-        return actor_critic.train(fault, make_env, 8_000, gamma, rate=5e-3, reward_scale=1)[1]
+def probes(program: object) -> Callable[[str], check.Diagnosis]:
+    def examine(fault: str) -> check.Diagnosis:
+        def train(make_env: Callable, gamma: float) -> Callable:
+            if program is actor_critic:
+                return program.train(fault, make_env, 8_000, gamma, rate=5e-3, reward_scale=1)[1]
+            return program.train(fault, make_env(), 1_500, gamma, rate=3e-3)[1]
 
-    return check.agent(train, continuous=True, raises=False)
+        return check.agent(train, continuous=program is actor_critic, raises=False)
+
+    return examine
 
 
 FAULTS = [
@@ -79,7 +86,7 @@ FAULTS = [
         "4",
     ),
     Case("gradients not cleared", "run", critic_run(1_000), "gradients-not-cleared"),
-    Case("time limit as termination", "agent", critic_probes, "no-bootstrap-at-time-limit"),
+    Case("time limit as termination", "agent", probes(actor_critic), "no-bootstrap-at-time-limit"),
     Case("old from the new network", "run", run(ppo, cartpole, 512), "ratio-always-one"),
     Case("bare clipped term", "function", formulas(ppo), "wrong-ppo-loss", "not multiplied"),
     Case("targets not detached", "run", run(ppo, cartpole, 256), "gradient-into-targets"),
@@ -94,8 +101,31 @@ FAULTS = [
 # A symptom follows its cause, so it need not come first. Rates this high bring each about.
 SYMPTOMS = [
     Case("heavy-ball momentum", "run", run(dqn, cartpole, 8_000, rate=0.1), "values-collapsed"),
-    Case("gradients not cleared", "run", critic_run(30_000, rate=0.05), "actions-saturated"),
+    Case(
+        "log-probability of the clipped action",
+        "run",
+        critic_run(30_000, rate=0.05),
+        "actions-saturated",
+    ),
     Case(
         "old from the new network", "run", run(ppo, cartpole, 8_000, rate=0.02), "policy-collapsed"
+    ),
+]
+# Chosen by a model that had not seen the doctor. An empty id means that nothing names the fault.
+UNSEEN = [
+    Case("max over the whole batch", "function", formulas(dqn), "wrong-targets", "whole batch"),
+    Case("state advanced before storing", "run", run(dqn, cartpole, 600), "next-observation-same"),
+    Case("epsilon test reversed", "run", run(dqn, cartpole, 3_000), ""),
+    Case("critic not in the optimiser", "run", run(ppo, cartpole, 4_096), "parameters-frozen"),
+    Case("softmax twice", "run", run(ppo, cartpole, 8_000), "softmax-twice"),
+    Case("advantages not shuffled", "run", run(ppo, cartpole, 4_096), "advantages-misaligned"),
+    Case("policy loss sign flipped", "agent", probes(actor_critic), "cannot-choose-action"),
+    Case("rate decays every update", "run", critic_run(20_000), "steps-vanished"),
+    Case("skipped frames' rewards lost", "environment", frames, "rewards-lost"),
+    Case(
+        "observations cast to integers",
+        "environment",
+        lambda fault: check.env(lambda: CartPole(fault), raises=False),
+        "observations-truncated",
     ),
 ]

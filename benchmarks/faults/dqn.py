@@ -17,7 +17,8 @@ def n_step_rows(
 ) -> list[tuple[int, int, float, float]]:
     """For each row whose window is complete: its number, its last row, its sum and its discount."""
     rows, waiting = [], collections.deque[int]()
-    for t, ended in enumerate(np.logical_or(terminated, truncated)):
+    for t in range(len(rewards)):
+        ended = terminated[t] or truncated[t]
         waiting.append(t)
         while waiting and (len(waiting) == n or (ended and fault != "tail dropped")):
             first = waiting.popleft()

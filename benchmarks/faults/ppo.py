@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.faults.actor_critic import mlp
 from purerl import check
+
+from .actor_critic import mlp
 
 LENGTH, EPOCHS, BATCH = 256, 8, 128
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from purerl.agents.vitals import SATURATED, STILL
 from purerl.doctor.arrays import is_tensor, show, to_numpy
+from purerl.doctor.causes import ratio_always_one, std_stuck
 from purerl.doctor.findings import Finding
 from purerl.doctor.practice import tiny_groups
-from purerl.doctor.signs import ratio_always_one, std_stuck
 
 _TIMES = 10  # that a pattern has to be seen before it is no accident
 _HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
@@ -20,7 +20,7 @@ class Batches:
     """`bound` is the size of a continuous action at its limit."""
 
     def __init__(self, bound: float) -> None:
-        self._bound, self._least_std = bound, np.inf
+        self._bound, self._least_std, self._likeliest = bound, np.inf, 0.0
         self._counts: collections.Counter[Any] = collections.Counter()
         self._found: dict[str, Finding] = {}
         self._choices: list[np.ndarray] = []
@@ -47,8 +47,13 @@ class Batches:
             probs = arrays["probs"].reshape(-1, arrays["probs"].shape[-1])
             signs["entropy"] = -(probs * np.log(probs + 1e-30)).sum(axis=1).mean()
             self._choices.append(probs.argmax(axis=1))
+            self._cap(probs)
         if "advantages" in arrays:
             self._groups(arrays["advantages"].reshape(-1))
+            if not repeated and {"targets", "values"} <= arrays.keys():
+                self._alignment(
+                    *(arrays[k].reshape(-1) for k in ("advantages", "targets", "values"))
+                )
         return signs | self._gaussian(arrays) | self._ratio(arrays, repeated)
 
     def pooled(self) -> dict[str, float]:
@@ -89,6 +94,37 @@ class Batches:
         if repeated:
             self._counts["ratio moved" if log_ratio.any() else "ratio 1"] += 1
         return {"approx_kl": np.mean(np.expm1(log_ratio) - log_ratio)} if log_ratio.any() else {}
+
+    def _cap(self, probs: np.ndarray) -> None:
+        """The softmax of numbers that sum to 1 has a ceiling, against which learning presses."""
+        cap = np.e / (np.e + (others := probs.shape[1] - 1))
+        self._likeliest = max(self._likeliest, probs.max())
+        if self._often(
+            "cap", cap - 0.005 < probs.max() <= self._likeliest < cap + 1e-6, 5 * _TIMES
+        ):
+            self._note(
+                Finding(
+                    "softmax-twice",
+                    "Softmax is applied twice, so the policy can never become sure of an action.",
+                    f"No probability has passed {cap:.3f}, which is e / (e + {others}).",
+                    "Probabilities are passed where logits are expected.",
+                    "Remove the network's softmax, or pass its output as probs.",
+                )
+            )
+
+    def _alignment(self, advantages: np.ndarray, targets: np.ndarray, values: np.ndarray) -> None:
+        if not 16 <= len(advantages) == len(targets) == len(values):
+            return
+        if self._often("apart", (fit := np.corrcoef(advantages, targets - values)[0, 1]) < 0.3):
+            self._note(
+                Finding(
+                    "advantages-misaligned",
+                    "The advantages do not belong to the samples that they are used with.",
+                    f"Their correlation with targets − values is {fit:.2f}, and should be near 1.",
+                    "They are shuffled or flattened in another order than the rest, or negated.",
+                    "Index every array of a minibatch with the same row numbers.",
+                )
+            )
 
     def _groups(self, advantages: np.ndarray) -> None:
         for size in range(2, 9):

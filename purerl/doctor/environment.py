@@ -1,46 +1,33 @@
 """Play a Gymnasium environment briefly, and look for what would keep any agent from learning."""
 
-import collections
 import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import passive_env_checker
 
-from purerl import envs
 from purerl.doctor import observations
-from purerl.doctor.arrays import leaves, show
+from purerl.doctor.arrays import show
 from purerl.doctor.findings import Diagnosis, Finding
-from purerl.envs.as_gymnasium import AsGymnasium
-from purerl.envs.atari import find_game
-from purerl.envs.gym import Copies
-from purerl.envs.pool import family
-from purerl.envs.registry import TASKS, gymnasium_spec
-from purerl.envs.worker import silenced
+from purerl.doctor.random_play import (
+    Factory,
+    Step,
+    factory_of,
+    long_play,
+    made,
+    play,
+    spy_on_rewards,
+)
 from purerl.errors import InputError
 
-Factory = Callable[[], gymnasium.Env]
-
-_STEPS = 4_000
-_MOST_BYTES = 40e6
-_SECONDS = 10
+_COMPARED_SECONDS = 5
 _COMPARED_STEPS = 600  # longer than any Atari game's opening
-
-
-class Step(NamedTuple):
-    """What a reset or a step gave. `elapsed` is 0 for a reset."""
-
-    obs: Any
-    reward: float
-    terminated: bool
-    truncated: bool
-    elapsed: int
 
 
 class _Broken(Exception):
@@ -49,23 +36,24 @@ class _Broken(Exception):
 
 def check(source: Any) -> Diagnosis:
     """`source` is an id, a Gymnasium environment, a function that makes one, or a `Task`."""
-    name, factory = _factory(source)
+    name, factory = factory_of(source)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with _made(factory, name) as env:
+        with made(factory, name) as env:
             space, frames = env.observation_space, _declared_frames(env)
             try:
                 with _blamed("Gymnasium's checker"):
                     _contract(env)
                 with _blamed("Random play"):
-                    steps, reused = _long_play(env)
+                    inner = spy_on_rewards(env)
+                    steps, reused = long_play(env, inner)
                     trials = _Trials(factory, name)
                     images = isinstance(space, spaces.Box) and len(space.shape) >= 2
-                    findings = [*trials.actions(), *trials.seeds(images)]
+                    findings: list[Finding | None] = [*trials.actions(), *trials.seeds(images)]
             except _Broken as broken:
                 return Diagnosis(name, broken.args)
     within = np.array([step.elapsed > 0 for step in steps])
-    findings += [_reused()] * reused + [*_rewards(steps, images)]
+    findings += [_reused()] * reused + [*_rewards(steps, images), *_lost_rewards(steps)]
     findings += observations.check([step.obs for step in steps], within, space, frames)
     skipped = []
     if not images:
@@ -99,32 +87,6 @@ def time_limit(ends: list[Step]) -> Finding | None:
     )
 
 
-def _factory(source: Any) -> tuple[str, Factory]:
-    if isinstance(source, gymnasium.Env):
-        source = Copies(source)
-    if callable(source):
-        name = getattr(source, "__name__", "<lambda>")
-        return "the environment" if name == "<lambda>" else name, source
-    if isinstance(source, str) and not (source in TASKS or find_game(source) or family(source)):
-        spec = gymnasium_spec(source)
-        return source, lambda: gymnasium.make(spec, disable_env_checker=True)
-    with envs.make(source) as env:
-        return env.name, lambda: AsGymnasium(envs.make(source))
-
-
-@contextlib.contextmanager
-def _made(factory: Factory, name: str) -> Iterator[gymnasium.Env]:
-    try:
-        with silenced("Bullet" in name):
-            env = factory()
-    except Exception as error:
-        raise InputError(f"{name} could not be made: {type(error).__name__}: {error}") from error
-    if not isinstance(env, gymnasium.Env):
-        raise InputError(f"{name} should return a gymnasium.Env, not {type(env).__name__}.")
-    with silenced("Bullet" in name), contextlib.closing(env):
-        yield env
-
-
 @contextlib.contextmanager
 def _blamed(who: str) -> Iterator[None]:
     try:
@@ -147,7 +109,8 @@ def _contract(env: gymnasium.Env) -> None:
     """The parts of Gymnasium's checker that hold for a wrapped environment too."""
     passive_env_checker.check_action_space(env.action_space)
     passive_env_checker.check_observation_space(env.observation_space)
-    passive_env_checker.env_reset_passive_checker(env, seed=0)
+    if not isinstance(result := passive_env_checker.env_reset_passive_checker(env, seed=0), tuple):
+        raise TypeError(f"reset returns a {type(result).__name__}, not (obs, info).")
     result = passive_env_checker.env_step_passive_checker(env, env.action_space.sample())
     if len(result) != 5:
         raise TypeError(f"step returns {len(result)} values, not 5.")
@@ -157,32 +120,6 @@ def _declared_frames(env: Any) -> int | None:
     with contextlib.suppress(AttributeError):
         return env.get_wrapper_attr("stack_size")
     return None
-
-
-def _play(env: gymnasium.Env, seed: int, action_seed: int) -> Iterator[Step]:
-    """Observations are as the environment gave them, not copies."""
-    env.action_space.seed(action_seed)
-    for episode in itertools.count():
-        yield (step := Step(env.reset(seed=None if episode else seed)[0], 0.0, False, False, 0))
-        while not (step.terminated or step.truncated):
-            obs, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-            reward = float(np.reshape(reward, ()))
-            yield (step := Step(obs, reward, bool(terminated), bool(truncated), step.elapsed + 1))
-
-
-def _long_play(env: gymnasium.Env) -> tuple[list[Step], bool]:
-    """Its steps, and whether an observation changed after it was returned."""
-    steps: list[Step] = []
-    deadline, size, reused = time.monotonic() + _SECONDS, 0, False
-    given: collections.deque[Any] = collections.deque(maxlen=1)
-    for step in itertools.islice(_play(env, 0, 0), _STEPS):
-        reused |= bool(given) and observations.differ(given[0], steps[-1].obs)
-        given.append(step.obs)
-        steps.append(step._replace(obs=observations.copied(step.obs)))
-        size += sum(np.asarray(leaf).nbytes for leaf in leaves(step.obs))
-        if size > _MOST_BYTES or time.monotonic() > deadline:
-            break
-    return steps, reused
 
 
 class _Trials:
@@ -231,10 +168,10 @@ class _Trials:
 
     def _parting(self, *seeds: tuple[int, int]) -> int | None:
         """The first step at which plays with these seeds, of resets and of actions, differ."""
-        deadline = time.monotonic() + _SECONDS / 2
-        with _made(self._factory, self._name) as one, _made(self._factory, self._name) as other:
+        deadline = time.monotonic() + _COMPARED_SECONDS
+        with made(self._factory, self._name) as one, made(self._factory, self._name) as other:
             other.action_space = observations.copied(other.action_space)  # it may be the class's
-            plays = _play(one, *seeds[0]), _play(other, *seeds[1])
+            plays = play(one, *seeds[0]), play(other, *seeds[1])
             for number, pair in enumerate(
                 itertools.islice(zip(*plays, strict=True), _COMPARED_STEPS)
             ):
@@ -248,7 +185,7 @@ class _Trials:
         """Whether it has seeded a generator, and not from the seed that it was given."""
         states = []
         for seed in (1, 2):
-            with _made(self._factory, self._name) as env:
+            with made(self._factory, self._name) as env:
                 env.reset(seed=seed)
                 states.append(env.unwrapped.np_random.bit_generator.state)
         return states[0] == states[1]
@@ -263,6 +200,19 @@ def _reused() -> Finding:
         "its next_obs.",
         "Return a copy.",
     )
+
+
+def _lost_rewards(steps: list[Step]) -> Iterator[Finding]:
+    earning = [step for step in steps if step.elapsed and len(step.inner) > 1 and any(step.inner)]
+    lost = sum(step.reward == 0 for step in earning)
+    if lost >= 2 and all(step.reward in (step.inner[0], step.inner[-1]) for step in earning):
+        yield Finding(
+            "rewards-lost",
+            "A wrapper drops the rewards of the frames that it skips.",
+            f"In {lost} of the {len(earning)} steps with a reward, the agent got 0.",
+            "Only one repeat's reward is returned.",
+            "Sum the rewards over an action's repeats.",
+        )
 
 
 def _rewards(steps: list[Step], images: bool) -> Iterator[Finding]:

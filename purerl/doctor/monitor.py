@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from purerl.doctor import practice, signs
+from purerl.doctor import practice, signs, vitals
 from purerl.doctor.batches import Batches
 from purerl.doctor.findings import Diagnosis
 from purerl.doctor.parameters import Parameters, Target
@@ -130,7 +130,7 @@ class Monitor:
         with np.errstate(all="ignore"):
             exact = [finding for watcher in watchers for finding in watcher.findings()]
             rows = self._rows + [self._row()] * (not np.isfinite(sum(self._row().values())))
-        diagnosis = signs.check("the training loop", signs.Signs.of_rows(rows, facts), exact)
+        diagnosis = vitals.check("the training loop", signs.Signs.of_rows(rows, facts), exact)
         if not self._transitions.steps:
             diagnosis.skipped.append("With no call of step: the transitions.")
         return diagnosis

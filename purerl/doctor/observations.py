@@ -54,6 +54,7 @@ def check(
     elif isinstance(space, spaces.Box) and np.shape(seen[0]) == space.shape:
         obs = numbers.reshape(len(seen), *space.shape)
         yield from _scale(obs)
+        yield from _truncated(obs, space)
         yield from _stack(obs, within, frames)
 
 
@@ -100,6 +101,19 @@ def _outside(seen: Sequence[Any], space: spaces.Space[Any]) -> Iterator[Finding]
             f"{len(strays):,} of {len(seen):,} do. {detail}",
             "A wrapper changes the observation and not observation_space, or a bound is a guess.",
             "Declare the true space: libraries choose networks and scaling by it.",
+        )
+
+
+def _truncated(obs: np.ndarray, space: spaces.Box) -> Iterator[Finding]:
+    bounds = np.array([space.low, space.high], float)
+    if (bounds != bounds.round()).any() and (obs == obs.round()).all():
+        yield Finding(
+            "observations-truncated",
+            "Observations are cut to whole numbers, which loses most of the state.",
+            f"All {len(obs):,} are whole, and {np.mean(obs == 0):.0%} of their values are 0, "
+            "though the space has fractional bounds.",
+            "They pass through an array of integers.",
+            "Keep them as float32 throughout.",
         )
 
 

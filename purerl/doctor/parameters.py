@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from purerl.doctor.arrays import is_tensor, leaves, to_numpy
+from purerl.doctor.causes import parameters_frozen
 from purerl.doctor.findings import Finding
-from purerl.doctor.signs import parameters_frozen
 
 _SAMPLED = 2_000  # entries of each array, so that a large network costs little
 _UPDATES = 50
@@ -28,7 +28,7 @@ class Parameters:
         self._met: list[bool] = []
         self._updates = self._uncleared = 0
 
-    def add(self, params: Any, grads: Any) -> dict[str, float]:
+    def add(self, params: Any, grads: Any) -> dict[str, Any]:
         """Take in one update, and return its vital signs."""
         signs, arrays = {}, [a for a in leaves(params) if not is_tensor(a) or a.requires_grad]
         if grads is None:
@@ -45,7 +45,7 @@ class Parameters:
             signs["update_norm"] = np.linalg.norm(np.concatenate(changes))
             self._moved |= [change.any() for change in changes]
             self._updates += 1
-            if signs["update_norm"]:
+            if changes[-1].any():  # the array with the hook
                 self._uncleared = self._uncleared + 1 if self._met and all(self._met) else 0
         else:
             self._moved, self._updates = np.zeros(len(now), bool), 0

@@ -29,8 +29,13 @@ class Probe(NamedTuple):
 
 _PROBES = (
     Probe(
-        *("Value", "one step with reward 1", 0.5, [1], [1], 0.2),
-        (
+        "Value",
+        "one step with reward 1",
+        gamma=0.5,
+        obs=[1],
+        values=[1],
+        tolerance=0.2,
+        finding=(
             "cannot-learn-value",
             "The agent cannot learn a constant value.",
             "Near 2, the value bootstraps past a termination. Near its start, the optimiser does "
@@ -39,8 +44,13 @@ _PROBES = (
         ),
     ),
     Probe(
-        *("Observation", "one step whose reward is the observation", 0.5, [-1, 1], [-1, 1], 0.25),
-        (
+        "Observation",
+        "one step whose reward is the observation",
+        gamma=0.5,
+        obs=[-1, 1],
+        values=[-1, 1],
+        tolerance=0.25,
+        finding=(
             "ignores-observation",
             "The agent's values do not follow the observation.",
             "Observations are paired with another step's reward, or a [B, 1] against [B] "
@@ -49,8 +59,13 @@ _PROBES = (
         ),
     ),
     Probe(
-        *("Discount", "two steps, then reward 1", 0.5, [-1, 1], [0.5, 1], 0.2),
-        (
+        "Discount",
+        "two steps, then reward 1",
+        gamma=0.5,
+        obs=[-1, 1],
+        values=[0.5, 1],
+        tolerance=0.2,
+        finding=(
             "wrong-discounting",
             "The agent does not carry a reward back to the step before, discounted by γ.",
             "A first value near 0 means no bootstrap, a target network that is never synced, or "
@@ -59,9 +74,13 @@ _PROBES = (
         ),
     ),
     Probe(
-        *("Action", "one step in which the observation names the right action", 0.5),
-        *([-1, 1], [1, 1], 0.5),
-        (
+        "Action",
+        "one step in which the observation names the right action",
+        gamma=0.5,
+        obs=[-1, 1],
+        values=[1, 1],
+        tolerance=0.5,
+        finding=(
             "cannot-choose-action",
             "The agent does not learn to choose the better action.",
             "The policy loss has the wrong sign or no gradient, values are read at another action "
@@ -70,8 +89,13 @@ _PROBES = (
         ),
     ),
     Probe(
-        *("TimeLimit", "reward 1 for ever, cut off after three steps", 0.8, [1], [5], 1.4),
-        (
+        "TimeLimit",
+        "reward 1 for ever, cut off after three steps",
+        gamma=0.8,
+        obs=[1],
+        values=[5],
+        tolerance=1.4,
+        finding=(
             "no-bootstrap-at-time-limit",
             "The agent does not bootstrap at a time limit.",
             "Near 2, truncated is treated as terminated, which biases every value toward zero.",

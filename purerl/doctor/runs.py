@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from purerl.doctor import signs
+from purerl.doctor import signs, vitals
 from purerl.doctor.findings import Diagnosis
 from purerl.schedules import Schedule
 from purerl.settings import SettingError, Unsaved
@@ -34,7 +34,7 @@ def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
 def diagnose(
     subject: str, rows: Iterable[Mapping[str, Any]], facts: Mapping[str, Any]
 ) -> Diagnosis:
-    return signs.check(subject, signs.Signs.of_rows(rows, facts))
+    return vitals.check(subject, signs.Signs.of_rows(rows, facts))
 
 
 def check(folder: RunFolder) -> Diagnosis:

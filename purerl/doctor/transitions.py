@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from purerl.doctor.arrays import to_numpy
-from purerl.doctor.environment import Step, time_limit
+from purerl.doctor.environment import time_limit
 from purerl.doctor.findings import Finding
+from purerl.doctor.random_play import Step
 from purerl.errors import InputError
 
 _IN_A_ROW = 200

@@ -67,7 +67,8 @@ class ProbeEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._state = self._starts[self.np_random.integers(len(self._starts))]
+        # Not `integers`: an action space with the same seed would draw the very same numbers.
+        self._state = self._starts[int(self.np_random.random() * 1e9) % len(self._starts)]
         return np.array([self._state], np.float32), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:

@@ -1,5 +1,7 @@
 """An agent's vital signs, taken on the same held-out states throughout a run."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +25,7 @@ def held_out_states(env: Env, key: Array) -> np.ndarray:
     state, timestep = env.reset(key)
     seen = []
     for _ in range(max(_LEAST_STEPS, -(-_STATES // env.num_envs))):
-        action = (
+        action: Any = (
             random.integers(low, high + 1, shape)
             if spec.discrete
             else random.uniform(low, high, shape)

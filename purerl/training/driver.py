@@ -79,6 +79,7 @@ class Driver:
                 raise
             due = self._saving.due or ledger.crossed(config.checkpoint.every, self._saved_at)
             if reason or due:
+                self._outputs.consult_doctor(finished=reason is not None)
                 self._save()
             if reason:
                 return reason

@@ -56,7 +56,6 @@ def fit(
                     conclude({"stopped_by": "error", "error": _cause(error)})
                 raise
             conclude(outcome)
-            outputs.consult_doctor(finished="episodes" in outcome)
     outputs.display.say(closing_words(folder))
 
 

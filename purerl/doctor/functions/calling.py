@@ -48,7 +48,7 @@ def parameters(fn: Callable[..., Any], known: Collection[str]) -> dict[str, str]
         raise InputError(f"The arguments of {fn!r} cannot be read. Wrap it in a lambda.") from error
     found = {}
     for parameter in signature:
-        name = parameter.name if parameter.name in known else _ALIASES.get(parameter.name)
+        name = parameter.name if parameter.name in known else _ALIASES.get(parameter.name, "")
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if name in known and parameter.kind != parameter.POSITIONAL_ONLY:
             found[parameter.name] = name

@@ -158,7 +158,7 @@ class _Trial:
         )
 
     def gradients(self, attached: Collection[str]) -> tuple[list[Finding], list[str]]:
-        formula, findings, notes = self._formula, [], []
+        formula, findings, notes = self._formula, list[Finding](), list[str]()
         for name in self._caller.names.values():
             if name not in (*formula.trained, *formula.constants):
                 continue

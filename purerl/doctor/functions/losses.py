@@ -207,7 +207,7 @@ def _reduced(mean: Any, rows: int, scale: int, summed: bool) -> Any:
 
 def _right_td(case: Case, huber: bool, scale: int, summed: bool) -> Any:
     loss = (losses.huber_loss if huber else losses.squared_loss)(
-        case["targets"] - case["q"], np.asarray(case["weights"])
+        case["targets"] - case["q"], jnp.asarray(case["weights"])
     )
     return _reduced(loss, len(case["q"]), scale, summed)
 

@@ -65,7 +65,7 @@ def check(fn: Callable[..., Any], fixed: Mapping[str, Any]) -> Diagnosis:
 
 
 def _cases(scheduled: bool) -> Iterator[Case]:
-    exponents = [(1.0, 1.0, 1.0), (0.5, 0.5, 0.5)] + [(0.0, 1.0, 1.0)] * scheduled
+    exponents = [(1.0, 1.0, 1.0), (0.5, 0.5, 0.8)] + [(0.0, 1.0, 1.0)] * scheduled
     for priorities in _PRIORITIES:
         for alpha, old_alpha, beta in exponents:
             numbers = {"alpha": alpha, "old_alpha": old_alpha, "beta": beta}
@@ -121,7 +121,7 @@ def _weights(cases: list[Case], found: list[np.ndarray]) -> Finding | None:
 
     pairs = list(zip(cases, found, strict=True))
     for case, weights in pairs:
-        right = to_numpy(importance_weights(_right(case), case["beta"]))
+        right = to_numpy(importance_weights(jax.numpy.array(_right(case)), case["beta"]))
         if not alike(weights, right):
             known = (m for m, made in _WEIGHTS.items() if all(alike(w, made(c)) for c, w in pairs))
             mistake = next(known, Mistake("the importance weights are wrong", _WEIGHT))
