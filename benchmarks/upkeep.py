@@ -4,23 +4,26 @@
     python benchmarks/upkeep.py memory dqn-cartpole-per ppo-cartpole --json result.json
     python benchmarks/upkeep.py replay --json result.json
 
-`time` runs a preset with TensorBoard on and no evaluations, and the same steps in a bare loop
-around `Trainer.step`, in turns. `memory` watches a run of ten times a preset's length. `replay`
-saves and restores a full million-step Atari replay, which needs 8 GB of memory and of disk.
+`time` runs a preset with TensorBoard on and no evaluations, in short turns with a bare loop around
+`Trainer.step` that takes the same steps. `memory` watches a run of ten times a preset's length.
+`replay` saves and restores a full million-step Atari replay, which needs 8 GB of memory and of
+disk.
 """
 
 import argparse
+import collections
 import gc
-import statistics
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import psutil
 from common import write
 
@@ -29,9 +32,13 @@ from purerl.loops.memory import size_in_bytes
 from purerl.store import checkpoints, trees
 from purerl.store.folder import RunFolder
 from purerl.store.resolve import resolve
+from purerl.training import driver, process, seeds
+from purerl.training.attending import Attending
+from purerl.training.live import LiveRun
+from purerl.training.outputs import Outputs
 
 KEY = jax.random.key(0)
-SECONDS, TURNS = 60, 3
+STEPS, TURNS = {"dqn-cartpole-per": 1_500_000, "ppo-lunarlander": 4_000_000}, 50
 
 
 def resident() -> int:
@@ -40,35 +47,49 @@ def resident() -> int:
 
 def time_cost(preset: str, scratch: Path) -> dict[str, Any]:
     config = resolve(preset, {})
+    keys = {"steps": STEPS[preset], "agent": config.agent, "loggers": "tensorboard"}
+    keys |= {"eval.every": 0, "eval.final_episodes": 1, "stop.eval_return": None}
     trainer = purerl.Trainer(config.agent, config.make_env())
+    state, at = trainer.init(seeds.key_for(config.seed, seeds.TRAINING)), 0
+    spent: dict[str, float] = collections.defaultdict(float)
+    turns: list[tuple[float, float]] = []
+    resumed = time.perf_counter()
 
-    def bare(steps: int) -> float:
-        state = jax.block_until_ready(trainer.step(trainer.init(KEY), 2)[0])
-        rounds, start = steps // trainer.steps_per_round, time.perf_counter()
-        jax.block_until_ready(trainer.step(state, rounds)[0].train)
-        return rounds * trainer.steps_per_round / (time.perf_counter() - start)
+    def take_turn(row: dict[str, float]) -> None:
+        """The bare loop catches up with the run, so both do the very same work."""
+        nonlocal state, at, resumed
+        if row["steps"] - at >= STEPS[preset] / TURNS:
+            start = time.perf_counter()
+            state, _ = trainer.step(state, (row["steps"] - at) // trainer.steps_per_round)
+            jax.block_until_ready(state.train)
+            turns.append((start - resumed, (end := time.perf_counter()) - start))
+            at, resumed, spent["paused"] = row["steps"], end, spent["paused"] + end - start
 
-    def kept(steps: int, turn: int) -> tuple[float, float]:
-        """Steps a second with everything counted, and the share of time outside `Trainer.step`."""
-        quiet = {"eval.every": 0, "stop.eval_return": None, "eval.final_episodes": 1}
-        keys = quiet | {"steps": steps, "agent": config.agent, "loggers": "tensorboard"}
-        run = purerl.Run(preset, out=scratch / f"{preset}-{turn}", progress=False, **keys)
-        history = run.fit(2 * trainer.steps_per_round).fit(steps).history  # the first compiles
-        training = history["steps"] / history["steps_per_second"]
-        spent = [
-            column[-1] - column[2] for column in (history["steps"], history["seconds"], training)
-        ]
-        return spent[0] / spent[1], 1 - spent[2] / spent[1]
+    def timed(owner: Any, name: str, part: str) -> Any:
+        function = getattr(owner, name)
 
-    steps = int(SECONDS * bare(config.steps // 4))
-    turns = [(bare(steps), *kept(steps, turn)) for turn in range(TURNS)]
-    return {
-        "steps": steps,
-        "bare_steps_per_second": [round(turn[0]) for turn in turns],
-        "run_steps_per_second": [round(turn[1]) for turn in turns],
-        "ratio": round(statistics.median(turn[1] / turn[0] for turn in turns), 3),
-        "share_outside_the_train_step": [round(turn[2], 4) for turn in turns],
-    }
+        def wrapper(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), function(*arguments)
+            spent[part] += (time.perf_counter() - start) * (len(turns) > 0 and at < last)
+            return result
+
+        return mock.patch.object(owner, name, wrapper)
+
+    last = STEPS[preset] * (1 - 1.5 / TURNS)
+    clock = mock.Mock(monotonic=lambda: time.monotonic() - spent["paused"])
+    with (
+        mock.patch.object(process, "time", clock),  # chores fall due by the run's own time
+        timed(driver, "vital_signs", "doctor"),
+        timed(Attending, "look", "doctor"),
+        timed(LiveRun, "save", "checkpoints"),
+        timed(Outputs, "draw_curve", "curve"),
+    ):
+        purerl.train(preset, out=scratch / preset, callbacks=take_turn, **keys)
+    run, bare = np.array(turns[1:]).T  # the first turn compiles
+    parts = {name: round(spent[name] / run.sum(), 4) for name in ("doctor", "checkpoints", "curve")}
+    error = (run - bare).std(ddof=1) / len(run) ** 0.5 / run.mean()
+    cost = {"cost": round(1 - bare.sum() / run.sum(), 4), "standard_error": round(error, 4)}
+    return {"steps": STEPS[preset], "run_seconds": round(run.sum(), 1), **cost, "shares": parts}
 
 
 def memory_over_time(preset: str, scratch: Path) -> dict[str, Any]:

@@ -41,6 +41,7 @@ _KNOWN = {
     *("replay_diversity", "priority_evenness", "reward_min", "reward_max"),
 }
 _PATTERNS = ("*tfevents*", "progress.csv", "progress.json", "*.jsonl", "*.csv")
+_SKIPPED = re.compile(r"\s*($|#|//|```)")
 _ATARI = re.compile(r"NoFrameskip|^ALE/")
 
 
@@ -89,7 +90,7 @@ def _gather(
         tags |= dict.fromkeys(given)
         # An evaluation's scores and a curve's minimum are not the series of that name.
         row = {
-            tag.rpartition("/")[2].strip().lower(): value
+            _plain(tag): value
             for tag, value in given.items()
             if not tag.startswith("eval/") and isinstance(value, int | float)
         }
@@ -99,8 +100,12 @@ def _gather(
         for tag, value in row.items():
             if (name := _NAMES.get(tag, tag)) in _KNOWN and steps is not None and 0 <= steps < 1e15:
                 points.setdefault(name, {})[steps] = value
-    if tags and not points and not {t.rpartition("/")[2].strip().lower() for t in tags} & {*_STEPS}:
+    if tags and not points and not {*map(_plain, tags)} & {*_STEPS}:
         raise InputError(f"{file} has no column of steps, such as {_STEPS[0]} or {_STEPS[1]}.")
+
+
+def _plain(tag: str) -> str:
+    return "_".join(tag.rpartition("/")[2].lower().split())
 
 
 def _block_means(episodes: Series) -> Series:
@@ -135,21 +140,20 @@ def _table(file: Path) -> Iterator[Row]:
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise InputError(f"{file} is not text. Save it as CSV or JSON Lines.")
-    lines = [line for line in re.split(r"\r\n|\r|\n", text) if line.strip() and line[0] != "#"]
+    lines = [line for line in re.split(r"\r\n|\r|\n", text) if not _SKIPPED.match(line)]
     if not lines:
         raise InputError(f"{file} is empty.")
     if lines[0].lstrip().startswith("{"):
         return _json_rows(lines, file)
     if lines[0].lstrip().startswith("["):
         raise InputError(f"{file} is one JSON array. Save it with one object on each line.")
-    # A last line with no end may have lost digits.
-    return _csv_rows(lines if text[-1] in "\r\n" or len(lines) < 3 else lines[:-1], file)
+    return _csv_rows(lines, file, ended=text[-1] in "\r\n")
 
 
 def _json_rows(lines: list[str], file: Path) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
         try:
-            row = dict(json.loads(line, parse_int=float))
+            row = dict(json.loads(line.rstrip(", "), parse_int=float))
         except (ValueError, TypeError, RecursionError) as error:
             if 1 < number == len(lines):  # cut short
                 return
@@ -157,8 +161,11 @@ def _json_rows(lines: list[str], file: Path) -> Iterator[Row]:
         yield {k: _number(v) if isinstance(v, str) else v for k, v in row.items()}
 
 
-def _csv_rows(lines: list[str], file: Path) -> Iterator[Row]:
-    lines = lines[1:] if lines[0].lower().startswith("sep=") and lines[1:] else lines
+def _csv_rows(lines: list[str], file: Path, ended: bool) -> Iterator[Row]:
+    def is_header(line: str) -> bool:
+        return any(_plain(name) in (*_STEPS, "l") for name in re.split(r'[,;\t|"]', line))
+
+    lines = lines[next((i for i, line in enumerate(lines[:10]) if is_header(line)), 0) :]
     separator = max(",;\t|", key=lines[0].count)
     reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True)
     try:
@@ -171,15 +178,19 @@ def _csv_rows(lines: list[str], file: Path) -> Iterator[Row]:
                 raise InputError(
                     f"{file}, row {reader.line_num}, has more cells than the {len(header)} names."
                 )
-            yield dict(zip(header, map(_number, cells), strict=False))
+            if ended or reader.line_num < len(lines) or len(cells) >= len(header):  # not cut short
+                pairs = zip(header, cells, strict=False)
+                yield {name: _number(cell, _plain(name) in _STEPS) for name, cell in pairs}
     except csv.Error as error:
         raise InputError(f"{file}, row {reader.line_num}, is not CSV: {error}.") from error
 
 
-def _number(text: str) -> float | None:
+def _number(text: str, whole: bool = False) -> float | None:
     """None for an empty cell or a word. A spreadsheet may have put its own marks in a number."""
     text = re.sub(r"[\s'’]", "", text).replace("−", "-")
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2}((,\d{3}){2,}|(,\d{3})+\.\d*)", text):
+    if whole and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
+        text = re.sub(r"[.,]", "", text)
+    elif re.fullmatch(r"[-+]?[1-9]\d{0,2}((,\d{3}){2,}|(,\d{3})+\.\d*)", text):
         text = text.replace(",", "")
     elif re.fullmatch(r"[-+]?[1-9]\d{0,2}((\.\d{3}){2,}|(\.\d{3})+,\d*)", text):
         text = text.replace(".", "")

@@ -16,6 +16,19 @@ from purerl.errors import InputError, suggest
 _UPDATES_IN_A_ROW = 20
 _STEPS_BETWEEN_LOOKS = 500
 _MOST_ROWS = 400
+_SOURCES = {
+    "replay_diversity": None,
+    "priority_evenness": None,
+    "approx_kl": "log_probs and old_log_probs",
+    "update_norm": "params",
+    "value_mean": "values",
+    "value_spread": "values",
+    "dead_units": "features",
+    "saturation": "mean",
+    "action_spread": "probs or action values",
+    "return_mean": "episodes from step()",
+    "reward_min": "step()",
+}
 
 
 class Monitor:
@@ -130,9 +143,11 @@ class Monitor:
         with np.errstate(all="ignore"):
             exact = [finding for watcher in watchers for finding in watcher.findings()]
             rows = self._rows + [self._row()] * (not np.isfinite(sum(self._row().values())))
-        diagnosis = vitals.check("the training loop", signs.Signs.of_rows(rows, facts), exact)
+        diagnosis = vitals.check(
+            "the training loop", signs.Signs.of_rows(rows, facts), exact, _SOURCES
+        )
         if not self._transitions.steps:
-            diagnosis.skipped.append("With no call of step: the transitions.")
+            diagnosis.skipped.append("Without step(): the transitions.")
         return diagnosis
 
     def _row(self) -> dict[str, float]:

@@ -12,6 +12,11 @@ from purerl.store import checkpoints, trees
 from purerl.store.files import Damaged
 from purerl.store.folder import RunFolder
 
+# An agent logs these if they apply to it.
+_SPECIFIC = dict.fromkeys(
+    ("approx_kl", "std", "saturation", "replay_diversity", "priority_evenness")
+)
+
 
 def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
     """From a config as plain data, so that the agent's class need not be at hand."""
@@ -34,7 +39,7 @@ def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
 def diagnose(
     subject: str, rows: Iterable[Mapping[str, Any]], facts: Mapping[str, Any]
 ) -> Diagnosis:
-    return vitals.check(subject, signs.Signs.of_rows(rows, facts))
+    return vitals.check(subject, signs.Signs.of_rows(rows, facts), sources=_SPECIFIC)
 
 
 def check(folder: RunFolder) -> Diagnosis:

@@ -42,16 +42,16 @@ class Signs:
     def whole(self, name: str) -> np.ndarray:
         """The finite values, of which there have to be enough to judge by."""
         if name not in self.series:
-            raise Lacks(f"no {name}")
+            raise Lacks(name)
         values = self.series[name].values
         if len(values := values[np.isfinite(values)]) < _LEAST_POINTS:
-            raise Lacks(f"fewer than {_LEAST_POINTS} points")
+            raise Lacks(f"{_LEAST_POINTS} points or more")
         return values
 
     def recent(self, name: str) -> np.ndarray:
         values = self.whole(name)
         if self.steps < _LEAST_STEPS:
-            raise Lacks(f"fewer than {_LEAST_STEPS:,} steps")
+            raise Lacks(f"{_LEAST_STEPS:,} steps or more")
         return values[-max(_LEAST_POINTS, int(_RECENT_SHARE * len(values))) :]
 
     def has(self, name: str) -> bool:

@@ -11,7 +11,7 @@ def _value_bounds(signs: Signs) -> Finding | None:
     values, gamma = signs.recent("value_mean"), signs.facts.get("gamma")
     rewards = signs.whole("reward_min")[-1], signs.whole("reward_max")[-1]
     if gamma is None:
-        raise Lacks("no gamma")
+        raise Lacks("gamma")
     if gamma >= 1:
         return None
     low, high = min(rewards[0], 0) / (1 - gamma), max(rewards[1], 0) / (1 - gamma)

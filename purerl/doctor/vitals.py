@@ -1,6 +1,6 @@
 """Judge a run's settings and vital signs by every rule."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -8,18 +8,21 @@ from purerl.doctor import causes, practice, symptoms
 from purerl.doctor.findings import Diagnosis, Finding
 from purerl.doctor.signs import Lacks, Signs
 
-_SPECIFIC = ("approx_kl", "std", "saturation", "replay_diversity", "priority_evenness")
 
-
-def check(subject: str, signs: Signs, more: Iterable[Finding | None] = ()) -> Diagnosis:
+def check(
+    subject: str,
+    signs: Signs,
+    more: Iterable[Finding | None] = (),
+    sources: Mapping[str, str | None] | None = None,
+) -> Diagnosis:
+    """`sources` names what would supply a missing sign, or has None if it does not apply."""
     findings, lacking = [*more, *practice.check(signs.facts)], dict[str, list[str]]()
     for name, rule in (causes.RULES | symptoms.RULES).items():
         try:
             with np.errstate(all="ignore"):
                 findings.append(rule(signs))
         except Lacks as lack:
-            lacking.setdefault(str(lack), []).append(name)
-    if signs.has("obs_diversity"):  # this project's agents log all that applies to them
-        lacking = {lack: names for lack, names in lacking.items() if lack[3:] not in _SPECIFIC}
-    notes = [f"With {lack}: {', '.join(names)}." for lack, names in lacking.items()]
+            if what := (sources or {}).get(str(lack), str(lack)):
+                lacking.setdefault(what, []).append(name)
+    notes = [f"Without {lack}: {', '.join(names)}." for lack, names in lacking.items()]
     return Diagnosis(subject, findings, notes)

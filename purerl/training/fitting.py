@@ -16,7 +16,7 @@ from purerl.training import seeds
 from purerl.training.driver import FROM_CALLBACK, Callback, Driver, Interrupted
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
-from purerl.training.process import CompileClock
+from purerl.training.process import CompileClock, importing
 from purerl.version import __version__
 
 _NO_RESULT = dict.fromkeys(("return_mean", "return_std", "episodes"))
@@ -34,7 +34,7 @@ def fit(
     If this raises, `live` is spent, and only the folder's checkpoints can be relied on.
     """
     _warn_if_frozen(live)
-    with _disk_errors(folder):
+    with _disk_errors(folder), importing("orbax.checkpoint", "purerl.report.curves"):
         live.take_over(folder)
         with Outputs(live, folder, visible) as outputs, CompileClock() as compiling:
             outputs.display.say(_opening(live))

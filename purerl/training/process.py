@@ -1,6 +1,7 @@
 """What a run needs of its process: a device, clocks, and a gentle Ctrl-C."""
 
 import contextlib
+import importlib
 import signal
 import sys
 import threading
@@ -47,6 +48,22 @@ class CompileClock:
             while self._spans and self._spans[-1][0] >= start_time:  # traces nest
                 self._spans.pop()
             self._spans.append((start_time, end_time))
+
+
+@contextlib.contextmanager
+def importing(*modules: str) -> Iterator[None]:
+    """Import modules beside the block. Compiling leaves Python and usually a core idle."""
+
+    def work() -> None:
+        with contextlib.suppress(Exception):  # it is raised again where the module is used
+            for name in modules:
+                importlib.import_module(name)
+
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 class Pacer:

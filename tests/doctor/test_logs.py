@@ -37,7 +37,7 @@ def ids(path):
 def test_each_of_stable_baselines3s_formats_shows_the_collapse(collapsed, pattern):
     path = next(collapsed.glob(pattern)) if pattern else collapsed
     assert ids(path)[-1] == "policy-collapsed"
-    assert any("no dead_units" in note for note in check.run(path, raises=False).skipped)
+    assert any("Without dead_units" in note for note in check.run(path, raises=False).skipped)
 
 
 SAVED = {
@@ -47,6 +47,8 @@ SAVED = {
     "a sep line, quotes and spaces": lambda t: (
         "sep=,\n" + re.sub(r"([^,\n]+)", r' "\1"', t)
     ).encode(),
+    "a title, and no last newline": lambda text: f"My run\n{text.rstrip()}".encode(),
+    "thousands": lambda t: re.sub(r"(?<![\d.])(\d)(\d{3})(?![\d.])", r'"\1,\2"', t).encode(),
     "blank lines and a last one cut short": lambda text: (text + "\n\n0.5,1").encode(),
 }
 

@@ -57,7 +57,7 @@ def test_the_doctor_changes_no_parameter_and_can_be_turned_off():
     on, off = small(), small(doctor=False)
     jax.tree.map(np.testing.assert_array_equal, on.state, off.state)
     assert ("value_spread" in on.history, "value_spread" in off.history) == (True, False)
-    assert "no value_spread" in invoke("doctor", off.path)
+    assert "Without value_spread" in invoke("doctor", off.path)
 
 
 @pytest.mark.parametrize("cleared", [True, False])
