@@ -7,31 +7,35 @@ from typing import Any
 import numpy as np
 
 from purerl.agents.vitals import SATURATED, STILL
-from purerl.doctor.arrays import is_tensor, show, to_numpy
-from purerl.doctor.causes import ratio_always_one, std_stuck
+from purerl.doctor.arrays import is_tensor, to_numpy
+from purerl.doctor.causes import ratio_always_one
 from purerl.doctor.findings import Finding
+from purerl.doctor.gaussians import Gaussians
 from purerl.doctor.practice import tiny_groups
+from purerl.errors import InputError
 
 _TIMES = 10  # that a pattern has to be seen before it is no accident
-_HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
 
 
 class Batches:
     """`bound` is the size of a continuous action at its limit."""
 
     def __init__(self, bound: float) -> None:
-        self._bound, self._least_std, self._likeliest = bound, np.inf, 0.0
+        self._bound, self._likeliest, self._gaussians = bound, 0.0, Gaussians(bound)
+        self._seen_at: dict[str, int] = {}
         self._counts: collections.Counter[Any] = collections.Counter()
         self._found: dict[str, Finding] = {}
         self._choices: list[np.ndarray] = []
         self._features: list[np.ndarray] = []
 
-    def add(self, given: Mapping[str, Any], repeated: bool) -> dict[str, float]:
-        """Take in one update, `repeated` if no step came since the last; return its vital signs."""
+    def add(self, given: Mapping[str, Any], steps: int) -> dict[str, float]:
+        """Take in an update that came after so many steps, and return its vital signs."""
+        repeated = {name for name in given if 0 < steps == self._seen_at.get(name)}
+        self._seen_at |= dict.fromkeys(given, steps)
         for name in ("targets", "advantages", "old_log_probs"):
             if is_tensor(given.get(name)) and given[name].requires_grad:
                 self._note(_attached(name))
-        arrays = {name: to_numpy(value) for name, value in given.items()}
+        arrays = {name: _numbers(name, value) for name, value in given.items()}
         signs = {"loss": arrays["loss"].mean()} if "loss" in arrays else {}
         if "values" in arrays:
             values = arrays["values"].reshape(len(np.atleast_1d(arrays["values"])), -1)
@@ -50,11 +54,11 @@ class Batches:
             self._cap(probs)
         if "advantages" in arrays:
             self._groups(arrays["advantages"].reshape(-1))
-            if not repeated and {"targets", "values"} <= arrays.keys():
+            if "advantages" not in repeated and {"targets", "values"} <= arrays.keys():
                 self._alignment(
                     *(arrays[k].reshape(-1) for k in ("advantages", "targets", "values"))
                 )
-        return signs | self._gaussian(arrays) | self._ratio(arrays, repeated)
+        return signs | self._gaussian(arrays) | self._ratio(arrays, "old_log_probs" in repeated)
 
     def pooled(self) -> dict[str, float]:
         """The signs that need more states than a batch has, over all since the last call."""
@@ -135,53 +139,24 @@ class Batches:
                     self._note(tiny_groups(size))
 
     def _gaussian(self, arrays: Mapping[str, np.ndarray]) -> dict[str, float]:
-        signs = {}
-        if "std" in arrays:
-            signs["std"] = arrays["std"].mean()
-            self._floor(arrays["std"])
-        if "mean" not in arrays:
-            return signs
-        mean = arrays["mean"]
-        width = mean.shape[-1] if mean.ndim > 1 else 1
-        self._choices.append((mean.reshape(-1, width) / self._bound).clip(-1, 1))
-        if "actions" in arrays and arrays["actions"].size == mean.size:
-            actions = arrays["actions"].reshape(mean.shape)
-            # A Gaussian's samples never repeat, and clipped ones do.
-            at_bound = np.isclose(np.abs(actions), self._bound, rtol=1e-7, atol=0)
-            self._counts["at bound"] += at_bound.sum()
-            self._counts["actions"] += actions.size
-            if self._counts["at bound"] >= max(_TIMES, 0.002 * self._counts["actions"]):
-                self._note(
-                    _clipped(self._counts["at bound"] / self._counts["actions"], self._bound)
-                )
-        if {"std", "log_probs"} <= arrays.keys():
-            self._log_probs(arrays["log_probs"], arrays["std"], mean, width)
-        return signs
+        std, mean, given = (arrays.get(name) for name in ("std", "mean", "log_probs"))
+        found = [] if std is None else [*self._gaussians.floor(std)]
+        if mean is not None:
+            has_axis = mean.ndim > 1 or (given is not None and given.size == 1 and mean.ndim == 1)
+            mean = mean.reshape(-1, mean.shape[-1] if has_axis else 1)
+            self._choices.append((mean / self._bound).clip(-1, 1))
+            if std is not None and given is not None:
+                found += self._gaussians.log_probs(given, mean, std, arrays.get("actions"))
+        for finding in found:
+            self._note(finding)
+        return {} if std is None else {"std": std.mean()}
 
-    def _floor(self, std: np.ndarray) -> None:
-        """A smooth std never gives one value twice, in two states or after an update."""
-        share, self._least_std = np.mean(std == self._least_std), min(self._least_std, std.min())
-        if self._often("floor", share >= 0.25 and self._least_std <= 0.02, 20 * _TIMES):
-            where = f"in {share:.0%} of the states, over {20 * _TIMES} updates"
-            self._note(std_stuck(self._least_std, where))
 
-    def _log_probs(self, given: np.ndarray, std: np.ndarray, mean: np.ndarray, width: int) -> None:
-        rows, most = mean.size // width, -width * (np.log(std.min()) + _HALF_LOG_2PI)
-        if given.size not in (rows, mean.size):
-            seen = f"For {rows} actions, log_probs has shape {list(given.shape)}."
-        elif given.size == rows and given.max() > most + 1e-3:
-            seen = f"One is {given.max():.2f}, where std {show(std.min())} allows {most:.2f}."
-        else:
-            return
-        self._note(
-            Finding(
-                "wrong-log-prob",
-                "The log-probabilities cannot be those of this Gaussian.",
-                seen,
-                "Actions [B] against means [B, 1] broadcast to [B, B].",
-                "Keep the actions' last axis, and try purerl.check.gaussian_log_prob.",
-            )
-        )
+def _numbers(name: str, value: Any) -> np.ndarray:
+    try:
+        return to_numpy(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} should be a number or an array, not {value!r:.80}.") from error
 
 
 def _attached(name: str) -> Finding:
@@ -192,14 +167,4 @@ def _attached(name: str) -> Finding:
         "They are computed from a network's outputs and not detached, so the loss can shrink by "
         "moving them.",
         "Compute them under torch.no_grad(), or detach them.",
-    )
-
-
-def _clipped(share: float, bound: float) -> Finding:
-    return Finding(
-        "log-prob-of-clipped-action",
-        "The log-probability is taken of the clipped action, which biases the gradient.",
-        f"{share:.1%} of the actions in the loss are exactly ±{bound:g}, which no sample would be.",
-        "The action is clipped before it is stored.",
-        "Store the action as it was sampled, and clip only what goes to the environment.",
     )

@@ -10,14 +10,15 @@ _MUST_BE_FINITE = ("loss", "value_loss", "policy_loss", "value_mean", "grad_norm
 
 
 def _not_finite(signs: Signs) -> Finding | None:
+    # One that passes is a placeholder, such as the mean of no losses during a warm-up.
     firsts = {
-        name: int(steps[~np.isfinite(values)][0])
+        name: int(steps[np.flatnonzero(np.isfinite(values)).max(initial=-1) + 1])
         for name, (steps, values) in signs.series.items()
-        if name in _MUST_BE_FINITE and not np.isfinite(values).all()
+        if name in _MUST_BE_FINITE and not np.isfinite(values[-1])
     }
     name = min(firsts, key=firsts.__getitem__, default=None)
     evidence = (
-        f"{name} is not finite at step {firsts[name]:,}." if name else signs.facts.get("fault")
+        f"{name} is not finite from step {firsts[name]:,}." if name else signs.facts.get("fault")
     )
     if not evidence:
         return None
@@ -49,7 +50,9 @@ def _ratio(signs: Signs) -> Finding | None:
     kl = signs.whole("approx_kl")
     if np.abs(kl).max() > 1e-12 or signs.facts.get("updates_per_rollout") == 1:
         return None
-    return ratio_always_one(f"The approximate KL is 0 in all {len(kl):,} rows of the log.")
+    return ratio_always_one(
+        f"The approximate KL is 0 in all {len(kl):,} rows of the log, unless it rounds them."
+    )
 
 
 def ratio_always_one(evidence: str) -> Finding:

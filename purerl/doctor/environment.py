@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -48,24 +48,25 @@ def check(source: Any) -> Diagnosis:
                     inner = spy_on_rewards(env)
                     steps, reused = long_play(env, inner)
                     trials = _Trials(factory, name)
-                    images = isinstance(space, spaces.Box) and len(space.shape) >= 2
-                    findings: list[Finding | None] = [*trials.actions(), *trials.seeds(images)]
+                    emulator = hasattr(env.unwrapped, "ale")
+                    findings: list[Finding | None] = [*trials.actions(), *trials.seeds(emulator)]
             except _Broken as broken:
                 return Diagnosis(name, broken.args)
+    images = isinstance(space, spaces.Box) and sum(side >= 32 for side in space.shape) >= 2
     within = np.array([step.elapsed > 0 for step in steps])
     findings += [_reused()] * reused + [*_rewards(steps, images), *_lost_rewards(steps)]
     findings += observations.check([step.obs for step in steps], within, space, frames)
     skipped = []
     if not images:
         ends = [step for step in steps if step.terminated or step.truncated]
-        findings.append(time_limit(ends))
+        findings.append(time_limit(ends, steps))
         if len(ends) < 3:
             skipped.append(f"Time limits: only {len(ends)} episodes ended in {len(steps):,} steps.")
     return Diagnosis(name, findings, skipped)
 
 
-def time_limit(ends: list[Step]) -> Finding | None:
-    """From the final steps of episodes."""
+def time_limit(ends: list[Step], steps: Sequence[Step] = ()) -> Finding | None:
+    """From the final steps of episodes. All `steps` show how widely observations range."""
     longest = max((step.elapsed for step in ends), default=0)
     at_limit = [step for step in ends if step.elapsed == longest]
     if longest < 20 or len(at_limit) < max(3, len(ends) / 4):
@@ -73,8 +74,10 @@ def time_limit(ends: list[Step]) -> Finding | None:
     if not all(step.terminated for step in at_limit):
         return None
     # Where the observation shows the clock or a goal, the end is part of the task.
-    finals = np.array([observations.flat(step.obs) for step in at_limit])
-    if (np.ptp(finals, axis=0) == 0).any():
+    finals = np.array([observations.flat(step.obs) for step in at_limit], float)
+    ranges = np.ptp([observations.flat(step.obs) for step in steps], axis=0) if steps else 0
+    spread = np.ptp(finals[-max(3, len(finals) // 2) :], axis=0)  # a normaliser has settled
+    if (spread <= 0.05 * ranges).any():
         return None
     return Finding(
         "time-limit-as-termination",
@@ -109,8 +112,8 @@ def _contract(env: gymnasium.Env) -> None:
     """The parts of Gymnasium's checker that hold for a wrapped environment too."""
     passive_env_checker.check_action_space(env.action_space)
     passive_env_checker.check_observation_space(env.observation_space)
-    if not isinstance(result := passive_env_checker.env_reset_passive_checker(env, seed=0), tuple):
-        raise TypeError(f"reset returns a {type(result).__name__}, not (obs, info).")
+    if not isinstance(start := passive_env_checker.env_reset_passive_checker(env, seed=0), tuple):
+        raise TypeError(f"reset returns a {type(start).__name__}, not (obs, info).")
     result = passive_env_checker.env_step_passive_checker(env, env.action_space.sample())
     if len(result) != 5:
         raise TypeError(f"step returns {len(result)} values, not 5.")
@@ -123,13 +126,16 @@ def _declared_frames(env: Any) -> int | None:
 
 
 class _Trials:
-    """Pairs of plays, each in new environments: wrappers keep state that a reset does not clear."""
+    """Plays one after another, since environments may share a global generator, and each in a new
+    environment, since wrappers keep state that a reset does not clear.
+    """
 
     def __init__(self, factory: Factory, name: str) -> None:
         self._factory, self._name = factory, name
+        self._first = list(self._play(1, 1))
 
     def actions(self) -> Iterator[Finding]:
-        if self._parting((1, 1), (1, 2)) is None:
+        if self._parting(1, 2) is None:
             yield Finding(
                 "actions-have-no-effect",
                 "Actions have no effect.",
@@ -139,8 +145,8 @@ class _Trials:
                 "Follow the action through step and each wrapper.",
             )
 
-    def seeds(self, images: bool) -> Iterator[Finding]:
-        if (step := self._parting((1, 1), (1, 1))) is not None:
+    def seeds(self, emulator: bool) -> Iterator[Finding]:
+        if (step := self._parting(1, 1)) is not None:
             yield Finding(
                 "seed-ignored",
                 "The seed does not fix the environment's randomness.",
@@ -148,7 +154,7 @@ class _Trials:
                 "It draws from np.random, random or a generator of its own.",
                 "Call super().reset(seed=seed), and draw from self.np_random.",
             )
-        elif all(self._parting((1, 1), (seed, 1)) is None for seed in (2, 3, 4)):
+        elif all(self._parting(seed, 1) is None for seed in (2, 3, 4)):
             if self._reseeds():
                 yield Finding(
                     "seed-ignored",
@@ -157,7 +163,7 @@ class _Trials:
                     "A fixed seed is set in reset or in the constructor.",
                     "Pass reset's own seed on, with super().reset(seed=seed).",
                 )
-            elif images:
+            elif emulator:
                 yield Finding(
                     "starts-alike",
                     "Every game starts alike, so an agent can learn its moves by heart.",
@@ -166,20 +172,19 @@ class _Trials:
                     "Start with 1 to 30 no-ops of one frame, at random, or use sticky actions.",
                 )
 
-    def _parting(self, *seeds: tuple[int, int]) -> int | None:
-        """The first step at which plays with these seeds, of resets and of actions, differ."""
+    def _parting(self, seed: int, action_seed: int) -> int | None:
+        """The first step at which a play differs from the one with both seeds 1."""
+        with contextlib.closing(self._play(seed, action_seed)) as other:
+            pairs = enumerate(zip(self._first, other, strict=False))
+            return next((number for number, (one, two) in pairs if one != two), None)
+
+    def _play(self, seed: int, action_seed: int) -> Generator[int]:
         deadline = time.monotonic() + _COMPARED_SECONDS
-        with made(self._factory, self._name) as one, made(self._factory, self._name) as other:
-            other.action_space = observations.copied(other.action_space)  # it may be the class's
-            plays = play(one, *seeds[0]), play(other, *seeds[1])
-            for number, pair in enumerate(
-                itertools.islice(zip(*plays, strict=True), _COMPARED_STEPS)
-            ):
-                if observations.differ(*pair):
-                    return number
+        with made(self._factory, self._name) as env:
+            for step in itertools.islice(play(env, seed, action_seed), _COMPARED_STEPS):
+                yield hash((observations.flat(step.obs).tobytes(), repr(step[1:])))
                 if time.monotonic() > deadline:
-                    break
-        return None
+                    return
 
     def _reseeds(self) -> bool:
         """Whether it has seeded a generator, and not from the seed that it was given."""

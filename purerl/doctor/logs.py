@@ -40,7 +40,8 @@ _KNOWN = {
     *("update_norm", "value_spread", "action_spread", "saturation", "dead_units", "obs_diversity"),
     *("replay_diversity", "priority_evenness", "reward_min", "reward_max"),
 }
-_PATTERNS = ("*tfevents*", "progress.csv", "progress.json", "*.jsonl", "*.csv")
+_PATTERNS = ("*tfevents*", "progress.csv", "progress.json", "*.jsonl", "*monitor.csv", "*.csv")
+_PARTS = ("*tfevents*", "*monitor.csv")  # one run may have several
 _SKIPPED = re.compile(r"\s*($|#|//|```)")
 _ATARI = re.compile(r"NoFrameskip|^ALE/")
 
@@ -56,7 +57,7 @@ def read(path: Path) -> Signs:
             if file.stat().st_size > _MOST_BYTES:
                 raise InputError(f"{file} is over {_MOST_BYTES / 1e6:.0f} MB, the most for a log.")
             rows = _events(file, facts) if "tfevents" in file.name else _table(file)
-            _gather(rows, points, tags, file)
+            _gather(rows, points, tags, file, len(files))
         except OSError as error:
             raise InputError(f"{file} cannot be read: {error.strerror}.") from error
     series = {k: Series(*np.array(sorted(v.items())).T) for k, v in points.items()}
@@ -67,6 +68,8 @@ def read(path: Path) -> Signs:
         series["entropy"] = series["entropy_loss"]._replace(values=-series["entropy_loss"].values)
     if "episode_return" in series:
         series.setdefault("return_mean", _block_means(series["episode_return"]))
+    if any(tag.startswith(("train/", "losses/")) for tag in tags):  # both libraries' default
+        facts["optimizer"] = "adam"
     if "learning_rate" in series:
         facts.setdefault("learning_rate", float(np.nanmax(series["learning_rate"].values)))
     return Signs(series, facts)
@@ -75,7 +78,9 @@ def read(path: Path) -> Signs:
 def _files(folder: Path) -> list[Path]:
     for pattern in _PATTERNS:
         if found := sorted(folder.glob(pattern)) or sorted(folder.glob(f"*/{pattern}")):
-            if len({file.parent for file in found}) > 1 or (len(found) > 1 and "tf" not in pattern):
+            if len({file.parent for file in found}) > 1 or (
+                len(found) > 1 and pattern not in _PARTS
+            ):
                 names = ", ".join(str(file.relative_to(folder)) for file in found[:3])
                 raise InputError(f"{folder} has the logs of several runs ({names}). Name one.")
             return found
@@ -83,7 +88,11 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _gather(
-    rows: Iterable[Row], points: dict[str, dict[float, float]], tags: dict[str, None], file: Path
+    rows: Iterable[Row],
+    points: dict[str, dict[float, float]],
+    tags: dict[str, None],
+    file: Path,
+    parts: int,
 ) -> None:
     lengths = 0.0
     for given in rows:
@@ -96,7 +105,7 @@ def _gather(
         }
         steps = next((row[name] for name in _STEPS if name in row), None)
         if steps is None and "l" in row:  # a Monitor's file counts only each episode's length
-            steps = lengths = lengths + row["l"]
+            steps = lengths = lengths + parts * row["l"]
         for tag, value in row.items():
             if (name := _NAMES.get(tag, tag)) in _KNOWN and steps is not None and 0 <= steps < 1e15:
                 points.setdefault(name, {})[steps] = value

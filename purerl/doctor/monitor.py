@@ -1,6 +1,7 @@
 """The object that takes arrays from any training loop."""
 
 import collections
+import numbers
 import sys
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from purerl.doctor import practice, signs, vitals
 from purerl.doctor.batches import Batches
 from purerl.doctor.findings import Diagnosis
-from purerl.doctor.parameters import Parameters, Target
+from purerl.doctor.parameters import Networks, Target
 from purerl.doctor.transitions import Transitions
 from purerl.errors import InputError, suggest
 
@@ -50,7 +51,7 @@ class Monitor:
         optimizer: Any = None,
         action_bound: float = 1.0,
         verbose: bool = True,
-        **settings: float,
+        **settings: Any,
     ) -> None:
         self._facts: dict[str, Any] = {}
         if hasattr(optimizer, "param_groups"):
@@ -65,14 +66,14 @@ class Monitor:
             if (known := practice.ALIASES.get(name, name)) not in practice.SETTINGS:
                 hint = suggest(name, [*practice.SETTINGS, *practice.ALIASES])
                 raise InputError(f"The monitor knows no setting '{name}'.{hint}")
-            self._facts[known] = float(value)
+            if isinstance(value, numbers.Real):  # not "auto", None or a schedule
+                self._facts[known] = float(value)
         self._transitions, self._batches = Transitions(), Batches(action_bound)
-        self._parameters, self._target = Parameters(), Target()
+        self._networks, self._target = Networks(), Target()
         self._verbose, self._told = verbose, set[str]()
         self._rows: list[dict[str, float]] = []
         self._pending: dict[str, list[float]] = collections.defaultdict(list)
         self._updates = self._updates_in_a_row = self._looked_at = 0
-        self._updated_at: int | None = None
         self._every = _UPDATES_IN_A_ROW
         self._tell()
 
@@ -110,6 +111,7 @@ class Monitor:
 
         Args:
             params: A PyTorch module, whose gradients are then read too, or a tree of arrays.
+                Trees of one shape, such as twin critics, have to come together in one call.
             values: Action values `[B, A]` or state values `[B]`.
             probs: A discrete policy's, `[B, A]`.
             mean: A Gaussian policy's, `[B, D]`, with its `std` and the `actions`.
@@ -119,19 +121,18 @@ class Monitor:
         given |= {"probs": probs, "mean": mean, "std": std, "actions": actions}
         given |= {"log_probs": log_probs, "old_log_probs": old_log_probs, "features": features}
         given = {name: value for name, value in given.items() if value is not None}
-        steps = self._transitions.steps
         with np.errstate(all="ignore"):
-            found = self._batches.add(given, repeated=0 < steps == self._updated_at)
-            for name, value in (found | self._parameters.add(params, grads)).items():
+            found = self._batches.add(given, self._transitions.steps)
+            for name, value in (found | self._networks.add(params, grads)).items():
                 self._pending[name].append(value)
-        self._updates, self._updated_at = self._updates + 1, steps
+        self._updates += 1
         self._updates_in_a_row += 1
         if self._updates_in_a_row >= self._every:
             self._end_row()
 
     def target(self, params: Any, counter: float, period: float) -> None:
         """The target network, after any sync. `counter` and `period` are in a unit of your own."""
-        self._target.add(params, counter, period)
+        self._target.add(params, counter, period, learning=self._updates > 0)
 
     def diagnose(self) -> Diagnosis:
         """All the findings that hold now."""
@@ -139,7 +140,7 @@ class Monitor:
 
     def _diagnose(self, finished: bool) -> Diagnosis:
         facts = {"images": self._transitions.images, "finished": finished} | self._facts
-        watchers = self._transitions, self._batches, self._parameters, self._target
+        watchers = self._transitions, self._batches, self._networks, self._target
         with np.errstate(all="ignore"):
             exact = [finding for watcher in watchers for finding in watcher.findings()]
             rows = self._rows + [self._row()] * (not np.isfinite(sum(self._row().values())))

@@ -49,7 +49,9 @@ def check(
         return
     yield from _outside(seen, space)
     if numbers.size and (numbers == numbers[0]).all():
-        if within.mean() > 0.8:  # a bandit or a probe needs no observation
+        if within.mean() > 0.8 and space != spaces.Discrete(
+            1
+        ):  # a bandit or a probe needs no observation
             yield _still(numbers)
     elif isinstance(space, spaces.Box) and np.shape(seen[0]) == space.shape:
         obs = numbers.reshape(len(seen), *space.shape)

@@ -15,11 +15,32 @@ _UPDATES = 50
 
 
 def _sample(array: Any) -> np.ndarray:
-    flat = (array.detach() if is_tensor(array) else array).reshape(-1)
+    flat = (array.detach() if is_tensor(array) else np.asarray(array)).reshape(-1)
     return to_numpy(flat[:: -(-len(flat) // _SAMPLED) or 1])
 
 
-class Parameters:
+class Networks:
+    """Tells apart the networks that a loop passes in turn."""
+
+    def __init__(self) -> None:
+        self._watched: dict[Any, _Network] = collections.defaultdict(_Network)
+
+    def add(self, params: Any, grads: Any) -> dict[str, Any]:
+        """Take in one update, and return its vital signs."""
+        arrays = list(leaves(params))
+        arrays = [a for a in arrays if is_tensor(a) and a.requires_grad] or arrays
+        if arrays and is_tensor(arrays[0]) and arrays[0].requires_grad and arrays[0].is_leaf:
+            name: Any = id(arrays[0])
+        else:
+            name = tuple(map(np.shape, arrays or leaves(grads)))
+        return self._watched[name].add(arrays, grads)
+
+    def findings(self) -> Iterator[Finding]:
+        for network in self._watched.values():
+            yield from network.findings()
+
+
+class _Network:
     def __init__(self) -> None:
         self._before: list[np.ndarray] = []
         self._moved = np.zeros(0, bool)
@@ -28,9 +49,8 @@ class Parameters:
         self._met: list[bool] = []
         self._updates = self._uncleared = 0
 
-    def add(self, params: Any, grads: Any) -> dict[str, Any]:
-        """Take in one update, and return its vital signs."""
-        signs, arrays = {}, [a for a in leaves(params) if not is_tensor(a) or a.requires_grad]
+    def add(self, arrays: list[Any], grads: Any) -> dict[str, Any]:
+        signs = {}
         if grads is None:
             grads = [array.grad for array in arrays if is_tensor(array)]
         if samples := [_sample(grad) for grad in leaves(grads)]:
@@ -71,7 +91,12 @@ class Parameters:
 
     def _hook(self, array: Any) -> None:
         """PyTorch shows what a gradient is about to be added to, which settles the question."""
-        if is_tensor(array) and array.is_leaf and id(array) not in self._hooked:
+        if (
+            is_tensor(array)
+            and array.requires_grad
+            and array.is_leaf
+            and id(array) not in self._hooked
+        ):
             self._hooked[id(array)] = array.register_hook(
                 lambda _: self._met.append(array.grad is not None and bool(array.grad.any()))
             )
@@ -102,10 +127,14 @@ class Target:
         self._before: np.ndarray | None = None
         self._synced_at = self._longest_period = 0.0
         self._finding: Finding | None = None
+        self._moving = False
 
-    def add(self, params: Any, counter: float, period: float) -> None:
+    def add(self, params: Any, counter: float, period: float, learning: bool) -> None:
+        """Before any `learning`, a sync copies what the target already has."""
         now = np.concatenate([_sample(array) for array in list(leaves(params))[-2:]])
-        if self._before is None or not np.array_equal(now, self._before):  # NaN is a change
+        changed = self._before is not None and not np.array_equal(now, self._before)  # or NaN
+        self._moving |= changed or learning
+        if changed or self._before is None or not self._moving:
             self._synced_at, self._longest_period = counter, 0
         self._before, self._longest_period = now, max(self._longest_period, period)
         if (gap := counter - self._synced_at) > 2 * self._longest_period + 16:

@@ -28,6 +28,10 @@ class _Norm(NamedTuple):
     practice: str
 
 
+def _adaptive(facts: Facts) -> bool:
+    return str(facts.get("optimizer")).startswith(("adam", "rmsprop"))
+
+
 _NORMS = (
     _Norm(
         "warmup",
@@ -46,7 +50,7 @@ _NORMS = (
     ),
     _Norm(
         "learning_rate",
-        lambda value, facts: not 1e-6 <= value <= (1 if facts.get("optimizer") == "sgd" else 0.02),
+        lambda value, facts: not 1e-6 <= value <= (0.02 if _adaptive(facts) else 1),
         "Adam and RMSProp are run at 1e-5 to 5e-3",
     ),
     _Norm("gamma", lambda value, _: value < 0.5, "γ is 0.9 to 0.999, for a horizon of 1 / (1 − γ)"),

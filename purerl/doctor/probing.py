@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from purerl.doctor.arrays import show, to_numpy
+from purerl.doctor.arrays import show, to_numpy, torch
 from purerl.doctor.findings import Diagnosis, Finding
 from purerl.doctor.functions.calling import parameters
 from purerl.envs.as_gymnasium import register_probes
@@ -133,7 +133,8 @@ def _values(trained: Any, obs: list[float]) -> np.ndarray:
             f"values [B, A] or state values [B], not {trained!r:.80}."
         )
     batch = np.array([*obs, *obs, *obs], np.float32)[:, None]  # no axis can be mistaken for B
-    values = to_numpy(function(batch))
+    is_module = torch() is not None and isinstance(function, torch().nn.Module)
+    values = to_numpy(function(torch().from_numpy(batch) if is_module else batch))
     if values.shape[:1] != batch.shape[:1]:
         raise InputError(f"For {len(batch)} observations, the values have shape {values.shape}.")
     return values.reshape(len(batch), -1)[: len(obs)]

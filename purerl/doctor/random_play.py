@@ -50,7 +50,7 @@ def factory_of(source: Any) -> tuple[str, Factory]:
         return "the environment" if name == "<lambda>" else name, source
     if isinstance(source, str) and not (source in TASKS or find_game(source)):
         # What only envpool has, or Gymnasium lacks a package for, is played on envpool.
-        with contextlib.suppress(*[Exception] * bool(family(source))):
+        with contextlib.suppress(*[InputError] * (family(source) not in (None, "toy_text"))):
             make = functools.partial(
                 gymnasium.make, gymnasium_spec(source), disable_env_checker=True
             )

@@ -1,12 +1,12 @@
 """Watches the transitions that a training loop takes from its environments."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from purerl.doctor.arrays import to_numpy
+from purerl.doctor.arrays import leaves, to_numpy
 from purerl.doctor.environment import time_limit
 from purerl.doctor.findings import Finding
 from purerl.doctor.random_play import Step
@@ -14,6 +14,12 @@ from purerl.errors import InputError
 
 _IN_A_ROW = 200
 _REPEATS = 3
+
+
+def _one_array(obs: Any, count: int) -> np.ndarray:
+    if not isinstance(obs, Mapping):
+        return to_numpy(obs, None)
+    return np.hstack([to_numpy(leaf).reshape(count, -1) for leaf in leaves(obs)]).squeeze()
 
 
 class Transitions:
@@ -33,11 +39,13 @@ class Transitions:
         self._jumps: collections.Counter[int] = collections.Counter()
         self._before: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self._frozen = self._longest_frozen = self._moved = 0
-        self._varied = False
+        self._varied, self._rows_are_envs = False, True
 
     def add(self, obs: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any) -> None:
-        reward, obs, next_obs = to_numpy(reward), to_numpy(obs, None), to_numpy(next_obs, None)
-        count = reward.size
+        count = (reward := to_numpy(reward)).size
+        if not count:
+            return
+        obs, next_obs = _one_array(obs, count), _one_array(next_obs, count)
         if obs.dtype == object or obs.shape != next_obs.shape or (count > 1 and len(obs) != count):
             raise InputError(
                 f"obs and next_obs should be arrays of one shape, with a row for each of {count} "
@@ -53,7 +61,8 @@ class Transitions:
         ended = terminated | to_numpy(truncated, bool).reshape(-1)
         if self._before is None or self._before[0].shape != obs.shape:
             self._scores, self._elapsed = np.zeros(count), np.zeros(count, int)
-        else:
+            self._rows_are_envs = self._before is None
+        elif self._rows_are_envs:
             self._follow(obs, *self._before)
         self._before = obs, next_obs, ended
         self._moved += bool((obs != next_obs).any())
@@ -63,7 +72,7 @@ class Transitions:
         self._elapsed += 1
         for i in np.flatnonzero(ended):
             self.returns.append(self._scores[i])
-            if not self.images:
+            if self._rows_are_envs and not self.images:
                 self._ends.append(Step(next_obs[i], 0, terminated[i], True, int(self._elapsed[i])))
             self._scores[i] = self._elapsed[i] = 0
 

@@ -24,6 +24,10 @@ class Faulty(Thermostat):
         self.elapsed = 0
         if self.fault == "own generator":
             self.inside += np.random.default_rng().normal()
+        if self.fault == "seeds a global generator":
+            if seed is not None:
+                np.random.seed(seed)
+            self.inside += np.random.random()
         return obs if self.fault == "old reset" else (obs, info)
 
     def step(self, action):
@@ -75,6 +79,10 @@ def test_faulty_observations(factory, found):
     "env",
     [
         Faulty("none"),
+        Faulty("seeds a global generator"),
+        lambda: wrappers.FrameStackObservation(
+            wrappers.FlattenObservation(gymnasium.make("CliffWalking-v1")), 2
+        ),
         "FrozenLake-v1",
         "Blackjack-v1",
         "CliffWalking-v1",
@@ -97,7 +105,7 @@ def test_an_end_that_the_observation_shows_is_part_of_the_task():
     def with_clock():
         return wrappers.TimeAwareObservation(wrappers.TimeLimit(Faulty("limit"), 99))
 
-    assert ids(with_clock) == []
+    assert ids(with_clock) == ids(lambda: wrappers.NormalizeObservation(with_clock())) == []
 
 
 def test_the_command(tmp_path):

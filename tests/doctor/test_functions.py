@@ -68,6 +68,35 @@ def test_done_flags_and_numbers_of_ones_own():
         check.gae(looped_gae)
 
 
+def test_lists_and_other_names():
+    def with_lists(next_value, rewards, masks, values, gamma, lam):
+        values, carried, result = values + [next_value], 0, []  # noqa: RUF005
+        for t in reversed(range(len(rewards))):
+            future = gamma * masks[t] * (values[t + 1] + lam * carried)
+            result.insert(0, carried := rewards[t] + future - values[t])
+        return result
+
+    def one_step(reward, value, next_value, done, gamma):
+        return [reward + gamma * (1 - done) * next_value - value, value]
+
+    assert check.gae(with_lists)
+    assert check.gae(one_step, lam=0)
+    assert check.gae(
+        lambda rewards, values, episode_starts, last_values, dones: looped_gae(
+            rewards, values, episode_starts, last_values, dones
+        ),
+        gamma=0.99,
+        lam=0.95,
+    )
+
+
+def test_a_broadcast_is_named_whichever_way_it_goes():
+    def targets(rewards, discounts, next_q):
+        return rewards + discounts * next_q.max(1)[0].unsqueeze(1)
+
+    assert "broadcasts to [B, B]" in first(check.td_targets(targets, raises=False)).message
+
+
 def test_a_failure_is_an_assertion_with_the_smallest_input_and_both_answers():
     def targets(rewards, next_q, terminated, truncated, gamma):
         return rewards + gamma * ~(terminated | truncated) * next_q.max(axis=1)
@@ -92,8 +121,11 @@ def test_a_mistake_that_is_not_in_the_catalogue_is_not_given_a_name():
         lambda q, targets, weights: weights * F.smooth_l1_loss(q, targets, reduction="none"),
         lambda q, targets, weights: np.sum(weights * (q - targets) ** 2) / 2,
         lambda q, targets: F.mse_loss(q, targets).item(),
+        lambda q, targets, weights: (weights * (q - targets) ** 2).sum() / weights.sum(),
+        lambda q, targets: F.mse_loss(torch.tensor(q), torch.tensor(targets)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_conventions_are_no_findings(loss):
     assert check.td_loss(loss)
 

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, strategies
 from stable_baselines3 import PPO
 from stable_baselines3.common import logger
+from stable_baselines3.common.monitor import Monitor
 from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.faults import ppo
@@ -21,10 +22,11 @@ from tests.helpers import invoke
 @pytest.fixture(scope="module")
 def collapsed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sb3")
-    settings = {"n_steps": 256, "batch_size": 256, "n_epochs": 4, "ent_coef": -100}  # its sign
-    model = PPO("MlpPolicy", "CartPole-v1", 0.01, seed=0, **settings)
+    # The agent is given each reward with the wrong sign.
+    env = gymnasium.wrappers.TransformReward(Monitor(gymnasium.make("CartPole-v1")), lambda r: -r)
+    model = PPO("MlpPolicy", env, 0.01, n_steps=256, batch_size=128, n_epochs=4, seed=0)
     model.set_logger(log := logger.configure(str(folder), ["csv", "json", "tensorboard"]))
-    model.learn(5_200)
+    model.learn(7_000)
     log.close()
     return folder
 
@@ -72,6 +74,15 @@ def test_cleanrls_tags_and_its_table_of_arguments():
         writer.add_text("hyperparameters", "|param|value|\n|-|-|\n|ent_coef|2.0|\n|track|False|")
         ppo.train("old from the new network", gymnasium.make("CartPole-v1"), 1_536, writer=writer)
     assert ids("runs") == ["ratio-always-one", "unusual-settings"]
+
+
+@pytest.mark.parametrize(
+    ("losses", "found"), [("nan nan 1 2", []), ("nan 1 nan inf", ["not-finite"])]
+)
+def test_only_a_nan_that_stays_is_a_finding(losses, found):
+    rows = (f"{step},{loss}\n" for step, loss in enumerate(losses.split()))
+    Path("log.csv").write_text("step,loss\n" + "".join(rows))
+    assert ids("log.csv") == found
 
 
 @pytest.mark.parametrize(

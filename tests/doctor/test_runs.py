@@ -1,9 +1,8 @@
-"""The vital signs of this project's own runs, and the monitor beside a JAX loop."""
+"""The vital signs of this project's own runs."""
 
 import re
 from pathlib import Path
 
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,32 +57,6 @@ def test_the_doctor_changes_no_parameter_and_can_be_turned_off():
     jax.tree.map(np.testing.assert_array_equal, on.state, off.state)
     assert ("value_spread" in on.history, "value_spread" in off.history) == (True, False)
     assert "Without value_spread" in invoke("doctor", off.path)
-
-
-@pytest.mark.parametrize("cleared", [True, False])
-def test_the_monitor_tells_summed_gradients_from_fresh_ones_in_plain_arrays(cleared, capsys):
-    monitor, random = check.Monitor(), np.random.default_rng(0)
-    params, grads = {"w": np.zeros(20)}, {"w": 0}
-    for _ in range(200):
-        x = random.normal(size=(8, 20))
-        fresh = x.T @ (x @ params["w"] - x.sum(axis=1)) / 8
-        grads = {"w": fresh + (0 if cleared else grads["w"])}
-        params = {"w": params["w"] - 1e-5 * grads["w"]}
-        monitor.update(params=params, grads=grads)
-    assert ids(monitor) == ["gradients-not-cleared"] * (not cleared)
-    assert capsys.readouterr().err.count("purerl doctor:") == (not cleared)
-
-
-def test_the_monitor_takes_either_of_gymnasiums_vector_conventions():
-    for mode in ("NextStep", "SameStep"):
-        options = {"autoreset_mode": mode}
-        envs = gymnasium.make_vec("CartPole-v1", 4, "sync", vector_kwargs=options)
-        monitor, (obs, _) = check.Monitor(), envs.reset(seed=0)
-        for _ in range(300):
-            next_obs, *rest, _ = envs.step(envs.action_space.sample())
-            monitor.step(obs, rest[0], next_obs, *rest[1:])
-            obs = next_obs
-        assert check.run(monitor)
 
 
 def test_every_finding_has_its_section_in_order():

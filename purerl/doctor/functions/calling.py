@@ -19,11 +19,13 @@ _ALIASES = {
     "bootstrap": "last_value",
     "done": "dones",
     "mask": "masks",
+    "last_values": "last_value",
     "last_done": "next_done",
     "discount": "discounts",
     "gae_lambda": "lam",
     "lambda_": "lam",
     "n_step": "n",
+    "n_steps": "n",
     "log_prob": "log_probs",
     "old_log_prob": "old_log_probs",
     "advantage": "advantages",
@@ -58,6 +60,8 @@ def parameters(fn: Callable[..., Any], known: Collection[str]) -> dict[str, str]
                 f"Arguments are given by name, and '{parameter.name}' is none that this check has."
                 f"{hint} Wrap the function in a lambda that takes any of: {', '.join(known)}."
             )
+    if "episode_starts" in found.values():  # Stable-Baselines3's dones are then the final flags
+        return {key: "next_done" if name == "dones" else name for key, name in found.items()}
     return found
 
 
@@ -70,7 +74,10 @@ class Dialect(NamedTuple):
     def convert(self, value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
-        kinds = {"b": self.flags, "i": np.int64, "f": np.float32}
+        if self.framework == "list":
+            return value.tolist()
+        real = np.float64 if self.framework == "numpy" else np.float32
+        kinds: dict[str, Any] = {"b": self.flags, "i": np.int64, "f": real}
         value = value.astype(kinds[value.dtype.kind])
         if self.framework == "torch":
             return arrays.torch().from_numpy(value)
@@ -97,7 +104,9 @@ class Caller(NamedTuple):
     def first(self, arguments: Mapping[str, Any], **native: Any) -> Any:
         """Of several results, as in `return advantages, returns`, the first."""
         result = self.raw(arguments, **native)
-        return result[0] if isinstance(result, tuple) else result
+        pair = isinstance(result, list) and len(result) == 2 and len(np.shape(result[0])) > 0
+        pair = pair and np.size(arguments.get("rewards", 0)) == np.shape(result[0])[0]
+        return result[0] if pair or isinstance(result, tuple) else result
 
     def gradient(self, arguments: Mapping[str, Any], name: str, mean: bool) -> np.ndarray | None:
         """Of the result's sum or `mean` by one argument; None where there is no such thing."""
@@ -124,7 +133,7 @@ def callers(
     fn: Callable[..., Any], names: Mapping[str, str], arguments: Mapping[str, Any]
 ) -> list[Caller]:
     """The ways in which `fn` runs, the likeliest first: one for each framework at most."""
-    frameworks = ["torch"] * (arrays.torch() is not None) + ["jax", "numpy"]
+    frameworks = ["torch"] * (arrays.torch() is not None) + ["jax", "numpy", "list"]
     found: dict[str, Caller] = {}
     errors: dict[str, Exception] = {}
     for dialect in (Dialect(name, flags) for name in frameworks for flags in (np.float32, bool)):

@@ -1,6 +1,8 @@
 """Compare a function with a formula on generated cases, shrink a failure, and name its mistake."""
 
+import contextlib
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +26,9 @@ _GRADIENT_CASES = 4
 class Mistake(NamedTuple):
     what: str
     fix: str
+
+
+BROADCAST = Mistake("[B, 1] against [B] broadcasts to [B, B]", "Give every term the shape [B].")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +91,22 @@ def check(
     """`fixed` has the numbers that `fn` holds itself, and None for the others."""
     names = parameters(fn, formula.views)
     fixed = {name: value for name, value in fixed.items() if value is not None}
+    if names.get("next_value") == "last_value":  # to some, it is every row's next value
+        with contextlib.suppress(InputError):
+            if diagnosis := _check(
+                formula, fn, names | {"next_value": "next_values"}, fixed, attached
+            ):
+                return diagnosis
+    return _check(formula, fn, names, fixed, attached)
+
+
+def _check(
+    formula: Formula,
+    fn: Callable[..., Any],
+    names: Mapping[str, str],
+    fixed: Mapping[str, Any],
+    attached: Collection[str],
+) -> Diagnosis:
     asked = {*names.values(), *fixed}
     for group in formula.needs:
         if not asked & set(group):
@@ -101,15 +122,30 @@ def check(
             )
     random = np.random.default_rng(0)
     sizes = np.repeat(_SIZES, _CASES_OF_A_SIZE).tolist()
-    cases = [formula.draw(random, size, asked) | fixed for size in sizes]
+    cases = [formula.draw(random, size, asked) | dict(fixed) for size in sizes]
     with jax.default_device(jax.devices("cpu")[0]), np.errstate(all="ignore"):
         trials = []
-        for caller in callers(fn, names, _arguments(formula, names, cases[-1])):
+        ways = callers(fn, names, _arguments(formula, names, cases[-1]))
+        for caller in ways:
             trials.append(trial := _Trial(formula, caller, cases))
             if not trial.failures:
                 findings, notes = trial.gradients(attached)
+                if findings and _copies_inputs(caller, ways, findings):
+                    findings, notes = (
+                        [],
+                        ["Gradients: the function copies the tensors it is given."],
+                    )
                 return Diagnosis(formula.name, findings, formula.lacks(asked) + notes)
-        return Diagnosis(formula.name, [trials[0].finding()], formula.lacks(asked))
+        left = [p for p in inspect.signature(fn).parameters.values() if p.name not in names]
+        notes = [f"Other values of {p}, which is no argument of this check." for p in left]
+        return Diagnosis(formula.name, [trials[0].finding()], formula.lacks(asked) + notes)
+
+
+def _copies_inputs(caller: Caller, ways: list[Caller], findings: list[Finding]) -> bool:
+    """Whether it is PyTorch code behind `torch.tensor(x)`, which expects NumPy's arrays."""
+    takes_numpy = any(way.dialect.framework == "numpy" for way in ways)
+    cut = all(finding.message.endswith("is zero.") for finding in findings)
+    return caller.dialect.framework == "torch" and takes_numpy and cut
 
 
 def _arguments(formula: Formula, names: Mapping[str, str], case: Case) -> dict[str, Any]:
@@ -153,7 +189,9 @@ class _Trial:
             formula.id,
             sentence(what),
             evidence,
-            f"Exactly that reproduces your function's answer in all {len(self._cases)} cases.",
+            f"Exactly that reproduces your function's answer in all {len(self._cases)} cases."
+            if formula.scalar or mistakes != [BROADCAST]
+            else "The answer has that shape.",
             " ".join(mistake.fix for mistake in mistakes),
         )
 
@@ -211,6 +249,9 @@ class _Trial:
                 for reading in formula.readings:
                     if all(agree(a, formula.model(case, made, **reading)) for case, a in pairs):
                         return [formula.mistakes[name] for name in made], reading
+        size = len(self._cases[-1].get("rewards", ()))
+        if getattr(self._answers[-1], "shape", None) == (size, size):
+            return [BROADCAST], self._reading
         return [], self._reading
 
     def _shrink(self, case: Case, reading: Reading) -> Case:

@@ -10,7 +10,7 @@ import numpy as np
 
 from purerl import losses
 from purerl.distributions import Gaussian
-from purerl.doctor.functions.compare import Case, Formula, Mistake, fields
+from purerl.doctor.functions.compare import BROADCAST, Case, Formula, Mistake, fields
 from purerl.doctor.functions.returns import standardized
 
 
@@ -68,7 +68,6 @@ def _model_ppo(
 
 _MINIMUM = "Take min(ratio * A, clip(ratio, 1 − ε, 1 + ε) * A)."
 _RATIO = "The ratio is exp(log_probs − old_log_probs)."
-_BROADCAST = Mistake("[B, 1] against [B] broadcasts to [B, B]", "Give every term the shape [B].")
 
 PPO_LOSS = Formula(
     id="wrong-ppo-loss",
@@ -80,7 +79,9 @@ PPO_LOSS = Formula(
     right=_right_ppo,
     model=_model_ppo,
     scalar=True,
-    readings=({}, {"summed": True}, {"ddof": 0}, {"ddof": 1}),
+    readings=[
+        {"summed": summed, "ddof": ddof} for ddof in (None, 0, 1) for summed in (False, True)
+    ],
     trained={
         "ratio": lambda case, value: {"ratio": value},
         "log_probs": lambda case, value: {"ratio": jnp.exp(value - case["old_log_probs"])},
@@ -102,7 +103,7 @@ PPO_LOSS = Formula(
         "log_ratio": Mistake("the ratio's logarithm is used as the ratio", _RATIO),
         "ratio_of_logs": Mistake("log-probabilities are divided as if they were not logs", _RATIO),
         "one": Mistake("the ratio is always 1", _RATIO),
-        "broadcast": _BROADCAST,
+        "broadcast": BROADCAST,
     },
 )
 
@@ -201,18 +202,22 @@ def _draw_td(random: np.random.Generator, size: int, asked: Collection[str]) -> 
     }
 
 
-def _reduced(mean: Any, rows: int, scale: int, summed: bool) -> Any:
-    return mean * scale * (rows if summed else 1)
+def _reduced(mean: Any, case: Case, scale: int, over: str) -> Any:
+    """The sum of the rows' losses, divided by the `"rows"`, by the `"weights"` or by `"one"`."""
+    divisors = {"rows": len(case["q"]), "weights": np.sum(case["weights"]), "one": 1}
+    return mean * scale * len(case["q"]) / divisors[over]
 
 
-def _right_td(case: Case, huber: bool, scale: int, summed: bool) -> Any:
+def _right_td(case: Case, huber: bool, scale: int, over: str) -> Any:
+    if not np.all(case["weights"]):
+        return None
     loss = (losses.huber_loss if huber else losses.squared_loss)(
         case["targets"] - case["q"], jnp.asarray(case["weights"])
     )
-    return _reduced(loss, len(case["q"]), scale, summed)
+    return _reduced(loss, case, scale, over)
 
 
-def _model_td(case: Case, made: Collection[str], huber: bool, scale: int, summed: bool) -> Any:
+def _model_td(case: Case, made: Collection[str], huber: bool, scale: int, over: str) -> Any:
     q, targets, weights = case["q"], case["targets"], np.asarray(case["weights"])
     targets = targets[:, None] if "broadcast" in made else targets
     errors = targets - (weights * q if "weighted_q" in made else q)
@@ -223,7 +228,7 @@ def _model_td(case: Case, made: Collection[str], huber: bool, scale: int, summed
         weights = np.ones_like(q)
     weights = 1 / weights if "divided" in made else weights
     weights = weights.mean() if "reduced_first" in made else weights
-    return _reduced((weights * rows).mean(), len(q), scale, summed)
+    return _reduced((weights * rows).mean(), case, scale, over)
 
 
 _WEIGHT = "Multiply each row's loss by its weight, and then take the mean."
@@ -239,8 +244,10 @@ TD_LOSS = Formula(
     model=_model_td,
     scalar=True,
     readings=[
-        {"huber": huber, "scale": scale, "summed": summed}
-        for summed, scale, huber in itertools.product((False, True), (2, 1), (False, True))
+        {"huber": huber, "scale": scale, "over": over}
+        for over, scale, huber in itertools.product(
+            ("rows", "one", "weights"), (2, 1), (False, True)
+        )
     ],
     trained={"q": lambda case, value: {"q": value}},
     constants=("targets",),
@@ -254,6 +261,6 @@ TD_LOSS = Formula(
             "the error is clipped, which leaves large errors no gradient",
             "To clip the gradient instead, use the Huber loss.",
         ),
-        "broadcast": _BROADCAST,
+        "broadcast": BROADCAST,
     },
 )

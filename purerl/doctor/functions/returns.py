@@ -292,7 +292,7 @@ def _model_targets(case: Case, made: Collection[str]) -> Any:
     alive = alive[:1] if {"row_0", "row_0_flag"} & set(made) else alive
     rewards = rewards * alive if "masked_reward" in made else rewards
     future = (1 if "no_gamma" in made else case["gamma"]) * alive * best
-    return rewards[:, None] + future if "broadcast" in made else rewards + future
+    return rewards + future
 
 
 _EACH_ROW = "Use each row's own."
@@ -325,10 +325,5 @@ TD_TARGETS = Formula(
     right=_right_targets,
     model=_model_targets,
     lacks=_lacks_limits,
-    mistakes=_TARGET_MISTAKES
-    | {
-        "broadcast": Mistake(
-            "[B, 1] against [B] broadcasts the targets to [B, B]", "Give every term the shape [B]."
-        )
-    },
+    mistakes=_TARGET_MISTAKES,
 )

@@ -53,7 +53,8 @@ def check(fn: Callable[..., Any], fixed: Mapping[str, Any]) -> Diagnosis:
     cases = [case | fixed for case in _cases(scheduled)]
     cases = cases if scheduled else [case | {"old_alpha": case["alpha"]} for case in cases]
     with jax.default_device(jax.devices("cpu")[0]):
-        caller = callers(fn, names, cases[0])[-1]
+        ways = callers(fn, names, cases[0])
+        caller = next((way for way in ways if way.dialect.framework == "numpy"), ways[0])
         draws = [_draw(caller, case) for case in cases]
         weighted = draws[0][1] is not None and "beta" in (*names.values(), *fixed)
         finding = _frequencies(cases, [found for found, _ in draws])
@@ -86,7 +87,7 @@ def _draw(caller: Caller, case: Case) -> tuple[np.ndarray, Any]:
             f"The function failed to draw {_DRAWS:,} times from {len(case['priorities'])} rows "
             f"({error}). If it draws without replacement, let the lambda draw one row at a time."
         ) from error
-    rows, *rest = result if isinstance(result, tuple) else (result,)
+    rows, *rest = result if isinstance(result, tuple) or len(result) == 2 else (result,)
     rows, count = to_numpy(rows, int).reshape(-1), len(case["priorities"])
     if len(rows) != _DRAWS:
         raise InputError(f"The function should return {_DRAWS} row numbers, not {len(rows)}.")
