@@ -52,7 +52,7 @@ class Checkpointing(Settings):
     """When a checkpoint is written, besides at the end and on Ctrl-C or SIGTERM.
 
     Attributes:
-        seconds: Between checkpoints; by default so many that saving takes 1% of the time.
+        seconds: Between checkpoints; by default 60, or more if saving would take over 1%.
         every: Steps between further ones.
         replay: Whether they hold the replay.
     """

@@ -30,7 +30,7 @@ FROM_CALLBACK = "A callback raised this. The run is saved, and can go on."
 
 _CHUNK_SECONDS = 1.0  # how long progress and Ctrl-C may have to wait
 _ROWS_BETWEEN_VITALS = 4
-_LEAST_SECONDS_BETWEEN_SAVES = 10.0
+_LEAST_SECONDS_BETWEEN_SAVES = 60.0
 _SHARE_FOR_SAVING = 0.01
 _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been timed
 
