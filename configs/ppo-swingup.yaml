@@ -3,7 +3,7 @@ algorithm: ppo
 env: InvertedPendulumSwingupBulletEnv-v0
 processes: 2
 max_episode_steps: 650  # more swing-ups for the same steps; evaluation has the task's own limit
-steps: 350_000
+steps: 400_000
 num_envs: 32
 agent:
   gamma: 0.98
