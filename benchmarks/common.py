@@ -9,7 +9,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-PACKAGES = ("purerl", "jax", "flax", "envpool", "gymnasium", "stable-baselines3", "torch")
+PACKAGES = (
+    *("purerl", "jax", "flax", "envpool", "gymnasium"),
+    *("stable-baselines3", "torch", "sbx-rl", "rejax", "rlax", "flashbax"),
+)
 
 
 def machine() -> dict[str, Any]:
@@ -18,12 +21,18 @@ def machine() -> dict[str, Any]:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    jax = sys.modules.get("jax")
     return {
+        **({"device": jax.devices()[0].device_kind} if jax else {}),
         "cpu": names[0] if names else platform.processor(),
         "cores": os.cpu_count(),
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
     }
+
+
+def read(path: Path | None) -> dict[str, Any]:
+    return json.loads(path.read_text()) if path and path.exists() else {}
 
 
 def write(path: Path, command: str, results: dict[str, Any]) -> None:

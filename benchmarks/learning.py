@@ -35,10 +35,14 @@ def run_once(arguments: list[str], seed: int, untimed: bool) -> dict[str, Any]:
         seconds = time.perf_counter() - start
         summary = json.loads((folder / "summary.json").read_text())
         rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-        curve = [round(row["eval_return_mean"], 1) for row in rows if "eval_return_mean" in row]
+        scored = [row for row in rows if "eval_return_mean" in row]
     result = {"seed": seed} | {name: round(summary[name], 1) for name in SCORES}
     if not untimed:
         result |= {"command_seconds": round(seconds, 1)} | {name: summary[name] for name in TIMES}
+        # A run's own clock starts after the imports, so the rest of the command counts as before.
+        before = seconds - summary["seconds"]
+        result["evaluated_after_seconds"] = [round(before + row["seconds"], 1) for row in scored]
+    curve = [round(row["eval_return_mean"], 1) for row in scored]
     return result | {"device": summary["device"], "evaluations": curve}
 
 

@@ -1,7 +1,8 @@
 # A3C on PyBullet's pendulum swing-up, until 20 episodes average 650 (needs the bullet extra)
 algorithm: a3c
 env: InvertedPendulumSwingupBulletEnv-v0
-processes: 2
+processes: 1
+loop: fused
 steps: 400_000
 num_envs: 32
 agent:

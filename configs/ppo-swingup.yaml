@@ -1,7 +1,8 @@
 # PPO on PyBullet's pendulum swing-up (needs the bullet extra)
 algorithm: ppo
 env: InvertedPendulumSwingupBulletEnv-v0
-processes: 2
+processes: 1
+loop: fused
 max_episode_steps: 650  # more swing-ups for the same steps; evaluation has the task's own limit
 steps: 400_000
 num_envs: 32

@@ -18,6 +18,11 @@ def current_device() -> Any:
     return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
 
 
+def staged() -> bool:
+    """Whether operations are being gathered into a program, as under `jit`, and not run."""
+    return isinstance(jnp.add(0, 0), jax.core.Tracer)
+
+
 def zeros_like(shapes: PyTree) -> PyTree:
     """Zeros for a tree of arrays or of `jax.eval_shape` results."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
@@ -38,6 +43,21 @@ def repeat(
 
     totals = zeros_like(jax.eval_shape(body, jnp.int32(0), carry)[1])
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, (carry, totals))
+
+
+def permutation(key: Array, count: int) -> Array:
+    """The integers below `count` in random order.
+
+    Each is packed under random bits, so that one sort of one array does it: on a CPU, far quicker
+    than `jax.random.permutation`. At most one pair in 16,384 has equal bits, and keeps its order.
+    """
+    if count > 2**18:
+        return jax.random.permutation(key, count)
+    low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
+    packed = (jax.random.bits(key, (count,), jnp.uint32) & ~low) | jnp.arange(
+        count, dtype=low.dtype
+    )
+    return (jax.lax.sort(packed, is_stable=False) & low).astype(jnp.int32)
 
 
 def total(value: PyTree, axis: str | None) -> PyTree:

@@ -46,7 +46,8 @@ def double_q_learning_error(
     """As `q_learning_error`, but `next_q_online` picks the next action (van Hasselt, 2016)."""
     chex.assert_equal_shape([q, next_q, next_q_online])
     chex.assert_shape([reward, discount], q.shape[:-1])
-    target = reward + discount * pick(next_q, jnp.argmax(next_q_online, axis=-1))
+    best = jnp.argmax(next_q_online, axis=-1, keepdims=True)
+    target = reward + discount * jnp.take_along_axis(next_q, best, axis=-1)[..., 0]
     return stop_gradient(target) - pick(q, action)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from purerl import losses
 from purerl.agents.base import descended, valid_count
 from purerl.agents.on_policy import OnPolicyAgent, OnPolicyState
-from purerl.control import masked_mean, total
+from purerl.control import masked_mean, permutation, total
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
@@ -73,7 +73,7 @@ class PPO(OnPolicyAgent):
         def shuffle(key: Array) -> Array:
             """Row numbers `[minibatches, size]`; those from `rows` on are padding."""
             count = minibatches * size
-            order = jax.random.permutation(key, count) if minibatches > 1 else jnp.arange(count)
+            order = permutation(key, count) if minibatches > 1 else jnp.arange(count)
             return order.reshape(minibatches, size)
 
         def step(carry: Any, chosen: Array) -> tuple[Any, Metrics]:

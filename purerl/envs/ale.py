@@ -177,4 +177,4 @@ class Ale(HostEnv):
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
         games = Games(self, seeds)
-        return HostState(None, games), games.recv()
+        return HostState(games), games.recv()

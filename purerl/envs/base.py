@@ -22,6 +22,7 @@ class Env:
         time_limited: Whether every episode is known to end.
         fps: Steps a second at which a picture of them moves at its natural pace.
         recipe: The arguments with which `make` gives more of them, as evaluation needs.
+        failure: What a step raised inside a compiled program, of which JAX keeps only the text.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Env:
     time_limited: bool = True
     fps: float = 30
     recipe: Mapping[str, Any] | None = None
+    failure: Exception | None = None
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
         """Start every environment, each on its own random stream drawn from `key`."""

@@ -103,7 +103,7 @@ class _Remote:
 
     def reply(self) -> worker.Results | str:
         try:
-            return pickle.load(self._process.stdout)
+            return worker.receive(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
             self.close()
             return f"Its subprocess died with exit status {self._process.returncode}."
@@ -126,13 +126,20 @@ def _end(process: Any) -> None:
 
 
 class _Groups:
-    """The simulator: environments shared out among groups, in order."""
+    """The simulator: environments shared out among groups, in order. This process would only
+    wait, so it takes the first share, unless there is a subprocess for every environment.
+    """
 
     def __init__(self, name: str, spec: Spec, factory: Factory, count: int, processes: int) -> None:
         self._name, self._spec = name, spec
-        self._shares = np.array_split(np.arange(count), max(processes, 1))
-        kind = _Remote if processes else _Local
-        self._groups = [kind(factory, len(share)) for share in self._shares]
+        local = int(processes < count)
+        self._shares = np.array_split(np.arange(count), processes + local)
+        # Subprocesses first, so that they start up meanwhile.
+        remote = [_Remote(factory, len(share)) for share in self._shares[local:]]
+        self._groups: list[_Local | _Remote] = [
+            *(_Local(factory, len(share)) for share in self._shares[:local]),
+            *remote,
+        ]
 
     def reset(self, seeds: list[int]) -> TimeStep:
         for group, share in zip(self._groups, self._shares, strict=True):
@@ -172,12 +179,13 @@ class _Groups:
 
 
 class Gymnasium(HostEnv):
-    """`num_envs` results of `factory()`, shared among `processes` subprocesses (0 for none)."""
+    """`num_envs` results of `factory()`, shared among this process and `processes` others."""
 
     def __init__(self, factory: Factory, name: str, num_envs: int, processes: int) -> None:
         self.name, self.num_envs = name, num_envs
         self._factory, self._processes = factory, min(processes, num_envs)
-        self.simulator = "Gymnasium" + (f" in {self._processes} subprocesses" if processes else "")
+        helpers = f" with {self._processes} subprocess" + "es" * (self._processes > 1)
+        self.simulator = "Gymnasium" + helpers * bool(processes)
         self._groups: _Groups | None = None
         if processes:
             try:
@@ -199,7 +207,7 @@ class Gymnasium(HostEnv):
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
         if self._groups is None or self._groups.closed:
             self._groups = _Groups(self.name, self.spec, self._factory, len(seeds), self._processes)
-        return HostState(None, self._groups), self._groups.reset(seeds)
+        return HostState(self._groups), self._groups.reset(seeds)
 
     def close(self) -> None:
         if self._groups is not None:

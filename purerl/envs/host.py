@@ -3,12 +3,14 @@
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from gymnasium import spaces
 from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
 
+from purerl.control import current_device, staged
+from purerl.envs import staging
 from purerl.envs.base import Env, Wait
 from purerl.errors import InputError
 from purerl.types import Array, Spec, TimeStep
@@ -36,8 +38,8 @@ class HostState(struct.PyTreeNode):
     never used with another. `handle` only orders the calls within a program.
     """
 
-    handle: Any
     simulator: Simulator = struct.field(pytree_node=False)
+    handle: Any = struct.field(default_factory=lambda: np.zeros(8, np.uint8))
 
 
 class HostEnv(Env):
@@ -52,7 +54,7 @@ class HostEnv(Env):
 
     def step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
         # Under jit even a constant action has to be staged, or the step would run only once.
-        if not isinstance(jnp.add(0, 0), jax.core.Tracer):
+        if not staged():
             return self.send(state, action)()
         self._check_shape(action)
         return self._traced_step(state, self.spec.clip(action))
@@ -72,11 +74,29 @@ class HostEnv(Env):
         raise NotImplementedError
 
     def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
-        def call(action: Array) -> TimeStep:
-            return self.send(state, action)()[1]
+        outside = HostState(state.simulator)
 
-        # Ordered, because a pure callback may be dropped or repeated.
-        return state, io_callback(call, self._shapes, action, ordered=True)
+        def call(action: Any) -> TimeStep:
+            try:
+                return self.send(outside, action)()[1]
+            except Exception as error:
+                self.failure = error
+                raise
+
+        def call_in_place(context: Any, buffers: Any, handle: Any, action: Any) -> None:
+            for buffer, rows in zip(*map(jax.tree.leaves, (buffers[1], call(action))), strict=True):
+                np.asarray(buffer)[...] = rows
+
+        if current_device().platform != "cpu":
+            # Ordered, because a pure callback may be dropped or repeated.
+            return state, io_callback(call, self._shapes, action, ordered=True)
+        # A CPU's buffers can be written where they lie,, which is much quicker.
+        shapes = jax.ShapeDtypeStruct(outside.handle.shape, outside.handle.dtype), self._shapes
+        step = buffer_callback(
+            call_in_place, shapes, has_side_effect=True, input_output_aliases={0: 0}
+        )
+        handle, timestep = staging.stage(step, state.handle, action)
+        return state.replace(handle=handle), timestep
 
     def _check_shape(self, action: Any) -> None:
         if action.shape != (shape := (self.num_envs, *self.spec.action_shape)):

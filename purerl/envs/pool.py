@@ -9,7 +9,7 @@ from typing import Any
 import envpool
 import numpy as np
 
-from purerl.envs import opengl, pool_xla
+from purerl.envs import opengl, staging
 from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
 from purerl.errors import InputError, suggest
 from purerl.types import Array, Spec, TimeStep
@@ -109,12 +109,12 @@ class EnvPool(HostEnv):
             )
             simulator = self._wrap(pool)
             pool.async_reset()
-            return HostState(np.zeros(8, np.uint8), simulator), simulator.recv()
+            return HostState(simulator), simulator.recv()
 
     def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
         if not self.cheap:
             return super()._traced_step(state, action)
         simulator: Any = state.simulator
         *_, step = simulator.pool.xla()
-        handle, results = pool_xla.stage(step, state.handle, action)
+        handle, results = staging.stage(step, state.handle, action)
         return state.replace(handle=handle), simulator.convert(*results)

@@ -57,7 +57,8 @@ def make(
             returns a Gymnasium environment, such an environment to be copied, or a `Task`.
         simulator: Who runs an id that both know; envpool unless told otherwise. `"ale"` runs
             Atari on ale-py, which is slower and can take snapshots.
-        processes: Subprocesses that share Gymnasium environments; 0 steps them in this one.
+        processes: Subprocesses that share Gymnasium environments with this one. With
+            `num_envs` of them, each environment has its own.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
             `…-v0`) and `"nature"` for the others.
         max_episode_steps: Replaces the time limit. One that a factory applies itself still holds.

@@ -7,8 +7,10 @@ import contextlib
 import ctypes
 import os
 import pickle
+import select
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,6 +18,8 @@ from typing import Any
 import numpy as np
 
 Results = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+_WAKEFUL_SECONDS = 0.002
 
 
 @contextlib.contextmanager
@@ -97,6 +101,16 @@ class Group:
         return batch, np.array(reward, np.float32).reshape(len(rows)), ends[0], ends[1]
 
 
+def receive(pipe: Any) -> Any:
+    """The next pickled message. It polls at first: a core that sleeps takes a step to wake."""
+    if os.name == "posix":
+        poll, deadline = select.poll(), time.perf_counter() + _WAKEFUL_SECONDS
+        poll.register(pipe, select.POLLIN)
+        while not poll.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
+    return pickle.load(pipe)
+
+
 def serve() -> None:
     """Answer pickled (method, argument) requests on standard input until it closes."""
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent has a checkpoint to write first
@@ -107,7 +121,7 @@ def serve() -> None:
     try:
         sys.path[:], factory, count, quiet = pickle.load(requests)
         while True:
-            method, argument = pickle.load(requests)
+            method, argument = receive(requests)
             try:
                 group = group or Group(pickle.loads(factory), count, quiet)
                 reply = getattr(group, method)(argument)

@@ -24,9 +24,13 @@ class Fused:
         self._chunk = jax.jit(self._rounds, donate_argnames="replay")
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
-        collected, rollout = self._collect(agent, state.train, state.actor, state.faults)
-        if not self._env.pure:  # the simulator must not be closed under a running program
-            jax.block_until_ready(collected.steps)
+        self._env.failure = None
+        try:
+            collected, rollout = self._collect(agent, state.train, state.actor, state.faults)
+            if not self._env.pure:  # the simulator must not be closed under a running program
+                jax.block_until_ready(collected.steps)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            raise self._env.failure or error from None
         return collected.into(state), rollout
 
     def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:

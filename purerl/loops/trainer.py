@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl.agents.base import Agent, TrainState
+from purerl.control import current_device, staged
 from purerl.envs.base import Env
 from purerl.errors import InputError, RunError, suggest
 from purerl.loops.episodes import EpisodeLog, Episodes
 from purerl.loops.fused import Fused
-from purerl.loops.memory import check_fits
+from purerl.loops.memory import check_fits, size_in_bytes
 from purerl.loops.pipelined import Pipelined
 from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState, dispatch_learn, restart_key
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
@@ -21,6 +22,7 @@ from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 LoopName = Literal["auto", "fused", "pipelined"]
 
 _EPISODE_SLOTS = 4096
+_SMALL_STATE_BYTES = 20e6
 
 
 class Trainer:
@@ -59,14 +61,19 @@ class Trainer:
         self.steps_per_round = agent.rollout_length * env.num_envs
         # Each episode takes a reset step too.
         self.max_episodes_per_round = math.ceil(agent.rollout_length / 2) * env.num_envs
-        self._slots = max(_EPISODE_SLOTS, self.max_episodes_per_round)
-        self.max_rounds = self._slots // self.max_episodes_per_round
+        slots = max(_EPISODE_SLOTS, self.max_episodes_per_round)
+        self.max_rounds = slots // self.max_episodes_per_round
+        self._sizes = env.spec, env.num_envs, slots
         self._loop = Fused(env) if self.loop == "fused" else Pipelined(env, self.lag)
-        check_fits(jax.eval_shape(self._fresh, jax.eval_shape(jax.random.key, 0))[1])
+        shapes = _compiled_well.eval_shape(agent, jax.eval_shape(jax.random.key, 0), *self._sizes)
+        check_fits(shapes[1])
+        self._small = size_in_bytes(shapes[:2]) < _SMALL_STATE_BYTES
 
     def init(self, key: Array) -> LoopState:
         """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
-        train, replay, actor, faults, env_key = self._fresh(key)
+        hasty = self._small and current_device().platform == "cpu" and not staged()
+        fresh = _compiled_hastily if hasty else _compiled_well
+        train, replay, actor, faults, env_key = fresh(self.agent, key, *self._sizes)
         env_state, timestep = self.env.reset(env_key)
         actor = actor._replace(env=env_state, timestep=timestep)
         return LoopState(train, replay, jax.device_put(actor), faults)
@@ -133,9 +140,6 @@ class Trainer:
         with jax.ensure_compile_time_eval():
             return jax.device_put(self.agent)
 
-    def _fresh(self, key: Array) -> tuple[Any, ...]:
-        return _fresh(self.agent, key, self.env.spec, self.env.num_envs, self._slots)
-
 
 def _check_schedules(agent: Agent) -> None:
     count = jax.ShapeDtypeStruct((), jnp.int32)
@@ -149,7 +153,6 @@ def _check_schedules(agent: Agent) -> None:
             ) from error
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "num_envs", "slots"))
 def _fresh(
     agent: Agent, key: Array, spec: Spec, num_envs: int, slots: int
 ) -> tuple[TrainState, PyTree, Actor, Array, Array]:
@@ -160,6 +163,13 @@ def _fresh(
     actor = Actor(unset, unset, memory, log, actor_key, jnp.zeros(2))
     faults = jnp.full(len(FAULTS), NEVER, jnp.int32)
     return train, agent.init_replay(train, num_envs), actor, faults, env_key
+
+
+_compiled_well = jax.jit(_fresh, static_argnums=(2, 3, 4))
+# It runs once, and to optimise it takes a second longer than to run it as it is.
+_compiled_hastily = jax.jit(
+    _fresh, static_argnums=(2, 3, 4), compiler_options={"xla_backend_optimization_level": 0}
+)
 
 
 @jax.jit

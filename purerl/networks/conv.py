@@ -1,12 +1,16 @@
 """An unpadded convolution, written in the form that each kind of device runs fastest."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from purerl.control import current_device
 from purerl.types import Array
+
+_CACHED_IMAGES = 32
 
 
 class Conv(nn.Module):
@@ -32,6 +36,22 @@ class Conv(nn.Module):
             cpu=lambda x, kernel: as_matrix_product(x, kernel, self.stride),
             default=lambda x, kernel: as_convolution(x, kernel, self.stride),
         )
+
+
+def in_parts(layers: Callable[[nn.Module, Array], Array], module: nn.Module, x: Array) -> Array:
+    """`layers(module, x)`, which treats each row of `x [B, ...]` alone. A CPU takes a few rows at
+    a time, so that they stay in its cache from one layer to the next.
+    """
+    several = len(x) > _CACHED_IMAGES and len(x) % _CACHED_IMAGES == 0
+    if not several or module.is_initializing() or current_device().platform != "cpu":
+        return layers(module, x)
+    scan = nn.scan(
+        lambda module, _, part: (None, layers(module, part)),
+        variable_broadcast="params",
+        split_rngs={"params": False},
+    )
+    rows = scan(module, None, x.reshape(-1, _CACHED_IMAGES, *x.shape[1:]))[1]
+    return rows.reshape(len(x), *rows.shape[2:])
 
 
 def as_convolution(x: Array, kernel: Array, stride: int) -> Array:

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from purerl.errors import InputError
-from purerl.networks.conv import Conv
+from purerl.networks.conv import Conv, in_parts
 from purerl.types import Array, Spec
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
@@ -50,11 +50,14 @@ class NatureCNN(nn.Module):
                 f"The 'nature' torso needs images of at least {_SMALLEST_IMAGE}×{_SMALLEST_IMAGE}"
                 f" pixels, but observations have shape {obs.shape[1:]}."
             )
-        x = obs[..., None] if obs.ndim == 3 else obs
-        x = _as_float(jnp.moveaxis(x, 1, -1) if x.shape[1] < x.shape[-1] else x)
-        for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            x = self.activation(Conv(features, size, stride, self.kernel_init)(x))
-        return MLP(self.widths, self.activation, self.kernel_init)(x)
+
+        def convolve(module: nn.Module, x: Array) -> Array:
+            x = _as_image(x)
+            for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+                x = self.activation(Conv(features, size, stride, self.kernel_init)(x))
+            return x
+
+        return MLP(self.widths, self.activation, self.kernel_init)(in_parts(convolve, self, obs))
 
 
 def build_torso(
@@ -77,6 +80,12 @@ def build_torso(
 
 def _fits_nature(shape: tuple[int, ...]) -> bool:
     return len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE
+
+
+def _as_image(obs: Array) -> Array:
+    """`[B, H, W, C]` floats. Of the two outer axes of an observation, the shorter is C."""
+    x = obs[..., None] if obs.ndim == 3 else obs
+    return _as_float(jnp.moveaxis(x, 1, -1) if x.shape[1] < x.shape[-1] else x)
 
 
 def _as_float(obs: Array) -> Array:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from purerl.control import pick
 from purerl.types import Array
 
 FANOUT = 16
@@ -85,9 +86,11 @@ class Priorities(struct.PyTreeNode):
             masses = level[node]
             starts = jnp.matmul(masses, earlier, precision="highest")  # faster than cumsum
             reached = (starts <= draw * (starts[:, -1:] + masses[:, -1:])) & (masses > 0)
-            node = node * FANOUT + jnp.max(jnp.where(reached, children, 0), axis=-1)
+            child = jnp.max(jnp.where(reached, children, 0), axis=-1)
+            node = node * FANOUT + child
+        # From the masses at hand: a second read of the tree would make an update copy it whole.
         everything = self.sums[-1].sum()
-        return node, self.sums[0].reshape(-1)[node] / jnp.where(everything > 0, everything, 1)
+        return node, pick(masses, child) / jnp.where(everything > 0, everything, 1)
 
 
 def importance_weights(probability: Array, beta: Array | float) -> Array:

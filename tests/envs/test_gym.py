@@ -8,7 +8,7 @@ import psutil
 import pytest
 from gymnasium import spaces
 
-from purerl import InputError, RunError, envs
+from purerl import DQN, InputError, RunError, Trainer, envs
 from tests.helpers import KEY, Counter, play
 
 
@@ -24,7 +24,8 @@ def test_subprocesses_give_what_one_process_gives_and_end_on_close(capfd):
         remote = play(env, 12)
         assert len(workers()) == 2
     assert not workers()
-    assert capfd.readouterr().out == ""
+    out, err = capfd.readouterr()
+    assert (out.count("chatter"), err.count("chatter")) == (2 * 10, 3 * 10)  # this one's, theirs
     np.testing.assert_array_equal(remote.obs, play(envs.make(factory, 5), 12).obs)
 
 
@@ -33,7 +34,7 @@ def test_subprocesses_give_what_one_process_gives_and_end_on_close(capfd):
     [
         ("raise", 0, "the sensor fell off"),
         ("raise", 2, r"(?s)helpers\.py.* in step.*the sensor fell off"),
-        ("die", 2, "died with exit status 7"),
+        ("die", 4, "died with exit status 7"),
     ],
 )
 def test_a_failure_is_reported_and_leaves_no_process(fault, processes, message):
@@ -41,6 +42,13 @@ def test_a_failure_is_reported_and_leaves_no_process(fault, processes, message):
     with pytest.raises(RunError, match=message):
         play(env, 5)
     assert not workers()
+
+
+def test_a_failure_inside_a_compiled_loop_is_the_same_error():
+    env = envs.make(Counter, 2, options={"fault": "raise", "at": 3})
+    trainer = Trainer(DQN(widths=[], rollout_length=4), env, "fused")
+    with pytest.raises(RunError, match=r"(?s)Counter failed.*the sensor fell off"):
+        trainer.collect(trainer.init(KEY))
 
 
 def test_an_id_registered_here_works_in_a_subprocess(monkeypatch):

@@ -57,6 +57,13 @@ def test_the_pipelined_loop_without_lag_computes_what_the_fused_one_does(env):
     )
 
 
+def test_a_hastily_compiled_start_is_the_usual_one():
+    trainer = Trainer(AGENT, envs.make("purerl/CartPole-v1", 4))
+    chex.assert_trees_all_close(
+        trainer.init(KEY).train, jax.jit(trainer.init)(KEY).train, atol=1e-6
+    )
+
+
 def test_with_a_lag_the_actor_is_exactly_one_round_behind():
     class Stamped(DQN):
         def act(self, state, obs, key, memory=None, mode="train"):

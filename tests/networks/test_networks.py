@@ -1,3 +1,4 @@
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,22 @@ def test_conv_has_the_parameters_of_flax():
     plain = nn.Conv(3, (4, 4), 2, padding="VALID", bias_init=nn.initializers.ones)
     y, params = plain.init_with_output(KEY, x)
     np.testing.assert_allclose(Conv(3, 4, 2).apply(params, x), y, atol=1e-2)
+
+
+def test_a_batch_in_parts_gives_the_gradient_of_the_whole(monkeypatch):
+    obs = np.random.default_rng(0).integers(256, size=(64, 2, 36, 36), dtype=np.uint8)
+    network = NatureCNN((4,))
+    params = jax.jit(network.init)(KEY, obs)
+
+    def results():
+        weights = jnp.arange(64)[:, None] / 64  # so that rows out of order would show
+        return jax.jit(jax.value_and_grad(lambda p: (weights * network.apply(p, obs)).sum()))(
+            params
+        )
+
+    in_parts = results()
+    monkeypatch.setattr(conv, "_CACHED_IMAGES", 64)
+    chex.assert_trees_all_close(in_parts, results(), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])

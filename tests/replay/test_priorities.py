@@ -12,6 +12,16 @@ def frequencies(priorities, draws=100_000):
     return np.bincount(index, minlength=len(priorities.raw)) / draws
 
 
+def test_drawing_and_updating_in_a_loop_never_copies_the_tree():
+    def step(priorities, key):
+        index, probability = priorities.sample(key, 32)
+        return priorities.update(index, jnp.ones(32)), probability
+
+    loop = jax.jit(lambda tree: jax.lax.scan(step, tree, jax.random.split(KEY)), donate_argnums=0)
+    tree = jax.eval_shape(Priorities.create, np.zeros(10**6))
+    assert loop.lower(tree).compile().memory_analysis().temp_size_in_bytes < 10**6
+
+
 @pytest.mark.parametrize("scale", [1, 1000])
 def test_frequencies_and_weights(scale):
     priorities = Priorities.create(scale * jnp.array([1, 2, 3, 4]), alpha=1)

@@ -1,7 +1,7 @@
-"""envpool's XLA step, wrapped so that programs which contain it are quick to call.
+"""A simulator's step, wrapped so that programs which contain it are quick to call.
 
 JAX dispatches a program with a declared effect through Python, at about 2 ms a call here. This
-primitive declares none to JAX, while XLA still sees envpool's calls as side effects and neither
+primitive declares none to JAX, while XLA still sees the calls as side effects and neither
 drops nor repeats them. The handle, which each step takes and returns, keeps them in order.
 """
 
@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 
 from purerl.types import Array, PyTree
 
-_step = Primitive("envpool_step")
+_step = Primitive("simulator_step")
 _step.multiple_results = True
 _step.def_abstract_eval(lambda *_, call, results: results)
 mlir.register_lowering(_step, lambda ctx, *args, call, results: mlir.lower_fun(call)(ctx, *args))

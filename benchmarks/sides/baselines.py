@@ -1,0 +1,128 @@
+"""Stable-Baselines3, and SBX, which has its interface on JAX."""
+
+import dataclasses
+import itertools
+import os
+import time
+from types import ModuleType
+from typing import Any
+
+import envpool
+import gymnasium
+import numpy as np
+import pybullet_envs_gymnasium  # noqa: F401
+import torch
+from stable_baselines3.common import vec_env
+
+from sides.works import BULLET_SWINGUP, Result, Work
+
+_TRIAL_SHARE = 100
+
+
+class Pool(vec_env.DummyVecEnv):
+    """envpool, with the reset in the step that ends an episode, as these libraries expect."""
+
+    def __init__(self, work: Work, seed: int) -> None:
+        options: dict[str, Any] = {"reward_clip": True} if work.atari else {}
+        if work.env.startswith("CartPole"):
+            options["num_threads"] = 1  # the quickest, and what purerl uses
+        self.pool = envpool.make_gymnasium(work.env, num_envs=work.num_envs, seed=seed, **options)
+        spaces = self.pool.observation_space, self.pool.action_space
+        vec_env.VecEnv.__init__(self, work.num_envs, *spaces)
+
+    def get_attr(self, name: str, indices: Any = None) -> list[None]:
+        return [None] * self.num_envs
+
+    def reset(self) -> np.ndarray:
+        return self.pool.reset()[0]
+
+    def step_wait(self) -> tuple[Any, ...]:
+        obs, reward, terminated, truncated, _ = self.pool.step(self.actions)
+        infos: list[dict[str, Any]] = [{} for _ in range(self.num_envs)]
+        if len(ended := np.flatnonzero(terminated | truncated).astype(np.int32)):
+            for i in ended:
+                infos[i]["terminal_observation"] = obs[i].copy()
+                infos[i]["TimeLimit.truncated"] = truncated[i]
+            first, info = self.pool.reset(ended)
+            obs[info["env_id"]] = first
+        return obs, reward, terminated | truncated, infos
+
+    def close(self) -> None:
+        pass
+
+
+def _environments(work: Work, simulator: str, seed: int) -> Any:
+    if simulator == "envpool":
+        env = Pool(work, seed)
+    else:
+        makers = [lambda: gymnasium.make(work.env)] * work.num_envs
+        apart = simulator == "SubprocVecEnv"
+        env = vec_env.SubprocVecEnv(makers, "fork") if apart else vec_env.DummyVecEnv(makers)
+    return vec_env.VecNormalize(env, gamma=work.gamma) if work.normalize else env
+
+
+def _model(library: ModuleType, work: Work, env: Any, seed: int) -> Any:
+    network: dict[str, Any] = {} if work.atari else {"net_arch": list(work.widths)}
+    common = {
+        "policy": "CnnPolicy" if work.atari else "MlpPolicy",
+        "env": env,
+        "seed": seed,
+        "gamma": work.gamma,
+        "learning_rate": work.learning_rate,
+        "policy_kwargs": network,
+    }
+    if work.algorithm == "dqn":
+        if work.atari:
+            network["optimizer_class"] = torch.optim.RMSprop
+            network["optimizer_kwargs"] = {"alpha": 0.95, "eps": 0.01 / 32, "centered": True}
+        return library.DQN(
+            **common,
+            buffer_size=work.capacity,
+            learning_starts=work.warmup,
+            batch_size=work.batch_size,
+            train_freq=work.length,
+            gradient_steps=work.updates,
+            target_update_interval=work.target_period,
+            exploration_fraction=0.16,
+            exploration_final_eps=0.04,
+        )
+    common |= {"n_steps": work.length, "gae_lambda": work.lam, "ent_coef": work.entropy_weight}
+    if work.algorithm == "a2c":
+        return library.A2C(**common)
+    return library.PPO(**common, n_epochs=work.epochs, batch_size=work.batch_size)
+
+
+def _train(library: ModuleType, work: Work, seed: int, simulator: str, threads: int) -> Result:
+    torch.set_num_threads(threads)
+    start = time.perf_counter()
+    env = _environments(work, simulator, seed)
+    model = _model(library, work, env, seed)
+    if work.warm_steps:
+        model.learn(work.warm_steps)
+        start = time.perf_counter()
+    model.learn(work.steps, reset_num_timesteps=not work.warm_steps)
+    seconds = time.perf_counter() - start
+    env.close()
+
+    def act(obs: np.ndarray) -> np.ndarray:
+        obs = env.normalize_obs(obs) if work.normalize else obs
+        return model.predict(obs, deterministic=True)[0]
+
+    uses_torch = library.__name__ != "sbx"
+    return Result(seconds, act, simulator + f", {threads} PyTorch threads" * uses_torch)
+
+
+def run(library: ModuleType, work: Work, seed: int, on_gymnasium: bool) -> Result:
+    """Train in whichever setting is the quickest in a short trial."""
+    on_gymnasium |= work.env == BULLET_SWINGUP
+    simulators = ["DummyVecEnv", "SubprocVecEnv"] if on_gymnasium else ["envpool"]
+    cores = os.cpu_count() or 1
+    # A trial would hide SBX's compilation, and convolutions want every core.
+    threads = [cores] if library.__name__ == "sbx" or work.atari else sorted({1, cores})
+    settings = list(itertools.product(simulators, threads))
+    if len(settings) > 1:
+        trial = dataclasses.replace(
+            work, steps=work.steps // _TRIAL_SHARE, warm_steps=work.warmup + work.round
+        )
+        settings.sort(key=lambda setting: _train(library, trial, seed, *setting).seconds)
+    return _train(library, work, seed, *settings[0])

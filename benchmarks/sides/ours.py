@@ -1,0 +1,76 @@
+"""purerl, through its public `Trainer`."""
+
+import os
+import time
+from typing import Any
+
+import envpool  # noqa: F401  (no side's imports are timed)
+import jax
+
+import purerl
+from purerl import Trainer
+from purerl.optimizers import Adam, RMSProp
+from purerl.schedules import Linear
+from sides.works import BULLET_SWINGUP, Result, Work
+
+
+def agent_for(work: Work) -> purerl.Agent:
+    common: dict[str, Any] = {
+        "gamma": work.gamma,
+        "learning_rate": work.learning_rate,
+        "widths": work.widths,
+    }
+    if work.algorithm == "dqn":
+        nature = RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True)
+        return purerl.DQN(
+            **common,
+            optimizer=nature if work.atari else Adam(),
+            max_grad_norm=10,
+            rollout_length=work.length,
+            batch_size=work.batch_size,
+            updates_per_step=work.updates / work.round,
+            warmup=work.warmup,
+            capacity=work.capacity,
+            target_period=work.target_period,
+            epsilon=Linear(1.0, 0.04, over=0.16 * work.steps),
+        )
+    common |= {"lam": work.lam, "entropy_weight": work.entropy_weight}
+    common |= {"normalize_obs": work.normalize, "normalize_rewards": work.normalize}
+    if work.algorithm == "a2c":
+        return purerl.A2C(**common, n_step=work.length)
+    return purerl.PPO(
+        **common, rollout_length=work.length, epochs=work.epochs, batch_size=work.batch_size
+    )
+
+
+def env_for(work: Work) -> purerl.envs.Env:
+    processes = (os.cpu_count() or 1) - 1 if work.env == BULLET_SWINGUP else 0
+    return purerl.envs.make("purerl/" * work.in_jax + work.env, work.num_envs, processes=processes)
+
+
+def loop_for(work: Work) -> Any:
+    return "fused" if work.env == BULLET_SWINGUP else "auto"
+
+
+def run(work: Work, seed: int) -> Result:
+    start = time.perf_counter()
+    agent = agent_for(work)
+    with env_for(work) as env:
+        trainer, rounds = Trainer(agent, env, loop_for(work)), work.steps // work.round
+        if work.seeds > 1:
+            keys = jax.random.split(jax.random.key(seed), work.seeds)
+            states = jax.jit(jax.vmap(lambda key: trainer.step(trainer.init(key), rounds)[0].train))
+            train = jax.tree.map(lambda rows: rows[0], jax.device_get(states(keys)))
+        else:
+            state = trainer.init(jax.random.key(seed))
+            if work.warm_steps:
+                state, _ = jax.block_until_ready(trainer.step(state, work.warm_steps // work.round))
+                start = time.perf_counter()
+            train = jax.block_until_ready(trainer.step(state, rounds)[0].train)
+        seconds = time.perf_counter() - start
+
+    @jax.jit
+    def act(obs: Any) -> Any:
+        return train.spec.to_env(agent.act(train, obs, jax.random.key(0), mode="greedy")[0])
+
+    return Result(seconds, act, f"{trainer.loop} loop on {env.simulator}")

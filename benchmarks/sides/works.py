@@ -1,0 +1,157 @@
+"""The work that every side is given, in no library's terms."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+BULLET_SWINGUP = "InvertedPendulumSwingupBulletEnv-v0"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Work:
+    """Attributes:
+    peers: Sides other than purerl's. A name that ends in `-gymnasium` is not given envpool.
+    steps: The timed steps of one seed, summed over environments.
+    warm_steps: Untimed steps before those. With none, compilation is timed too.
+    length: Steps of each environment in a round.
+    updates: Of a replay agent in a round.
+    seeds: Runs made at once, under `vmap`.
+    """
+
+    title: str
+    peers: tuple[str, ...]
+    algorithm: str
+    env: str
+    steps: int
+    warm_steps: int = 0
+    num_envs: int
+    length: int
+    learning_rate: float
+    widths: tuple[int, ...] = (64, 64)
+    batch_size: int = 256
+    gamma: float = 0.99
+    epochs: int = 1
+    lam: float = 0.95
+    entropy_weight: float = 0.0
+    normalize: bool = False
+    updates: int = 0
+    warmup: int = 0
+    capacity: int = 100_000
+    target_period: int = 0
+    seeds: int = 1
+    in_jax: bool = False
+
+    @property
+    def round(self) -> int:
+        return self.num_envs * self.length
+
+    @property
+    def atari(self) -> bool:
+        return self.env.endswith("-v5")
+
+
+class Result(NamedTuple):
+    """`act` maps raw observations `[B, ...]` to the greedy actions of the first seed's policy."""
+
+    seconds: float
+    act: Callable[[Any], Any]
+    setting: str
+
+
+_PPO_CARTPOLE = Work(
+    title="PPO on CartPole",
+    peers=("sb3", "sbx", "sb3-gymnasium"),
+    algorithm="ppo",
+    env="CartPole-v1",
+    steps=102_400,
+    num_envs=8,
+    length=32,
+    epochs=20,
+    learning_rate=1e-3,
+    gamma=0.98,
+    lam=0.8,
+)
+_IN_JAX = dataclasses.replace(_PPO_CARTPOLE, peers=("rejax",), in_jax=True)
+
+WORKS = {
+    "ppo-lunarlander": Work(
+        title="PPO on LunarLander",
+        peers=("sb3", "sbx"),
+        algorithm="ppo",
+        env="LunarLander-v3",
+        steps=61 * 16 * 1024,
+        num_envs=16,
+        length=1024,
+        epochs=4,
+        batch_size=64,
+        learning_rate=3e-4,
+        gamma=0.999,
+        lam=0.98,
+        entropy_weight=0.01,
+    ),
+    "ppo-cartpole": _PPO_CARTPOLE,
+    "a2c-swingup": Work(
+        title="A2C on PyBullet's swing-up",
+        peers=("sb3",),
+        algorithm="a2c",
+        env=BULLET_SWINGUP,
+        steps=1_000_192,
+        num_envs=16,
+        length=16,
+        learning_rate=1e-3,
+        normalize=True,
+    ),
+    "dqn-cartpole": Work(
+        title="DQN on CartPole",
+        peers=("sb3", "sbx"),
+        algorithm="dqn",
+        env="CartPole-v1",
+        steps=51_200,
+        num_envs=16,
+        length=16,
+        updates=128,
+        batch_size=64,
+        widths=(256, 256),
+        learning_rate=2.3e-3,
+        warmup=1_024,
+        target_period=256,
+    ),
+    "in-jax-1": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 1 seed"),
+    "in-jax-16": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 16 seeds", seeds=16),
+    "dqn-breakout": Work(
+        title="DQN on Breakout, once running",
+        peers=("sb3",),
+        algorithm="dqn",
+        env="Breakout-v5",
+        steps=1_536,
+        warm_steps=384,
+        num_envs=128,
+        length=1,
+        updates=32,
+        batch_size=32,
+        widths=(512,),
+        learning_rate=2.5e-4,
+        capacity=20_000,
+        target_period=10_000,
+    ),
+    "ppo-breakout": Work(
+        title="PPO on Breakout, once running",
+        peers=("sb3",),
+        algorithm="ppo",
+        env="Breakout-v5",
+        steps=4_096,
+        warm_steps=1_024,
+        num_envs=32,
+        length=32,
+        epochs=3,
+        widths=(512,),
+        learning_rate=2.5e-4,
+        entropy_weight=0.01,
+    ),
+}
+# Too much for a CPU, so these run only when they are named.
+LARGE_WORKS = {
+    "in-jax-1024": dataclasses.replace(
+        _IN_JAX, title="In-JAX PPO on CartPole, 1,024 seeds", seeds=1024
+    ),
+}

@@ -1,0 +1,146 @@
+"""Steps a second of the simulator alone, the learner alone and the whole loop, against `num_envs`.
+
+    python benchmarks/throughput.py ppo-lunarlander dqn-pong --num-envs 16,64 --json result.json
+
+The three take turns, and the median turn counts. Compilation is timed apart. The learner's rate is
+in the steps that its updates pay for. Its arithmetic is given beside what the device reaches on a
+large matrix product, which says how much a better program could still gain.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from common import read, write
+from jax.extend.core import jaxprs_in_params
+
+from purerl import Trainer
+from purerl.loops.state import dispatch_learn
+from purerl.store.config import Config
+from purerl.store.resolve import resolve
+from purerl.training.process import CompileClock
+
+TURNS, TURN_SECONDS = 3, 0.6
+_MATRIX = 1024
+
+
+def rate(work: Callable[[], Any], units: float) -> float:
+    """The `units` that `work` does, for each second."""
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < TURN_SECONDS:
+        result, calls = work(), calls + 1
+        if calls & (calls - 1) == 0:  # now and then, so that calls overlap and never pile up
+            jax.block_until_ready(result)
+    jax.block_until_ready(result)
+    return calls * units / (time.perf_counter() - start)
+
+
+def product_flops(jaxpr: Any) -> float:
+    """The arithmetic in a program's matrix products and convolutions, as the paper would count."""
+    flops = 0.0
+    for step in jaxpr.eqns:
+        if step.primitive.name == "dot_general":
+            inner = [step.invars[0].aval.shape[i] for i in step.params["dimension_numbers"][0][0]]
+            flops += 2.0 * step.outvars[0].aval.size * np.prod(inner)
+        elif step.primitive.name == "conv_general_dilated":
+            kernel = step.invars[1].aval
+            features = kernel.shape[step.params["dimension_numbers"].rhs_spec[0]]
+            flops += 2.0 * step.outvars[0].aval.size * kernel.size / features
+        inner_flops = [product_flops(inner) for inner in jaxprs_in_params(step.params)]
+        flops += min(inner_flops, default=0) * step.params.get("length", 1)  # of a cond, the least
+    return flops
+
+
+def flops_per_update(trainer: Trainer, state: Any, rollout: Any) -> float:
+    agent, train = trainer.agent, state.train
+
+    def batch() -> Any:
+        if hasattr(agent, "sample"):
+            return agent.sample(train, state.replay, jax.random.key(0))
+        rows = getattr(agent, "batch_size", rollout.steps)
+        return jax.tree.map(lambda x: x[:rows], agent.batch(train, rollout))
+
+    return product_flops(jax.make_jaxpr(agent.update)(train, jax.eval_shape(batch)).jaxpr)
+
+
+def measure(config: Config) -> dict[str, Any]:
+    with config.make_env() as env, config.make_env() as alone, CompileClock() as compiling:
+        trainer = Trainer(config.agent, env, config.loop, config.lag)
+        state, _ = jax.block_until_ready(trainer.step(trainer.init(jax.random.key(0)), 2))
+        compile_seconds = compiling.seconds
+        state, rollout = trainer.collect(state)
+        actions = np.asarray(env.spec.to_env(rollout.action))
+        simulator, _ = alone.reset(jax.random.key(1))
+        agent, before = jax.device_put(config.agent), int(state.train.updates)
+
+        def simulate() -> Any:
+            nonlocal simulator
+            simulator = stepper(simulator, actions)
+            return simulator
+
+        def step_each(simulator: Any, actions: Any) -> Any:
+            if trainer.loop == "fused":
+                return jax.lax.scan(lambda s, a: (alone.step(s, a)[0], None), simulator, actions)[0]
+            for action in actions:
+                simulator, _ = alone.send(simulator, action)()
+            return simulator
+
+        def learn() -> Any:
+            nonlocal state
+            state, _ = dispatch_learn(agent, state, rollout)
+            return state.train
+
+        def loop() -> Any:
+            nonlocal state
+            state, _ = trainer.step(state)
+            return state.train
+
+        stepper = jax.jit(step_each) if trainer.loop == "fused" else step_each
+        jax.block_until_ready((simulate(), learn()))
+        updates = int(state.train.updates) - before
+        product, matrix = jax.jit(jnp.dot), jnp.ones((_MATRIX, _MATRIX))
+        parts = {"simulator": simulate, "learner": learn, "loop": loop}
+        works = {name: (work, rollout.steps) for name, work in parts.items()}
+        works["peak"] = lambda: product(matrix, matrix), 2 * _MATRIX**3
+        turns = [{name: rate(*work) for name, work in works.items()} for _ in range(TURNS)]
+        rates = {name: statistics.median(turn[name] for turn in turns) for name in works}
+        flops = flops_per_update(trainer, state, rollout) * updates / rollout.steps
+    return {
+        "num_envs": config.num_envs,
+        "loop_name": trainer.loop,
+        "compile_seconds": round(compile_seconds, 1),
+        **{name: round(rates[name]) for name in parts},
+        "share_of_slower": round(rates["loop"] / min(rates["simulator"], rates["learner"]), 2),
+        "learner_gflops": round(flops * rates["learner"] / 1e9),
+        "peak_gflops": round(rates["peak"] / 1e9),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("presets", nargs="+")
+    parser.add_argument("--num-envs", help="as in 16,64; by default the preset's")
+    parser.add_argument("--json", type=Path, help="where to write; other presets stay in the file")
+    options = parser.parse_args()
+    results = read(options.json).get("presets", {})
+    for preset in options.presets:
+        config = resolve(preset, {})
+        if hasattr(config.agent, "warmup"):
+            config = config.replace(agent=config.agent.replace(warmup=0, capacity=50_000))
+        results[preset] = []
+        for count in (options.num_envs or str(config.num_envs)).split(","):
+            jax.clear_caches()
+            results[preset].append(measure(config.replace(num_envs=int(count))))
+            print(preset, results[preset][-1], flush=True)
+    if options.json:
+        write(options.json, "throughput.py PRESET --num-envs N,...", {"presets": results})
+
+
+if __name__ == "__main__":
+    main()
