@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.tables import with_tables
 from purerl.store import presets
 from purerl.store.config import Checkpointing, Config, Eval, Stop, algorithms
 
@@ -37,6 +38,12 @@ def test_every_key_and_preset_is_documented():
             assert f"`{field.name}`" in page("docs/algorithms.md"), field.name
     for preset in presets.presets():
         assert f"`{preset}`" in page("docs/performance.md"), preset
+
+
+def test_the_tables_of_figures_are_those_of_the_results():
+    figures = page("docs/performance.md")
+    emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", figures)
+    assert emptied != figures == with_tables(emptied)
 
 
 def test_the_example_of_whole_runs():

@@ -1,0 +1,151 @@
+"""Write the tables and charts of `docs/performance.md` from `benchmarks/results`.
+
+    python benchmarks/tables.py
+
+A table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from purerl.report.figures import new_plot
+from purerl.store.presets import presets
+
+RESULTS = Path(__file__).parent / "results"
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PEERS = {
+    "sb3": "Stable-Baselines3",
+    "sbx": "SBX",
+    "rejax": "Rejax",
+    "sb3-gymnasium": "Stable-Baselines3 on Gymnasium's simulator",
+}
+Rows = Iterator[Iterable[Any]]
+
+
+def load(name: str) -> dict[str, Any]:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def mean(runs: list[dict[str, Any]], key: str, digits: int = 1) -> str:
+    return f"{statistics.mean(run[key] for run in runs):,.{digits}f}" if key in runs[0] else ""
+
+
+def comparisons(apart: bool) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each work with each peer: those on purerl's simulator, or those `apart` from it."""
+    for result in load("peers")["works"].values():
+        yield from ((result, side) for side in result["ratios"] if ("-" in side) == apart)
+
+
+def peers(apart: bool = False) -> Rows:
+    yield "Work", "Peer", "purerl, s", "Peer, s", "Ratio", "Scores", "Seeds"
+    for result, side in comparisons(apart):
+        both = result["runs"]["purerl"], result["runs"][side]
+        scores = ", ".join(filter(None, (mean(runs, "return_mean", 0) for runs in both)))
+        seconds, ratio = [mean(runs, "seconds") for runs in both], result["ratios"][side]
+        yield result["work"]["title"], PEERS[side], *seconds, f"**{ratio:.2f}**", scores, len(both[0])
+
+
+def kernels() -> Rows:
+    yield "Kernel", "purerl, µs", "Best peer", "Peer, µs", "Ratio"
+    for name, result in load("kernels")["kernels"].items():
+        times = dict(result["microseconds"])
+        ours, peer = times.pop("purerl"), min(times, key=times.__getitem__)
+        yield name, f"{ours:,.1f}", peer, f"{times[peer]:,.1f}", f"{result['ratio']:.2f}"
+
+
+def throughput() -> Rows:
+    yield (
+        *("Preset", "Environments", "Simulator", "Learner", "Loop", "Share"),
+        *("Learner's GFLOPS", "Peak", "Compiling, s"),
+    )
+    for preset, rows in load("throughput")["presets"].items():
+        for row in rows:
+            rates = [f"{row[part]:,}" for part in ("simulator", "learner", "loop")]
+            rest = [row[key] for key in ("learner_gflops", "peak_gflops", "compile_seconds")]
+            yield f"`{preset}`", row["num_envs"], *rates, f"{row['share_of_slower']:.0%}", *rest
+
+
+def startup() -> Rows:
+    result = load("startup")
+    yield "Until", "First time, s", "Repeated, s"
+    yield "`purerl --help` has printed", "", result["help"]
+    for preset, seconds in result["runs"].items():
+        yield f"`{preset}` has logged its first steps", seconds["first"], seconds["repeated"]
+
+
+def learnt() -> dict[str, list[dict[str, Any]]]:
+    """The runs of each preset, and of each algorithm with its defaults, that has been scored."""
+    names = [*presets(), *sorted(path.stem for path in RESULTS.glob("defaults-*.json"))]
+    results = [load(name) for name in names if (RESULTS / f"{name}.json").exists()]
+    return {re.search(r"\.py (.*?) --", each["command"])[1]: each["runs"] for each in results}
+
+
+def scores() -> Rows:
+    yield "`purerl train …`", "Seeds", "Episodes each", "Mean score", "Worst seed", "Seconds"
+    for name, runs in learnt().items():
+        times = sorted(run["command_seconds"] for run in runs if "command_seconds" in run)
+        seconds = f"{times[0]:.0f}–{times[-1]:.0f}" if times else "not measured"
+        seeds, worst = f"{runs[0]['seed']}–{runs[-1]['seed']}", min(r["return_mean"] for r in runs)
+        score = mean(runs, "return_mean")
+        yield f"`{name}`", seeds, runs[0]["episodes"], score, f"{worst:,.1f}", seconds
+
+
+TABLES: dict[str, Callable[[], Rows]] = {
+    "peers": peers,
+    "peers apart": lambda: peers(apart=True),
+    "kernels": kernels,
+    "throughput": throughput,
+    "startup": startup,
+    "scores": scores,
+}
+
+
+def with_tables(page: str) -> str:
+    def table(match: re.Match[str]) -> str:
+        head, *rows = (list(map(str, row)) for row in TABLES[match[1]]())
+        lines = ["| " + " | ".join(row) + " |" for row in (head, ["---"] * len(head), *rows)]
+        return "\n".join([f"<!-- {match[1]} -->", *lines, "<!-- end -->"])
+
+    return re.sub(r"<!-- ([\w ]+) -->.*?<!-- end -->", table, page, flags=re.DOTALL)
+
+
+def draw_ratios(path: Path) -> None:
+    bars = sorted((r["ratios"][side], r["work"]["title"], side) for r, side in comparisons(False))
+    with new_plot(8, 0.9 + 0.3 * len(bars)) as plot:
+        axes = plot.subplots()
+        for number, side in enumerate(list(PEERS)[:3]):
+            rows, ratios = zip(*((i, b[0]) for i, b in enumerate(bars) if b[2] == side), strict=True)
+            drawn = axes.barh(rows, ratios, color=f"C{number}", label=PEERS[side])
+            axes.bar_label(drawn, fmt="{:.1f}×", padding=3, fontsize=9)
+        axes.axvline(1, color="0.2", lw=1, ls="--", zorder=0)
+        axes.set_yticks(range(len(bars)), [title for _, title, _ in bars], fontsize=9)
+        axes.set_xlabel("the peer's time over purerl's, on two CPU cores")
+        axes.margins(x=0.1, y=0.02)
+        axes.grid(False)
+        axes.legend(loc="lower right")
+    plot.save(path)
+
+
+def draw_curves(path: Path) -> None:
+    timed = {name: runs for name, runs in learnt().items() if "evaluated_after_seconds" in runs[0]}
+    columns = min(len(timed), 3)
+    rows = -(-len(timed) // columns)
+    with new_plot(3.1 * columns, 0.4 + 2.1 * rows) as plot:
+        for number, (name, runs) in enumerate(timed.items(), 1):
+            axes = plot.add_subplot(rows, columns, number)
+            for run in runs:
+                axes.plot(run["evaluated_after_seconds"], run["evaluations"], ".-", lw=1)
+            axes.set(title=name, xlim=(0, None))
+        plot.supxlabel("seconds since the command began; a line for each seed", size=10)
+        plot.supylabel("evaluation return", size=10)
+    plot.save(path)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    draw_ratios(PAGE.parent / "images" / "peers.png")
+    draw_curves(PAGE.parent / "images" / "time-to-score.png")
