@@ -17,8 +17,9 @@ if TYPE_CHECKING:
         replay,
         returns,
         schedules,
+        settings,
     )
-    from purerl.agents import A2C, A3C, DQN, PPO, Agent, TrainState
+    from purerl.agents import A2C, A3C, DQN, PPO, PQN, SAC, Agent, Rainbow, RecurrentPPO, TrainState
     from purerl.errors import InputError, RunError
     from purerl.loops import Trainer, evaluate
     from purerl.run import Run, load, resume, train
@@ -30,10 +31,14 @@ __all__ = [
     "A3C",
     "DQN",
     "PPO",
+    "PQN",
+    "SAC",
     "Agent",
     "Batch",
     "InputError",
     "PolicyBatch",
+    "Rainbow",
+    "RecurrentPPO",
     "Rollout",
     "Run",
     "RunError",
@@ -55,12 +60,24 @@ __all__ = [
     "resume",
     "returns",
     "schedules",
+    "settings",
     "train",
 ]
 
 # Names load on first use, so that `purerl --help` does not wait for JAX.
 _HOMES = {
-    "agents": ("A2C", "A3C", "DQN", "PPO", "Agent", "TrainState"),
+    "agents": (
+        "A2C",
+        "A3C",
+        "DQN",
+        "PPO",
+        "PQN",
+        "SAC",
+        "Agent",
+        "Rainbow",
+        "RecurrentPPO",
+        "TrainState",
+    ),
     "errors": ("InputError", "RunError"),
     "loops": ("Trainer", "evaluate"),
     "run": ("Run", "load", "resume", "train"),

@@ -23,6 +23,23 @@ def staged() -> bool:
     return isinstance(jnp.add(0, 0), jax.core.Tracer)
 
 
+class Program:
+    """`jax.jit(function, **options)`, which a CPU compiles with less `effort` than XLA's usual.
+
+    Effort 1 compiles a fifth sooner, and runs as fast. 0 is for what is small and runs once.
+    Within another program, that one's effort holds.
+    """
+
+    def __init__(self, function: Callable[..., Any], effort: int = 1, **options: Any) -> None:
+        self.usual = jax.jit(function, **options)
+        level = {"xla_backend_optimization_level": effort}
+        self._hasty = jax.jit(function, compiler_options=level, **options)
+
+    def __call__(self, *arguments: Any) -> Any:
+        hasty = current_device().platform == "cpu" and not staged()
+        return (self._hasty if hasty else self.usual)(*arguments)
+
+
 def zeros_like(shapes: PyTree) -> PyTree:
     """Zeros for a tree of arrays or of `jax.eval_shape` results."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
@@ -58,6 +75,11 @@ def permutation(key: Array, count: int) -> Array:
         count, dtype=low.dtype
     )
     return (jax.lax.sort(packed, is_stable=False) & low).astype(jnp.int32)
+
+
+def flatten_time(tree: Carry) -> Carry:
+    """`[T, B, ...]` → `[T * B, ...]`, leaf by leaf."""
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
 
 
 def total(value: PyTree, axis: str | None) -> PyTree:

@@ -1,7 +1,7 @@
 """Distributions over actions, as pytrees.
 
-Each has `sample(key)`, `mode()`, `log_prob(action)` and `entropy()`. The last two give one number
-for each row, in nats, summed over an action's components.
+Each has `sample(key)` and `mode()`, and all but the squashed Gaussian have `log_prob(action)` and
+`entropy()`. Those give one number for each row, in nats, summed over an action's components.
 """
 
 import math
@@ -18,6 +18,7 @@ __all__ = [
     "Categorical",
     "Gaussian",
     "MultiCategorical",
+    "TanhGaussian",
     "epsilon_greedy",
     "epsilon_greedy_probabilities",
     "soft_bound",
@@ -90,6 +91,30 @@ class Gaussian(NamedTuple):
 
     def entropy(self) -> Array:
         return jnp.sum(self.log_std + 0.5 + _HALF_LOG_2PI, axis=-1)
+
+
+class TanhGaussian(NamedTuple):
+    """The tanh of a diagonal Gaussian (Haarnoja et al., 2018). Arrays are all `[..., D]`.
+
+    A sample comes with its log-probability, since an action that has rounded to ±1 has lost it.
+    """
+
+    mean: Array
+    log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        return self.sample_with_log_prob(key)[0]
+
+    def mode(self) -> Array:
+        """The median, which stands for the policy without its noise."""
+        return jnp.tanh(self.mean)
+
+    def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
+        """Actions, and their log-probabilities `[...]`. Gradients flow through both."""
+        gaussian = Gaussian(*self)
+        u = gaussian.sample(key)
+        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # of tanh, and never −∞
+        return jnp.tanh(u), gaussian.log_prob(u) - log_slope.sum(axis=-1)
 
 
 Distribution = Categorical | MultiCategorical | Gaussian

@@ -6,6 +6,7 @@ flows into a target, a weight, an advantage or an old policy's output.
 """
 
 import chex
+import jax
 import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
@@ -14,6 +15,8 @@ from purerl.control import masked_mean, pick
 from purerl.types import Array
 
 __all__ = [
+    "categorical_projection",
+    "categorical_q_learning_error",
     "clipped_surrogate_loss",
     "double_q_learning_error",
     "entropy_loss",
@@ -22,6 +25,7 @@ __all__ = [
     "q_learning_error",
     "squared_loss",
     "value_loss",
+    "weighted_mean",
 ]
 
 
@@ -51,9 +55,53 @@ def double_q_learning_error(
     return stop_gradient(target) - pick(q, action)
 
 
+def categorical_projection(returns: Array, probabilities: Array, support: Array) -> Array:
+    """Put a distribution on the evenly spaced `support [N]` (Bellemare et al., 2017, equation 7).
+
+    Each of `returns [..., M]` shares its probability `[..., M]` between the two nearest atoms, so
+    that the mean is kept; beyond an end, it goes to that end. Returns probabilities `[..., N]`.
+    """
+    chex.assert_equal_shape([returns, probabilities])
+    chex.assert_rank(support, 1)
+    atoms = len(support)
+    position = jnp.clip((returns - support[0]) / (support[-1] - support[0]), 0, 1) * (atoms - 1)
+    share = jnp.maximum(1 - jnp.abs(position[..., None] - jnp.arange(atoms)), 0)
+    return jnp.einsum("...mn,...m->...n", share, probabilities, precision="highest")
+
+
+def categorical_q_learning_error(
+    logits: Array,
+    action: Array,
+    reward: Array,
+    discount: Array,
+    next_logits: Array,
+    next_q: Array,
+    support: Array,
+) -> Array:
+    """The KL divergence `[...]` of the action's return distribution from its projected target.
+
+    Args:
+        logits: `[..., A, N]`, over `support [N]`, for the observation acted on.
+        next_logits: `[..., A, N]`, the target network's for the next observation.
+        next_q: `[..., A]`, the values that pick the next action.
+    """
+    chex.assert_equal_shape([logits, next_logits])
+    chex.assert_shape(next_q, logits.shape[:-1])
+    chex.assert_shape([reward, discount], logits.shape[:-2])
+
+    def of_action(logits: Array, action: Array) -> Array:
+        index = jnp.broadcast_to(action[..., None], (*action.shape, len(support)))
+        return pick(logits.swapaxes(-1, -2), index)
+
+    following = jax.nn.softmax(of_action(next_logits, jnp.argmax(next_q, axis=-1)))
+    returns = reward[..., None] + discount[..., None] * support
+    target = stop_gradient(categorical_projection(returns, following, support))
+    return optax.kl_divergence(jax.nn.log_softmax(of_action(logits, action)), target)
+
+
 def squared_loss(error: Array, weight: Array | None = None, valid: Array | None = None) -> Array:
     """The scalar mean of `weight * error² / 2`. All arrays have one shape."""
-    return _weighted_mean(0.5 * jnp.square(error), weight, valid)
+    return weighted_mean(0.5 * jnp.square(error), weight, valid)
 
 
 def huber_loss(
@@ -67,12 +115,12 @@ def huber_loss(
     Its gradient is the error clipped to ±`delta`, which is Nature DQN's error clipping.
     """
     chex.assert_rank(delta, 0)
-    return _weighted_mean(optax.huber_loss(error, delta=delta), weight, valid)
+    return weighted_mean(optax.huber_loss(error, delta=delta), weight, valid)
 
 
 def policy_gradient_loss(log_prob: Array, advantage: Array, valid: Array | None = None) -> Array:
     """The scalar mean of `−log_prob * advantage` (Williams, 1992). All arrays have one shape."""
-    return _weighted_mean(-log_prob, advantage, valid)
+    return weighted_mean(-log_prob, advantage, valid)
 
 
 def clipped_surrogate_loss(
@@ -90,7 +138,7 @@ def clipped_surrogate_loss(
     chex.assert_rank(clip_range, 0)
     ratio, advantage = jnp.exp(log_prob - stop_gradient(old_log_prob)), stop_gradient(advantage)
     clipped = jnp.clip(ratio, 1 - clip_range, 1 + clip_range)
-    return _weighted_mean(-jnp.minimum(ratio * advantage, clipped * advantage), None, valid)
+    return weighted_mean(-jnp.minimum(ratio * advantage, clipped * advantage), None, valid)
 
 
 def value_loss(
@@ -115,14 +163,15 @@ def value_loss(
         old_value = stop_gradient(old_value)
         held = jnp.clip(value, old_value - clip_range, old_value + clip_range)
         losses = jnp.maximum(losses, jnp.square(held - target))
-    return _weighted_mean(losses, None, valid)
+    return weighted_mean(losses, None, valid)
 
 
 def entropy_loss(entropy: Array, valid: Array | None = None) -> Array:
     """The scalar mean of `−entropy`, which rewards a policy for staying random."""
-    return _weighted_mean(-entropy, None, valid)
+    return weighted_mean(-entropy, None, valid)
 
 
-def _weighted_mean(losses: Array, weight: Array | None, valid: Array | None) -> Array:
+def weighted_mean(losses: Array, weight: Array | None, valid: Array | None) -> Array:
+    """The scalar mean of `weight * losses` over the `valid` rows. All arrays have one shape."""
     chex.assert_shape([array for array in (weight, valid) if array is not None], losses.shape)
     return masked_mean(losses if weight is None else stop_gradient(weight) * losses, valid)

@@ -13,7 +13,7 @@ import pydantic
 from purerl.settings import Fraction, Positive, SettingError, Settings, Static
 from purerl.types import Array
 
-__all__ = ["SGD", "Adam", "RMSProp"]
+__all__ = ["SGD", "Adam", "RAdam", "RMSProp"]
 
 Decay = Annotated[Fraction, pydantic.Field(lt=1)]
 
@@ -34,6 +34,13 @@ class Adam(Optimizer):
 
     def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
         return optax.adam(learning_rate, self.b1, self.b2, self.eps)
+
+
+class RAdam(Adam):
+    """Adam, held back while its variance is still uncertain (Liu et al., 2020)."""
+
+    def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
+        return optax.radam(learning_rate, self.b1, self.b2, self.eps)
 
 
 class RMSProp(Optimizer):

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from purerl.types import Array
 
-__all__ = ["gae", "n_step_returns", "n_step_window"]
+__all__ = ["gae", "lambda_returns", "n_step_returns", "n_step_window"]
 
 
 def n_step_returns(
@@ -81,6 +81,17 @@ def gae(
 
     start = jnp.zeros_like(errors[0])
     return jax.lax.scan(accumulate, start, (errors, discounts, stop), reverse=True)[1]
+
+
+def lambda_returns(
+    rewards: Array, discounts: Array, next_values: Array, last: Array, lam: Array | float
+) -> Array:
+    """The λ-return of every row, `[T, ...]` (Sutton and Barto, 2018, equation 12.18).
+
+    With the greatest action values as `next_values`, it is the target of Peng's Q(λ).
+    """
+    values = jnp.roll(jnp.asarray(next_values), 1, axis=0)  # an episode's first one cancels out
+    return gae(rewards, discounts, values, next_values, last, lam) + values
 
 
 def _prepare(last: Array, *numbers: Array) -> tuple[Array, ...]:

@@ -13,7 +13,7 @@ from purerl.errors import InputError
 from purerl.settings import NonNegative, Positive, Real, SettingError, Settings
 from purerl.types import Array
 
-__all__ = ["Exponential", "Function", "Linear", "Piecewise", "Schedule"]
+__all__ = ["Exponential", "Function", "Linear", "Piecewise", "Schedule", "Scheduled"]
 
 T = TypeVar("T")
 

@@ -17,6 +17,8 @@ import pydantic
 from purerl.errors import InputError, suggest
 from purerl.types import MAX_STEPS
 
+__all__ = ["Count", "Fraction", "NonNegative", "Positive", "Real", "Static", "Whole"]
+
 T = TypeVar("T")
 
 

@@ -1,6 +1,7 @@
 """The few types that environments, agents and loops share."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,48 @@ Metrics = dict[str, Array]
 MAX_STEPS = 2**31 - 1  # counters are int32; float32 would skip steps past 17 million
 
 
+class Part(NamedTuple):
+    """One array within an observation that is no plain `Box`.
+
+    Attributes:
+        path: The keys that lead to it through `Dict`s and `Tuple`s.
+        pixels: Whether its values are from 0 to 255. Packed, they are from 0 to 1.
+        choices: How many values each component can take, if they are discrete. Packed, each is
+            one-hot.
+        first: The least value of each such component.
+    """
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    pixels: bool = False
+    choices: tuple[int, ...] = ()
+    first: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """Its columns in the packed observation."""
+        return sum(self.choices) or math.prod(self.shape)
+
+    @property
+    def side(self) -> int:
+        """Its shorter side if it is an image, and otherwise 0. Of the two outer axes of an image,
+        the shorter holds the channels. A matrix of floats is more often a list than a picture.
+        """
+        if self.choices or len(self.shape) not in ((2, 3) if self.pixels else (3,)):
+            return 0
+        channels_first = len(self.shape) == 3 and self.shape[0] < self.shape[-1]
+        return min(self.shape[1:] if channels_first else self.shape[:2])
+
+    @property
+    def is_image(self) -> bool:
+        """Whether it is one that is large enough to convolve."""
+        return self.side >= 5
+
+    @property
+    def name(self) -> str:
+        return "obs" + "".join(f"[{key!r}]" for key in self.path)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
     """All that an agent knows of an environment. Shapes are those of one environment.
@@ -23,6 +66,8 @@ class Spec:
         obs_dtype: `"uint8"` for values from 0 to 255, such as pixels; otherwise `"float32"`.
         frames: Above 1, the observation's first axis is a stack of this many frames, oldest
             first. It shifts by one each step and starts an episode as copies of the first frame.
+        parts: Unless the environment's observation is a `Box`, what is packed, side by side, into
+            the vector that agents see.
         discrete: Whether actions are integers.
         action_shape: `()` for a single discrete choice.
         action_low: The least value of each component of the action, flattened.
@@ -32,6 +77,7 @@ class Spec:
     obs_shape: tuple[int, ...]
     obs_dtype: str = "float32"
     frames: int = 1
+    parts: tuple[Part, ...] = ()
     discrete: bool
     action_shape: tuple[int, ...] = ()
     action_low: tuple[float, ...]
@@ -71,6 +117,19 @@ class Spec:
     @property
     def is_image(self) -> bool:
         return self.obs_dtype == "uint8" and len(self.obs_shape) in (2, 3)
+
+    @property
+    def layout(self) -> tuple[Part, ...]:
+        """`parts`, or a plain `Box` as one."""
+        return self.parts or (Part((), self.obs_shape, self.obs_dtype == "uint8"),)
+
+    @property
+    def has_images(self) -> bool:
+        return any(part.is_image for part in self.layout)
+
+    def blank_obs(self) -> Array:
+        """A batch of one observation of zeros, to initialise a network with."""
+        return jnp.zeros((1, *self.obs_shape), self.obs_dtype)
 
     def newest_frame(self, obs: Any) -> Any:
         """`[..., *obs_shape]` → `[..., *frame_shape]`."""
@@ -212,6 +271,8 @@ class PolicyBatch(NamedTuple):
         value: Of `obs`, as estimated at that time.
         target: What the value should have been.
         valid: Which rows count, or None for all.
+        memory: A recurrent policy's, `[B, ...]`, before the first row. The rows are then T steps
+            of B environments in order of time, and one that is not valid ends an episode.
     """
 
     obs: Array
@@ -221,6 +282,7 @@ class PolicyBatch(NamedTuple):
     advantage: Array
     target: Array
     valid: Array | None = None
+    memory: PyTree = None
 
 
 def where_rows(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:

@@ -19,6 +19,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """One new compilation cache for the workers and for the commands that they run."""
     if not hasattr(config, "workerinput"):
+        quicker = " --xla_backend_optimization_level=1"  # compiling takes most of the time here
+        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quicker
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name

@@ -68,6 +68,8 @@ def test_ppo_learns_an_environment_of_ones_own_from_the_current_folder():
         ("dqn-breakout-nature", "steps=200 agent.capacity=1000 agent.warmup=160", 9),
         ("ppo-breakout", "steps=32 agent.rollout_length=4", 6),
         ("ppo-pong", "steps=32 agent.rollout_length=4 lag=1 stop.eval_return=null", 4),
+        ("rainbow-breakout", "steps=60 agent.capacity=1000 agent.warmup=40", 4),
+        ("pqn-pong", "steps=32 agent.rollout_length=4 stop.eval_return=null", 4),
     ],
 )
 def test_the_atari_presets_train_through_the_pipelined_loop(preset, smaller, updates):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from purerl.control import permutation
+from purerl.control import Program, permutation
 from tests.helpers import KEY
 
 
@@ -18,3 +18,13 @@ def test_every_order_is_equally_likely():
     counts = np.unique(orders, axis=0, return_counts=True)[1]
     assert len(counts) == 24
     assert scipy.stats.chisquare(counts).pvalue > 0.01
+
+
+@pytest.mark.parametrize("effort", [0, 1])
+def test_a_program_computes_the_same_alone_and_within_another(effort):
+    program, x = (
+        Program(lambda x: jax.nn.softmax(x @ x.T), effort),
+        np.arange(6.0).reshape(3, 2) / 9,
+    )
+    for found in (program(x), jax.jit(program)(x), jax.vmap(program)(x[None])[0]):
+        np.testing.assert_allclose(found, scipy.special.softmax(x @ x.T, axis=-1), rtol=1e-3)

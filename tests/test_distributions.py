@@ -8,6 +8,7 @@ from purerl.distributions import (
     Categorical,
     Gaussian,
     MultiCategorical,
+    TanhGaussian,
     epsilon_greedy,
     epsilon_greedy_probabilities,
     soft_bound,
@@ -74,3 +75,13 @@ def test_a_soft_bound_holds_and_its_gradient_never_dies():
     np.testing.assert_allclose(values, [-5, -5, -1, 2, 2], atol=0.02)
     assert slopes[2] == pytest.approx(1)
     assert (slopes > 0).all()
+
+
+def test_the_squashed_log_probability_is_the_density_and_stays_finite_at_the_bounds():
+    mean = jnp.array([[0.3, -0.5], [40, -40]])
+    policy = TanhGaussian(mean, jnp.full((2, 2), np.log(0.7)))
+    action, log_prob = policy.sample_with_log_prob(KEY)
+    u = np.float64(Gaussian(*policy).sample(KEY))
+    density = scipy.stats.norm.logpdf(u, mean, 0.7) + 2 * np.log(np.cosh(u))
+    np.testing.assert_allclose(log_prob, density.sum(axis=-1), rtol=1e-4)
+    np.testing.assert_allclose(action, np.tanh(u), atol=1e-6)

@@ -84,3 +84,17 @@ def test_the_readmes_script_learns():
     names = {}
     exec(script("README.md", "Your own loop"), names)
     assert names["metrics"]["return_mean"] > 100
+
+
+def test_an_agent_of_ones_own_learns_and_resumes():
+    names, agent = {"__name__": __name__}, script("docs/own-agent.md", "The agent")
+    exec(agent + script("docs/own-agent.md", "Train it"), names)
+    assert len(agent.splitlines()) < 80
+    assert names["run"].summary["steps"] >= 160_000
+    assert names["run"].summary["return_mean"] > 150  # chance is 22
+
+
+def test_a_task_of_ones_own_is_learnt():
+    names = {}
+    exec(script("docs/environments.md", "A task of your own"), names)
+    assert names["run"].summary["return_mean"] == 1

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from purerl.losses import (
+    categorical_projection,
+    categorical_q_learning_error,
     clipped_surrogate_loss,
     double_q_learning_error,
     entropy_loss,
@@ -105,3 +107,23 @@ def test_the_value_loss(value, clip, loss, slope):
 def test_a_column_of_targets_or_advantages_is_an_error(loss):
     with pytest.raises(AssertionError, match="shape"):
         loss(REWARD, jnp.ones((3, 1)))
+
+
+def test_the_categorical_projection_splits_between_neighbours_and_stops_at_the_ends():
+    support, returns = jnp.array([-1.0, 1, 3]), jnp.array([[0.5, 1, 9], [-7, -1, 3]])
+    found = categorical_projection(returns, jnp.array([[0.4, 0.5, 0.1]] * 2), support)
+    np.testing.assert_allclose(found, [[0.1, 0.8, 0.1], [0.9, 0, 0.1]], atol=1e-6)
+
+
+def test_the_categorical_error_ignores_the_future_at_an_end_and_its_target_has_no_gradient():
+    def error(logits, next_logits, reward):
+        action, zero, support = jnp.array([1]), jnp.zeros(1), jnp.arange(3.0)
+        arguments = logits, action, reward, zero, next_logits, jnp.zeros((1, 2)), support
+        return categorical_q_learning_error(*arguments)[0]
+
+    logits = jnp.log(jnp.array([[[0.1, 0.1, 0.8], [0.25, 0.25, 0.5]]]))
+    value, grads = jax.value_and_grad(error, (0, 1, 2))(logits, -logits, jnp.array([0.5]))
+    assert value == pytest.approx(np.log(2), rel=1e-5)
+    np.testing.assert_allclose(grads[0][0], [[0, 0, 0], [-0.25, -0.25, 0.5]], atol=1e-6)
+    assert not grads[1].any()
+    assert not grads[2].any()

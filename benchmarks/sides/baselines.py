@@ -24,7 +24,7 @@ class Pool(vec_env.DummyVecEnv):
 
     def __init__(self, work: Work, seed: int) -> None:
         options: dict[str, Any] = {"reward_clip": True} if work.atari else {}
-        if work.env.startswith("CartPole"):
+        if work.env.startswith(("CartPole", "Pendulum")):
             options["num_threads"] = 1  # the quickest, and what purerl uses
         self.pool = envpool.make_gymnasium(work.env, num_envs=work.num_envs, seed=seed, **options)
         spaces = self.pool.observation_space, self.pool.action_space
@@ -71,17 +71,22 @@ def _model(library: ModuleType, work: Work, env: Any, seed: int) -> Any:
         "learning_rate": work.learning_rate,
         "policy_kwargs": network,
     }
+    replay = {
+        "buffer_size": work.capacity,
+        "learning_starts": work.warmup,
+        "batch_size": work.batch_size,
+        "train_freq": work.length,
+        "gradient_steps": work.updates,
+    }
+    if work.algorithm == "sac":
+        return library.SAC(**common, **replay)
     if work.algorithm == "dqn":
         if work.atari:
             network["optimizer_class"] = torch.optim.RMSprop
             network["optimizer_kwargs"] = {"alpha": 0.95, "eps": 0.01 / 32, "centered": True}
         return library.DQN(
             **common,
-            buffer_size=work.capacity,
-            learning_starts=work.warmup,
-            batch_size=work.batch_size,
-            train_freq=work.length,
-            gradient_steps=work.updates,
+            **replay,
             target_update_interval=work.target_period,
             exploration_fraction=0.16,
             exploration_final_eps=0.04,

@@ -20,17 +20,22 @@ def agent_for(work: Work) -> purerl.Agent:
         "learning_rate": work.learning_rate,
         "widths": work.widths,
     }
+    replay: dict[str, Any] = {
+        "rollout_length": work.length,
+        "batch_size": work.batch_size,
+        "updates_per_step": work.updates / work.round,
+        "warmup": work.warmup,
+        "capacity": work.capacity,
+    }
+    if work.algorithm == "sac":
+        return purerl.SAC(**common, **replay)
     if work.algorithm == "dqn":
         nature = RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True)
         return purerl.DQN(
             **common,
+            **replay,
             optimizer=nature if work.atari else Adam(),
             max_grad_norm=10,
-            rollout_length=work.length,
-            batch_size=work.batch_size,
-            updates_per_step=work.updates / work.round,
-            warmup=work.warmup,
-            capacity=work.capacity,
             target_period=work.target_period,
             epsilon=Linear(1.0, 0.04, over=0.16 * work.steps),
         )

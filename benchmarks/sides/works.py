@@ -71,6 +71,19 @@ _PPO_CARTPOLE = Work(
     gamma=0.98,
     lam=0.8,
 )
+_SAC = Work(
+    title="SAC on Pendulum, 64 × 64",
+    peers=("sb3", "sbx"),
+    algorithm="sac",
+    env="Pendulum-v1",
+    steps=12_000,
+    num_envs=8,
+    length=1,
+    updates=8,
+    batch_size=128,
+    learning_rate=1e-3,
+    warmup=1_000,
+)
 _IN_JAX = dataclasses.replace(_PPO_CARTPOLE, peers=("rejax",), in_jax=True)
 
 WORKS = {
@@ -115,6 +128,10 @@ WORKS = {
         learning_rate=2.3e-3,
         warmup=1_024,
         target_period=256,
+    ),
+    "sac-pendulum": _SAC,
+    "sac-pendulum-large": dataclasses.replace(
+        _SAC, title="SAC on Pendulum, 256 × 256", widths=(256, 256), batch_size=256, steps=6_000
     ),
     "in-jax-1": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 1 seed"),
     "in-jax-16": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 16 seeds", seeds=16),

@@ -5,5 +5,20 @@ from purerl.agents.a3c import A3C
 from purerl.agents.base import Agent, TrainState
 from purerl.agents.dqn import DQN
 from purerl.agents.ppo import PPO
+from purerl.agents.pqn import PQN
+from purerl.agents.rainbow import Rainbow
+from purerl.agents.recurrent_ppo import RecurrentPPO
+from purerl.agents.sac import SAC
 
-__all__ = ["A2C", "A3C", "DQN", "PPO", "Agent", "TrainState"]
+__all__ = [
+    "A2C",
+    "A3C",
+    "DQN",
+    "PPO",
+    "PQN",
+    "SAC",
+    "Agent",
+    "Rainbow",
+    "RecurrentPPO",
+    "TrainState",
+]

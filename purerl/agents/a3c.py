@@ -7,9 +7,8 @@ import jax.numpy as jnp
 
 from purerl.agents.a2c import A2C
 from purerl.agents.base import descended, valid_count
-from purerl.agents.on_policy import OnPolicyState
-from purerl.control import masked_mean
-from purerl.distributions import Distribution
+from purerl.agents.on_policy import OnPolicyState, Response
+from purerl.control import flatten_time, masked_mean
 from purerl.settings import Count, SettingError, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Spec
 
@@ -51,11 +50,11 @@ class A3C(A2C):
         state, metrics = super().update(state, batch)
         return state.with_params(state.params), metrics
 
-    def behavior(self, state: A3CState, obs: Array) -> tuple[Distribution, Array]:
+    def behavior(self, state: A3CState, obs: Array, memory: PyTree = None) -> Response:
         outputs = jax.vmap(lambda params, obs: self.policy(state.replace(params=params), obs))(
             state.worker_params, obs.reshape(self.workers, -1, *obs.shape[1:])
         )
-        return jax.tree.map(lambda x: x.reshape(len(obs), *x.shape[2:]), outputs)
+        return *flatten_time(outputs), memory
 
     def improve(self, state: A3CState, batch: PolicyBatch, key: Array) -> tuple[A3CState, Metrics]:
         def by_worker(rows: Array) -> Array:

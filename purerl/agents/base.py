@@ -12,7 +12,8 @@ from flax import struct
 
 from purerl.agents import vitals
 from purerl.control import total
-from purerl.networks.torsos import FAN_IN_UNIFORM, Activation, build_torso
+from purerl.networks.initializers import FAN_IN_UNIFORM
+from purerl.networks.torsos import Activation, TorsoName, build_torso
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import (
@@ -25,7 +26,7 @@ from purerl.settings import (
     Static,
     Unsaved,
 )
-from purerl.types import Array, Batch, Metrics, PolicyBatch, PyTree, Rollout, Spec, where_rows
+from purerl.types import Array, Metrics, PyTree, Rollout, Spec, where_rows
 
 Mode = Literal["train", "eval", "greedy"]
 
@@ -76,27 +77,30 @@ def _module_or_name(value: Any, check_name: Callable[[Any], Any]) -> Any:
 
 
 Network = Annotated[Any, pydantic.AfterValidator(_check_module)]
-Torso = Annotated[Literal["auto", "mlp", "nature"], pydantic.WrapValidator(_module_or_name)]
+Torso = Annotated[TorsoName, pydantic.WrapValidator(_module_or_name)]
 
 
 class Agent(Settings):
     """A frozen set of hyperparameters with pure methods, each usable under `jit` and `vmap`.
 
-    A subclass gives `init`, `act`, `values`, `update` and `learn`. Its name in a config is its
+    A subclass gives `init`, `act`, `values`, `loss` and `learn`. Its name in a config is its
     class's name in lower case.
 
     Attributes:
         gamma: The discount for each step.
         optimizer: A function from the learning rate to an optax optimiser.
         max_grad_norm: Gradients are scaled down to this global norm; None leaves them alone.
-        torso: `"mlp"`, `"nature"`, `"auto"` or a Flax module from observations to features.
-        widths: The torso's dense layers; by default (64, 64), or (512,) after convolutions.
+        torso: A name, or a Flax module from observations to features.
+        widths: The torso's dense layers; by default (64, 64), or one after convolutions.
         activation: By default ReLU after convolutions, and the algorithm's usual one in an MLP.
+        layer_norm: Whether the torso normalises each layer before its activation.
         network: A Flax module that replaces torso and head together.
     """
 
     # The most rounds by which the acting parameters may trail the learning ones.
     max_lag: ClassVar[int] = 0
+    # Set by a class that no config may name. Its subclasses do not inherit it.
+    abstract: ClassVar[bool] = True
 
     gamma: Fraction = 0.99
     learning_rate: Scheduled[NonNegative] = 1e-3
@@ -105,6 +109,7 @@ class Agent(Settings):
     torso: Torso = "auto"
     widths: Static[tuple[Count, ...] | None] = None
     activation: Activation | None = None
+    layer_norm: bool = False
     network: Network | None = None
 
     @property
@@ -141,13 +146,24 @@ class Agent(Settings):
         """
         raise NotImplementedError
 
-    def values(self, state: Any, obs: Array) -> Array:
-        """Observations `[B, ...]` → action values `[B, A]` or state values `[B]`."""
+    def values(self, state: Any, obs: Array, memory: PyTree = None) -> Array:
+        """Observations `[B, ...]` → action values `[B, A]` or state values `[B]`.
+
+        `memory` is given only to an agent that has one. None stands for an episode's start.
+        """
         raise NotImplementedError
 
-    def update(self, state: Any, batch: Any) -> tuple[Any, Metrics]:
-        """One gradient step on a batch."""
+    def loss(self, *arguments: Any, **named: Any) -> tuple[Array, Metrics]:
+        """`(params, state, batch)` → the scalar loss, and metrics."""
         raise NotImplementedError
+
+    def gradient(self, params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Metrics]:
+        (loss, metrics), grads = jax.value_and_grad(self.loss, has_aux=True)(params, state, *batch)
+        return grads, {"loss": loss, **metrics}
+
+    def update(self, state: Any, batch: Any) -> tuple[Any, Metrics]:
+        """One gradient step on a batch, which has `action [N, ...]` and `valid [N]` or None."""
+        return self._update(state, batch)
 
     def learn(
         self, state: Any, replay: PyTree, rollout: Rollout, key: Array
@@ -163,11 +179,15 @@ class Agent(Settings):
         memory = self.init_memory(state.spec, len(obs))
         action = self.act(state, obs, jax.random.key(0), memory, "greedy")[0]
         return {
-            **vitals.of_values(lambda: self.values(state, obs)),
+            **vitals.of_values(lambda: values_with(self, state, obs, memory)),
             **vitals.of_actions(action, state.spec),
             "obs_diversity": vitals.distinct_share(obs),
             "param_norm": optax.tree.norm(state.params),
         }
+
+    def warming_up(self, state: Any) -> Array | bool:
+        """Whether training still acts at random."""
+        return False
 
     def now(self, setting: Any, state: TrainState) -> Array:
         """The present value of a setting that may be a schedule."""
@@ -189,7 +209,8 @@ class Agent(Settings):
         """The module that `torso`, `widths` and `activation` describe."""
         if not isinstance(self.torso, str):
             return self.torso.clone()  # each use gets parameters of its own
-        return build_torso(self.torso, spec, self.widths, self.activation, kernel_init, usual)
+        layers = self.widths, self.activation, kernel_init, usual, self.layer_norm
+        return build_torso(self.torso, spec, *layers)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
         """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
@@ -221,6 +242,17 @@ class Agent(Settings):
         )
         return state.replace(params=params, opt_state=opt_state, updates=updates), norm
 
+    def _update(self, state: State, batch: Any, *given: Any) -> tuple[State, Metrics]:
+        grads, metrics = self.gradient(state.params, state, batch, *given)
+        state, norm = self.descend(state, grads, valid_count(batch))
+        return state, {**metrics, "grad_norm": norm}
+
+
+def values_with(agent: Agent, state: TrainState, obs: Array, memory: PyTree) -> Array:
+    """`agent.values`, given a memory only if it has one: by default that of an episode's start."""
+    memory = agent.init_memory(state.spec, len(obs)) if memory is None else memory
+    return agent.values(state, obs) if memory is None else agent.values(state, obs, memory)
+
 
 def descended(state: TrainState) -> dict[str, Any]:
     """The fields that `descend` changes, for a loop to carry. The rest stays out of the loop, so
@@ -229,5 +261,5 @@ def descended(state: TrainState) -> dict[str, Any]:
     return {"params": state.params, "opt_state": state.opt_state, "updates": state.updates}
 
 
-def valid_count(batch: Batch | PolicyBatch) -> Array:
+def valid_count(batch: Any) -> Array:
     return jnp.int32(len(batch.action)) if batch.valid is None else jnp.sum(batch.valid)

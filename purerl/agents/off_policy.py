@@ -8,7 +8,7 @@ import optax
 import pydantic
 
 from purerl.agents import vitals
-from purerl.agents.base import Agent, TrainState, descended, valid_count
+from purerl.agents.base import Agent, TrainState, descended
 from purerl.control import current_device, repeat
 from purerl.replay import Replay
 from purerl.schedules import Schedule, Scheduled
@@ -25,6 +25,7 @@ class OffPolicyState(TrainState, kw_only=True):
         synced_at: The step at which the latest target sync was due.
         syncs: Target syncs so far.
         owed: Updates earned and not yet made, usually a fraction of one.
+        seed: The bits of a random key, for an agent whose loss draws noise.
     """
 
     copies: ClassVar[tuple[str, ...]] = ("target_params",)
@@ -33,10 +34,17 @@ class OffPolicyState(TrainState, kw_only=True):
     synced_at: Array
     syncs: Array
     owed: Array
+    seed: Array | None = None
+
+    def noise_key(self) -> Array:
+        """A key for the next update alone, and on several devices for this one alone."""
+        key = jax.random.wrap_key_data(jnp.asarray(self.seed), impl="threefry2x32")
+        key = jax.random.fold_in(key, self.updates)
+        return key if self.axis is None else jax.random.fold_in(key, jax.lax.axis_index(self.axis))
 
 
 class OffPolicyAgent(Agent):
-    """The base of replay agents. A subclass gives `init`, `act`, `values`, `targets` and `loss`.
+    """The base of replay agents. A subclass gives `init`, `act`, `values` and `loss`.
 
     Attributes:
         rollout_length: Steps that each environment takes between rounds of learning.
@@ -54,6 +62,7 @@ class OffPolicyAgent(Agent):
         new_priority: What a new transition gets: the `"largest"` so far, or its `"td_error"`.
     """
 
+    abstract = True
     max_lag: ClassVar[int] = 1
 
     rollout_length: Static[Count] = 1
@@ -72,8 +81,10 @@ class OffPolicyAgent(Agent):
     new_priority: Literal["largest", "td_error"] = "largest"
 
     def targets(self, state: OffPolicyState, batch: Batch) -> PyTree:
-        """What the target network says of each row `[N, ...]`; it must not read `state.params`."""
-        raise NotImplementedError
+        """Optional: what `loss` needs of each row `[N, ...]` that stands still within a round, so
+        neither `state.params` nor noise. Many batches' are then computed together.
+        """
+        return None
 
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: PyTree
@@ -93,9 +104,15 @@ class OffPolicyAgent(Agent):
             problem = f"{self.capacity} is less than the {steps} steps of one round."
             raise SettingError("agent.capacity", problem)
 
-    def state_with_target(self, params: PyTree, spec: Spec) -> OffPolicyState:
+    def warming_up(self, state: TrainState) -> Array:
+        return state.steps < self.warmup
+
+    def state_with_target(
+        self, params: PyTree, spec: Spec, noise_key: Array | None = None
+    ) -> OffPolicyState:
         zero = jnp.zeros((), jnp.int32)
-        fields = {"synced_at": zero, "syncs": zero, "owed": jnp.zeros((), jnp.float32)}
+        seed = None if noise_key is None else jax.random.bits(noise_key, (2,), jnp.uint32)
+        fields = {"synced_at": zero, "syncs": zero, "owed": jnp.float32(0), "seed": seed}
         return self.new_state(OffPolicyState, params, spec, target_params=params, **fields)
 
     def init_replay(self, state: OffPolicyState, num_envs: int) -> Replay:
@@ -176,14 +193,6 @@ class OffPolicyAgent(Agent):
             signs["priority_evenness"] = replay.priorities.evenness()
         return signs
 
-    def _update(
-        self, state: OffPolicyState, batch: Batch, targets: PyTree
-    ) -> tuple[OffPolicyState, Metrics]:
-        gradient = jax.value_and_grad(self.loss, has_aux=True)
-        (loss, metrics), grads = gradient(state.params, state, batch, targets)
-        state, norm = self.descend(state, grads, valid_count(batch))
-        return state, {"loss": loss, "grad_norm": norm, **metrics}
-
     def _sync_target(self, state: OffPolicyState) -> OffPolicyState:
         """Make every sync that has come due, however many steps a round takes."""
         period = jnp.maximum(jnp.round(self.now(self.target_period, state)), 1).astype(jnp.int32)
@@ -206,7 +215,7 @@ class OffPolicyAgent(Agent):
         """
         if self.prioritized or not isinstance(self.updates_per_step, float):
             return 1
-        if spec.is_image and current_device().platform == "cpu":  # a block would outgrow the cache
+        if spec.has_images and current_device().platform == "cpu":  # for the cache
             return 1
         updates = self.updates_per_step * steps
         return max((n for n in range(1, _LARGEST_BLOCK + 1) if updates % n == 0), default=1)

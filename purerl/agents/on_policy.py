@@ -1,7 +1,7 @@
 """What actor-critic agents share: acting, advantages, normalisers, and all but the policy loss."""
 
 import math
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import chex
 import flax.linen as nn
@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import pydantic
 
 from purerl import losses
-from purerl.agents.base import Agent, Mode, TrainState, valid_count
-from purerl.control import masked_mean
+from purerl.agents.base import Agent, Mode, TrainState
+from purerl.control import flatten_time, masked_mean
 from purerl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
 from purerl.errors import InputError
 from purerl.networks import ActorCritic, PolicyHead
+from purerl.networks.initializers import orthogonal
 from purerl.normalizers import LIMIT, Moments, standardize
 from purerl.returns import gae
 from purerl.schedules import Scheduled
 from purerl.settings import Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
 
-Tree = TypeVar("Tree")
+Response = tuple[Distribution, Array, PyTree]
 
 
 class OnPolicyState(TrainState, kw_only=True):
@@ -55,6 +56,8 @@ class OnPolicyAgent(Agent):
         eval_policy: Whether evaluation takes the `"greedy"` action or a `"sampled"` one.
     """
 
+    abstract = True
+
     max_grad_norm: Positive | None = 0.5
     lam: Fraction = 1.0
     value_weight: NonNegative = 0.5
@@ -81,10 +84,24 @@ class OnPolicyAgent(Agent):
         """All the updates for one rollout's batch, and the means of their metrics."""
         raise NotImplementedError
 
+    def torso_count(self, spec: Spec) -> int:
+        return 1 if (spec.has_images if self.shared_torso is None else self.shared_torso) else 2
+
+    def make_parts(self, spec: Spec) -> tuple[tuple[nn.Module, ...], nn.Module]:
+        """The policy's torso, the value's unless that is the same, and the policy's head."""
+        start = orthogonal(math.sqrt(2))
+        torsos = tuple(self.make_torso(spec, start, "tanh") for _ in range(self.torso_count(spec)))
+        return torsos, PolicyHead(spec, self.std, self.initial_std)
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        (torso, *value_torso), head = self.make_parts(spec)
+        return self.network or ActorCritic(torso, head, *value_torso)
+
     def init(self, key: Array, spec: Spec) -> OnPolicyState:
-        obs = jnp.zeros((1, *spec.obs_shape), spec.obs_dtype)
-        outputs, params = self._network(spec).init_with_output(key, obs)
-        _check_outputs(outputs, spec)
+        obs, memory = spec.blank_obs(), self.init_memory(spec, 1)
+        inputs = (obs,) if memory is None else (obs, memory, None)
+        outputs, params = self.make_network(spec).init_with_output(key, *inputs)
+        _check_outputs(outputs if memory is None else outputs[:-1], spec)
         return self.new_state(
             OnPolicyState,
             params,
@@ -100,38 +117,40 @@ class OnPolicyAgent(Agent):
     def end_episodes(self, replay: Array | None) -> Array | None:
         return jax.tree.map(jnp.zeros_like, replay)
 
-    def policy(self, state: OnPolicyState, obs: Array) -> tuple[Distribution, Array]:
-        """Raw observations `[B, ...]` → the distribution over flat actions, and values `[B]`."""
-        chex.assert_shape(obs, (None, *state.spec.obs_shape))
-        obs = obs if state.obs_moments is None else state.obs_moments.normalize(obs)
-        outputs: Any = self._network(state.spec).apply(state.params, obs)
-        return outputs
+    def policy(
+        self, state: OnPolicyState, obs: Array, memory: PyTree = None, valid: Array | None = None
+    ) -> tuple[Distribution, Array]:
+        """Raw observations `[N, ...]` → the distribution over flat actions, and values `[N]`.
 
-    def values(self, state: OnPolicyState, obs: Array) -> Array:
+        `memory` and `valid` are those of a `PolicyBatch`.
+        """
+        return self._respond(state, obs, memory, valid)[:2]
+
+    def values(self, state: OnPolicyState, obs: Array, memory: PyTree = None) -> Array:
         """State values `[B]`, in the units of the rewards even where those are normalised."""
-        value = self.policy(state, obs)[1]
+        value = self.policy(state, obs, memory)[1]
         return value if state.return_moments is None else value * _reward_unit(state.return_moments)
 
     def act(
         self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        policy, value = self.policy(state, obs) if mode != "train" else self.behavior(state, obs)
+        respond = self.behavior if mode == "train" else self._respond
+        policy, value, memory = respond(state, obs, memory)
         sampled = mode == "train" or (mode == "eval" and self.eval_policy == "sampled")
         action = policy.sample(key) if sampled else policy.mode()
         extras = {"log_prob": policy.log_prob(action), "value": value}
         return action.reshape(len(obs), *state.spec.action_shape), memory, extras
 
-    def behavior(self, state: Any, obs: Array) -> tuple[Distribution, Array]:
-        """The `policy` that collects rollouts, for one observation from each environment."""
-        return self.policy(state, obs)
+    def behavior(self, state: Any, obs: Array, memory: PyTree = None) -> Response:
+        """The `policy` that collects rollouts, and its new memory, for each environment."""
+        return self._respond(state, obs, memory)
 
     def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:
         """A rollout's advantages and targets, as `[T * B, ...]` rows in order of time."""
-        steps = rollout.transitions()
+        steps, moments = rollout.transitions(), state.return_moments
         # The reset step acts on an episode's final observation, so its value is here too.
         value = steps.extras["value"]
-        next_value = jnp.concatenate([value[1:], self.behavior(state, steps.next_obs[-1])[1][None]])
-        moments = state.return_moments
+        next_value = jnp.concatenate([value[1:], self._final_value(state, rollout)[None]])
         reward = (
             steps.reward
             if moments is None
@@ -141,14 +160,15 @@ class OnPolicyAgent(Agent):
             reward, self.gamma * steps.discount, value, next_value, steps.last, self.lam
         )
         log_prob, target = steps.extras["log_prob"], advantage + value
-        return _flat(
-            PolicyBatch(steps.obs, steps.action, log_prob, value, advantage, target, steps.valid)
-        )
+        rows = PolicyBatch(steps.obs, steps.action, log_prob, value, advantage, target, steps.valid)
+        return flatten_time(rows)._replace(memory=rollout.memory)
 
     def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
         """The scalar loss of policy, value and entropy together, and its metrics."""
         chex.assert_shape(batch.action, (len(batch.obs), *state.spec.action_shape))
-        policy, value = self.policy(state.replace(params=params), batch.obs)
+        policy, value = self.policy(
+            state.replace(params=params), batch.obs, batch.memory, batch.valid
+        )
         if self.normalize_advantages:
             batch = batch._replace(advantage=standardize(batch.advantage, batch.valid, state.axis))
         log_prob = policy.log_prob(batch.action.reshape(policy.mode().shape))
@@ -162,23 +182,15 @@ class OnPolicyAgent(Agent):
             loss += self.bound_weight * masked_mean(jnp.square(excess).sum(axis=-1), batch.valid)
             metrics["std"] = masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid)
         parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": -entropy_loss}
-        return loss, {"loss": loss, **parts, **metrics}
-
-    def gradient(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[PyTree, Metrics]:
-        return jax.grad(self.loss, has_aux=True)(params, state, batch)
-
-    def update(self, state: Any, batch: PolicyBatch) -> tuple[Any, Metrics]:
-        grads, metrics = self.gradient(state.params, state, batch)
-        state, norm = self.descend(state, grads, valid_count(batch))
-        return state, {**metrics, "grad_norm": norm}
+        return loss, parts | metrics
 
     def learn(
         self, state: OnPolicyState, replay: Array | None, rollout: Rollout, key: Array
     ) -> tuple[OnPolicyState, Array | None, Metrics]:
         if state.return_moments is not None:
             replay, returns = jax.lax.scan(self._add_reward, replay, rollout.transitions())
-            valid = _flat(rollout.transitions().valid)
-            moments = state.return_moments.update(_flat(returns), valid, state.axis)
+            valid = flatten_time(rollout.transitions().valid)
+            moments = state.return_moments.update(flatten_time(returns), valid, state.axis)
             state = state.replace(return_moments=moments)
         batch = self.batch(state, rollout)
         state, metrics = self.improve(state, batch, key)
@@ -194,26 +206,30 @@ class OnPolicyAgent(Agent):
         returns = jnp.where(step.valid, self.gamma * returns + step.reward, 0)
         return returns, returns
 
-    def _network(self, spec: Spec) -> nn.Module:
-        if self.network is not None:
-            return self.network
+    def _respond(
+        self, state: OnPolicyState, obs: Array, memory: PyTree, valid: Array | None = None
+    ) -> Response:
+        chex.assert_shape(obs, (None, *state.spec.obs_shape))
+        obs = obs if state.obs_moments is None else state.obs_moments.normalize(obs)
+        memory = self.init_memory(state.spec, len(obs)) if memory is None else memory
+        apply: Any = self.make_network(state.spec).apply
+        if memory is not None:
+            return apply(state.params, obs, memory, valid)
+        policy, value = apply(state.params, obs)
+        return policy, value, None
 
-        def torso() -> nn.Module:
-            return self.make_torso(spec, nn.initializers.orthogonal(math.sqrt(2)), usual="tanh")
-
-        shared = spec.is_image if self.shared_torso is None else self.shared_torso
-        head = PolicyHead(spec, self.std, self.initial_std)
-        return ActorCritic(torso(), head, None if shared else torso())
+    def _final_value(self, state: OnPolicyState, rollout: Rollout) -> Array:
+        """Of the rollout's newest observations `[B]`, which no action has answered yet."""
+        steps = rollout.timesteps
+        if rollout.memory is None:
+            return self.behavior(state, steps.obs[-1])[1]
+        obs, valid = flatten_time((steps.obs, ~steps.last))
+        return self.policy(state, obs, rollout.memory, valid)[1].reshape(steps.last.shape)[-1]
 
 
 def _reward_unit(returns: Moments) -> Array:
     """The std of returns, but not so small beside their mean that every reward is clipped."""
     return jnp.maximum(returns.std, jnp.abs(returns.mean) / (LIMIT / 2))
-
-
-def _flat(tree: Tree) -> Tree:
-    """`[T, B, ...]` → `[T * B, ...]`."""
-    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
 
 
 def _check_outputs(outputs: Any, spec: Spec) -> None:

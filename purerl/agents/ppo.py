@@ -1,15 +1,13 @@
 """Proximal policy optimisation (Schulman et al., 2017) with generalised advantage estimation."""
 
-import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 
 from purerl import losses
-from purerl.agents.base import descended, valid_count
+from purerl.agents.minibatches import run_epochs
 from purerl.agents.on_policy import OnPolicyAgent, OnPolicyState
-from purerl.control import masked_mean, permutation, total
+from purerl.control import masked_mean, total
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
@@ -66,31 +64,9 @@ class PPO(OnPolicyAgent):
     def improve(
         self, state: OnPolicyState, batch: PolicyBatch, key: Array
     ) -> tuple[OnPolicyState, Metrics]:
-        rows = len(batch.action)
-        minibatches = math.ceil(rows / self.batch_size)
-        size = math.ceil(rows / minibatches)
+        def close_enough(metrics: Metrics, count: Array) -> Array | bool:
+            if self.max_kl is None:
+                return True
+            return total((metrics["approx_kl"] - self.max_kl) * count, state.axis) <= 0
 
-        def shuffle(key: Array) -> Array:
-            """Row numbers `[minibatches, size]`; those from `rows` on are padding."""
-            count = minibatches * size
-            order = permutation(key, count) if minibatches > 1 else jnp.arange(count)
-            return order.reshape(minibatches, size)
-
-        def step(carry: Any, chosen: Array) -> tuple[Any, Metrics]:
-            learnt, going = carry
-            current = state.replace(**learnt)
-            part = jax.tree.map(lambda array: array[jnp.minimum(chosen, rows - 1)], batch)
-            part = part._replace(valid=(chosen < rows) & (part.valid is None or part.valid))
-            grads, metrics = self.gradient(current.params, current, part)
-            count = valid_count(part)
-            if self.max_kl is not None:
-                excess = total((metrics["approx_kl"] - self.max_kl) * count, state.axis)
-                going &= excess <= 0
-            new, metrics["grad_norm"] = self.descend(current, grads, count * going)
-            made = new.updates > current.updates
-            return (descended(new), going), jax.tree.map(lambda x: jnp.where(made, x, 0), metrics)
-
-        order = jax.lax.map(shuffle, jax.random.split(key, self.epochs)).reshape(-1, size)
-        (learnt, _), metrics = jax.lax.scan(step, (descended(state), jnp.bool(True)), order)
-        updates = jnp.maximum(learnt["updates"] - state.updates, 1)
-        return state.replace(**learnt), jax.tree.map(lambda x: x.sum() / updates, metrics)
+        return run_epochs(self, state, batch, key, self.epochs, self.batch_size, close_enough)

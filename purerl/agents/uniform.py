@@ -9,7 +9,9 @@ from purerl.types import Array, PyTree, Spec
 
 
 class Uniform(Agent):
-    """Takes every action with equal chance. It has no `init`, so no config can train it."""
+    """Takes every action with equal chance."""
+
+    abstract = True
 
     def state_for(self, spec: Spec) -> TrainState:
         zero = jnp.zeros((), jnp.int32)

@@ -18,7 +18,8 @@ def of_values(values_of: Callable[[], Array]) -> Metrics:
     dead = []
 
     def watch(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        if isinstance(context.module, nn.Dense) and args:
+        in_memory = isinstance(context.module.parent, nn.RNNCellBase)  # which starts at zero
+        if isinstance(context.module, nn.Dense) and args and not in_memory:
             if args[0].shape[-1] in widths:  # it is fed by a dense layer, not by the observation
                 dead.append(jnp.mean(jnp.ptp(args[0], axis=0) < STILL))
             widths.add(context.module.features)

@@ -38,7 +38,8 @@ SnapshotEvery = Annotated[
 def is_env_id(target: str) -> bool:
     """Whether an argument names an environment, not a path."""
     return (
-        bool(re.search(r"-v\d+$|^[\w.]{2,}:\w", target)) and not Path(target).expanduser().exists()
+        bool(re.search(r"-v\d+$|^gymnax/|^[\w.]{2,}:\w", target))
+        and not Path(target).expanduser().exists()
     )
 
 

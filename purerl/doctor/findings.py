@@ -57,6 +57,7 @@ RANKED = (
     "priorities-concentrated",
     "no-reward-signal",
     # Symptoms
+    "support-too-narrow",
     "values-out-of-bounds",
     "loss-exploding",
     "std-exploding",

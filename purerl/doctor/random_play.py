@@ -18,7 +18,7 @@ from purerl.envs.as_gymnasium import AsGymnasium
 from purerl.envs.atari import find_game
 from purerl.envs.gym import Copies
 from purerl.envs.pool import family
-from purerl.envs.registry import TASKS, gymnasium_spec
+from purerl.envs.registry import gymnasium_spec, in_jax
 from purerl.envs.worker import silenced
 from purerl.errors import InputError
 
@@ -48,7 +48,7 @@ def factory_of(source: Any) -> tuple[str, Factory]:
     if callable(source):
         name = getattr(source, "__name__", "<lambda>")
         return "the environment" if name == "<lambda>" else name, source
-    if isinstance(source, str) and not (source in TASKS or find_game(source)):
+    if isinstance(source, str) and not (in_jax(source) or find_game(source)):
         # What only envpool has, or Gymnasium lacks a package for, is played on envpool.
         with contextlib.suppress(*[InputError] * (family(source) not in (None, "toy_text"))):
             make = functools.partial(

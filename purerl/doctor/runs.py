@@ -46,7 +46,7 @@ def check(folder: RunFolder) -> Diagnosis:
     summary, images = folder.read_summary(), False
     for path in checkpoints.paths(folder):
         try:
-            images = trees.spec_from_json(checkpoints.read_meta(path)["spec"]).is_image
+            images = trees.spec_from_json(checkpoints.read_meta(path)["spec"]).has_images
         except Damaged:
             continue
     facts = facts_of(folder.read_config(), images) | {"finished": bool(summary.get("episodes"))}

@@ -16,6 +16,10 @@ def _value_bounds(signs: Signs) -> Finding | None:
         return None
     low, high = min(rewards[0], 0) / (1 - gamma), max(rewards[1], 0) / (1 - gamma)
     margin = high - low + 1
+    if signs.has("temperature"):  # soft values count entropy as reward
+        margin += (
+            signs.whole("temperature").max() * np.abs(signs.whole("entropy")).max() / (1 - gamma)
+        )
     if low - margin <= values[-3:].mean() <= high + margin:
         return None
     return Finding(
@@ -26,6 +30,23 @@ def _value_bounds(signs: Signs) -> Finding | None:
         "Bootstrapping feeds on its own errors: the target network moves too fast or is missing, "
         "or a gradient flows into the targets.",
         "Sync the target less often, use double Q-learning, and lower the learning rate.",
+    )
+
+
+def _support(signs: Signs) -> Finding | None:
+    low, high = signs.facts.get("min_return"), signs.facts.get("max_return")
+    if low is None or high is None:
+        return None
+    place = (signs.recent("value_mean") - low) / (high - low)
+    if place.max() > 0.05 and place.min() < 0.95:
+        return None
+    return Finding(
+        "support-too-narrow",
+        "Values are pressed against an end of the range that the network can express.",
+        f"Their mean is {show(signs.recent('value_mean')[-1])}, and the atoms run from {show(low)} "
+        f"to {show(high)}.",
+        "Returns beyond that range all look alike, so good actions cannot be told from better.",
+        "Set min_return and max_return to cover the discounted returns.",
     )
 
 
@@ -140,6 +161,7 @@ def _not_improving(signs: Signs) -> Finding | None:
 RULES: dict[str, Rule] = {
     "a growing std": _std_exploding,
     "the values' bounds": _value_bounds,
+    "the range of the atoms": _support,
     "the loss": _loss,
     "dead units": _dead_units,
     "collapsed values": _values_collapsed,

@@ -1,7 +1,8 @@
 """envpool, Gymnasium and in-JAX environments behind one protocol."""
 
 from purerl.envs.base import Env
+from purerl.envs.gymnax_task import Gymnax
 from purerl.envs.in_jax import JaxEnv, Task
 from purerl.envs.registry import make
 
-__all__ = ["Env", "JaxEnv", "Task", "make"]
+__all__ = ["Env", "Gymnax", "JaxEnv", "Task", "make"]

@@ -13,10 +13,12 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
+import jax
 import numpy as np
 
 from purerl.envs import worker
-from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
+from purerl.envs.host import HostEnv, HostState, timestep_from_flags
+from purerl.envs.spaces import spec_from_spaces
 from purerl.errors import InputError, RunError
 from purerl.types import Spec, TimeStep
 
@@ -157,8 +159,12 @@ class _Groups:
             if isinstance(replies[-1], str):
                 self.close()
                 raise RunError(f"The environment {self._name} failed.\n{replies[-1]}".rstrip())
-        obs, reward, terminated, truncated = map(np.concatenate, zip(*replies, strict=True))
-        return timestep_from_flags(obs, reward, terminated, truncated, self._spec)
+        obs, reward, terminated, truncated = jax.tree.map(lambda *x: np.concatenate(x), *replies)
+        try:
+            return timestep_from_flags(obs, reward, terminated, truncated, self._spec)
+        except InputError as error:
+            self.close()
+            raise RunError(f"The environment {self._name} failed: {error}") from error
 
     def render(self) -> np.ndarray:
         self._groups[0].request("render", None)

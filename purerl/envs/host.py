@@ -5,13 +5,13 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 from flax import struct
-from gymnasium import spaces
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 from purerl.control import current_device, staged
 from purerl.envs import staging
 from purerl.envs.base import Env, Wait
+from purerl.envs.spaces import pack
 from purerl.errors import InputError
 from purerl.types import Array, Spec, TimeStep
 
@@ -90,7 +90,7 @@ class HostEnv(Env):
         if current_device().platform != "cpu":
             # Ordered, because a pure callback may be dropped or repeated.
             return state, io_callback(call, self._shapes, action, ordered=True)
-        # A CPU's buffers can be written where they lie,, which is much quicker.
+        # A CPU's buffers can be written where they lie, which is much quicker.
         shapes = jax.ShapeDtypeStruct(outside.handle.shape, outside.handle.dtype), self._shapes
         step = buffer_callback(
             call_in_place, shapes, has_side_effect=True, input_output_aliases={0: 0}
@@ -121,43 +121,9 @@ def timestep_from_flags(
 ) -> TimeStep:
     """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
     return TimeStep(
-        obs=obs if obs.dtype == spec.obs_dtype else obs.astype(spec.obs_dtype),
+        obs=pack(spec, obs),
         reward=reward.astype(np.float32),
         discount=(~terminated).astype(np.float32),
         last=terminated | truncated,
         info={},
-    )
-
-
-def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) -> Spec:
-    """The `Spec` of one environment with these Gymnasium spaces."""
-    if not isinstance(observation, spaces.Box):
-        raise InputError(
-            f"{name} has {type(observation).__name__} observations, and only Box is supported. "
-            "Pass a factory that wraps it in gymnasium.wrappers.FlattenObservation."
-        )
-    low: Any
-    high: Any
-    if isinstance(action, spaces.Discrete):
-        low, high = action.start, action.start + action.n - 1
-    elif isinstance(action, spaces.MultiDiscrete):
-        low, high = action.start, action.start + action.nvec - 1
-    elif isinstance(action, spaces.MultiBinary):
-        low, high = np.zeros(action.shape, int), np.ones(action.shape, int)
-    elif isinstance(action, spaces.Box) and action.dtype.kind == "f":
-        low, high = action.low, action.high
-    else:
-        raise InputError(
-            f"{name} has actions of {action}. Supported are Discrete, MultiDiscrete, MultiBinary "
-            "and a Box of floats."
-        )
-    bytes_ = observation.dtype == np.uint8 and observation.high.max() == 255
-    return Spec(
-        obs_shape=tuple(map(int, observation.shape)),
-        obs_dtype="uint8" if bytes_ else "float32",
-        frames=frames,
-        discrete=not isinstance(action, spaces.Box),
-        action_shape=np.shape(low),
-        action_low=tuple(np.ravel(low).tolist()),
-        action_high=tuple(np.ravel(high).tolist()),
     )

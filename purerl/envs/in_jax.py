@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purerl.control import Program
 from purerl.envs.base import Env, Wait
 from purerl.errors import InputError
 from purerl.types import Array, PyTree, Spec, TimeStep, where_rows
@@ -63,7 +64,7 @@ class JaxEnv(Env):
         self.fps = task.fps
         self.recipe = {"env": task, "num_envs": num_envs, "max_episode_steps": max_episode_steps}
         self._limit = max_episode_steps or task.max_episode_steps
-        self._reset, self._step = jax.jit(self._pure_reset), jax.jit(self._pure_step)
+        self._reset, self._step = Program(self._pure_reset, effort=0), jax.jit(self._pure_step)
 
     def reset(self, key: Array) -> tuple[JaxState, TimeStep]:
         return self._reset(key)

@@ -10,9 +10,10 @@ import envpool
 import numpy as np
 
 from purerl.envs import opengl, staging
-from purerl.envs.host import HostEnv, HostState, spec_from_spaces, timestep_from_flags
+from purerl.envs.host import HostEnv, HostState, timestep_from_flags
+from purerl.envs.spaces import spec_from_spaces
 from purerl.errors import InputError, suggest
-from purerl.types import Array, Spec, TimeStep
+from purerl.types import MAX_STEPS, Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
 _RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
@@ -95,6 +96,7 @@ class EnvPool(HostEnv):
         arrays = [*native.state_array_spec.values(), *native.action_array_spec.values()]
         narrow = all(np.dtype(array.dtype).itemsize <= 4 for array in arrays)
         self.cheap = narrow and sys.platform == "linux" and not self.spec.is_image
+        self.time_limited = native.config.max_episode_steps < MAX_STEPS
 
     def _frames(self, config: Any) -> int:
         return 1

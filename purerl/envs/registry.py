@@ -13,7 +13,9 @@ from purerl.envs.base import Env
 from purerl.envs.cartpole import CartPole
 from purerl.envs.catch import Catch
 from purerl.envs.gym import Copies, Gymnasium, drawing
+from purerl.envs.gymnax_task import PREFIX, Gymnax
 from purerl.envs.in_jax import JaxEnv, Task
+from purerl.envs.recall import Recall
 from purerl.envs.swingup import Swingup
 from purerl.envs.worker import silenced
 from purerl.errors import InputError, suggest
@@ -25,6 +27,7 @@ TASKS: dict[str, Callable[..., Task]] = {
     "purerl/CartPole-v1": CartPole,
     "purerl/Swingup-v0": Swingup,
     "purerl/Catch-v0": Catch,
+    "purerl/Recall-v0": Recall,
     "purerl/ProbeValue-v0": probes.ProbeValue,
     "purerl/ProbeObservation-v0": probes.ProbeObservation,
     "purerl/ProbeDiscount-v0": probes.ProbeDiscount,
@@ -53,10 +56,11 @@ def make(
     """A batch of environments. Seeds come from the key given to `reset`.
 
     Args:
-        env: An envpool id, a Gymnasium id or `module:Id`, `purerl/Name-v0`, a function that
-            returns a Gymnasium environment, such an environment to be copied, or a `Task`.
-        simulator: Who runs an id that both know; envpool unless told otherwise. `"ale"` runs
-            Atari on ale-py, which is slower and can take snapshots.
+        env: An envpool id, a Gymnasium id or `module:Id`, `purerl/Name-v0`, `gymnax/Id`, a
+            function that returns a Gymnasium environment, such an environment to be copied, or
+            a `Task`.
+        simulator: Who runs an id that both know; by default envpool, but for toy text.
+            `"ale"` runs Atari on ale-py, which is slower and can take snapshots.
         processes: Subprocesses that share Gymnasium environments with this one. With
             `num_envs` of them, each environment has its own.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
@@ -103,7 +107,7 @@ def _build(
         factory = functools.partial(drawing, factory) if render else factory
         return Gymnasium(functools.partial(_limited, factory, limit), name, num_envs, processes)
 
-    if simulator == "ale" and not (isinstance(env, str) and env not in TASKS):
+    if simulator == "ale" and not (isinstance(env, str) and not in_jax(env)):
         raise InputError(_NOT_ATARI)
     if isinstance(env, Task):
         return JaxEnv(env, num_envs, max_episode_steps)
@@ -114,6 +118,8 @@ def _build(
         raise InputError(f"env should be an id or a function that makes one, not {env!r}.")
     if env in TASKS:
         return JaxEnv(_task(env, options), num_envs, max_episode_steps, env)
+    if env.startswith(PREFIX):
+        return JaxEnv(Gymnax.named(env, options), num_envs, max_episode_steps, env)
 
     limit: dict[str, Any] = (
         {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
@@ -127,6 +133,10 @@ def _build(
     # The spec, not the id: a subprocess knows nothing of what this one has registered.
     factory = functools.partial(gymnasium.make, gymnasium_spec(env), **options, **limit)
     return on_gymnasium(env, factory, None)
+
+
+def in_jax(name: str) -> bool:
+    return name in TASKS or name.startswith(PREFIX)
 
 
 def _task(name: str, options: dict[str, Any]) -> Task:
@@ -159,6 +169,8 @@ def _envpool(
             )
         arguments = game[0], game[1] if protocol == "auto" else protocol, num_envs, options
         return atari.on_ale(*arguments) if simulator == "ale" else atari.Atari(*arguments, render)
+    if simulator == "auto" and pool.family(name) == "toy_text" and name in gymnasium.registry:
+        return None  # some of envpool's ignore a time limit
     if simulator in ("auto", "envpool") and pool.family(name):
         return pool.EnvPool(name, num_envs, options, render)
     return None

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-Results = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray]
 
 _WAKEFUL_SECONDS = 0.002
 
@@ -90,15 +90,25 @@ class Group:
 
     def _gather(self, rows: list[tuple[Any, ...]]) -> Results:
         obs, reward, terminated, truncated, _ = zip(*rows, strict=True)
-        batch = np.array(obs)
-        if batch.shape[1:] != self._observation.shape:
-            raise ValueError(
-                f"An observation has shape {batch.shape[1:]}, but the observation space says "
-                f"{self._observation.shape}."
-            )
+        batch = _stack(obs, self._observation)
         ends = np.array([terminated, truncated], bool).reshape(2, len(rows))
         self._ended = ends[0] | ends[1]
         return batch, np.array(reward, np.float32).reshape(len(rows)), ends[0], ends[1]
+
+
+def _stack(rows: Sequence[Any], space: Any) -> Any:
+    """Observations as one batch, in the structure of their space."""
+    inner = getattr(space, "spaces", None)
+    if isinstance(inner, dict):
+        return {key: _stack([row[key] for row in rows], each) for key, each in inner.items()}
+    if inner is not None:
+        return tuple(_stack([row[i] for row in rows], each) for i, each in enumerate(inner))
+    if (batch := np.array(rows)).shape[1:] != space.shape:
+        raise ValueError(
+            f"An observation has shape {batch.shape[1:]}, but the observation space says "
+            f"{space.shape}."
+        )
+    return batch
 
 
 def receive(pipe: Any) -> Any:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from purerl.agents.base import Agent, TrainState
+from purerl.agents.base import Agent, TrainState, values_with
 from purerl.envs.base import Env
 from purerl.errors import InputError, RunError
 from purerl.loops.state import forget
 from purerl.types import Array, PyTree, TimeStep
 
-Watch = Callable[[PyTree, TimeStep], None]
+Watch = Callable[[PyTree, TimeStep, PyTree], None]
+
+_ENDLESS = 1_000_000
 
 
 class Evaluation(NamedTuple):
@@ -36,7 +38,8 @@ def evaluate(
     """Reset `env`, which must not be the one in training, and play exactly `episodes` episodes.
 
     Each environment's share is fixed in advance. Taking the first to finish would favour short
-    episodes. `watch` is shown the environments' state and time step after the reset and each step.
+    episodes. After the reset and each step, `watch` is shown the environments' state, the time step
+    and the memory with which the policy meets it.
     """
     if episodes < 1:
         raise InputError(f"episodes should be at least 1, not {episodes}.")
@@ -51,7 +54,7 @@ def evaluate(
     env_key, key, memory = _start(agent, state, key, count)
     env_state, timestep = env.reset(env_key)
     watch = watch or (lambda *_: None)
-    watch(env_state, timestep)
+    watch(env_state, timestep, memory)
     agent, last = jax.device_put(agent), np.zeros(count, bool)
     score, length = np.zeros(count), np.zeros(count, int)
     returns, lengths = [], []
@@ -60,10 +63,12 @@ def evaluate(
             refuse_nan("observation", timestep.obs)
         action, memory, key = _act(agent, state, timestep.obs, last, memory, key)
         env_state, timestep = env.send(env_state, action)()
-        watch(env_state, timestep)
+        watch(env_state, timestep, memory)
         score = np.where(last, 0, score + np.asarray(timestep.raw_reward))
         length = np.where(last, 0, length + 1)
         last = np.asarray(timestep.last)
+        if length.max() > _ENDLESS:
+            raise RunError(f"An episode of {env.name} has not ended in {_ENDLESS:,} steps.")
         if (counted := last & (remaining > 0)).any():
             returns.append(score[counted])
             lengths.append(length[counted])
@@ -74,15 +79,20 @@ def evaluate(
 
 
 @jax.jit
-def greedy_actions(agent: Agent, state: TrainState, obs: Array) -> Array:
-    """Raw observations `[B, ...]` → actions `[B, ...]` in the environment's units."""
-    memory = agent.init_memory(state.spec, len(obs))
-    return state.spec.to_env(agent.act(state, obs, jax.random.key(0), memory, "greedy")[0])
+def greedy_actions(
+    agent: Agent, state: TrainState, obs: Array, memory: PyTree, starts: Array
+) -> tuple[Array, PyTree]:
+    """Raw observations `[B, ...]` → actions in the environment's units, and the new memory.
+
+    The memory is cleared first where `starts [B]`; None is a clear one.
+    """
+    fresh = agent.init_memory(state.spec, len(obs))
+    memory = fresh if memory is None else forget(agent, state.spec, memory, starts)
+    action, memory, _ = agent.act(state, obs, jax.random.key(0), memory, "greedy")
+    return state.spec.to_env(action), memory
 
 
-@jax.jit
-def values_of(agent: Agent, state: TrainState, obs: Array) -> Array:
-    return agent.values(state, obs)
+values_of = jax.jit(values_with)
 
 
 @functools.partial(jax.jit, static_argnames="count")

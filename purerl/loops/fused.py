@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import repeat
+from purerl.control import Program, repeat
 from purerl.envs.base import Env
 from purerl.loops import state as shared
 from purerl.loops.state import Actor, Collected, Learnt, LoopState
@@ -20,8 +20,8 @@ class Fused:
 
     def __init__(self, env: Env) -> None:
         self._env = env
-        self._collect = jax.jit(self._rollout)
-        self._chunk = jax.jit(self._rounds, donate_argnames="replay")
+        self._collect = Program(self._rollout)
+        self._chunk = Program(self._rounds, donate_argnames="replay")
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
         self._env.failure = None

@@ -9,7 +9,7 @@ import optax
 from flax import struct
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import zeros_like
+from purerl.control import Program, zeros_like
 from purerl.loops.episodes import EpisodeLog, step_counts
 from purerl.types import MAX_STEPS, Array, Metrics, PyTree, Rollout, Spec, TimeStep, where_rows
 
@@ -140,7 +140,7 @@ def learn(
     return new, replay, faults, Learnt(sums | {"update_norm": moved}, updates)
 
 
-_learn_in_place = jax.jit(learn, donate_argnames="replay")
+_learn_in_place = Program(learn, donate_argnames="replay")
 
 
 def dispatch_learn(agent: Agent, state: LoopState, rollout: Rollout) -> tuple[LoopState, Learnt]:
@@ -153,7 +153,7 @@ def dispatch_learn(agent: Agent, state: LoopState, rollout: Rollout) -> tuple[Lo
 
 def nothing_learnt(agent: Agent, state: LoopState, rollout: Rollout) -> Learnt:
     """Zeros in the shape of what `dispatch_learn` returns."""
-    shapes = _learn_in_place.eval_shape(
+    shapes = _learn_in_place.usual.eval_shape(
         agent, state.train, state.replay, rollout, state.actor.key, state.faults
     )
     return zeros_like(shapes[-1])

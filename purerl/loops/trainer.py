@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import current_device, staged
+from purerl.control import Program
 from purerl.envs.base import Env
 from purerl.errors import InputError, RunError, suggest
 from purerl.loops.episodes import EpisodeLog, Episodes
@@ -65,14 +65,13 @@ class Trainer:
         self.max_rounds = slots // self.max_episodes_per_round
         self._sizes = env.spec, env.num_envs, slots
         self._loop = Fused(env) if self.loop == "fused" else Pipelined(env, self.lag)
-        shapes = _compiled_well.eval_shape(agent, jax.eval_shape(jax.random.key, 0), *self._sizes)
+        shapes = _start.usual.eval_shape(agent, jax.eval_shape(jax.random.key, 0), *self._sizes)
         check_fits(shapes[1])
         self._small = size_in_bytes(shapes[:2]) < _SMALL_STATE_BYTES
 
     def init(self, key: Array) -> LoopState:
         """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
-        hasty = self._small and current_device().platform == "cpu" and not staged()
-        fresh = _compiled_hastily if hasty else _compiled_well
+        fresh = _start if self._small else _start.usual
         train, replay, actor, faults, env_key = fresh(self.agent, key, *self._sizes)
         env_state, timestep = self.env.reset(env_key)
         actor = actor._replace(env=env_state, timestep=timestep)
@@ -165,11 +164,7 @@ def _fresh(
     return train, agent.init_replay(train, num_envs), actor, faults, env_key
 
 
-_compiled_well = jax.jit(_fresh, static_argnums=(2, 3, 4))
-# It runs once, and to optimise it takes a second longer than to run it as it is.
-_compiled_hastily = jax.jit(
-    _fresh, static_argnums=(2, 3, 4), compiler_options={"xla_backend_optimization_level": 0}
-)
+_start = Program(_fresh, effort=0, static_argnums=(2, 3, 4))
 
 
 @jax.jit

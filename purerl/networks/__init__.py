@@ -1,7 +1,25 @@
 """Flax modules. Torsos turn a batch of raw observations into features; heads sit on top."""
 
 from purerl.networks.conv import Conv
-from purerl.networks.heads import ActorCritic, PolicyHead, QNetwork
-from purerl.networks.torsos import MLP, NatureCNN
+from purerl.networks.heads import ActionCritic, ActorCritic, PolicyHead, QNetwork, SoftActorCritic
+from purerl.networks.initializers import orthogonal
+from purerl.networks.noisy import DistributionalQNetwork, NoisyDense
+from purerl.networks.recurrent import RecurrentActorCritic
+from purerl.networks.torsos import MLP, ImpalaCNN, NatureCNN, SmallCNN
 
-__all__ = ["MLP", "ActorCritic", "Conv", "NatureCNN", "PolicyHead", "QNetwork"]
+__all__ = [
+    "MLP",
+    "ActionCritic",
+    "ActorCritic",
+    "Conv",
+    "DistributionalQNetwork",
+    "ImpalaCNN",
+    "NatureCNN",
+    "NoisyDense",
+    "PolicyHead",
+    "QNetwork",
+    "RecurrentActorCritic",
+    "SmallCNN",
+    "SoftActorCritic",
+    "orthogonal",
+]

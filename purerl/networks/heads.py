@@ -7,8 +7,15 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 
-from purerl.distributions import Categorical, Distribution, Gaussian, MultiCategorical, soft_bound
-from purerl.networks.torsos import FAN_IN_UNIFORM
+from purerl.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    MultiCategorical,
+    TanhGaussian,
+    soft_bound,
+)
+from purerl.networks.initializers import FAN_IN_UNIFORM, orthogonal
 from purerl.types import Array, Spec
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
@@ -32,7 +39,17 @@ class QNetwork(nn.Module):
         if not self.dueling:
             return q
         value = nn.Dense(1, kernel_init=FAN_IN_UNIFORM, name="value")(features)
-        return value + q - q.mean(axis=-1, keepdims=True)
+        return dueling_sum(q, value)
+
+
+def dueling_sum(advantages: Array, value: Array) -> Array:
+    """Of `[B, A, ...]` and `[B, 1, ...]`."""
+    return value + advantages - advantages.mean(axis=1, keepdims=True)
+
+
+def state_values(features: Array) -> Array:
+    """A layer of the calling module: `[B, F]` → `[B]`."""
+    return nn.Dense(1, kernel_init=orthogonal(), name="value")(features)[:, 0]
 
 
 class PolicyHead(nn.Module):
@@ -50,7 +67,7 @@ class PolicyHead(nn.Module):
     def __call__(self, features: Array) -> Distribution:
         def dense(size: int, name: str) -> Array:
             # Small, so that a new policy is the same wide one in every state.
-            return nn.Dense(size, kernel_init=nn.initializers.orthogonal(0.01), name=name)(features)
+            return nn.Dense(size, kernel_init=orthogonal(0.01), name=name)(features)
 
         size = math.prod(self.spec.action_shape)
         if self.spec.discrete:
@@ -83,5 +100,37 @@ class ActorCritic(nn.Module):
     def __call__(self, obs: Array) -> tuple[Distribution, Array]:
         features = self.torso(obs)
         value_features = features if self.value_torso is None else self.value_torso(obs)
-        value = nn.Dense(1, kernel_init=nn.initializers.orthogonal(), name="value")(value_features)
-        return self.policy(features), value[:, 0]
+        return self.policy(features), state_values(value_features)
+
+
+class ActionCritic(nn.Module):
+    """Observations `[B, ...]` and continuous actions `[B, ...]` → their values `[B]`.
+
+    The actions join the `torso`'s features, and both go through `layers`.
+    """
+
+    torso: nn.Module
+    layers: nn.Module
+
+    @nn.compact
+    def __call__(self, obs: Array, action: Array) -> Array:
+        both = jnp.concatenate([self.torso(obs), action.reshape(len(obs), -1)], axis=-1)
+        return nn.Dense(1, kernel_init=FAN_IN_UNIFORM, name="value")(self.layers(both))[:, 0]
+
+
+class SoftActorCritic(nn.Module):
+    """A squashed Gaussian policy, and critics that share nothing with it or with each other."""
+
+    torso: nn.Module
+    head: nn.Module
+    critics: tuple[nn.Module, ...]
+
+    def __call__(self, obs: Array) -> Array:
+        return self.q(obs, self.policy(obs).mode())
+
+    def policy(self, obs: Array) -> TanhGaussian:
+        return TanhGaussian(*self.head(self.torso(obs)))
+
+    def q(self, obs: Array, action: Array) -> Array:
+        """`[critics, B]`."""
+        return jnp.stack([critic(obs, action) for critic in self.critics])

@@ -1,91 +1,183 @@
 """Torsos: a batch of raw observations `[B, ...]` → features `[B, F]`."""
 
+import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from purerl.errors import InputError
 from purerl.networks.conv import Conv, in_parts
-from purerl.types import Array, Spec
+from purerl.networks.initializers import FAN_IN_UNIFORM
+from purerl.types import Array, Part, Spec
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
+TorsoName = Literal["auto", "mlp", "small", "nature", "impala"]
 
-# Uniform within ±1/√fan_in, as in Torch, in which the DQN papers' networks were built.
-FAN_IN_UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-_SMALLEST_IMAGE = 36  # what Nature's three convolutions reduce to a single position
+_LARGEST_SIDE = 256
 
 
 class MLP(nn.Module):
-    """Dense layers on the flattened observation. uint8 input is scaled to [0, 1]."""
+    """Dense layers on the flattened observation. uint8 input is scaled to [0, 1].
+
+    With `layer_norm`, each layer is normalised before its activation (Ba et al., 2016).
+    """
 
     widths: tuple[int, ...] = (64, 64)
     activation: Callable[[Array], Array] = nn.relu
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         x = _as_float(obs).reshape(len(obs), -1)
         for width in self.widths:
-            x = self.activation(nn.Dense(width, kernel_init=self.kernel_init)(x))
+            x = self.activate(nn.Dense(width, kernel_init=self.kernel_init)(x))
         return x
 
+    @nn.nowrap
+    def activate(self, x: Array) -> Array:
+        return self.activation(nn.LayerNorm()(x) if self.layer_norm else x)
 
-class NatureCNN(nn.Module):
-    """The network of Mnih et al. (2015): three unpadded convolutions, then dense layers.
+    @nn.nowrap
+    def like(self, kind: type["MLP"], widths: tuple[int, ...], **fields: Any) -> "MLP":
+        """A torso of another kind or size, with layers like this one's."""
+        return kind(widths, self.activation, self.kernel_init, self.layer_norm, **fields)
 
-    Images are `[B, H, W]`, `[B, C, H, W]` or `[B, H, W, C]`, at least 36 pixels each way; of the
-    two outer axes, the shorter holds the channels. uint8 input is scaled to [0, 1].
+
+class CNN(MLP):
+    """Convolutions, which a subclass gives, and then dense layers.
+
+    Images are `[B, H, W]`, `[B, C, H, W]` or `[B, H, W, C]`; of the two outer axes, the shorter
+    holds the channels. Blocks of pixels are averaged until no side is above 256.
     """
 
-    widths: tuple[int, ...] = (512,)
-    activation: Callable[[Array], Array] = nn.relu
-    kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
+    smallest_side: ClassVar[int] = 1
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        if not _fits_nature(obs.shape[1:]):
+        if Part((), obs.shape[1:], pixels=True).side < (side := self.smallest_side):
             raise InputError(
-                f"The 'nature' torso needs images of at least {_SMALLEST_IMAGE}×{_SMALLEST_IMAGE}"
-                f" pixels, but observations have shape {obs.shape[1:]}."
+                f"The torso {type(self).__name__} needs images of at least {side}×{side} pixels, "
+                f"but observations have shape {obs.shape[1:]}."
             )
+        features = in_parts(lambda _, part: self.convolve(_as_image(part, side)), self, obs)
+        return self.like(MLP, self.widths)(features)
 
-        def convolve(module: nn.Module, x: Array) -> Array:
-            x = _as_image(x)
-            for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-                x = self.activation(Conv(features, size, stride, self.kernel_init)(x))
-            return x
+    @nn.nowrap
+    def convolve(self, x: Array) -> Array:
+        raise NotImplementedError
 
-        return MLP(self.widths, self.activation, self.kernel_init)(in_parts(convolve, self, obs))
+
+class SmallCNN(CNN):
+    """One 3×3 convolution of 16 features, as for MinAtar (Young and Tian, 2019)."""
+
+    smallest_side: ClassVar[int] = 3
+    widths: tuple[int, ...] = (128,)
+
+    @nn.nowrap
+    def convolve(self, x: Array) -> Array:
+        return self.activate(Conv(16, 3, 1, self.kernel_init)(x))
+
+
+class NatureCNN(CNN):
+    """The three unpadded convolutions of Mnih et al. (2015)."""
+
+    smallest_side: ClassVar[int] = 36  # what they reduce to a single position
+    widths: tuple[int, ...] = (512,)
+
+    @nn.nowrap
+    def convolve(self, x: Array) -> Array:
+        for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
+            x = self.activate(Conv(features, size, stride, self.kernel_init)(x))
+        return x
+
+
+class ImpalaCNN(CNN):
+    """The residual network of Espeholt et al. (2018, figure 3), with 15 convolutions."""
+
+    widths: tuple[int, ...] = (256,)
+
+    @nn.nowrap
+    def convolve(self, x: Array) -> Array:
+        def padded(x: Array, features: int) -> Array:
+            x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+            return Conv(features, 3, 1, self.kernel_init)(x)
+
+        for features in (16, 32, 32):
+            x = nn.max_pool(padded(x, features), (3, 3), (2, 2), "SAME")
+            for _ in range(2):
+                x += padded(self.activate(padded(self.activate(x), features)), features)
+        return self.activate(x)
+
+
+class Mixed(MLP):
+    """For an observation packed from `parts`: convolutions on each image, and then dense layers on
+    those features and the other parts together.
+    """
+
+    parts: tuple[Part, ...] = ()
+    images: TorsoName = "auto"
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        features, start = [], 0
+        for part in self.parts:
+            x, start = obs[:, start : start + part.size], start + part.size
+            if part.is_image:
+                x = self.like(_kind(self.images, part), ())(x.reshape(len(obs), *part.shape))
+            features.append(x)
+        return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
+
+
+_KINDS = {"mlp": MLP, "small": SmallCNN, "nature": NatureCNN, "impala": ImpalaCNN}
 
 
 def build_torso(
-    name: str,
+    name: TorsoName,
     spec: Spec,
     widths: tuple[int, ...] | None,
     activation: Activation | None,
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM,
     usual: Activation = "relu",
+    layer_norm: bool = False,
 ) -> nn.Module:
-    """The torso of that name. `"auto"` is Nature's for images that it fits, else an MLP.
-
-    With no `activation`, Nature's has ReLU and an MLP the `usual` one.
+    """The torso of that name. `"auto"` is the larger of Nature's and the small one that fits an
+    image, and otherwise an MLP. With no `activation`, an MLP has the `usual` one and others ReLU.
     """
-    nature = name == "nature" or (name == "auto" and spec.is_image and _fits_nature(spec.obs_shape))
-    kind = NatureCNN if nature else MLP
-    activation = activation or ("relu" if nature else usual)
-    return kind(kind.widths if widths is None else widths, getattr(nn, activation), kernel_init)
+    fields: dict[str, Any] = {} if widths is None else {"widths": widths}
+    if name != "mlp" and spec.parts and spec.has_images:
+        kind: type[MLP] = Mixed
+        fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
+    else:
+        kind = _kind(name, Part((), spec.obs_shape) if spec.parts else spec.layout[0])
+    function = getattr(nn, activation or (usual if kind is MLP else "relu"))
+    return kind(activation=function, kernel_init=kernel_init, layer_norm=layer_norm, **fields)
 
 
-def _fits_nature(shape: tuple[int, ...]) -> bool:
-    return len(shape) in (2, 3) and sorted(shape)[-2] >= _SMALLEST_IMAGE
+def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:
+    """A torso without its last dense `layers` (by default all), and those, for a head to take
+    over. A module of the user's own stays whole, and the head gets one layer of 256.
+    """
+    if not isinstance(torso, MLP):
+        return torso, MLP((256,))
+    kept = torso.widths[:-layers] if layers else ()
+    return torso.clone(widths=kept), torso.like(MLP, torso.widths[len(kept) :])
 
 
-def _as_image(obs: Array) -> Array:
-    """`[B, H, W, C]` floats. Of the two outer axes of an observation, the shorter is C."""
+def _kind(name: TorsoName, part: Part) -> type[MLP]:
+    if name != "auto":
+        return _KINDS[name]
+    return NatureCNN if part.side >= NatureCNN.smallest_side else SmallCNN if part.is_image else MLP
+
+
+def _as_image(obs: Array, smallest_side: int) -> Array:
+    """`[B, H, W, C]` floats."""
     x = obs[..., None] if obs.ndim == 3 else obs
-    return _as_float(jnp.moveaxis(x, 1, -1) if x.shape[1] < x.shape[-1] else x)
+    x = _as_float(jnp.moveaxis(x, 1, -1) if x.shape[1] < x.shape[-1] else x)
+    block = min(math.ceil(max(x.shape[1:3]) / _LARGEST_SIDE), min(x.shape[1:3]) // smallest_side)
+    return nn.avg_pool(x, (block, block), (block, block)) if block > 1 else x
 
 
 def _as_float(obs: Array) -> Array:

@@ -91,19 +91,20 @@ class _Recorder:
         self.values: list[np.ndarray] = []
         self.obs: dict[int, np.ndarray] = {}
 
-    def add(self, timestep: TimeStep) -> None:
+    def add(self, timestep: TimeStep, memory: PyTree) -> None:
         if self._ended:
             self.returns.append(0.0)
         self._ended = bool(np.asarray(timestep.last)[0])
         if len(self.rewards) % self._stride == 0:
             self.obs[len(self.rewards)] = np.array(timestep.obs)[0]
-        if self._env.spec.is_image and len(self.obs) > _MOST_IMAGES:
+        if self._env.spec.has_images and len(self.obs) > _MOST_IMAGES:
             self._stride *= 2
             self.obs = {t: obs for t, obs in self.obs.items() if t % self._stride == 0}
         self.rewards.append(float(np.asarray(timestep.raw_reward)[0]))
         self.returns[-1] += self.rewards[-1]
         if self._state.params is not None:
-            self.values.append(np.array(values_of(self._agent, self._state, timestep.obs))[0])
+            values = values_of(self._agent, self._state, timestep.obs, memory)
+            self.values.append(np.array(values)[0])
 
 
 def record(
@@ -120,10 +121,10 @@ def record(
     """Play in one environment, until `max_steps` or until `screen` is closed."""
     recorder = _Recorder(agent, state, env)
 
-    def each_step(env_state: PyTree, timestep: TimeStep) -> None:
-        recorder.add(timestep)
+    def each_step(env_state: PyTree, timestep: TimeStep, memory: PyTree) -> None:
+        recorder.add(timestep, memory)
         if watch:
-            watch(env_state, timestep)
+            watch(env_state, timestep, memory)
         if draw:
             encoder.add(frame := env.render(env_state))
             if screen and not screen.show(frame):

@@ -30,7 +30,19 @@ def value_trace(values: np.ndarray, rewards: np.ndarray, names: Sequence[str]) -
 
 def observations(obs: Mapping[int, np.ndarray], spec: Spec) -> Plot:
     """Observations by step: images at a few moments, and anything else as numbers over time."""
-    return _images(obs, spec) if spec.is_image else _numbers(obs)
+    if not spec.has_images:
+        return _numbers(obs)
+    return _images({step: _first_image(each, spec) for step, each in obs.items()}, spec)
+
+
+def _first_image(obs: np.ndarray, spec: Spec) -> np.ndarray:
+    """As uint8. Floats are taken to run from 0 to 1, unless they go beyond."""
+    number, part = next((i, part) for i, part in enumerate(spec.layout) if part.is_image)
+    start = sum(earlier.size for earlier in spec.layout[:number])
+    image = obs.reshape(-1)[start : start + part.size].reshape(part.shape)
+    if image.dtype == np.uint8:
+        return image
+    return np.interp(image, [min(image.min(), 0), max(image.max(), 1)], [0, 255]).astype(np.uint8)
 
 
 def _images(obs: Mapping[int, np.ndarray], spec: Spec) -> Plot:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from purerl.agents import Agent, TrainState
+from purerl.envs.spaces import pack
 from purerl.errors import InputError
 from purerl.loops.evaluation import greedy_actions, values_of
 from purerl.report.history import History, Table
@@ -22,7 +23,7 @@ from purerl.store import policy
 from purerl.store.resolve import Source
 from purerl.training import playing
 from purerl.training.driver import Callback
-from purerl.types import Spec
+from purerl.types import PyTree, Spec
 
 if TYPE_CHECKING:
     from purerl.report.figures import Plot
@@ -120,12 +121,42 @@ class Run:
         return self
 
     def act(self, obs: Any) -> np.ndarray:
-        """Raw observations `[B, ...]` → greedy actions `[B, ...]`, ready for `env.step`."""
-        return self._apply(greedy_actions, obs)
+        """Raw observations `[B, ...]` → greedy actions `[B, ...]`, ready for `env.step`.
 
-    def values(self, obs: Any) -> np.ndarray:
+        Those of a `Dict` or `Tuple` space are a dict or tuple of such arrays.
+        """
+        actions, memory = self.act_with_memory(obs)
+        if memory is not None:
+            raise InputError(
+                f"{type(self.agent).__name__} has a memory, which act would drop. Call "
+                "actions, memory = run.act_with_memory(obs, memory), with None at first."
+            )
+        return actions
+
+    def act_with_memory(
+        self, obs: Any, memory: PyTree = None, starts: Any = False
+    ) -> tuple[np.ndarray, PyTree]:
+        """As `act`, for any agent. Also returns the memory to pass with the next observations.
+
+        Args:
+            memory: None at the start of an episode.
+            starts: `[B]`, which observations are the first of a new episode.
+        """
+        batch = _batch(obs, self.state.spec)
+        _check_memory(memory, len(batch))
+        if np.shape(starts) not in ((), (len(batch),)):
+            raise InputError(f"starts should have shape [{len(batch)}], not {np.shape(starts)}.")
+        starts = np.broadcast_to(np.asarray(starts, bool), len(batch))
+        with jax.default_device(self._keeper.device):
+            actions, memory = greedy_actions(self.agent, self.state, batch, memory, starts)
+        return np.asarray(actions), memory
+
+    def values(self, obs: Any, memory: PyTree = None) -> np.ndarray:
         """Raw observations `[B, ...]` → action values `[B, A]`, or state values `[B]`."""
-        return self._apply(values_of, obs)
+        batch = _batch(obs, self.state.spec)
+        _check_memory(memory, len(batch))
+        with jax.default_device(self._keeper.device):
+            return np.asarray(values_of(self.agent, self.state, batch, memory))
 
     def evaluate(
         self,
@@ -223,10 +254,6 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run of {self._keeper.describe()}>"
 
-    def _apply(self, function: Callable[..., Any], obs: Any) -> np.ndarray:
-        with jax.default_device(self._keeper.device):
-            return np.asarray(function(self.agent, self.state, _batch(obs, self.state.spec)))
-
 
 def as_callbacks(callbacks: Any) -> list[Callback]:
     several = isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping)
@@ -236,7 +263,15 @@ def as_callbacks(callbacks: Any) -> list[Callback]:
     return functions
 
 
+def _check_memory(memory: PyTree, rows: int) -> None:
+    if any(np.shape(leaf)[:1] != (rows,) for leaf in jax.tree.leaves(memory)):
+        raise InputError(f"memory should be what act_with_memory gave for {rows} observations.")
+
+
 def _batch(obs: Any, spec: Spec) -> np.ndarray:
+    packed = getattr(obs, "shape", ())[1:] == spec.obs_shape and obs.dtype.kind == "f"
+    if spec.parts and not packed:
+        return pack(spec, obs)
     batch = np.asarray(obs)
     if batch.ndim == 0 or batch.shape[1:] != spec.obs_shape:
         hint = " For a single one, pass obs[None]." if batch.shape == spec.obs_shape else ""

@@ -216,7 +216,7 @@ def title(config: Mapping[str, Any]) -> str:
 
 def algorithms() -> Mapping[str, type[Agent]]:
     """Every agent class defined so far, users' own included, by its name in a config."""
-    return {name: kind for name, kind in Agent.kinds().items() if kind.init is not Agent.init}
+    return {name: kind for name, kind in Agent.kinds().items() if not vars(kind).get("abstract")}
 
 
 def agent_class(name: Any) -> type[Agent]:

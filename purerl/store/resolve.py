@@ -5,6 +5,7 @@ or file, and the overrides.
 """
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,14 +44,22 @@ def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
     with Config.from_config({k: given[k] for k in _ENV_KEYS if k in given}).make_env(
         num_envs=1
     ) as env:
-        task = "pixels" if env.spec.is_image else "vector" if env.spec.discrete else "continuous"
-    path = presets.task_defaults(given["algorithm"], task)
+        task = "pixels" if env.spec.has_images else "vector" if env.spec.discrete else "continuous"
     # Only defaults with parts are needed here, so that one part can be overridden.
     fields = dataclasses.fields(kind)
     defaults = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
-    return Config.from_config(
-        merge(defaults, yaml_io.read(path) if path else {}, *layers)
-    ).absolute()
+    return Config.from_config(merge(defaults, _task_defaults(kind, task), *layers)).absolute()
+
+
+def _task_defaults(kind: type[Agent], task: str) -> dict[str, Any]:
+    """Those of the class or of its nearest parent, less the fields that were declared since."""
+    declared: set[str] = set()
+    for base in (base for base in kind.__mro__ if issubclass(base, Agent)):
+        if path := presets.task_defaults(base.config_name(), task):
+            data = yaml_io.read(path)
+            return data | {"agent": {k: v for k, v in data["agent"].items() if k not in declared}}
+        declared |= inspect.get_annotations(base).keys()
+    return {}
 
 
 def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
@@ -78,7 +87,12 @@ def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any], parents:
         key, new = f"{parents}{name}", config.get(name)
         if key in _REVISABLE or old == new or isinstance(Unsaved.read(old), Unsaved):
             continue
-        if not (isinstance(old, Mapping) and isinstance(new, Mapping) and old.keys() == new.keys()):
+        grows = key == "agent"  # a later release may have more settings than the run was saved with
+        if not (
+            isinstance(old, Mapping)
+            and isinstance(new, Mapping)
+            and (grows or set(old) == set(new))
+        ):
             raise SettingError(
                 key,
                 f"was {old!r}, and cannot change within a run. To start a new run from this one's "

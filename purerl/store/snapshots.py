@@ -30,7 +30,7 @@ class Milestones:
         self._passed: float | None = None
         self.paths: list[Path] = []
 
-    def __call__(self, env_state: PyTree, timestep: TimeStep) -> None:
+    def __call__(self, env_state: PyTree, timestep: TimeStep, memory: PyTree) -> None:
         for game, last in zip(env_state.simulator.games, timestep.last, strict=True):
             milestone = game.score // self._every * self._every
             if self._passed is None:  # a game that starts from a snapshot has a score already

@@ -13,7 +13,7 @@ import numpy as np
 
 from purerl.errors import InputError
 from purerl.store.files import Damaged
-from purerl.types import PyTree, Spec
+from purerl.types import Part, PyTree, Spec
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
@@ -102,7 +102,11 @@ def spec_to_json(spec: Spec) -> dict[str, Any]:
 
 
 def spec_from_json(data: Mapping[str, Any]) -> Spec:
-    fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in data.items()}
+    fields = {name: _tuples(value) for name, value in data.items()}
     for name, infinity in (("action_low", -np.inf), ("action_high", np.inf)):
         fields[name] = tuple(infinity if value is None else value for value in fields[name])
-    return Spec(**fields)
+    return Spec(**fields | {"parts": tuple(Part(*part) for part in fields.get("parts", ()))})
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

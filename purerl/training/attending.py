@@ -14,7 +14,7 @@ class Attending:
 
     def __init__(self, live: LiveRun, folder: RunFolder) -> None:
         self._told, self._rows = live.ledger.findings, folder.read_metrics()
-        self._facts = runs.facts_of(live.config.to_config(), live.trainer.env.spec.is_image)
+        self._facts = runs.facts_of(live.config.to_config(), live.trainer.env.spec.has_images)
         self._pacer = Pacer(1, 0.002)
 
     def add(self, row: Mapping[str, float]) -> list[Finding]:

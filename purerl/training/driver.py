@@ -17,8 +17,7 @@ from purerl.loops.vitals import vital_signs
 from purerl.store import trees
 from purerl.store.checkpoints import Best, paths
 from purerl.store.folder import RunFolder
-from purerl.store.snapshots import Milestones
-from purerl.training import seeds
+from purerl.training import playing, seeds
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
 from purerl.training.process import CompileClock, Pacer
@@ -86,13 +85,14 @@ class Driver:
             self._advance()
 
     def evaluate(self, state: TrainState, key: jax.Array, episodes: int) -> Evaluation:
-        every = self._config.eval.snapshot_every
-        milestones = every and Milestones(self._folder.snapshots, int(state.steps), every)
+        milestones = playing.milestones(
+            state, self._config.eval.snapshot_every, self._folder.snapshots
+        )
 
-        def watch(env_state: PyTree, timestep: TimeStep) -> None:
+        def watch(env_state: PyTree, timestep: TimeStep, memory: PyTree) -> None:
             self._heed_signals()
             if milestones:
-                milestones(env_state, timestep)
+                milestones(env_state, timestep, memory)
 
         return evaluate(self._config.agent, state, self._live.eval_env, key, episodes, watch)
 
@@ -112,10 +112,10 @@ class Driver:
         config, ledger = self._config, self._ledger
         self._heed_signals()
         self._rescore_best()
-        ending = ledger.reason_to_stop(config) is not None
+        reason = ledger.reason_to_stop(config)
         if ledger.steps == ledger.logged_at:
-            return ledger.reason_to_stop(config)
-        scores = {}
+            return reason
+        scores, ending = {}, reason is not None
         if ending or ledger.crossed(config.eval.every, ledger.evaluated_at):
             scores = self._periodic_evaluation()
         if not (ending or scores or ledger.crossed(config.log_every, ledger.logged_at)):

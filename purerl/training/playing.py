@@ -43,7 +43,7 @@ def score(config: Config, state: TrainState, options: Options, snapshots: Path) 
     if options.episodes:
         config = config.replace(eval=config.eval.replace(final_episodes=options.episodes))
     key = seeds.key_for(config.seed, seeds.FINAL_EVALUATION)
-    watch = _milestones(state, options, snapshots)
+    watch = milestones(state, options.snapshot_every, snapshots)
     with _environment(config, state.spec, options) as env:
         return evaluate(config.agent, state, env, key, config.eval.final_episodes, watch).summary()
 
@@ -68,7 +68,8 @@ def play(
         if window:
             screen = screens.Window(title(config.to_config()), env.fps)
             stack.callback(screen.close)
-        key, watch = seeds.key_for(config.seed, seeds.PLAY), _milestones(state, options, snapshots)
+        key = seeds.key_for(config.seed, seeds.PLAY)
+        watch = milestones(state, options.snapshot_every, snapshots)
         episodes = options.episodes or 1
         result = playback.record(
             agent, state, env, key, episodes, options.max_steps, screen, watch, draw
@@ -81,8 +82,7 @@ def random_config(env: str) -> Config:
     return Config(algorithm="uniform", agent=Uniform(), env=env)
 
 
-def _milestones(state: TrainState, options: Options, folder: Path) -> Milestones | None:
-    every = options.snapshot_every
+def milestones(state: TrainState, every: float | None, folder: Path) -> Milestones | None:
     return Milestones(folder, int(state.steps), every) if every else None
 
 

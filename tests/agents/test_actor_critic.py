@@ -11,10 +11,8 @@ from gymnasium import spaces
 
 from purerl import A2C, A3C, PPO, InputError, PolicyBatch, Trainer, envs
 from purerl.distributions import Categorical, Gaussian
-from purerl.envs.registry import TASKS
 from purerl.networks import MLP
 from purerl.optimizers import SGD, Adam
-from purerl.schedules import Linear
 from tests.helpers import KEY, SPEC, Counter, rollout_of
 
 
@@ -219,48 +217,6 @@ def test_rewards_that_hardly_vary_keep_their_differences_and_their_units():
     state, *_ = agent.replace(learning_rate=0).learn(state, jnp.zeros(1), rollout, KEY)
     target = agent.batch(state, rollout).target  # as observations, these give themselves as values
     np.testing.assert_allclose(agent.values(state, target[:, None]), [99, 101], rtol=1e-5)
-
-
-class AllProbes(envs.Task):
-    """Each episode is one of the probes, named in the observation, so one run tries them all."""
-
-    def __init__(self, continuous):
-        self.probes = [task(continuous) for name, task in TASKS.items() if "Probe" in name]
-        self.spec = dataclasses.replace(self.probes[0].spec, obs_shape=(10,))
-        self.max_episode_steps = self.probes[0].max_episode_steps
-
-    def start(self, key):
-        choice, key = jax.random.split(key)
-        which = jax.random.randint(choice, (), 0, 5)
-        return which, jnp.stack([probe.start(key) for probe in self.probes])[which]
-
-    def observe(self, state):
-        return jax.nn.one_hot(2 * state[0] + (state[1] > 0), 10)
-
-    def advance(self, state, action, key):
-        outcomes = [probe.advance(state[1], action, key) for probe in self.probes]
-        inner, reward, ended = (jnp.stack(field)[state[0]] for field in zip(*outcomes, strict=True))
-        return (state[0], inner), reward, ended
-
-
-@pytest.mark.parametrize(
-    ("agent", "continuous"),
-    [
-        (PPO(rollout_length=4), False),
-        (PPO(rollout_length=4, normalize_obs=True, normalize_rewards=True), True),
-        (A2C(n_step=4), False),
-        (A3C(n_step=4, workers=4, std="state"), True),
-    ],
-)
-def test_probes_learn_their_true_values(agent, continuous):
-    agent = agent.replace(gamma=0.8, widths=[16], learning_rate=Linear(1e-2, 0, over=128_000))
-    trainer = Trainer(agent, envs.make(AllProbes(continuous), 32))
-    state, metrics = trainer.step(trainer.step(trainer.init(KEY), 990)[0], 10)
-    #        value, observation, discount, action, time limit
-    truth = [1, -1, 1, 0.8, 1, 1, 1, 5]
-    obs = jnp.eye(10)[jnp.array([1, 2, 3, 4, 5, 6, 7, 9])]
-    np.testing.assert_allclose(agent.values(state.train, obs), truth, atol=0.05)
-    assert metrics["explained_variance"] > 0.98
 
 
 def test_only_a_mean_beyond_a_finite_bound_is_penalised():

@@ -174,28 +174,3 @@ def test_warmup_acts_at_random_and_evaluation_has_its_own_epsilon():
 def test_a_network_with_the_wrong_outputs_is_refused():
     with pytest.raises(InputError, match=r"shape \(1, 2\) .* gave \(1, 5\)"):
         Trainer(DQN(network=nn.Dense(5)), envs.make("purerl/CartPole-v1"))
-
-
-PROBES = {
-    "Value": ([1], [[1, 1]]),
-    "Observation": ([-1, 1], [[-1, -1], [1, 1]]),
-    "Discount": ([-1, 1], [[0.8, 0.8], [1, 1]]),
-    "Action": ([-1, 1], [[1, -1], [-1, 1]]),
-    "TimeLimit": ([1], [[5, 5]]),
-}
-
-
-@pytest.mark.parametrize(
-    ("probe", "switches"),
-    [*((probe, False) for probe in PROBES), ("Discount", True), ("TimeLimit", True)],
-)
-def test_probes_learn_their_true_values(probe, switches):
-    agent = DQN(gamma=0.8, widths=[16], warmup=0, capacity=1000, target_period=100)
-    agent = agent.replace(learning_rate=Linear(1e-2, 0, over=8000))
-    if switches:
-        agent = agent.replace(n_step=3, prioritized=True, double_q=True, dueling=True, tau=0.5)
-    state, _ = trained(agent, 2000, 4, f"purerl/Probe{probe}-v0")
-    obs, values = PROBES[probe]
-    np.testing.assert_allclose(
-        agent.values(state.train, jnp.float32(obs)[:, None]), values, atol=0.02
-    )

@@ -115,9 +115,11 @@ def test_learning_never_copies_a_large_replay(prioritized):
     rollout = jax.eval_shape(trainer.collect, state)[1]
     arguments = agent, state.train, state.replay, rollout, KEY, state.faults
     if prioritized:
-        program = shared._learn_in_place.lower(*arguments)
+        program = shared._learn_in_place.usual.lower(*arguments)
     else:
-        program = trainer._loop._chunk.lower(agent, state.replace(replay=None), state.replay, 1)
+        program = trainer._loop._chunk.usual.lower(
+            agent, state.replace(replay=None), state.replay, 1
+        )
     use = program.compile().memory_analysis()
     extra = use.temp_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     assert extra < 0.2 * size_in_bytes(state.replay)

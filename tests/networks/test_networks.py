@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from purerl import InputError, Spec
-from purerl.networks import MLP, Conv, NatureCNN, QNetwork, conv
+from purerl.networks import MLP, Conv, ImpalaCNN, NatureCNN, QNetwork, SmallCNN, conv, orthogonal
 from purerl.networks.torsos import build_torso
 from tests.helpers import KEY
 
@@ -58,6 +58,18 @@ def test_natures_network_has_the_papers_size_in_either_layout(shape):
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == 1_686_180
 
 
+def test_orthogonal_weights_are_flaxs_and_are_never_decomposed_in_a_batch_on_a_cpu():
+    keys = jax.random.split(KEY, 5)
+    with jax.default_device(jax.devices("cpu")[0]):
+        many = jax.jit(jax.vmap(lambda key: orthogonal(2)(key, (4, 4))))
+        np.testing.assert_allclose(
+            many(keys)[3], nn.initializers.orthogonal(2)(keys[3], (4, 4)), atol=1e-6
+        )
+        calls = [line for line in many.lower(keys).as_text().splitlines() if "lapack" in line]
+    assert calls
+    assert not [line for line in calls if "5x4x4" in line]
+
+
 def test_pixels_are_scaled_and_other_numbers_are_not():
     assert MLP(()).apply({}, jnp.uint8([[255]])) == 1
     assert MLP(()).apply({}, jnp.float32([[255]])) == 255
@@ -69,8 +81,39 @@ def test_dueling_values_average_to_the_state_value():
     assert q.mean() == pytest.approx((obs @ params["params"]["value"]["kernel"]).item(), abs=1e-3)
 
 
-def test_small_images_get_an_mlp_unless_nature_is_asked_for():
-    spec = Spec.with_choices(2, obs_shape=(10, 10, 3), obs_dtype="uint8")
-    assert isinstance(build_torso("auto", spec, None, "relu"), MLP)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "kind"),
+    [
+        ((4, 4, 3), "uint8", MLP),
+        ((40, 40), "float32", MLP),
+        ((10, 10, 10), "float32", SmallCNN),
+        ((3, 35, 90), "uint8", SmallCNN),
+        ((36, 36), "uint8", NatureCNN),
+        ((64, 64, 3), "float32", NatureCNN),
+        ((1080, 1920, 3), "uint8", NatureCNN),
+        ((40, 2000, 1), "uint8", NatureCNN),
+    ],
+)
+def test_an_image_of_any_size_gets_a_torso_of_a_sensible_size(shape, dtype, kind):
+    torso = build_torso("auto", Spec.with_choices(2, obs_shape=shape, obs_dtype=dtype), None, None)
+    params = jax.eval_shape(torso.init, KEY, jax.ShapeDtypeStruct((1, *shape), dtype))
+    assert type(torso) is kind
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) < 15e6
+
+
+def test_a_torso_that_does_not_fit_is_refused():
     with pytest.raises(InputError, match="at least 36×36"):
-        build_torso("nature", spec, None, "relu").init(KEY, jnp.zeros((1, 10, 10, 3)))
+        NatureCNN().init(KEY, jnp.zeros((1, 10, 10, 3)))
+
+
+def test_impalas_network_has_fifteen_convolutions_and_skips_over_twelve():
+    obs = jax.random.uniform(KEY, (1, 9, 9, 1))
+    params = jax.eval_shape(ImpalaCNN().init, KEY, jnp.zeros((1, 4, 84, 84)))["params"]
+    assert len(params) == 15 + 1
+    assert params["MLP_0"]["Dense_0"]["kernel"].shape == (11 * 11 * 32, 256)
+
+    shapes = jax.eval_shape(ImpalaCNN(()).init, KEY, obs)
+    params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+    for name in ("Conv_0", "Conv_5", "Conv_10"):
+        params["params"][name]["kernel"][1, 1, 0, 0] = 1
+    assert jax.jit(ImpalaCNN(()).apply)(params, obs).max() == obs.max()

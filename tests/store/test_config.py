@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from purerl import DQN, InputError, Trainer
+from purerl import DQN, PPO, InputError, Trainer
 from purerl.optimizers import Adam, RMSProp
 from purerl.schedules import Linear
 from purerl.store import presets, yaml_io
@@ -129,3 +129,11 @@ def test_the_order_of_overrides_does_not_matter_and_an_empty_section_changes_not
         assert typed("dqn-cartpole", *order).agent.optimizer == RMSProp(decay=0.5)
     Path("mine.yaml").write_text("algorithm: ppo\nenv: Acrobot-v1\nagent:\n  # gamma: 0.9\n")
     assert typed("mine.yaml") == typed("ppo", "env=Acrobot-v1")
+
+
+def test_a_subclass_has_its_parents_task_defaults_but_for_its_own_fields():
+    class Brief(PPO):
+        epochs: int = 2
+
+    agent = resolve("brief", {"env": "purerl/CartPole-v1"}).agent
+    assert (type(agent), agent.epochs, agent.rollout_length) == (Brief, 2, 64)

@@ -1,0 +1,14 @@
+# PQN on Breakout with the values of Gallici et al. (2025), until it passes Nature's score
+algorithm: pqn
+env: Breakout-v5
+atari: nature
+steps: 20_000_000
+agent:
+  eval_epsilon: 0.05  # as in Nature's evaluation
+eval:
+  every: 1_000_000
+  episodes: 30
+  num_envs: 30
+  max_episode_steps: 4_500
+stop:
+  eval_return: 401

@@ -1,0 +1,81 @@
+"""What agents that act on action values share: their network and ε-greedy choice."""
+
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax.numpy as jnp
+
+from purerl.agents.base import Agent, Mode, TrainState
+from purerl.control import masked_mean
+from purerl.distributions import epsilon_greedy
+from purerl.errors import InputError
+from purerl.networks import QNetwork
+from purerl.schedules import Linear, Scheduled
+from purerl.settings import Fraction
+from purerl.types import Array, Metrics, PyTree, Spec
+
+
+class ActionValueAgent(Agent):
+    """For one discrete choice at each step.
+
+    A `network` of your own maps raw observations `[B, ...]` to action values `[B, A]`.
+
+    Attributes:
+        epsilon: The chance of a random action in training. During a warm-up it is 1.
+        eval_epsilon: The same in evaluation; 0.05 in Nature's DQN.
+    """
+
+    abstract = True
+
+    epsilon: Scheduled[Fraction] = Linear(1.0, 0.05, over=10_000)
+    eval_epsilon: Fraction = 0.0
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        if not spec.discrete or spec.action_shape:
+            kind = "several discrete choices" if spec.discrete else "continuous"
+            raise InputError(
+                f"{type(self).__name__} needs one discrete action at each step, but this "
+                f"environment's actions are {kind}, of shape {spec.action_shape}."
+            )
+        super().check(spec, num_envs)
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        return self.network or QNetwork(self.make_torso(spec), spec.choices[0])
+
+    def init_params(self, key: Array, spec: Spec, *each_action: int) -> PyTree:
+        """Of a network that gives an array of shape `each_action` for each action."""
+        outputs, params = self.make_network(spec).init_with_output(key, spec.blank_obs())
+        if jnp.shape(outputs) != (wanted := (1, *spec.choices, *each_action)):
+            raise InputError(
+                f"The network should give values for each action, shape {wanted} for one "
+                f"observation, but gave {jnp.shape(outputs)}."
+            )
+        return params
+
+    def outputs(self, params: PyTree, spec: Spec, obs: Array, *more: Any) -> Array:
+        """The network's, `[B, A, ...]`."""
+        chex.assert_shape(obs, (None, *spec.obs_shape))
+        return jnp.asarray(self.make_network(spec).apply(params, obs, *more))
+
+    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
+        return self.outputs(state.params, state.spec, obs)
+
+    def value_metrics(self, q: Array, valid: Array | None) -> Metrics:
+        """Of a batch's action values `[N, A]`."""
+        return {"q_max": masked_mean(q.max(axis=-1), valid)}
+
+    def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
+        """The action values `[B, A]` on which training acts, and extras for `learn`."""
+        return self.values(state, obs), None
+
+    def act(
+        self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        if mode == "train":
+            values, extras = self.explore(state, obs, key)
+            epsilon = jnp.where(self.warming_up(state), 1.0, self.now(self.epsilon, state))
+        else:
+            values, extras = self.values(state, obs), None
+            epsilon = jnp.asarray(self.eval_epsilon if mode == "eval" else 0.0)
+        return epsilon_greedy(key, values, epsilon), memory, extras

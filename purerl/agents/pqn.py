@@ -1,0 +1,74 @@
+"""PQN (Gallici et al., 2025): Q(λ) from many environments, with no replay or target network."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from purerl import losses
+from purerl.agents.action_values import ActionValueAgent
+from purerl.agents.base import TrainState
+from purerl.agents.minibatches import run_epochs
+from purerl.control import flatten_time, pick
+from purerl.optimizers import OptimizerFactory, RAdam
+from purerl.returns import lambda_returns
+from purerl.schedules import Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Positive, Static
+from purerl.types import Array, Metrics, PyTree, Rollout, Spec
+
+
+class TargetBatch(NamedTuple):
+    """Actions and what their values should have been. Each array is `[N, ...]`."""
+
+    obs: Array
+    action: Array
+    target: Array
+    valid: Array | None = None
+
+
+class PQN(ActionValueAgent):
+    """A few epochs of regression on each rollout's λ-returns. Layer normalisation keeps it stable.
+
+    It also has every setting of `Agent` and `ActionValueAgent`.
+
+    Attributes:
+        lam: λ of Peng's Q(λ), which does not cut a return at an exploring action.
+        rollout_length: Steps that each environment takes between rounds of learning.
+        batch_size: The most rows in a minibatch. A rollout is split into equal ones.
+    """
+
+    learning_rate: Scheduled[NonNegative] = 2.5e-4
+    optimizer: OptimizerFactory = RAdam()
+    max_grad_norm: Positive | None = 10.0
+    layer_norm: bool = True
+    lam: Fraction = 0.65
+    rollout_length: Static[Count] = 32
+    epochs: Static[Count] = 2
+    batch_size: Static[Count] = 128
+
+    def init(self, key: Array, spec: Spec) -> TrainState:
+        return self.new_state(TrainState, self.init_params(key, spec), spec)
+
+    def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
+        q = self.values(state, obs)
+        return q, {"value": q.max(axis=-1)}
+
+    def batch(self, state: TrainState, rollout: Rollout) -> TargetBatch:
+        """A rollout's λ-returns, as `[T * B, ...]` rows in order of time."""
+        steps = rollout.transitions()
+        final = self.values(state, steps.next_obs[-1]).max(axis=-1)
+        next_value = jnp.concatenate([steps.extras["value"][1:], final[None]])
+        discount = self.gamma * steps.discount
+        target = lambda_returns(steps.reward, discount, next_value, steps.last, self.lam)
+        return flatten_time(TargetBatch(steps.obs, steps.action, target, steps.valid))
+
+    def loss(self, params: PyTree, state: TrainState, batch: TargetBatch) -> tuple[Array, Metrics]:
+        q = self.outputs(params, state.spec, batch.obs)
+        loss = losses.value_loss(pick(q, batch.action), batch.target, valid=batch.valid) / 2
+        return loss, self.value_metrics(q, batch.valid)
+
+    def learn(
+        self, state: TrainState, replay: None, rollout: Rollout, key: Array
+    ) -> tuple[TrainState, None, Metrics]:
+        batch = self.batch(state, rollout)
+        state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
+        return state, replay, metrics

@@ -1,0 +1,99 @@
+"""Rainbow (Hessel et al., 2018): distributions of returns, and noisy layers in place of ε."""
+
+from typing import Annotated, Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pydantic
+
+from purerl import losses
+from purerl.agents.action_values import ActionValueAgent
+from purerl.agents.base import TrainState
+from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from purerl.networks import DistributionalQNetwork
+from purerl.networks.torsos import split_torso
+from purerl.optimizers import Adam, OptimizerFactory
+from purerl.schedules import Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Real, SettingError, Static
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
+
+
+class Rainbow(ActionValueAgent, OffPolicyAgent):
+    """Categorical Q-learning (Bellemare et al., 2017), with n-step returns and priorities.
+
+    It also has every setting of `Agent`, `ActionValueAgent` and `OffPolicyAgent`. A `network` of
+    your own is called as `DistributionalQNetwork` is, and brings its own noise and streams.
+
+    Attributes:
+        atoms: The returns that have a probability, evenly spaced from `min_return` to
+            `max_return`. The true discounted returns have to lie between those.
+        initial_noise: σ₀ of the noisy layers.
+        double_q: The online network picks the next action.
+        dueling: Separate streams for the state's value and the advantages.
+    """
+
+    learning_rate: Scheduled[NonNegative] = 6.25e-5
+    optimizer: OptimizerFactory = Adam(eps=1.5e-4)
+    epsilon: Scheduled[Fraction] = 0.0
+    n_step: Static[Count] = 3
+    prioritized: bool = True
+    alpha: Scheduled[Fraction] = 0.5
+    atoms: Static[Annotated[Count, pydantic.Field(ge=2)]] = 51
+    min_return: Real = -10.0
+    max_return: Real = 10.0
+    initial_noise: Static[NonNegative] = 0.5
+    double_q: bool = True
+    dueling: bool = True
+
+    def validate(self) -> None:
+        super().validate()
+        low, high = self.min_return, self.max_return
+        if isinstance(low, float) and isinstance(high, float) and low >= high:
+            raise SettingError("max_return", f"should be above min_return, {low:g}, not {high:g}.")
+
+    @property
+    def support(self) -> Array:
+        return jnp.linspace(self.min_return, self.max_return, self.atoms)
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        torso, stream = split_torso(self.make_torso(spec), 1)
+        return self.network or DistributionalQNetwork(
+            torso, stream, spec.choices[0], self.atoms, self.dueling, self.initial_noise
+        )
+
+    def init(self, key: Array, spec: Spec) -> OffPolicyState:
+        key, noise_key = jax.random.split(key)
+        return self.state_with_target(self.init_params(key, spec, self.atoms), spec, noise_key)
+
+    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
+        return self._means(self.outputs(state.params, state.spec, obs))
+
+    def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
+        key = jax.random.fold_in(key, 1)  # ε has the key itself
+        return self._means(self.outputs(state.params, state.spec, obs, key, len(obs))), None
+
+    def loss(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
+    ) -> tuple[Array, Metrics]:
+        keys = jax.random.split(state.noise_key(), 3)
+        logits = self.outputs(params, state.spec, batch.obs, keys[0])
+        chooser = next_logits = self.outputs(
+            state.target_params, state.spec, batch.next_obs, keys[1]
+        )
+        if self.double_q:
+            chooser = self.outputs(params, state.spec, batch.next_obs, keys[2])
+        error = losses.categorical_q_learning_error(
+            logits,
+            batch.action,
+            batch.reward,
+            batch.discount,
+            next_logits,
+            self._means(chooser),
+            self.support,
+        )
+        loss = losses.weighted_mean(error, batch.weight, batch.valid)
+        return loss, {"td_error": error, **self.value_metrics(self._means(logits), batch.valid)}
+
+    def _means(self, logits: Array) -> Array:
+        return jnp.sum(jax.nn.softmax(logits) * self.support, axis=-1)

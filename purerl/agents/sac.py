@@ -1,0 +1,120 @@
+"""Soft actor-critic with a learnt temperature (Haarnoja et al., 2018, arXiv 1812.05905)."""
+
+import math
+from typing import Annotated, Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import pydantic
+
+from purerl import losses
+from purerl.agents.base import Mode, TrainState
+from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from purerl.control import masked_mean
+from purerl.distributions import TanhGaussian
+from purerl.errors import InputError
+from purerl.networks import ActionCritic, PolicyHead, SoftActorCritic
+from purerl.networks.torsos import split_torso
+from purerl.schedules import Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Positive, Real, Static
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
+
+
+class SAC(OffPolicyAgent):
+    """Twin critics and a squashed Gaussian policy, for continuous actions between bounds.
+
+    It also has every setting of `Agent` and `OffPolicyAgent`. A `network` of your own has the
+    methods of `SoftActorCritic`.
+
+    Attributes:
+        initial_temperature: Where the weight of the entropy starts.
+        target_entropy: The temperature moves so that the policy has this, in nats, over actions
+            in [−1, 1]. By default −1 for each component.
+    """
+
+    learning_rate: Scheduled[NonNegative] = 3e-4
+    widths: Static[tuple[Count, ...] | None] = (256, 256)
+    batch_size: Static[Scheduled[Count]] = 256
+    updates_per_step: Static[Scheduled[NonNegative]] = 1.0
+    target_period: Scheduled[Count] = 1
+    tau: Annotated[Fraction, pydantic.Field(gt=0)] = 0.005
+    initial_temperature: Positive = 1.0
+    target_entropy: Real | None = None
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        if spec.discrete or not spec.bounded.all():
+            raise InputError(
+                "SAC needs continuous actions with finite bounds, but this environment's are "
+                f"{'discrete' if spec.discrete else 'unbounded'}."
+            )
+        super().check(spec, num_envs)
+
+    def make_network(self, spec: Spec) -> Any:
+        if self.network is not None:
+            return self.network
+        critics = tuple(ActionCritic(*split_torso(self.make_torso(spec))) for _ in range(2))
+        return SoftActorCritic(self.make_torso(spec), PolicyHead(spec, "state"), critics)
+
+    def init(self, key: Array, spec: Spec) -> OffPolicyState:
+        key, noise_key = jax.random.split(key)
+        params = self.make_network(spec).init(key, spec.blank_obs())
+        log_temperature = jnp.log(jnp.asarray(self.initial_temperature, jnp.float32))
+        params = {"network": params, "log_temperature": log_temperature}
+        return self.state_with_target(params, spec, noise_key)
+
+    def policy(self, params: PyTree, spec: Spec, obs: Array) -> TanhGaussian:
+        """Raw observations `[B, ...]` → the distribution over flat actions."""
+        chex.assert_shape(obs, (None, *spec.obs_shape))
+        return self.make_network(spec).apply(params["network"], obs, method="policy")
+
+    def q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
+        """Each critic's value of each action, `[2, B]`."""
+        return self.make_network(spec).apply(params["network"], obs, action, method="q")
+
+    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
+        """The lower critic's value `[B]` of the greedy action. Later entropy counts as reward."""
+        action = self.policy(state.params, state.spec, obs).mode()
+        return self.q(state.params, state.spec, obs, action).min(axis=0)
+
+    def act(
+        self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        policy = self.policy(state.params, state.spec, obs)
+        action = policy.mode()
+        if mode == "train":  # only one of the two draws is used, so they can share the key
+            uniform = jax.random.uniform(key, action.shape, minval=-1, maxval=1)
+            action = jnp.where(self.warming_up(state), uniform, policy.sample(key))
+        return action.reshape(len(obs), *state.spec.action_shape), memory, None
+
+    def loss(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
+    ) -> tuple[Array, Metrics]:
+        """The sum of the paper's three losses. Each reaches only its own parameters."""
+        spec, fixed, keys = state.spec, jax.lax.stop_gradient(params), state.noise_key()
+        temperature, (key, next_key) = jnp.exp(fixed["log_temperature"]), jax.random.split(keys)
+
+        action, log_prob = self.policy(fixed, spec, batch.next_obs).sample_with_log_prob(next_key)
+        next_q = self.q(state.target_params, spec, batch.next_obs, action).min(axis=0)
+        chex.assert_equal_shape([batch.reward, batch.discount, next_q])
+        target = batch.reward + batch.discount * (next_q - temperature * log_prob)
+        errors = jax.lax.stop_gradient(target) - self.q(params, spec, batch.obs, batch.action)
+        value_loss = sum(losses.squared_loss(error, batch.weight, batch.valid) for error in errors)
+
+        policy = self.policy(params, spec, batch.obs)
+        action, log_prob = policy.sample_with_log_prob(key)
+        q = self.q(fixed, spec, batch.obs, action).min(axis=0)
+        policy_loss = masked_mean(temperature * log_prob - q, batch.valid)
+
+        entropy = -masked_mean(jax.lax.stop_gradient(log_prob), batch.valid)
+        wanted = (
+            -math.prod(spec.action_shape) if self.target_entropy is None else self.target_entropy
+        )
+        return value_loss + policy_loss + params["log_temperature"] * (entropy - wanted), {
+            "td_error": jnp.abs(errors).mean(axis=0),
+            "value_loss": jnp.asarray(value_loss),
+            "policy_loss": policy_loss,
+            "entropy": entropy,
+            "temperature": temperature,
+            "std": masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid),
+        }

@@ -1,0 +1,104 @@
+"""Gymnasium's spaces as a `Spec`, and observations of several parts as one vector."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from purerl.errors import InputError
+from purerl.types import Part, Spec
+
+
+def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) -> Spec:
+    """The `Spec` of one environment with these Gymnasium spaces."""
+    low: Any
+    high: Any
+    if isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        low, high = _whole_bounds(action)
+    elif isinstance(action, spaces.Box) and action.dtype.kind == "f":
+        low, high = action.low, action.high
+    else:
+        raise InputError(
+            f"{name} has actions of {action}. Supported are Discrete, MultiDiscrete, MultiBinary "
+            "and a Box of floats."
+        )
+    parts = tuple(_parts(name, observation, ()))
+    if not sum(part.size for part in parts):
+        raise InputError(f"{name} has empty observations, {observation}.")
+    plain = isinstance(observation, spaces.Box)
+    return Spec(
+        obs_shape=parts[0].shape if plain else (sum(part.size for part in parts),),
+        obs_dtype="uint8" if plain and parts[0].pixels else "float32",
+        frames=frames,
+        parts=() if plain else parts,
+        discrete=not isinstance(action, spaces.Box),
+        action_shape=np.shape(low),
+        action_low=tuple(np.ravel(low).tolist()),
+        action_high=tuple(np.ravel(high).tolist()),
+    )
+
+
+def pack(spec: Spec, obs: Any) -> Any:
+    """A batch of observations as the environment gives them → `[B, *spec.obs_shape]`.
+
+    Its arrays are NumPy's or JAX's. Only NumPy's are checked for choices out of range.
+    """
+    if not spec.parts:
+        return obs if obs.dtype == spec.obs_dtype else obs.astype(spec.obs_dtype)
+    columns = [_columns(part, _find(part, obs)) for part in spec.parts]
+    if len({len(part) for part in columns}) > 1:
+        raise InputError("The parts of the observations should all have the same number of rows.")
+    return (jnp if isinstance(columns[0], jax.Array) else np).concatenate(columns, axis=-1)
+
+
+def _find(part: Part, obs: Any) -> Any:
+    try:
+        for key in part.path:
+            obs = (obs if isinstance(obs, Mapping | tuple | list) else {})[key]
+    except (KeyError, IndexError, TypeError):
+        raise InputError(f"The observations have no part {part.name}.") from None
+    obs = obs if isinstance(obs, jax.Array) else np.asarray(obs)
+    if obs.ndim == 0 or obs.shape[1:] != part.shape:
+        wanted = ", ".join(["B", *map(str, part.shape)])
+        raise InputError(f"{part.name} should have shape [{wanted}], not {obs.shape}.")
+    return obs
+
+
+def _columns(part: Part, values: Any) -> Any:
+    values = values.reshape(len(values), -1)
+    if not part.choices:
+        return values.astype(np.float32) * np.float32(1 / 255 if part.pixels else 1)
+    component = np.repeat(np.arange(len(part.choices)), part.choices)
+    options = [first + np.arange(n) for first, n in zip(part.first, part.choices, strict=True)]
+    chosen = values[:, component] == np.concatenate(options)
+    if isinstance(chosen, np.ndarray) and (wrong := chosen.sum(-1) != len(part.choices)).any():
+        raise InputError(f"{part.name} is {values[wrong][0]}, which is outside its space.")
+    return chosen.astype(np.float32)
+
+
+def _parts(name: str, space: Any, path: tuple[Any, ...]) -> Iterator[Part]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _parts(name, inner, (*path, key))
+    elif isinstance(space, spaces.Box | spaces.MultiBinary):
+        pixels = space.dtype == np.uint8 and space.high.max() == 255  # type: ignore[union-attr]
+        yield Part(path, tuple(map(int, space.shape)), bool(pixels))
+    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        low, high = _whole_bounds(space)
+        choices, first = (tuple(np.ravel(each).tolist()) for each in (high - low + 1, low))
+        yield Part(path, np.shape(low), False, choices, first)
+    else:
+        raise InputError(
+            f"In {name}, {Part(path, ()).name} has the space {type(space).__name__}. Supported are "
+            "Box, Discrete, MultiDiscrete and MultiBinary, and a Dict or Tuple of them."
+        )
+
+
+def _whole_bounds(space: Any) -> tuple[Any, Any]:
+    if isinstance(space, spaces.MultiBinary):
+        return np.zeros(space.shape, int), np.ones(space.shape, int)
+    count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return space.start, space.start + count - 1

@@ -1,0 +1,27 @@
+"""How weights start."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
+
+from purerl.control import current_device
+from purerl.types import Array
+
+# Uniform within ±1/√fan_in, as in Torch, in which the DQN papers' networks were built.
+FAN_IN_UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def orthogonal(scale: float = 1.0) -> Any:
+    """Flax's initialiser, safe under `vmap`. On a CPU, batched QR decompositions that run at the
+    same time can each wait for the others' threads for ever, so there they go one by one.
+    """
+
+    def initialize(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+        def one(key: Array) -> Array:
+            return nn.initializers.orthogonal(scale)(key, shape, dtype)
+
+        return (sequential_vmap(one) if current_device().platform == "cpu" else one)(key)
+
+    return initialize

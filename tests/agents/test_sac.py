@@ -1,0 +1,68 @@
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purerl import SAC, Batch, InputError
+from purerl.distributions import TanhGaussian
+from tests.helpers import KEY, SPEC
+
+BOX = dataclasses.replace(SPEC, discrete=False, action_shape=(1,), action_low=(-2,))
+
+
+class Lines(nn.Module):
+    """A policy that is the same in every state, and critics that are linear in the action."""
+
+    def setup(self):
+        self.mean = self.param("mean", nn.initializers.zeros, ())
+        self.log_std = self.param("log_std", lambda _: jnp.float32(-4))
+        self.offsets = self.param("offsets", lambda _: jnp.array([1.0, 3.0]))
+
+    def __call__(self, obs):
+        return self.mean
+
+    def policy(self, obs):
+        return TanhGaussian(
+            jnp.full((len(obs), 1), self.mean), jnp.full((len(obs), 1), self.log_std)
+        )
+
+    def q(self, obs, action):
+        return self.offsets[:, None] + jnp.array([[2.0], [-7.0]]) * action[:, 0]
+
+
+def test_each_loss_has_the_papers_gradient_and_reaches_only_its_own_parameters():
+    agent, rows = SAC(network=Lines(), initial_temperature=0.5), 40_000
+    state = agent.init(KEY, BOX)
+    target = jax.tree.map(lambda x: x + 10 * (x.ndim == 1), state.params)  # critics of 11 and 13
+    zeros, ones = jnp.zeros((rows, 1)), jnp.ones(rows)
+    batch = Batch(zeros, zeros, ones, 0.9 * ones, zeros)
+    state = state.replace(target_params=target)
+    grads, metrics = jax.jit(agent.gradient)(state.params, state, batch, None)
+
+    entropy = 0.5 * np.log(2 * np.pi * np.e) - 4  # so narrow that tanh changes nothing
+    wanted = 1 + 0.9 * (11 + 0.5 * entropy)
+    found = grads["network"]["params"]
+    np.testing.assert_allclose(found["offsets"], np.array([1, 3]) - wanted, atol=0.02)
+    assert found["mean"] == pytest.approx(-2, abs=0.02)  # the lower critic's slope
+    assert found["log_std"] == pytest.approx(-0.5, abs=0.02)  # entropy, at the temperature
+    assert grads["log_temperature"] == pytest.approx(entropy + 1, abs=0.02)
+    assert metrics["entropy"] == pytest.approx(entropy, abs=0.02)
+
+
+def test_the_warmup_is_uniform():
+    agent = SAC(network=Lines(), warmup=10)
+    state, obs = agent.init(KEY, BOX), jnp.zeros((5_000, 1))
+    spreads = [agent.act(state.replace(steps=steps), obs, KEY)[0].std() for steps in (9, 10)]
+    np.testing.assert_allclose(spreads, [3**-0.5, np.exp(-4)], rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("spec", "word"),
+    [(SPEC, "discrete"), (dataclasses.replace(BOX, action_high=(np.inf,)), "unbounded")],
+)
+def test_actions_that_it_cannot_take_are_refused(spec, word):
+    with pytest.raises(InputError, match=word):
+        SAC().check(spec, 1)
