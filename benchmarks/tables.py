@@ -46,7 +46,14 @@ def peers(apart: bool = False) -> Rows:
         both = result["runs"]["purerl"], result["runs"][side]
         scores = ", ".join(filter(None, (mean(runs, "return_mean", 0) for runs in both)))
         seconds, ratio = [mean(runs, "seconds") for runs in both], result["ratios"][side]
-        yield result["work"]["title"], PEERS[side], *seconds, f"**{ratio:.2f}**", scores, len(both[0])
+        yield (
+            result["work"]["title"],
+            PEERS[side],
+            *seconds,
+            f"**{ratio:.2f}**",
+            scores,
+            len(both[0]),
+        )
 
 
 def kernels() -> Rows:
@@ -118,7 +125,9 @@ def draw_ratios(path: Path) -> None:
     with new_plot(8, 0.9 + 0.3 * len(bars)) as plot:
         axes = plot.subplots()
         for number, side in enumerate(list(PEERS)[:3]):
-            rows, ratios = zip(*((i, b[0]) for i, b in enumerate(bars) if b[2] == side), strict=True)
+            rows, ratios = zip(
+                *((i, b[0]) for i, b in enumerate(bars) if b[2] == side), strict=True
+            )
             drawn = axes.barh(rows, ratios, color=f"C{number}", label=PEERS[side])
             axes.bar_label(drawn, fmt="{:.1f}×", padding=3, fontsize=9)
         axes.axvline(1, color="0.2", lw=1, ls="--", zorder=0)

@@ -2,9 +2,10 @@
 
     python benchmarks/throughput.py ppo-lunarlander dqn-pong --num-envs 16,64 --json result.json
 
-The three take turns, and the median turn counts. Compilation is timed apart. The learner's rate is
-in the steps that its updates pay for. Its arithmetic is given beside what the device reaches on a
-large matrix product, which says how much a better program could still gain.
+`work/NAME` in place of a preset is that work of `peers.py`. The three take turns, and the median
+turn counts. Compilation is timed apart. The learner's rate is in the steps that its updates pay
+for. Its arithmetic is given beside what the device reaches on a large matrix product, which says
+how much a better program could still gain.
 """
 
 import argparse
@@ -19,6 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 from common import read, write
 from jax.extend.core import jaxprs_in_params
+from sides import ours
+from sides.works import WORKS
 
 from purerl import Trainer
 from purerl.loops.state import dispatch_learn
@@ -42,7 +45,7 @@ def rate(work: Callable[[], Any], units: float) -> float:
 
 
 def product_flops(jaxpr: Any) -> float:
-    """The arithmetic in a program's matrix products and convolutions, as the paper would count."""
+    """The arithmetic in a program's matrix products and convolutions."""
     flops = 0.0
     for step in jaxpr.eqns:
         if step.primitive.name == "dot_general":
@@ -122,6 +125,13 @@ def measure(config: Config) -> dict[str, Any]:
     }
 
 
+def config_of(name: str) -> Config:
+    if not (work := WORKS.get(name.removeprefix("work/")) if "/" in name else None):
+        return resolve(name, {})
+    with ours.env_for(work) as env:
+        return resolve(ours.agent_for(work), {"env": env, "loop": ours.loop_for(work)})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("presets", nargs="+")
@@ -130,7 +140,7 @@ def main() -> None:
     options = parser.parse_args()
     results = read(options.json).get("presets", {})
     for preset in options.presets:
-        config = resolve(preset, {})
+        config = config_of(preset)
         if hasattr(config.agent, "warmup"):
             config = config.replace(agent=config.agent.replace(warmup=0, capacity=50_000))
         results[preset] = []
