@@ -71,9 +71,8 @@ def permutation(key: Array, count: int) -> Array:
     if count > 2**18:
         return jax.random.permutation(key, count)
     low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
-    packed = (jax.random.bits(key, (count,), jnp.uint32) & ~low) | jnp.arange(
-        count, dtype=low.dtype
-    )
+    bits = jax.random.bits(key, (count,), jnp.uint32)
+    packed = (bits & ~low) | jnp.arange(count, dtype=jnp.uint32)
     return (jax.lax.sort(packed, is_stable=False) & low).astype(jnp.int32)
 
 

@@ -57,7 +57,9 @@ def pack(spec: Spec, obs: Any) -> Any:
 def _find(part: Part, obs: Any) -> Any:
     try:
         for key in part.path:
-            obs = (obs if isinstance(obs, Mapping | tuple | list) else {})[key]
+            # An array is never indexed: its rows would pass for a tuple's parts.
+            holder: Any = obs if isinstance(obs, Mapping | tuple | list) else {}
+            obs = holder[key]
     except (KeyError, IndexError, TypeError):
         raise InputError(f"The observations have no part {part.name}.") from None
     obs = obs if isinstance(obs, jax.Array) else np.asarray(obs)

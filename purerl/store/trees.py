@@ -105,7 +105,8 @@ def spec_from_json(data: Mapping[str, Any]) -> Spec:
     fields = {name: _tuples(value) for name, value in data.items()}
     for name, infinity in (("action_low", -np.inf), ("action_high", np.inf)):
         fields[name] = tuple(infinity if value is None else value for value in fields[name])
-    return Spec(**fields | {"parts": tuple(Part(*part) for part in fields.get("parts", ()))})
+    fields["parts"] = tuple(Part(*part) for part in fields.get("parts", ()))
+    return Spec(**fields)
 
 
 def _tuples(value: Any) -> Any:

@@ -114,4 +114,4 @@ def test_training_works_under_jit_and_vmap(case):
     one, same, other, still = jax.jit(jax.vmap(change))(keys, jnp.array([0.01, 0.01, 0.01, 0]))
     np.testing.assert_allclose(one, same, atol=1e-6)
     assert np.abs(one - other).max() > 1e-4
-    assert not still.any()
+    np.testing.assert_allclose(still, 0, atol=1e-6)

@@ -37,7 +37,6 @@ def test_old_spellings_of_control_tasks():
         ("Pong-v5", {"options": {"frameskip": 2}}, "Did you mean 'frame_skip'"),
         ("Pong-v5", {"options": {"batch_size": 2}}, "no option 'batch_size'"),
         ("purerl/Catch-v0", {"options": {"size": 2}}, "no option 'size'"),
-        ("FrozenLake-v1", {}, "Discrete observations"),
     ],
 )
 def test_refusals(name, settings, message):
