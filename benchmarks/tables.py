@@ -36,7 +36,7 @@ def mean(runs: list[dict[str, Any]], key: str, digits: int = 1) -> str:
 
 def comparisons(apart: bool) -> Iterator[tuple[dict[str, Any], str]]:
     """Each work with each peer: those on purerl's simulator, or those `apart` from it."""
-    for result in load("peers")["works"].values():
+    for result in sorted(load("peers")["works"].values(), key=lambda each: each["work"]["title"]):
         yield from ((result, side) for side in result["ratios"] if ("-" in side) == apart)
 
 

@@ -112,7 +112,7 @@ def _stack(rows: Sequence[Any], space: Any) -> Any:
 
 
 def receive(pipe: Any) -> Any:
-    """The next pickled message. It polls at first: a core that sleeps takes a step to wake."""
+    """The next pickled message. It polls at first: a core that sleeps is slow to wake."""
     if os.name == "posix":
         poll, deadline = select.poll(), time.perf_counter() + _WAKEFUL_SECONDS
         poll.register(pipe, select.POLLIN)
