@@ -22,5 +22,5 @@ $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"purerl needs Python 3.11 or later: try make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev,bullet,gymnax,wandb]"
+	$(BIN)/pip install --quiet --editable ".[dev,bullet,dask,gymnax,tune,wandb]"
 	touch $@

@@ -74,7 +74,7 @@ def flops_per_update(trainer: Trainer, state: Any, rollout: Any) -> float:
 
 def measure(config: Config) -> dict[str, Any]:
     with config.make_env() as env, config.make_env() as alone, CompileClock() as compiling:
-        trainer = Trainer(config.agent, env, config.loop, config.lag)
+        trainer = Trainer(config.agent, env, loop=config.loop, lag=config.lag)
         state, _ = jax.block_until_ready(trainer.step(trainer.init(jax.random.key(0)), 2))
         compile_seconds = compiling.seconds
         state, rollout = trainer.collect(state)

@@ -86,6 +86,17 @@ def total(value: PyTree, axis: str | None) -> PyTree:
     return value if axis is None else jax.lax.psum(value, axis)
 
 
+def device_count(axis: str | None) -> int:
+    return 1 if axis is None else jax.lax.axis_size(axis)
+
+
+def own_share(count: Array, axis: str | None) -> Array:
+    """This device's part of a whole number. The parts differ by at most 1."""
+    if axis is None:
+        return count
+    return (count + jax.lax.axis_index(axis)) // jax.lax.axis_size(axis)
+
+
 def masked_mean(values: Array, valid: Array | None = None) -> Array:
     """The mean of the entries of `values` where `valid`; 0 if there are none."""
     if valid is None:

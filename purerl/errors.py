@@ -1,7 +1,9 @@
 """The two failures that reach users as a message instead of a traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -10,6 +12,17 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that had started could not go on. The command exits with status 1."""
+
+
+def import_extra(module: str, extra: str, user: str) -> Any:
+    """A module that only an extra installs. `user` is what needs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{user} needs the package {module}. Install purerl's '{extra}' extra: in its folder, "
+            f"pip install '.[{extra}]'"
+        ) from error
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

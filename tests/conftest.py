@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import tempfile
 
 import jax
@@ -16,11 +18,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def quicker_compiling():
+    """Compiling takes most of the time here. The loops keep the level that they ask for."""
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_use_fusion_emitters=false"]
+    trial = [sys.executable, "-c", "import jax; jax.devices('cpu')"]  # an unknown flag aborts
+    known = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": flags[1]}, capture_output=True)
+    return flags if known.returncode == 0 else flags[:1]
+
+
 def pytest_configure(config):
     """One new compilation cache for the workers and for the commands that they run."""
     if not hasattr(config, "workerinput"):
-        quicker = " --xla_backend_optimization_level=1"  # compiling takes most of the time here
-        os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + quicker
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *quicker_compiling()])
         cache = tempfile.TemporaryDirectory()
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name

@@ -1,6 +1,7 @@
 """Small environments and rollouts that several test files use."""
 
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -70,6 +71,11 @@ def play(env, steps, policy=None, key=KEY):
         state, timestep = env.step(state, action)
         rows.append(timestep)
     return jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def command_line(*arguments):

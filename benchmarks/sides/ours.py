@@ -61,7 +61,7 @@ def run(work: Work, seed: int) -> Result:
     start = time.perf_counter()
     agent = agent_for(work)
     with env_for(work) as env:
-        trainer, rounds = Trainer(agent, env, loop_for(work)), work.steps // work.round
+        trainer, rounds = Trainer(agent, env, loop=loop_for(work)), work.steps // work.round
         if work.seeds > 1:
             keys = jax.random.split(jax.random.key(seed), work.seeds)
             states = jax.jit(jax.vmap(lambda key: trainer.step(trainer.init(key), rounds)[0].train))

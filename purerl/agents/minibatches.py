@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from purerl.agents.base import Agent, State, descended, valid_count
-from purerl.control import permutation
+from purerl.control import device_count, permutation
 from purerl.types import Array, Metrics
 
 
@@ -26,14 +26,15 @@ def run_epochs(
     Args:
         batch: A named tuple of `[T * B, ...]` rows in order of time, with `valid`. If it has a
             `memory [B, ...]`, each environment's rows stay together and in order.
-        batch_size: The most rows in a minibatch, or one environment's. All are of one size.
+        batch_size: The most rows in a minibatch over all devices, or one environment's. All are
+            of one size.
         may_go_on: Given a minibatch's metrics and valid count. Updates stop at its first no.
     """
     memory = getattr(batch, "memory", None)
     rows = batch if memory is None else batch._replace(memory=None)
     units = len(batch.action if memory is None else jax.tree.leaves(memory)[0])
     length = len(batch.action) // units
-    minibatches = math.ceil(units / max(batch_size // length, 1))
+    minibatches = math.ceil(units * device_count(state.axis) / max(batch_size // length, 1))
     size = math.ceil(units / minibatches)
 
     def shuffle(key: Array) -> Array:

@@ -1,5 +1,6 @@
 """What agents with a replay and a target network share: storing, sampling and the update budget."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal
 
 import jax
@@ -9,7 +10,7 @@ import pydantic
 
 from purerl.agents import vitals
 from purerl.agents.base import Agent, TrainState, descended
-from purerl.control import current_device, repeat
+from purerl.control import current_device, device_count, own_share, repeat
 from purerl.replay import Replay
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
@@ -67,7 +68,7 @@ class OffPolicyAgent(Agent):
 
     rollout_length: Static[Count] = 1
     capacity: Static[Count] = 100_000
-    warmup: Whole = 1_000
+    warmup: Static[Whole] = 1_000
     batch_size: Static[Scheduled[Count]] = 64
     max_batch_size: Static[Count | None] = None
     updates_per_step: Static[Scheduled[NonNegative]] = 0.25
@@ -117,7 +118,8 @@ class OffPolicyAgent(Agent):
 
     def init_replay(self, state: OffPolicyState, num_envs: int) -> Replay:
         alpha = self.now(self.alpha, state) if self.prioritized else 0.0
-        return Replay.create(state.spec, self.capacity, num_envs, alpha)
+        capacity = math.ceil(self.capacity / device_count(state.axis))
+        return Replay.create(state.spec, capacity, num_envs, alpha)
 
     def end_episodes(self, replay: Replay) -> Replay:
         return replay.end_episodes()
@@ -137,7 +139,8 @@ class OffPolicyAgent(Agent):
     def sample(self, state: OffPolicyState, replay: Replay, key: Array) -> Batch:
         """A batch of n-step transitions with its importance weights."""
         rows = self.max_batch_size or int(max(self._batch_sizes()))
-        used = jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1)
+        rows = math.ceil(rows / device_count(state.axis))
+        used = own_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
         return replay.sample(key, rows, self.gamma, self.n_step, self.now(self.beta, state), used)
 
     def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
@@ -156,8 +159,9 @@ class OffPolicyAgent(Agent):
     ) -> tuple[OffPolicyState, Replay, Metrics]:
         state = self._sync_target(state)
         replay = self.store(state, replay, rollout)
-        block = self._block(state.spec, rollout.steps)
-        earning = jnp.clip(replay.added - self.warmup, 0, rollout.steps)
+        steps, added = (count * device_count(state.axis) for count in (rollout.steps, replay.added))
+        block = self._block(state.spec, steps)
+        earning = jnp.clip(added - self.warmup, 0, steps)
         owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)
         blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
 

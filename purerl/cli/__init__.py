@@ -4,7 +4,7 @@ import sys
 import warnings
 from typing import Any
 
-from purerl.cli import pictures, runs
+from purerl.cli import experiments, pictures, runs
 from purerl.cli.shared import app
 from purerl.errors import InputError, RunError
 
@@ -18,11 +18,15 @@ _COMMANDS: dict[str, Any] = {
     "plot": pictures.plot,
     "report": pictures.report,
     "doctor": runs.doctor,
+    "sweep": experiments.sweep,
+    "tune": experiments.tune,
+    "compare": experiments.compare,
     "export": runs.export,
     "presets": runs.presets,
 }
 for _name, _function in _COMMANDS.items():
     app.command(_name)(_function)
+app.command("job", hidden=True)(experiments.job)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """The commands that show things."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -67,8 +66,8 @@ def play(
     returns = ", ".join(f"{value:,.1f}" for value in result.returns)
     print(f"Return {returns} in {len(result.rewards) - 1:,} steps")
     if not window:
-        name = "play" if path.is_dir() else re.sub(r"\W+", "-", path.stem)
-        result.save(video := video or _default([path], f"{name}.mp4"))
+        name = "play" if path.is_dir() else shared.short_name(target)
+        result.save(video := video or shared.default_path([path], f"{name}.mp4"))
     if values:
         result.plot_values().save(values)
     for written in filter(None, (video, values, *result.snapshots)):
@@ -94,7 +93,7 @@ def plot(
     from purerl.store.folder import RunFolder
 
     runs = [RunFolder.existing(folder) for folder in folders]
-    out = out or _default(folders, "plot.png")
+    out = out or shared.default_path(folders, "plot.png")
     learning_curves(runs, x, window, threshold).save(out)
     print(f"Wrote {out}")
 
@@ -110,7 +109,7 @@ def report(
     from purerl.store.folder import RunFolder
 
     runs = [RunFolder.existing(folder) for folder in folders]
-    out = out or _default(folders, "report.html")
+    out = out or shared.default_path(folders, "report.html")
     page.write(out, [page.Subject(run, _episode(run.path)) for run in runs])
     print(f"Wrote {out}")
 
@@ -129,10 +128,3 @@ def _episode(folder: Path) -> "Playback | str":
             return playing.play(*arguments, draw=False)
     except (InputError, RunError) as error:
         return str(error)
-
-
-def _default(paths: list[Path], name: str) -> Path:
-    """A run's own folder is purerl's to write in. The current one is not."""
-    from purerl.store.files import unused
-
-    return paths[0] / name if len(paths) == 1 and paths[0].is_dir() else unused(Path(name))

@@ -11,17 +11,23 @@ import typer
 from purerl.cli import shared
 from purerl.errors import InputError, suggest
 
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in steps=1e6 seed=1.")
+Coordinator = Annotated[
+    str | None,
+    typer.Option(metavar="NAME:PORT", help="For several hosts: the first one, or auto on Slurm."),
 ]
+Hosts = Annotated[int | None, typer.Option(min=1, help="How many hosts there are.")]
+Host = Annotated[int | None, typer.Option(min=0, help="This host's number, from 0.")]
 
 
 def train(
-    config: Annotated[str, typer.Argument(help="A preset, a YAML file or an algorithm's name.")],
-    overrides: Overrides = None,
+    config: shared.ConfigName,
+    overrides: shared.Overrides = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")
     ] = None,
+    coordinator: Coordinator = None,
+    hosts: Hosts = None,
+    host: Host = None,
 ) -> None:
     """Train an agent."""
     from purerl.store.yaml_io import parse_overrides
@@ -29,15 +35,33 @@ def train(
     parsed = parse_overrides(overrides or [])
     from purerl.run.functions import train_with
 
+    _connect(coordinator, hosts, host)
     train_with(config, parsed, out)
 
 
-def resume(folder: shared.Folder, overrides: Overrides = None) -> None:
+def resume(
+    folder: shared.Folder,
+    overrides: shared.Overrides = None,
+    coordinator: Coordinator = None,
+    hosts: Hosts = None,
+    host: Host = None,
+) -> None:
     """Carry a run on from its latest checkpoint; steps=N, a total, extends it."""
     from purerl.run.functions import resume_with
     from purerl.store.yaml_io import parse_overrides
 
-    resume_with(folder, parse_overrides(overrides or []))
+    parsed = parse_overrides(overrides or [])
+    _connect(coordinator, hosts, host)
+    resume_with(folder, parsed)
+
+
+def _connect(coordinator: str | None, hosts: int | None, host: int | None) -> None:
+    from purerl.training.hosts import connect
+
+    if coordinator:
+        connect(coordinator, hosts, host)
+    elif (hosts, host) != (None, None):
+        raise InputError("--hosts and --host need --coordinator.")
 
 
 def evaluate(

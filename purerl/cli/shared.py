@@ -17,6 +17,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+ConfigName = Annotated[str, typer.Argument(help="A preset, a YAML file or an algorithm's name.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in steps=1e6 seed=1.")
+]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")]
 Checkpoint = Annotated[
@@ -41,6 +45,19 @@ def is_env_id(target: str) -> bool:
         bool(re.search(r"-v\d+$|^gymnax/|^[\w.]{2,}:\w", target))
         and not Path(target).expanduser().exists()
     )
+
+
+def short_name(target: str) -> str:
+    """A config, file or environment as part of a file's name."""
+    return re.sub(r"\W+", "-", Path(target).stem)
+
+
+def default_path(paths: list[Path], name: str) -> Path:
+    """A run's or a sweep's own folder is purerl's to write in. The current one is not."""
+    from purerl.store.files import unused
+
+    own = len(paths) == 1 and paths[0].is_dir() and paths[0].resolve() != Path.cwd()
+    return paths[0] / name if own else unused(Path(name))
 
 
 def _print_version(asked: bool) -> None:

@@ -27,13 +27,17 @@ _SPELLING = re.compile(r"(ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v([045])")
 
 def find_game(name: str) -> tuple[str, str] | None:
     """The envpool id and the protocol that an Atari id means, or None for any other id."""
+    game = split_id(name)
+    return game if game and family(game[0]) == "atari" else None
+
+
+def split_id(name: str) -> tuple[str, str] | None:
+    """As `find_game`, by the spelling alone."""
     match = _SPELLING.fullmatch(name)
     if not match:
         return None
     namespace, game, version = match.groups()
     task = f"{game}-v5"
-    if family(task) != "atari":
-        return None
     sticky = version == "0" or (namespace and version == "5")
     return task, "machado" if sticky else "nature"
 

@@ -43,12 +43,19 @@ class HostState(struct.PyTreeNode):
 
 
 class HostEnv(Env):
-    """An `Env` over a `Simulator`. A subclass gives `_start`."""
+    """An `Env` over a `Simulator`. A subclass gives `_start`.
+
+    Attributes:
+        rows: The environments that this process runs, if other hosts run the rest.
+    """
+
+    rows: range | None = None
 
     def reset(self, key: Array) -> tuple[HostState, TimeStep]:
         # Hashed, not counted up from a seed: neighbouring runs must not share streams.
         entropy = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
-        state, timestep = self._start((entropy.generate_state(self.num_envs) >> 1).tolist())
+        seeds = entropy.generate_state(self.num_envs) >> 1
+        state, timestep = self._start(seeds[self.rows or slice(None)].tolist())
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), timestep)
         return state, timestep
 
@@ -99,7 +106,9 @@ class HostEnv(Env):
         return state.replace(handle=handle), timestep
 
     def _check_shape(self, action: Any) -> None:
-        if action.shape != (shape := (self.num_envs, *self.spec.action_shape)):
+        if action.shape != (
+            shape := (len(self.rows or ()) or self.num_envs, *self.spec.action_shape)
+        ):
             raise InputError(f"{self.name} takes actions of shape {shape}, not {action.shape}.")
 
     def _checked(self, action: np.ndarray) -> np.ndarray:

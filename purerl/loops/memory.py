@@ -14,16 +14,16 @@ def size_in_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def check_fits(replay: PyTree) -> None:
-    """Compare a replay, or its shapes, with what is free on the device in use."""
+def check_fits(needed: int, advice: str = "Lower agent.capacity.") -> None:
+    """Compare a replay's bytes with what is free on the device in use."""
     device = current_device()
     stats = device.memory_stats() or {}
     if device.platform != "cpu" and "bytes_limit" in stats:
         free = stats["bytes_limit"] - stats.get("bytes_in_use", 0)
     else:
         free = psutil.virtual_memory().available
-    if (needed := size_in_bytes(replay)) > free:
+    if needed > free:
         raise InputError(
             f"The replay needs {needed / 1e9:,.1f} GB, but the {device.platform.upper()} has "
-            f"{free / 1e9:,.1f} GB free. Lower agent.capacity."
+            f"{free / 1e9:,.1f} GB free. {advice}"
         )

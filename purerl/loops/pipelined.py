@@ -16,6 +16,7 @@ import numpy as np
 from purerl.agents.base import Agent, TrainState
 from purerl.envs.base import Env
 from purerl.loops import state as shared
+from purerl.loops.devices import BY_COLUMN, Devices
 from purerl.loops.state import Actor, Collected, Learnt, LoopState
 from purerl.types import Array, PyTree, Rollout, TimeStep
 
@@ -40,8 +41,8 @@ class _Tape(NamedTuple):
 
 
 class Pipelined:
-    def __init__(self, env: Env, lag: int) -> None:
-        self._env, self._lag = env, lag
+    def __init__(self, env: Env, lag: int, devices: Devices) -> None:
+        self._env, self._lag, self._devices = env, lag, devices
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
         return self._collect(agent, state, meanwhile=lambda state: state)
@@ -72,17 +73,17 @@ class Pipelined:
         acting, env_state, spec = state.train, state.actor.env, self._env.spec
         actor = state.actor._replace(env=None)
         tape, action = _begin(agent, acting, actor)
-        rows = []
+        devices, rows = self._devices, []
         for t in range(agent.rollout_length):
-            wait = self._env.send(env_state, action)
+            wait = self._env.send(env_state, devices.download(action))
             if t == 0:
                 state = meanwhile(state)
             env_state, timestep = wait()
-            frame = spec.newest_frame(timestep.obs)
+            frame = devices.upload(spec.newest_frame(timestep.obs))
             rows.append(_without_obs(timestep))
             if t + 1 < agent.rollout_length:
-                tape, action = _continue(agent, acting, tape, frame, timestep.last)
-        later = jax.tree.map(lambda *arrays: np.stack(arrays), *rows)
+                tape, action = _continue(agent, acting, tape, frame, devices.upload(timestep.last))
+        later = devices.upload(jax.tree.map(lambda *arrays: np.stack(arrays), *rows), BY_COLUMN)
         collected, rollout = _finish(acting, actor, state.faults, tape, frame, later)
         collected = collected._replace(actor=collected.actor._replace(env=env_state))
         return collected.into(state), rollout

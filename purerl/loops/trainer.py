@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import Program
+from purerl.control import Program, current_device
 from purerl.envs.base import Env
+from purerl.envs.host import HostEnv
 from purerl.errors import InputError, RunError, suggest
+from purerl.loops.devices import Devices, Several
 from purerl.loops.episodes import EpisodeLog, Episodes
 from purerl.loops.fused import Fused
 from purerl.loops.memory import check_fits, size_in_bytes
 from purerl.loops.pipelined import Pipelined
+from purerl.loops.sharded import Sharded
 from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState, dispatch_learn, restart_key
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
@@ -35,6 +38,8 @@ class Trainer:
         loop: `"auto"` is fused for in-JAX and cheap envpool tasks, and pipelined for the rest.
         lag: Rounds by which acting trails learning in the pipelined loop, so that the two can
             overlap: 0 or 1. By default 1 where the agent allows it and a rollout is one step.
+        devices: How many share the environments, the replay and each batch, over all the hosts of
+            `jax.distributed`. Every host makes the same calls.
 
     Attributes:
         steps_per_round: `agent.rollout_length * env.num_envs`.
@@ -43,14 +48,22 @@ class Trainer:
     """
 
     def __init__(
-        self, agent: Agent, env: Env, loop: LoopName = "auto", lag: int | None = None
+        self,
+        agent: Agent,
+        env: Env,
+        *,
+        loop: LoopName = "auto",
+        lag: int | None = None,
+        devices: int = 1,
     ) -> None:
         if loop not in (names := ("auto", "fused", "pipelined")):
             raise InputError(f"Unknown loop '{loop}'.{suggest(loop, names)}")
         agent.check(env.spec, env.num_envs)
         _check_schedules(agent)
         self.agent, self.env = agent, env
-        self.loop = ("fused" if env.cheap else "pipelined") if loop == "auto" else loop
+        self.devices = Devices() if devices == 1 else _several(devices, agent, env, loop)
+        fusing = env.cheap if devices == 1 else env.pure
+        self.loop = ("fused" if fusing else "pipelined") if loop == "auto" else loop
         most = 0 if self.loop == "fused" else min(agent.max_lag, 1)
         # Later actions of a rollout would queue behind the learner, so a lag would buy nothing.
         self.lag = (most if agent.rollout_length == 1 else 0) if lag is None else lag
@@ -64,18 +77,19 @@ class Trainer:
         slots = max(_EPISODE_SLOTS, self.max_episodes_per_round)
         self.max_rounds = slots // self.max_episodes_per_round
         self._sizes = env.spec, env.num_envs, slots
-        self._loop = Fused(env) if self.loop == "fused" else Pipelined(env, self.lag)
-        shapes = _start.usual.eval_shape(agent, jax.eval_shape(jax.random.key, 0), *self._sizes)
-        check_fits(shapes[1])
+        self._loop = Fused(env) if self.loop == "fused" else Pipelined(env, self.lag, self.devices)
+        key = jax.eval_shape(jax.random.key, 0)
+        shapes = _start.usual.eval_shape(self._agent, key, *self._sizes)
+        self.replay_bytes = size_in_bytes(shapes[1])
+        sharing = self.devices.hosts if current_device().platform == "cpu" else devices
+        check_fits(self.replay_bytes // sharing)
         self._small = size_in_bytes(shapes[:2]) < _SMALL_STATE_BYTES
 
     def init(self, key: Array) -> LoopState:
         """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
         fresh = _start if self._small else _start.usual
-        train, replay, actor, faults, env_key = fresh(self.agent, key, *self._sizes)
-        env_state, timestep = self.env.reset(env_key)
-        actor = actor._replace(env=env_state, timestep=timestep)
-        return LoopState(train, replay, jax.device_put(actor), faults)
+        train, replay, actor, faults, env_key = fresh(self._agent, key, *self._sizes)
+        return self._reset(LoopState(train, replay, actor, faults), env_key)
 
     def step(self, state: LoopState, rounds: int = 1) -> tuple[LoopState, Metrics]:
         """Run `rounds` rounds. How rounds are grouped into calls never changes the result.
@@ -89,8 +103,12 @@ class Trainer:
         """
         if isinstance(rounds, int) and rounds < 1:
             raise InputError(f"rounds should be at least 1, not {rounds}.")
-        state, learnt = self._loop.step(self._agent, state, rounds)
-        return state, _metrics(self._agent, state.train, state.actor.episodes, learnt)
+        return self.step_with(self._agent, state, rounds)
+
+    def step_with(self, agent: Agent, state: LoopState, rounds: Any) -> tuple[LoopState, Metrics]:
+        state, learnt = self._loop.step(agent, state, rounds)
+        state = self.devices.place(state, self.env.pure)
+        return state, _metrics(agent, state.train, state.actor.episodes, learnt)
 
     def restart(self, state: LoopState) -> LoopState:
         """Cut off the episodes under way, as by a time limit, and start new ones.
@@ -100,13 +118,13 @@ class Trainer:
         """
         if state.pending is not None:
             state, _ = dispatch_learn(self._agent, state, state.pending)
-        actor = state.actor
-        env_state, timestep = self.env.reset(restart_key(actor.key, state.train))
         memory = self.agent.init_memory(self.env.spec, self.env.num_envs)
-        log = actor.episodes.without_under_way()
-        actor = actor._replace(env=env_state, timestep=timestep, memory=memory, episodes=log)
-        replay = self.agent.end_episodes(state.replay)
-        return state.replace(replay=replay, actor=jax.device_put(actor), pending=None)
+        actor = state.actor._replace(
+            memory=memory, episodes=state.actor.episodes.without_under_way()
+        )
+        replay = self._agent.end_episodes(state.replay)
+        state = state.replace(replay=replay, actor=actor, pending=None)
+        return self._reset(state, restart_key(actor.key, state.train))
 
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
         """Act for one rollout and advance the counters, without storing or learning."""
@@ -133,11 +151,37 @@ class Trainer:
             )
         raise RunError(f"{self.env.name} gave a NaN or infinite {what} at step {steps.min():,}.")
 
+    def _reset(self, state: LoopState, key: Array) -> LoopState:
+        env_state, timestep = self.env.reset(key)
+        timestep = timestep if self.env.pure else self.devices.upload(timestep)
+        actor = state.actor._replace(env=env_state, timestep=timestep)
+        if self.devices.count == 1:
+            actor = jax.device_put(actor)
+        return self.devices.place(state.replace(actor=actor), self.env.pure)
+
     @functools.cached_property
-    def _agent(self) -> Agent:
+    def _agent(self) -> Any:
         """The agent with its numbers on the device, so that no call uploads them again."""
         with jax.ensure_compile_time_eval():
-            return jax.device_put(self.agent)
+            agent = jax.device_put(self.agent)
+        return Sharded(agent, self.devices.mesh) if isinstance(self.devices, Several) else agent
+
+
+def _several(count: int, agent: Agent, env: Env, loop: str) -> Several:
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"devices should be an integer of at least 1, not {count!r}.")
+    if env.num_envs % count:
+        raise InputError(f"num_envs should be a multiple of devices, {count}, not {env.num_envs}.")
+    if loop not in ("auto", needed := "fused" if env.pure else "pipelined"):
+        raise InputError(f"loop: on several devices, {env.name} needs the {needed} loop.")
+    try:
+        agent.check(env.spec, env.num_envs // count)
+    except InputError as error:
+        raise InputError(f"On each of the {count} devices, {error}") from error
+    devices = Several(count)
+    if isinstance(env, HostEnv):
+        env.rows = devices.own_rows(env.num_envs)
+    return devices
 
 
 def _check_schedules(agent: Agent) -> None:

@@ -17,8 +17,6 @@ from purerl.training.driver import Callback
 from purerl.training.fitting import closing_words
 from purerl.training.ledger import Ledger
 
-_ENDS = ("steps", "episodes", "return_mean", "eval_return")
-
 
 def train(
     config: Source,
@@ -97,7 +95,7 @@ def resume_with(
     saved = folder.read_config()
     config = reopen(saved, overrides)
     keeper = Keeper(config, folder, config.device, progress)
-    if config.to_config() == saved and folder.read_summary().get("stopped_by") in _ENDS:
+    if config.to_config() == reopen(saved, {}).to_config() and folder.finished:
         hint = "This run has finished. To train on, resume it with a larger steps=N."
         Display(None, progress).say(f"{closing_words(folder)}\n{hint}")
         return Run._of(keeper)

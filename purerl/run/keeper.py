@@ -16,6 +16,7 @@ from purerl.store.config import Config, Which, title
 from purerl.store.folder import RunFolder
 from purerl.store.resolve import Source, follow, refuse_changes, reopen, resolve
 from purerl.store.saved import open_saved
+from purerl.training import hosts
 from purerl.training.driver import Callback
 from purerl.training.fitting import fit
 from purerl.training.ledger import Ledger
@@ -78,11 +79,11 @@ class Keeper:
         config = resolve(source, overrides)
         if out is not None:
             RunFolder(out).refuse_if_taken()
-        with jax.default_device(choose_device(config.device)), _closed_on_error(config) as live:
-            live.start()
-            name = Path(source).stem if isinstance(source, str | Path) else config.algorithm
-            folder = RunFolder.unused(name) if out is None else RunFolder(out)
-            folder.create(live.config)
+        elif config.devices > 1 and jax.process_count() > 1:
+            raise InputError("Several hosts need --out, a folder on storage that they share.")
+        name = Path(source).stem if isinstance(source, str | Path) else config.algorithm
+        with jax.default_device(choose_device(config.device)):
+            live, folder = _begin(config, lambda: RunFolder(out) if out else RunFolder.unused(name))
         keeper = cls(live.config, folder, config.device, progress)
         keeper._live = live
         return keeper
@@ -134,25 +135,36 @@ class Keeper:
         return self._state
 
     def describe(self) -> str:
-        state = self._live.state.train if self._live else self._state
+        state = self._live.train if self._live else self._state
         step = "" if state is None else f" at step {int(state.steps):,}"
         return f"{title(self.config.to_config())}{step} in {self.path}"
 
     def fit(self, plan: Plan, callbacks: Sequence[Callback]) -> None:
         """Train under the config that `plan` makes of the present one and the run's progress."""
         folder = self.folder
-        with deferred_signals() as interrupted, folder.locked(), jax.default_device(self.device):
+        shared = self.config.devices > 1 and jax.process_count() > 1
+        lock = contextlib.nullcontext() if shared and jax.process_index() else folder.locked()
+        with deferred_signals() as interrupted, lock, jax.default_device(self.device):
             live = self._wake(folder)
             live.change(plan(live.config, live.ledger))
             self.config, self._state, self._which, self._fitting = live.config, None, None, True
             try:
-                fit(live, folder, interrupted, callbacks, self._progress)
+                hosts.exchange(live.trainer.devices, 0)  # all have read the folder
+                if live.leads:
+                    with contextlib.ExitStack() as stack:
+                        stack.callback(live.dismiss)
+                        fit(live, folder, interrupted, callbacks, self._progress)
+                else:
+                    live.follow(folder)
             except BaseException:
                 self._fitting = False
                 self.close()  # its train states are whole, though its replay may be spent
                 raise
             finally:
                 self._fitting, self._on_disk = False, folder.read_config()
+                if shared:  # only the first host knows the best state, so all go by the folder
+                    self.close()
+                    self._state = None
 
     def start_over(self) -> None:
         """Go back to the config that this began with, in a new folder if the old one is used."""
@@ -160,10 +172,11 @@ class Keeper:
             return
         config, first = self.planned, self._first_place
         self.close()
-        with jax.default_device(self.device), _closed_on_error(config) as live:
-            live.start()
-            folder = RunFolder.beside(first.root if isinstance(first, RunFolder) else first)
-            folder.create(live.config)
+        if config.devices > 1 and jax.process_count() > 1:
+            raise InputError("A run on several hosts cannot start over. Make a new one.")
+        stem = first.root if isinstance(first, RunFolder) else first
+        with jax.default_device(self.device):
+            live, folder = _begin(config, lambda: RunFolder.beside(stem))
         self.config, self._place, self._live = live.config, folder, live
         self._on_disk = folder.read_config()
 
@@ -184,6 +197,17 @@ class Keeper:
                 live.restore(folder)
             self._live = live
         return self._live
+
+
+def _begin(config: Config, new_folder: Callable[[], RunFolder]) -> tuple[LiveRun, RunFolder]:
+    with _closed_on_error(config) as live:
+        live.start()
+        folder = new_folder()
+        hosts.exchange(live.trainer.devices, 0)  # all have seen that the folder is free
+        if live.leads:
+            folder.create(live.config)
+        hosts.exchange(live.trainer.devices, 0)
+    return live, folder
 
 
 @contextlib.contextmanager

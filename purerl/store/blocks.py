@@ -16,7 +16,7 @@ BLOCK_BYTES = 32 << 20
 
 
 def write(folder: Path, tree: PyTree) -> None:
-    folder.mkdir()
+    folder.mkdir(parents=True)
     for name, leaf in trees.by_name({"replay": tree}).items():
         with (folder / f"{name}.npy").open("wb") as file:
             header = {"descr": leaf.dtype.str, "fortran_order": False, "shape": leaf.shape}

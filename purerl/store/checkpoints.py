@@ -86,14 +86,22 @@ class Checkpoint:
         fresh = trainer.init(key)  # only now: a damaged checkpoint must not keep a replay alive
         if any(name.startswith("pending-") for name in saved):
             fresh = fresh.replace(pending=rollout_shapes(trainer.agent, fresh))
-        state = trees.fill(_loop_part(fresh, trainer.env.pure), saved, self.path)
-        replay = blocks.read(replay_folder, fresh.replay) if replay_folder else fresh.replay
-        state = state.replace(train=train, replay=replay)
+        state = trees.fill(loop_part(fresh, trainer.env.pure), saved, self.path)
+        replay, devices = fresh.replay, trainer.devices
+        if replay_folder:
+            shares = devices.shares(replay).items()
+            replay = devices.join({n: blocks.read(replay_folder / n, empty) for n, empty in shares})
+        state = devices.place(state.replace(train=train, replay=replay), trainer.env.pure)
         return state if trainer.env.pure else trainer.restart(state)
 
 
 def save(
-    folder: RunFolder, state: LoopState, pure: bool, best: Best | None, progress: Mapping[str, Any]
+    folder: RunFolder,
+    state: LoopState,
+    pure: bool,
+    best: Best | None,
+    progress: Mapping[str, Any],
+    write_replay: Callable[[Path, PyTree], None] = blocks.write,
 ) -> Path:
     """Write a checkpoint, drop those no longer needed, and return its path.
 
@@ -105,16 +113,16 @@ def save(
     steps = int(state.train.steps)
     parts: dict[str, tuple[Callable[[Path, PyTree], None], PyTree]] = {
         "state": (trees.write, state.train),
-        "loop": (trees.write, _loop_part(state, pure)),
+        "loop": (trees.write, loop_part(state, pure)),
     }
     if best is not None and int(best.state.steps) != steps:
         parts["best"] = trees.write, best.state
     if state.replay is not None:
-        parts["replay"] = blocks.write, state.replay
+        parts["replay"] = write_replay, state.replay
     meta = {"format": FORMAT, "steps": steps, "spec": trees.spec_to_json(state.train.spec)}
     meta |= {"best_score": best and best.score, "progress": progress}
 
-    draft, path = folder.checkpoints / "draft.tmp", _next_path(folder, steps)
+    draft, path = folder.draft, _next_path(folder, steps)
     shutil.rmtree(draft, ignore_errors=True)
     try:
         draft.mkdir(parents=True)
@@ -182,7 +190,8 @@ def read_meta(path: Path) -> dict[str, Any]:
     return meta
 
 
-def _loop_part(state: LoopState, pure: bool) -> LoopState:
+def loop_part(state: LoopState, pure: bool) -> LoopState:
+    """All but the train state, the replay and a simulator outside JAX."""
     actor = state.actor if pure else state.actor._replace(env=None)
     return state.replace(train=None, replay=None, actor=actor)
 

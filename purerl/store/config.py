@@ -1,6 +1,7 @@
 """The keys of a config. An agent's keys are the fields of its class."""
 
 import dataclasses
+import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -109,6 +110,7 @@ class Config(Settings):
     steps: Count = 100_000
     seed: Whole = 0
     device: Device = "auto"
+    devices: Count = 1
     loop: LoopName = "auto"
     lag: Whole | None = None
     init_from: Annotated[str | None, pydantic.BeforeValidator(_absolute_path)] = None
@@ -201,6 +203,15 @@ def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> Non
             refuse_unsaved(value, f"{parents}{key}.")
 
 
+def flatten(data: Mapping[str, Any], parents: str = "") -> dict[str, Any]:
+    """A config, as plain data, by dotted keys."""
+    flat = {}
+    for key, value in data.items():
+        nested = isinstance(value, Mapping)
+        flat |= flatten(value, f"{parents}{key}.") if nested else {f"{parents}{key}": value}
+    return flat
+
+
 def env_name(config: Mapping[str, Any]) -> str:
     """What a config, as plain data, calls its environment."""
     env = Unsaved.read(config.get("env"))
@@ -220,7 +231,24 @@ def algorithms() -> Mapping[str, type[Agent]]:
 
 
 def agent_class(name: Any) -> type[Agent]:
+    """By its name in a config, or as `module:Class`."""
+    if isinstance(name, str) and ":" in name:
+        return _import_agent(name)
     if not isinstance(name, str) or name not in algorithms():
         problem = "is missing." if name is None else f"'{name}' is unknown."
         raise SettingError("algorithm", problem + suggest(name, algorithms()))
     return algorithms()[name]
+
+
+def _import_agent(name: str) -> type[Agent]:
+    module, _, attribute = name.partition(":")
+    try:
+        names = vars(importlib.import_module(module))
+    except Exception as error:
+        problem = f"the module '{module}' cannot be imported: {type(error).__name__}: {error}"
+        raise SettingError("algorithm", problem) from error
+    kinds = {k: v for k, v in names.items() if isinstance(v, type) and issubclass(v, Agent)}
+    if attribute not in kinds:
+        problem = f"'{module}' has no agent class '{attribute}'."
+        raise SettingError("algorithm", problem + suggest(attribute, kinds))
+    return kinds[attribute]

@@ -22,6 +22,7 @@ from purerl.store.config import Config
 from purerl.store.files import FORMAT, Damaged, read_json, sync, to_json, write_text
 
 EPISODE_COLUMNS = ("episode", "steps", "seconds", "return", "length")
+_ENDS = ("steps", "episodes", "return_mean", "eval_return")
 
 
 class RunFolder:
@@ -37,6 +38,7 @@ class RunFolder:
         self.summary = root / "summary.json"
         self.curve = root / "curve.png"
         self.checkpoints = root / "checkpoints"
+        self.draft = self.checkpoints / "draft.tmp"
         self.videos = root / "videos"
         self.snapshots = root / "snapshots"
         self.root = root
@@ -86,9 +88,9 @@ class RunFolder:
                 self.write_config(config)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait: bool = False) -> Iterator[None]:
         """Keep other writers out. The system frees the lock if this process is killed."""
-        lock = filelock.FileLock(self.root / ".lock", blocking=False)
+        lock = filelock.FileLock(self.root / ".lock", blocking=wait)
         with self._writable():
             try:
                 lock.acquire()
@@ -181,6 +183,11 @@ class RunFolder:
         except Damaged as error:
             warnings.warn(f"{error} A resume writes it again.", stacklevel=2)
             return {}
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached the end that its config sets, and has its result."""
+        return self.read_summary().get("stopped_by") in _ENDS
 
     @contextlib.contextmanager
     def _writable(self) -> Iterator[None]:

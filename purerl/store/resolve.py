@@ -6,6 +6,7 @@ or file, and the overrides.
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,8 @@ _REVISABLE = (
 def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
     """The config of a preset, YAML file, algorithm's name, mapping or agent. Keys may be dotted."""
     source = {"agent": source} if isinstance(source, Agent) else source
-    layers = [_nest(_read(source)), _nest(overrides)]
+    layers = [nest(read(source)), nest(overrides)]
+    layers[0].pop("search", None)  # the ranges of `purerl tune`
     for data in (source, overrides):
         if isinstance(data, Mapping) and isinstance(data.get("agent"), Agent):
             layers.append({"algorithm": data["agent"].config_name()})
@@ -64,7 +66,7 @@ def _task_defaults(kind: type[Agent], task: str) -> dict[str, Any]:
 
 def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     """A run's saved config, with `overrides` such as the Python objects that it could not hold."""
-    changes = _nest(overrides)
+    changes = nest(overrides)
     if isinstance(agent := changes.get("agent"), Agent):
         # Fractions of the run became steps when it was created, and `steps` may have moved since.
         relative = [name for name, schedule in agent.schedules().items() if schedule.unit == "run"]
@@ -76,7 +78,7 @@ def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
 def with_env(config: Config, env: Any) -> Config:
     """`config` for another environment, without the settings that belonged to its own."""
     plain = {"env_options": {}, "simulator": "auto", "atari": "auto"}
-    keys = plain | _nest({"env": env})
+    keys = plain | nest({"env": env})
     keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps
     return config.replace(**keys, eval=config.eval.replace(snapshot_every=None))
 
@@ -112,7 +114,7 @@ def follow(config: Config, before: Mapping[str, Any], after: Mapping[str, Any]) 
 
 def names(overrides: Mapping[str, Any], section: str) -> set[str]:
     """The keys of a section that `overrides` sets."""
-    return set(_nest(overrides).get(section) or ())
+    return set(nest(overrides).get(section) or ())
 
 
 def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
@@ -140,7 +142,7 @@ def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
     return merged
 
 
-def _nest(data: Mapping[str, Any]) -> dict[str, Any]:
+def nest(data: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys as nested mappings, and a batch of environments as the keys that make it."""
     layers = []
     if isinstance(env := data.get("env"), Env):
@@ -157,7 +159,8 @@ def _nest(data: Mapping[str, Any]) -> dict[str, Any]:
     return merge(*layers, by_type=False)
 
 
-def _read(source: str | Path | Mapping[str, Any]) -> Mapping[str, Any]:
+def read(source: str | Path | Mapping[str, Any]) -> Mapping[str, Any]:
+    """The keys that a source itself sets."""
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, str | Path):
@@ -171,6 +174,8 @@ def _read(source: str | Path | Mapping[str, Any]) -> Mapping[str, Any]:
     path = Path(source).expanduser()
     if path.exists():
         return yaml_io.read(path)
+    if re.fullmatch(r"[\w.]{2,}:\w+", str(source)):
+        return {"algorithm": source}
     if path.suffix in (".yaml", ".yml"):
         raise InputError(f"There is no file {path}.")
     known = [*presets.presets(), *algorithms()]

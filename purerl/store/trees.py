@@ -87,7 +87,10 @@ def _orbax() -> Iterator[Any]:
     logger = logging.getLogger("absl")
     logger.addFilter(wanted)
     try:
-        yield ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False))
+        host = jax.process_index()  # each reads or writes alone, and must not wait for the others
+        alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
+        yield ocp.Checkpointer(handler, multiprocessing_options=alone)
     finally:
         logger.removeFilter(wanted)
 

@@ -38,7 +38,7 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 def read(path: Path) -> dict[str, Any]:
     """The mapping in a YAML file."""
     try:
-        data = _parse(path.read_text(encoding="utf-8-sig"), str(path))
+        data = parse_value(path.read_text(encoding="utf-8-sig"), str(path))
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
     if not isinstance(data, dict):
@@ -53,16 +53,21 @@ def dump(data: Mapping[str, Any]) -> str:
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     """`["agent.n_step=3"]` → `{"agent.n_step": 3}`. Values are YAML."""
+    texts = split_overrides(arguments).items()
+    return {key: parse_value(text, f"'{key}={text}'") for key, text in texts}
+
+
+def split_overrides(arguments: Iterable[str]) -> dict[str, str]:
     overrides = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not (key and equals and value):
             raise InputError(f"'{argument}' should look like key=value, as in agent.gamma=0.98.")
-        overrides[key.strip()] = _parse(value, f"'{argument}'")
+        overrides[key.strip()] = value
     return overrides
 
 
-def _parse(text: str, source: str) -> Any:
+def parse_value(text: str, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

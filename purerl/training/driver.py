@@ -4,15 +4,14 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from purerl.agents import TrainState
-from purerl.loops import Evaluation, evaluate
-from purerl.loops.memory import size_in_bytes
+from purerl.loops import Evaluation, LoopState, evaluate
 from purerl.loops.vitals import vital_signs
 from purerl.store import trees
 from purerl.store.checkpoints import Best, paths
@@ -21,7 +20,9 @@ from purerl.training import playing, seeds
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
 from purerl.training.process import CompileClock, Pacer
-from purerl.types import PyTree, TimeStep
+from purerl.types import Metrics, PyTree, TimeStep
+
+T = TypeVar("T")
 
 Callback = Callable[[Mapping[str, float]], Any]
 
@@ -32,6 +33,26 @@ _ROWS_BETWEEN_VITALS = 4
 _LEAST_SECONDS_BETWEEN_SAVES = 60.0
 _SHARE_FOR_SAVING = 0.01
 _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been timed
+
+
+class Chunk(NamedTuple):
+    """What some rounds have led to. `seconds` leaves out compiling."""
+
+    state: LoopState
+    metrics: Metrics
+    rounds: int
+    seconds: float
+
+
+# Yields the most rounds that may be run next, and is sent their result, or thrown their error.
+# Whoever drives it can so step several runs at once.
+Stepping = Generator[int, Chunk, T]
+
+
+def timed(step: Callable[[], T], compiling: CompileClock) -> tuple[T, float]:
+    start = time.perf_counter() - compiling.seconds
+    result = jax.block_until_ready(step())
+    return result, max(time.perf_counter() - compiling.seconds - start, 1e-6)
 
 
 class Interrupted(Exception):
@@ -60,12 +81,12 @@ class Driver:
         self._rounds_per_chunk = 1
         self._saved_at = live.ledger.steps
         saving = live.config.checkpoint
-        guess = size_in_bytes(live.state.replay) * saving.replay / _DISK_BYTES_PER_SECOND
+        guess = live.trainer.replay_bytes * saving.replay / _DISK_BYTES_PER_SECOND
         self._saving = Pacer(_LEAST_SECONDS_BETWEEN_SAVES, _SHARE_FOR_SAVING, guess)
         if saving.seconds:
             self._saving = Pacer(saving.seconds, math.inf)
 
-    def train(self) -> str:
+    def train(self) -> Stepping[str]:
         """Run to the end, leave a checkpoint there, and return the reason for stopping."""
         config, ledger, first = self._config, self._ledger, self._ledger.steps
         while True:
@@ -82,7 +103,7 @@ class Driver:
                 self._save()
             if reason:
                 return reason
-            self._advance()
+            yield from self._advance()
 
     def evaluate(self, state: TrainState, key: jax.Array, episodes: int) -> Evaluation:
         milestones = playing.milestones(
@@ -135,7 +156,7 @@ class Driver:
         if scores:
             ledger.evaluated_at, ledger.evaluation = ledger.steps, scores["eval_return_mean"]
             if self._live.best is None or ledger.evaluation >= self._live.best.score:
-                self._live.best = Best(self._live.state.train, ledger.evaluation)
+                self._live.best = Best(self._live.train, ledger.evaluation)
         self._outputs.log(row | scores)
         return ledger.reason_to_stop(config) or ("callback" if called_off else None)
 
@@ -144,12 +165,12 @@ class Driver:
         period = config.log_every and config.log_every * _ROWS_BETWEEN_VITALS
         if not (config.doctor and (ending or ledger.crossed(period, ledger.logged_at))):
             return {}
-        return vital_signs(config.agent, live.state, live.held_out)
+        return vital_signs(config.agent, live.first_share(), live.held_out)
 
     def _periodic_evaluation(self) -> dict[str, float]:
         if not (self._config.eval.every or self._live.best):  # an earlier best needs its rival
             return {}
-        train = self._live.state.train
+        train = self._live.train
         summary = self._score(train).summary()
         self._outputs.record_video(train, self._heed_signals)
         return {f"eval_{name}": summary[name] for name in ("return_mean", "return_std")}
@@ -165,18 +186,16 @@ class Driver:
             self._live.best = best._replace(score=self._score(best.state).summary()["return_mean"])
         self._ledger.eval_limit = limit
 
-    def _advance(self) -> None:
-        """Run one chunk."""
-        live, ledger, trainer, rounds = self._live, self._ledger, self._trainer, self._rounds()
-        start = time.perf_counter() - self._compiling.seconds
+    def _advance(self) -> Stepping[None]:
+        """Have one chunk run, and enter it."""
+        live, ledger, trainer = self._live, self._ledger, self._trainer
         try:
-            state, metrics = trainer.step(live.state, rounds)
-            metrics = {name: value.item() for name, value in jax.device_get(metrics).items()}
+            state, arrays, rounds, seconds = yield self._rounds()
+            metrics = {name: value.item() for name, value in jax.device_get(arrays).items()}
             trainer.check(state)
         except Exception:
             self._rescue()
             raise
-        seconds = max(time.perf_counter() - self._compiling.seconds - start, 1e-6)
         fitting = int(rounds * min(_CHUNK_SECONDS, self._outputs.seconds_per_frame) / seconds)
         self._rounds_per_chunk = max(1, min(fitting, 2 * self._rounds_per_chunk))
         ledger.training_seconds += seconds
@@ -219,7 +238,7 @@ class Driver:
 
     def _rescue(self) -> None:
         """Save the state before a failed chunk, unless a checkpoint has the replay it spent."""
-        has_replay = self._config.checkpoint.replay and self._live.state.replay is not None
+        has_replay = self._config.checkpoint.replay and self._trainer.replay_bytes > 0
         if self._ledger.steps > self._saved_at and not (has_replay and paths(self._folder)):
             with contextlib.suppress(Exception):  # the chunk's error is the one to report
                 self._save(replay=False)

@@ -1,6 +1,7 @@
 """One stretch of training, from its first line of output to its result."""
 
 import contextlib
+import functools
 import shlex
 import threading
 import warnings
@@ -13,7 +14,15 @@ from purerl.schedules import Schedule
 from purerl.store.config import title
 from purerl.store.folder import RunFolder
 from purerl.training import seeds
-from purerl.training.driver import FROM_CALLBACK, Callback, Driver, Interrupted
+from purerl.training.driver import (
+    FROM_CALLBACK,
+    Callback,
+    Chunk,
+    Driver,
+    Interrupted,
+    Stepping,
+    timed,
+)
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
 from purerl.training.process import CompileClock, importing
@@ -33,6 +42,26 @@ def fit(
 
     If this raises, `live` is spent, and only the folder's checkpoints can be relied on.
     """
+    run = stretch(live, folder, interrupted, callbacks, visible)
+    with contextlib.suppress(StopIteration), contextlib.closing(run), CompileClock() as compiling:
+        rounds = next(run)
+        while True:
+            try:
+                (state, metrics), seconds = timed(functools.partial(live.step, rounds), compiling)
+            except Exception as error:
+                rounds = run.throw(error)
+            else:
+                rounds = run.send(Chunk(state, metrics, rounds, seconds))
+
+
+def stretch(
+    live: LiveRun,
+    folder: RunFolder,
+    interrupted: threading.Event,
+    callbacks: Sequence[Callback],
+    visible: bool,
+) -> Stepping[None]:
+    """All of `fit` but the rounds themselves."""
     _warn_if_frozen(live)
     with _disk_errors(folder), importing("orbax.checkpoint", "purerl.report.curves"):
         live.take_over(folder)
@@ -48,7 +77,7 @@ def fit(
                 outputs.draw_curve()
 
             try:
-                outcome = {"stopped_by": driver.train()} | _result(live, driver)
+                outcome = {"stopped_by": (yield from driver.train())} | _result(live, driver)
             except Interrupted:
                 outcome = {"stopped_by": "interrupt"}
             except Exception as error:
@@ -87,8 +116,10 @@ def _cause(error: Exception) -> str:
 
 def _opening(live: LiveRun) -> str:
     env, steps = live.trainer.env, live.ledger.steps
+    count = live.config.devices
+    device = f"{count} devices," if count > 1 else "device"
     return (
-        f"{title(live.config.to_config())}: device {current_device().device_kind}, "
+        f"{title(live.config.to_config())}: {device} {current_device().device_kind}, "
         f"{live.trainer.loop} loop, {env.num_envs} environments on {env.simulator}"
     ) + f", from step {steps:,}" * (steps > 0)
 
@@ -99,12 +130,12 @@ def _warn_if_frozen(live: LiveRun) -> None:
         isinstance(agent.learning_rate, Schedule)
         and ledger.steps > 0
         and ledger.reason_to_stop(live.config) is None
-        and agent.now(agent.learning_rate, live.state.train) == 0
+        and agent.now(agent.learning_rate, live.train) == 0
     ):
         warnings.warn(
             f"The learning rate has reached 0 by step {ledger.steps:,}, so further steps teach "
             "nothing. Resume with agent.learning_rate set anew.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

@@ -9,22 +9,26 @@ import jax
 
 from purerl.agents import TrainState
 from purerl.envs import Env
-from purerl.errors import InputError
+from purerl.errors import InputError, RunError
 from purerl.loops import LoopState, Trainer
 from purerl.loops.vitals import held_out_states
 from purerl.report.screens import check_can_watch
-from purerl.store import checkpoints, policy
+from purerl.store import blocks, checkpoints, policy
 from purerl.store.checkpoints import Best, Checkpoint
 from purerl.store.config import Config, Which, refuse_unsaved
 from purerl.store.files import Damaged
 from purerl.store.folder import RunFolder
 from purerl.store.saved import open_saved
-from purerl.training import seeds
+from purerl.training import hosts, seeds
+from purerl.training.hosts import Order
 from purerl.training.ledger import Ledger
+from purerl.types import Metrics, PyTree
 
 
 class LiveRun:
     """Making one checks the config and writes nothing. `start` or `restore` then gives it a state.
+
+    It borrows the in-JAX environments of a run that it is `like`, and so their compiled programs.
 
     Attributes:
         config: With the loop and lag that are used.
@@ -34,20 +38,40 @@ class LiveRun:
     config: Config
     state: LoopState
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, like: "LiveRun | None" = None) -> None:
         self.best: Best | None = None
         self.ledger = Ledger(eval_limit=config.eval_limit)
         self._envs = contextlib.ExitStack()
         self._saved_as: Path | None = None
-        self._build(config)
+        self._in_step = True
+        self._build(config, like)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the host that decides, evaluates and writes."""
+        return self.trainer.devices.host == 0
+
+    @property
+    def train(self) -> TrainState:
+        """The latest train state, on one device."""
+        return self.trainer.devices.first_share(self.state.train)
+
+    def whole_state(self) -> LoopState:
+        return self.state
+
+    def first_share(self) -> LoopState:
+        """The state as far as the first device holds it."""
+        return self.trainer.devices.first_share(self.whole_state())
 
     def start(self) -> None:
         config = self.config
         saved = open_saved(config.init_from) if config.init_from else None
         self.state = self.trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
         if saved:
-            train = policy.adopt(self.state.train, saved.arrays, config.init_from)
-            self.state = self.state.replace(train=train)
+            state = self.state.replace(
+                train=policy.adopt(self.train, saved.arrays, config.init_from)
+            )
+            self.state = self.trainer.devices.place(state, self.trainer.env.pure)
 
     def restore(self, folder: RunFolder) -> None:
         """Go back to the newest intact checkpoint, or to the start if there is none yet."""
@@ -82,13 +106,42 @@ class LiveRun:
         if not self.trainer.env.pure:
             self.state = self.trainer.restart(self.state)
 
+    def step(self, rounds: int) -> tuple[LoopState, Metrics]:
+        """What follows `state`, whose replay is spent."""
+        self._tell(Order.STEP, rounds)
+        self._in_step = False  # should this fail, the other hosts may be anywhere in it
+        result = self.trainer.step(self.state, rounds)
+        self._in_step = True
+        return result
+
     def save(self, folder: RunFolder, replay: bool = True) -> None:
+        def write_replay(path: Path, replay: PyTree) -> None:
+            self._tell(Order.WRITE)
+            self._write_replay(path, replay)
+
         self.ledger.log_sizes = folder.log_sizes()
-        state = self.state
-        if not (replay and self.config.checkpoint.replay):
-            state = state.replace(replay=None)
-        progress = dataclasses.asdict(self.ledger)
-        self._saved_as = checkpoints.save(folder, state, self.trainer.env.pure, self.best, progress)
+        self._tell(Order.GATHER)
+        kept = self.whole_state().replay if replay and self.config.checkpoint.replay else None
+        state = self._gather().replace(train=self.train, replay=kept)
+        pure, progress = self.trainer.env.pure, dataclasses.asdict(self.ledger)
+        self._saved_as = checkpoints.save(folder, state, pure, self.best, progress, write_replay)
+
+    def follow(self, folder: RunFolder) -> None:
+        """On any host but the first: take part in its steps and checkpoints until it is done."""
+        while (heard := hosts.hear(self.trainer.devices))[0] != Order.END:
+            order, rounds = heard
+            if order == Order.STEP:
+                self.state, _ = self.trainer.step(self.state, rounds)
+            elif order == Order.GATHER:
+                self._gather()
+            else:
+                with contextlib.suppress(OSError):  # the first host reports it
+                    self._write_replay(folder.draft / "replay", self.state.replay)
+
+    def dismiss(self) -> None:
+        """Let the other hosts go."""
+        if self._in_step:
+            self._tell(Order.END)
 
     @functools.cached_property
     def held_out(self) -> jax.Array:
@@ -97,16 +150,39 @@ class LiveRun:
         return jax.device_put(held_out_states(self.eval_env, key))
 
     def chosen(self, which: Which) -> TrainState:
-        return self.best.state if which == "best" and self.best else self.state.train
+        return self.best.state if which == "best" and self.best else self.train
 
     def close(self) -> None:
         self._envs.close()
 
-    def _build(self, config: Config) -> None:
+    def _tell(self, order: Order, number: int = 0) -> None:
+        if not self._in_step and self.trainer.devices.hosts > 1:
+            raise RunError("A step has failed, so the hosts can no longer work together.")
+        hosts.tell(self.trainer.devices, order, number)
+
+    def _gather(self) -> LoopState:
+        return self.trainer.devices.gather(checkpoints.loop_part(self.state, self.trainer.env.pure))
+
+    def _write_replay(self, path: Path, replay: PyTree) -> None:
+        """Each host writes the shares of its own devices."""
+        devices, failure = self.trainer.devices, None
+        try:
+            for name, share in devices.shares(replay).items():
+                blocks.write(path / name, share)
+        except OSError as error:
+            failure = error
+        failed = hosts.exchange(devices, failure is not None)
+        if failed.any():
+            raise failure or OSError(f"host {failed.argmax()} could not write its replay")
+
+    def _build(self, config: Config, like: "LiveRun | None" = None) -> None:
         refuse_unsaved(config)
         with contextlib.ExitStack() as stack:
-            env = stack.enter_context(config.make_env(render=config.render))
-            eval_env = stack.enter_context(config.make_eval_env())
+            if like:
+                env, eval_env = like.trainer.env, like.eval_env
+            else:
+                env = stack.enter_context(config.make_env(render=config.render))
+                eval_env = stack.enter_context(config.make_eval_env())
             video_env = None
             if config.eval.video:
                 video_env = stack.enter_context(config.make_eval_env(num_envs=1, render=True))
@@ -114,7 +190,9 @@ class LiveRun:
             if config.render:
                 check_can_watch()
                 _try_drawing(env)
-            self.trainer = Trainer(config.agent, env, config.loop, config.lag)
+            self.trainer = Trainer(
+                config.agent, env, loop=config.loop, lag=config.lag, devices=config.devices
+            )
             self.config = config.replace(loop=self.trainer.loop, lag=self.trainer.lag)
             self.eval_env, self.video_env = eval_env, video_env
             self._envs.close()

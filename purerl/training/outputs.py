@@ -74,7 +74,8 @@ class Outputs:
     def show_progress(self) -> None:
         live, ledger = self._live, self._live.ledger
         self.display.update(ledger.steps, ledger.steps_per_second, ledger.latest["return_mean"])
-        if self._screen and not self._screen.show(live.trainer.env.render(live.state.actor.env)):
+        env = live.trainer.env
+        if self._screen and not self._screen.show(env.render(live.first_share().actor.env)):
             self._screen, self.seconds_per_frame = None, math.inf
         if self._drawing.due:
             self.draw_curve()

@@ -111,7 +111,7 @@ def test_the_kl_stop_and_what_ppo_reports():
 @pytest.mark.parametrize("lag", [0, 1])
 def test_the_ratio_is_against_the_policy_that_really_acted(lag):
     agent = PPO(widths=[8], rollout_length=8, epochs=1, learning_rate=0.05, normalize_obs=True)
-    trainer = Trainer(agent, envs.make("Pendulum-v1", 4), "pipelined", lag)
+    trainer = Trainer(agent, envs.make("Pendulum-v1", 4), loop="pipelined", lag=lag)
     _, metrics = trainer.step(trainer.step(trainer.init(KEY), 3)[0])
     # With one update a round, the learner differs from the actor only through the lag.
     assert metrics["approx_kl"] > 1e-3 if lag else metrics["approx_kl"] < 1e-9
@@ -195,7 +195,7 @@ def test_refusals():
     with pytest.raises(InputError, match=r"multiple of agent\.workers, 4, not 6"):
         Trainer(A3C(workers=4), env)
     with pytest.raises(InputError, match="A2C allows a lag of at most 0"):
-        Trainer(A2C(), env, "pipelined", lag=1)
+        Trainer(A2C(), env, loop="pipelined", lag=1)
     with pytest.raises(InputError, match="should return a distribution"):
         Trainer(PPO(network=nn.Dense(2)), env)
     with pytest.raises(InputError, match=r"should be Categorical\(logits=\(1, 3\)\)"):

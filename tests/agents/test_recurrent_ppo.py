@@ -12,7 +12,7 @@ def test_learning_meets_each_observation_with_the_memory_that_acting_had(cell, l
     agent = RecurrentPPO(
         cell=cell, memory_size=4, widths=[], rollout_length=7, batch_size=14, learning_rate=0
     )
-    trainer = Trainer(agent, envs.make("CartPole-v1", 5, max_episode_steps=4), loop)
+    trainer = Trainer(agent, envs.make("CartPole-v1", 5, max_episode_steps=4), loop=loop)
     state = trainer.init(KEY)
     params = jax.tree.map(lambda x: x * 20, state.train.params)  # so that the memory matters
     state, _ = trainer.collect(state.replace(train=state.train.with_params(params)))

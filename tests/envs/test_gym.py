@@ -46,7 +46,7 @@ def test_a_failure_is_reported_and_leaves_no_process(fault, processes, message):
 
 def test_a_failure_inside_a_compiled_loop_is_the_same_error():
     env = envs.make(Counter, 2, options={"fault": "raise", "at": 3})
-    trainer = Trainer(DQN(widths=[], rollout_length=4), env, "fused")
+    trainer = Trainer(DQN(widths=[], rollout_length=4), env, loop="fused")
     with pytest.raises(RunError, match=r"(?s)Counter failed.*the sensor fell off"):
         trainer.collect(trainer.init(KEY))
 

@@ -24,7 +24,7 @@ def run(trainer, *chunks, key=KEY):
 
 @pytest.mark.parametrize(("env", "loop"), LOOPS)
 def test_a_seed_fixes_every_bit_whatever_the_chunks(env, loop):
-    trainer = Trainer(AGENT, envs.make(env, 4), loop, lag=int(loop == "pipelined"))
+    trainer = Trainer(AGENT, envs.make(env, 4), loop=loop, lag=int(loop == "pipelined"))
     whole, split = run(trainer, 30)[0], run(trainer, 1, 7, 22)[0]
     chex.assert_trees_all_equal((whole.train, whole.replay), (split.train, split.replay))
     assert whole.train.updates == (30 - 1 - trainer.lag) * 4
@@ -33,7 +33,7 @@ def test_a_seed_fixes_every_bit_whatever_the_chunks(env, loop):
 
 @pytest.mark.parametrize(("env", "loop"), LOOPS)
 def test_steps_do_not_recompile_and_spend_only_the_replay(env, loop, compilations):
-    trainer = Trainer(AGENT, envs.make(env, 4), loop, lag=int(loop == "pipelined"))
+    trainer = Trainer(AGENT, envs.make(env, 4), loop=loop, lag=int(loop == "pipelined"))
     old, _ = run(trainer, 3)
     kept = jax.device_get(old.train.params)
     compilations.clear()
@@ -47,7 +47,7 @@ def test_steps_do_not_recompile_and_spend_only_the_replay(env, loop, compilation
 @pytest.mark.parametrize("env", ["purerl/CartPole-v1", "CartPole-v1", Counter])
 def test_the_pipelined_loop_without_lag_computes_what_the_fused_one_does(env):
     fused, pipelined = (
-        run(Trainer(AGENT, envs.make(env, 4), loop, lag=0), 12)[0]
+        run(Trainer(AGENT, envs.make(env, 4), loop=loop, lag=0), 12)[0]
         for loop in ("fused", "pipelined")
     )
     chex.assert_trees_all_close(
@@ -69,7 +69,9 @@ def test_with_a_lag_the_actor_is_exactly_one_round_behind():
         def act(self, state, obs, key, memory=None, mode="train"):
             return super().act(state, obs, key)[0], memory, jnp.full(len(obs), state.updates)
 
-    trainer = Trainer(Stamped(**dict(AGENT.items())), envs.make("CartPole-v1", 4), "pipelined", 1)
+    trainer = Trainer(
+        Stamped(**dict(AGENT.items())), envs.make("CartPole-v1", 4), loop="pipelined", lag=1
+    )
     state, _ = run(trainer, 6)
     assert (state.pending.extras == state.train.updates - 4).all()
 
@@ -83,7 +85,7 @@ def test_memory_is_carried_and_cleared_after_an_episode(loop):
         def act(self, state, obs, key, memory=None, mode="train"):
             return jnp.zeros(len(obs), int), memory + 1, memory
 
-    trainer = Trainer(Counting(rollout_length=5), envs.make("purerl/ProbeTimeLimit-v0"), loop)
+    trainer = Trainer(Counting(rollout_length=5), envs.make("purerl/ProbeTimeLimit-v0"), loop=loop)
     _, rollout = trainer.collect(trainer.collect(trainer.init(KEY))[0])
     assert rollout.extras[:, 0].tolist() == [1, 2, 3, 0, 1]
     assert rollout.memory == 1
@@ -209,7 +211,7 @@ def test_the_pixel_task_is_learnt_through_the_pipelined_loop():
         target_period=400,
         epsilon=Linear(1, 0.1, over=8_000),
     )
-    trainer = Trainer(agent, envs.make("purerl/Catch-v0", 32), "pipelined")
+    trainer = Trainer(agent, envs.make("purerl/Catch-v0", 32), loop="pipelined")
     state, _ = run(trainer, 600)
     assert trainer.lag == 1
     assert "Conv_0" in state.train.params["params"]["torso"]

@@ -20,7 +20,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def trainer():
-    return Trainer(AGENT, envs.make("purerl/CartPole-v1", 3), "pipelined", lag=1)
+    return Trainer(AGENT, envs.make("purerl/CartPole-v1", 3), loop="pipelined", lag=1)
 
 
 def newest(folder):

@@ -1,0 +1,128 @@
+"""The commands for many runs."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from purerl.cli import shared
+
+Cpus = Annotated[
+    int | None, typer.Option(min=1, help="Cores for each run. By default they are shared out.")
+]
+Gpus = Annotated[
+    float | None, typer.Option(min=0, max=1024, help="GPUs for each run; 0.5 lets two share one.")
+]
+
+
+def sweep(
+    config: shared.ConfigName,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=A,B,...]...", help="As in seed=0..9 agent.n_step=1,3."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The sweep's folder. By default runs/CONFIG-sweep.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to send the runs to.")
+    ] = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, help="The most in-JAX runs that one program steps.")
+    ] = None,
+) -> None:
+    """Train every combination of values. Run it again to finish what is left."""
+    from purerl.experiments import grid
+
+    points = grid.points(grid.parse(overrides or []))
+    _stay_off_gpus()
+    from purerl.experiments.sweep import sweep
+
+    sweep(config, points, _folder(out, config, "sweep"), scheduler, cpus, gpus, batch)
+
+
+def tune(
+    config: shared.ConfigName,
+    overrides: shared.Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The search's folder. By default runs/CONFIG-tune.")
+    ] = None,
+    trials: Annotated[int, typer.Option(min=1, max=10_000, help="In all, so far.")] = 30,
+    seeds: Annotated[int, typer.Option(min=1, max=1_000, help="For each trial.")] = 3,
+    confirm: Annotated[
+        int, typer.Option(min=0, max=1_000, help="Fresh seeds on which to check the winner.")
+    ] = 10,
+    storage: Annotated[
+        str | None, typer.Option(metavar="URL", help="Optuna's, in place of DIR/study.db.")
+    ] = None,
+    cpus: Cpus = None,
+    gpus: Gpus = None,
+) -> None:
+    """Search the ranges in a config's `search` section, and write the best as a preset."""
+    from purerl.store.yaml_io import parse_overrides
+
+    parsed = parse_overrides(overrides or [])
+    _stay_off_gpus()
+    from purerl.experiments.local import Machine
+    from purerl.experiments.tune import Search
+
+    search = Search(config, parsed, _folder(out, config, "tune"), seeds)
+    with Machine(trials, cpus, search.default_gpus() if gpus is None else gpus) as machine:
+        best = search.best(trials, machine, storage)
+        print(f"Wrote {search.write_preset(best)}", flush=True)
+        if confirm:
+            search.confirm(best, confirm, machine)
+
+
+def compare(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Folders of runs or of sweeps.")
+    ],
+    score: Annotated[
+        Literal["final", "curve"],
+        typer.Option(help="A run's result, or the mean of its curve: how soon it learnt."),
+    ] = "final",
+    out: Annotated[
+        Path | None, typer.Option(help="The plot. By default DIR/compare.png, or compare.png.")
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the figures.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the tables.")] = None,
+) -> None:
+    """Group runs by the settings that differ, and say which differences are real."""
+    from purerl.experiments import comparison, plots, tables
+    from purerl.report.figures import check_format
+    from purerl.store.files import output
+
+    check_format(out := out or shared.default_path(folders, "compare.png"))
+    result = comparison.compare_folders(folders, score)
+    print(f"{tables.as_text(result)}\n")
+    plots.plot(result).save(out)
+    print(f"Wrote {out}")
+    for path, render in ((csv, tables.as_csv), (markdown, tables.as_markdown)):
+        if path:
+            with output(path) as draft:
+                draft.write_text(render(result), encoding="utf-8")
+            print(f"Wrote {path}")
+
+
+def job(folders: list[str], core: list[int] | None = None) -> None:
+    """One process of a sweep or a search."""
+    from purerl.experiments.jobs import serve
+
+    serve(folders, core or [])
+
+
+def _folder(out: Path | None, config: str, kind: str) -> Path:
+    """With no time in its name, so that the same command finds it again."""
+    return out.expanduser() if out else Path("runs", f"{shared.short_name(config)}-{kind}")
+
+
+def _stay_off_gpus() -> None:
+    """They are for the runs, and JAX would take most of their memory."""
+    if "jax" not in sys.modules:
+        import jax
+
+        jax.config.update("jax_platforms", "cpu")

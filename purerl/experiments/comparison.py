@@ -1,0 +1,178 @@
+"""`purerl compare`: what several groups of runs scored, and whether they differ."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from purerl.errors import InputError
+from purerl.experiments import atari, estimates, grouping
+from purerl.experiments.estimates import Estimate
+from purerl.store.config import env_name
+from purerl.store.folder import RunFolder
+
+Score = Literal["final", "curve"]
+
+FEWEST_SEEDS = 5  # for any verdict
+ENOUGH_SEEDS = 10  # for intervals that hold at nearly their stated rate
+_MOST_GROUPS_IN_PAIRS = 5
+
+
+class Result(NamedTuple):
+    """One run's. `curve` has the periodic evaluations by step, or else the training returns."""
+
+    env: str
+    score: float
+    curve: dict[int, float]
+
+
+class Panel(NamedTuple):
+    """Tasks whose scores have one scale: an environment alone, or Atari games once normalised.
+
+    Attributes:
+        results: For each group, the runs on each task.
+    """
+
+    title: str
+    unit: str
+    results: dict[str, list[list[Result]]]
+    iqm: dict[str, Estimate]
+
+    def seeds(self, group: str) -> list[int]:
+        return [len(runs) for runs in self.results[group]]
+
+
+class Improvement(NamedTuple):
+    """The probability that a run of `new` beats one of `old`. `seeds` is the fewest of any task."""
+
+    title: str
+    new: str
+    old: str
+    chance: Estimate
+    seeds: int
+
+    @property
+    def verdict(self) -> str:
+        if self.seeds < FEWEST_SEEDS:
+            return "too few seeds to tell"
+        return (
+            "better"
+            if self.chance.low > 0.5
+            else "worse"
+            if self.chance.high < 0.5
+            else "no clear difference"
+        )
+
+
+class Comparison(NamedTuple):
+    panels: list[Panel]
+    improvements: list[Improvement]
+    notes: list[str]
+
+
+def evaluations(folder: RunFolder, name: str = "eval_return_mean") -> dict[int, float]:
+    return {row["steps"]: row[name] for row in folder.read_metrics() if row.get(name) is not None}
+
+
+def result_of(folder: RunFolder, score: Score = "final") -> Result:
+    """Of a finished run. The score `"curve"` is its curve's mean: how soon it learnt."""
+    curve = evaluations(folder) or evaluations(folder, "return_mean")
+    value = folder.read_summary()["return_mean"]
+    if score == "curve" and curve:
+        # Each point stands for the steps before it, and the last one for those that a stop spared.
+        ends = [*list(curve)[:-1], max(folder.read_config().get("steps", 0), *curve)]
+        value = np.average(list(curve.values()), weights=np.diff([0, *ends]))
+    return Result(env_name(folder.read_config()), float(value), curve)
+
+
+def compare_folders(paths: Sequence[Path], score: Score = "final") -> Comparison:
+    found = grouping.find_runs(paths)
+    summaries = {folder: folder.read_summary() for folder in found}
+    finished = [folder for folder in found if summaries[folder].get("return_mean") is not None]
+    if not finished:
+        raise InputError(f"None of the {len(found):,} runs has finished. Resume them first.")
+    groups, notes = grouping.group(finished)
+    if left := [str(folder.path) for folder in found if folder not in finished]:
+        names = ", ".join(left[:3]) + f" and {len(left) - 3:,} more" * (len(left) > 3)
+        notes.append(
+            f"Left out, with no result: {names}. If they diverged, that flatters their group."
+        )
+    results = {name: [result_of(folder, score) for folder in runs] for name, runs in groups.items()}
+    return compare(results, notes, "return" if score == "final" else "return over training")
+
+
+def compare(
+    groups: Mapping[str, Sequence[Result]], notes: Sequence[str] = (), unit: str = "return"
+) -> Comparison:
+    notes = list(notes)
+    envs = list(dict.fromkeys(run.env for runs in groups.values() for run in runs))
+
+    def panel(title: str, tasks: list[str], normalized: bool) -> Panel:
+        results = {}
+        for name, runs in groups.items():
+            by_task = [[run for run in runs if run.env == task] for task in tasks]
+            if all(by_task):
+                results[name] = (
+                    [list(map(_normalize, t)) for t in by_task] if normalized else by_task
+                )
+        iqm = {name: estimates.interquartile_mean(_scores(runs)) for name, runs in results.items()}
+        return Panel(title, "human-normalised " * normalized + unit, results, iqm)
+
+    games = [env for env in envs if atari.baselines(env)]
+    panels = [panel(env, [env], False) for env in envs if env not in games]
+    played = [ids for runs in groups.values() if (ids := {run.env for run in runs} & set(games))]
+    common = [game for game in games if all(game in ids for ids in played)]
+    if len(common) > 1:
+        panels.append(panel(f"Atari, {len(common)} games", common, True))
+    panels += [panel(game, [game], True) for game in games]
+    if len(common) > 1 and (rest := [game for game in games if game not in common]):
+        notes.append(f"Not every group has played {', '.join(rest)}, so the total leaves that out.")
+
+    judged = [p for p in panels if len(common) < 2 or p.title not in games]
+    improvements = [each for panel in judged for each in _improvements(panel)]
+    fewest = min(count for p in panels for name in p.results for count in p.seeds(name))
+    if fewest < FEWEST_SEEDS:
+        notes.append(
+            f"With {fewest} seed{'s' * (fewest > 1)}, there are too few to tell anything apart. "
+            f"Run at least {FEWEST_SEEDS}, and better {ENOUGH_SEEDS}."
+        )
+    elif fewest < ENOUGH_SEEDS:
+        notes.append(
+            f"With {fewest} seeds the intervals are too narrow. Run {ENOUGH_SEEDS} or more."
+        )
+    if len(improvements) > 3:
+        notes.append(
+            f"Among {len(improvements)} verdicts, some may be chance: confirm on new seeds."
+        )
+    return Comparison(panels, improvements, notes)
+
+
+def _improvements(panel: Panel) -> list[Improvement]:
+    """Of every pair with the higher one first; among many groups, of the best over each other."""
+    ranked = sorted(panel.results, key=lambda name: -panel.iqm[name].value)
+    pairs = list(itertools.combinations(ranked, 2))
+    return [
+        Improvement(
+            panel.title,
+            new,
+            old,
+            estimates.probability_of_improvement(*(_scores(panel.results[n]) for n in (new, old))),
+            min(panel.seeds(new) + panel.seeds(old)),
+        )
+        for new, old in (
+            pairs if len(ranked) <= _MOST_GROUPS_IN_PAIRS else pairs[: len(ranked) - 1]
+        )
+    ]
+
+
+def _scores(tasks: list[list[Result]]) -> list[np.ndarray]:
+    return [np.array([run.score for run in runs]) for runs in tasks]
+
+
+def _normalize(run: Result) -> Result:
+    """0 is a random policy's score, and 1 a human's."""
+    random, human = atari.baselines(run.env) or (0, 1)
+    curve = {steps: (value - random) / (human - random) for steps, value in run.curve.items()}
+    return Result(run.env, (run.score - random) / (human - random), curve)

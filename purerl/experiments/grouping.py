@@ -1,0 +1,83 @@
+"""Which runs are repeats of one another, and what sets the rest apart."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from purerl.errors import InputError
+from purerl.experiments import grid
+from purerl.store.config import env_name, flatten
+from purerl.store.folder import RunFolder
+
+# Keys that are no part of the method.
+_INCIDENTAL = (
+    *("env", "seed", "device", "processes", "log_every", "loggers", "render", "doctor"),
+    *("checkpoint.", "eval.video", "eval.snapshot_every"),
+)
+
+
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    """The runs at these paths, or anywhere below them, each once."""
+
+    def below(path: Path) -> Iterator[Path]:
+        if (path / "run.json").is_file() or (path / "metrics.jsonl").is_file():
+            yield path
+        elif path.is_dir():
+            for inner in sorted(path.iterdir()):
+                if inner.is_dir() and not inner.is_symlink():
+                    yield from below(inner)
+
+    found: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            runs = list(below(path.expanduser()))
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        if not runs:
+            raise InputError(f"There is no run in {path}.")
+        found |= {run.resolve(): run for run in runs}
+    return [RunFolder.existing(path) for path in found.values()]
+
+
+def group(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], list[str]]:
+    """The runs of each method, by the fewest settings that tell it apart, and notes on that.
+
+    Only runs on the same environment are held against one another: a method may have other
+    settings on each.
+    """
+    runs: dict[Any, tuple[RunFolder, str, dict[str, str]]] = {}
+    notes = []
+    for folder in folders:
+        config = folder.read_config()
+        settings = {
+            key: grid.label({key: value})
+            for key, value in flatten(config).items()
+            if not any(key == k or (k[-1] == "." and key.startswith(k)) for k in _INCIDENTAL)
+        }
+        identity = env_name(config), config.get("seed"), frozenset(settings.values())
+        if identity in runs:
+            notes.append(f"{folder.path} repeats {runs[identity][0].path}, and is left out.")
+        else:
+            runs[identity] = folder, identity[0], settings
+
+    def kinds(keys: Sequence[str]) -> int:
+        return len({(env, *map(settings.get, keys)) for _, env, settings in runs.values()})
+
+    every = list(dict.fromkeys(key for *_, settings in runs.values() for key in settings))
+    differing = [key for key in every if kinds([key]) > kinds([])]
+    # What every run has comes first, and a number before what was derived from it.
+    rarity = collections.Counter(key for *_, settings in runs.values() for key in settings)
+    chosen: list[str] = []
+    for key in sorted(differing, key=lambda key: (-rarity[key], key in ("loop", "lag"))):
+        if kinds([*chosen, key]) > kinds(chosen):
+            chosen.append(key)
+    if rest := [key for key in differing if key not in chosen]:
+        more = f" and {len(rest) - 6} more" * (len(rest) > 6)
+        notes.append(f"The groups also differ in {', '.join(rest[:6])}{more}.")
+
+    groups: dict[str, list[RunFolder]] = {}
+    for folder, _, settings in runs.values():
+        name = " ".join(settings[key] for key in chosen or ["algorithm"] if key in settings)
+        groups.setdefault(name or "default", []).append(folder)
+    return groups, notes

@@ -1,0 +1,155 @@
+"""`purerl tune`: Optuna's search over a config's ranges, and a check of what it finds."""
+
+import statistics
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from purerl.errors import InputError, RunError, import_extra
+from purerl.experiments import comparison, grid, planning, sweep, tables
+from purerl.experiments.local import Machine
+from purerl.experiments.planning import Runs
+from purerl.experiments.search import Space
+from purerl.store import yaml_io
+from purerl.store.config import title
+from purerl.store.files import output
+from purerl.store.resolve import Source, merge, nest, read, resolve
+
+_TRIALS_BEFORE_PRUNING = 5
+_SHARE_BEFORE_PRUNING = 0.25  # of a run: early scores say little
+
+
+class Search:
+    """A trial is one set of values, trained on `seeds` seeds and scored by their mean result."""
+
+    def __init__(self, source: Source, overrides: Mapping[str, Any], out: Path, seeds: int) -> None:
+        self._base = merge(nest(read(source)), nest(overrides))
+        self._section = self._base.pop("search", None)
+        self._space, self._out = Space(self._section), out
+        self._optuna = import_extra("optuna", "tune", "purerl tune")
+        self._config = resolve(self._base, {})
+        for edge in self._space.edges():
+            try:
+                resolve(self._base, edge)
+            except InputError as error:
+                raise InputError(f"search reaches {grid.label(edge)}, but {error}") from error
+        self._seeds = range(self._config.seed, self._config.seed + seeds)
+
+    def default_gpus(self) -> int:
+        return planning.default_gpus(self._runs({}, self._seeds[:1], "start"), local=True)
+
+    def best(self, trials: int, machine: Machine, storage: str | None) -> dict[str, Any]:
+        """Search until the study has so many trials, and return the best one's values."""
+        states, study = self._optuna.trial.TrialState, self._open(storage)
+        done = len(study.get_trials(states=[states.COMPLETE, states.PRUNED, states.FAIL]))
+        print(f"{max(trials - done, 0)} trials to go, {machine}", flush=True)
+        for trial in study.get_trials(states=[states.RUNNING]):  # an interrupt left them
+            if trial.params and not storage:  # a shared study's may be another machine's
+                study.enqueue_trial(trial.params, skip_if_exists=False)
+                study.tell(trial.number, state=states.FAIL)
+        futures = [machine.threads.submit(self._try, study, machine) for _ in range(done, trials)]
+        for future in futures:
+            future.result()
+        if not study.get_trials(states=[states.COMPLETE]):
+            raise RunError(f"No trial finished. See {self._out / 'logs'}")
+        print(f"The best is trial {study.best_trial.number}, with {study.best_value:,.1f}")
+        return self._space.suggest(study.best_trial)
+
+    def write_preset(self, values: Mapping[str, Any]) -> Path:
+        heading = f"# {title(self._config.to_config())}, with {', '.join(values)} tuned\n"
+        with output(path := self._out / "best.yaml") as draft:
+            draft.write_text(heading + yaml_io.dump(merge(self._base, nest(values))), "utf-8")
+        return path
+
+    def confirm(self, values: Mapping[str, Any], count: int, machine: Machine) -> None:
+        """The best of many scores is too high, so the winner meets the start on unused seeds."""
+        seeds = range(self._seeds.stop, self._seeds.stop + count)
+        name = f"tuned-{zlib.crc32(repr(values).encode()):08x}"  # more trials may find another
+        sides = {"start": self._runs({}, seeds, "confirm/start")}
+        sides["tuned"] = self._runs(values, seeds, f"confirm/{name}")
+        print(f"Confirming on seeds {seeds[0]} to {seeds[-1]}, which played no part in the search")
+        left = {
+            f: config for runs in sides.values() for f, config in runs.items() if not f.finished
+        }
+        if left:
+            sweep.finish(left, machine, self._out / "logs")
+        groups = {side: [comparison.result_of(f) for f in runs] for side, runs in sides.items()}
+        print(f"\n{tables.as_text(comparison.compare(groups))}")
+
+    def _open(self, storage: str | None) -> Any:
+        optuna, made_for = self._optuna, repr((self._base, self._section, self._seeds))
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        warmup = int(_SHARE_BEFORE_PRUNING * self._config.steps)
+        try:
+            self._out.mkdir(parents=True, exist_ok=True)
+            study = optuna.create_study(
+                storage=storage or _sqlite(self._out / "study.db"),
+                study_name=self._out.absolute().name if storage else "purerl",
+                direction="maximize",
+                pruner=optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING, warmup),
+                load_if_exists=True,
+            )
+        except Exception as error:
+            raise InputError(f"The study cannot be opened: {error}") from error
+        # Seeded anew for each sitting, which would otherwise repeat the first one's draws.
+        seed = None if storage else self._config.seed + len(study.trials)
+        study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+        if study.user_attrs.get("made_for", made_for) != made_for:
+            raise InputError(f"{self._out} holds a search with other settings. Use another --out.")
+        study.set_user_attr("made_for", made_for)
+        return study
+
+    def _try(self, study: Any, machine: Machine) -> None:
+        states, trial = self._optuna.trial.TrialState, study.ask()
+        values = self._space.suggest(trial)
+        try:
+            runs = self._runs(values, self._seeds, f"trials/{trial.number}")
+            score = self._train(runs, trial, machine)
+        except (InputError, RunError) as error:
+            if machine.stopping.is_set():
+                return
+            outcome = f"failed. {error}"
+            study.tell(trial, state=states.FAIL)
+        else:
+            outcome = "pruned" if score is None else f"return {score:,.1f}"
+            study.tell(trial, score, states.PRUNED if score is None else states.COMPLETE)
+        print(f"Trial {trial.number} ({grid.label(values)}): {outcome}", flush=True)
+
+    def _train(self, runs: Runs, trial: Any, machine: Machine) -> float | None:
+        """The mean result, or None if the first job's evaluations got the trial pruned."""
+        planning.create(runs)
+        jobs = planning.jobs(runs, self._out / "logs")
+        watched = [folder for folder in runs if str(folder.root) in jobs[0].folders]
+        reported: set[int] = set()
+        pruned = False
+
+        def poor() -> bool:
+            nonlocal pruned
+            curves = [comparison.evaluations(folder) for folder in watched]
+            for steps in sorted(set(curves[0]).intersection(*curves) - reported):
+                reported.add(steps)
+                trial.report(statistics.fmean(curve[steps] for curve in curves), steps)
+                pruned = pruned or trial.should_prune()
+            return pruned
+
+        for job in jobs:
+            failures = machine.finish(job, poor)
+            if failures:
+                raise RunError(next(iter(failures.values())))
+            if not all(folder.finished for folder in runs) and poor():
+                return None
+        poor()  # later trials are judged against all of this one's evaluations
+        if not all(folder.finished for folder in runs):
+            raise RunError("It was interrupted.")
+        return statistics.fmean(folder.read_summary()["return_mean"] for folder in runs)
+
+    def _runs(self, values: Mapping[str, Any], seeds: range, name: str) -> Runs:
+        points = {f"{name},seed={seed}": {**values, "seed": seed} for seed in seeds}
+        return planning.configs(self._base, points, self._out)
+
+
+def _sqlite(path: Path) -> str:
+    """SQLAlchemy spells the URL, whatever characters the path has."""
+    url = import_extra("sqlalchemy", "tune", "purerl tune").URL
+    return url.create("sqlite", database=str(path.absolute())).render_as_string()

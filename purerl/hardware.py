@@ -1,0 +1,23 @@
+"""What a machine has, found without JAX."""
+
+import os
+import subprocess
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def nvidia_gpus() -> list[str]:
+    """Those that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    count = sum(line.startswith(b"GPU ") for line in listing.splitlines())
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allowed is None or not count:
+        return [str(number) for number in range(count)]
+    return [name for name in allowed.replace(" ", "").split(",") if name and name != "-1"]

@@ -1,0 +1,161 @@
+"""Where a run's state lies: on one device, or split by environment over several."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from purerl.control import current_device
+from purerl.errors import InputError
+from purerl.loops.state import LoopState
+from purerl.types import Array, PyTree, Rollout
+
+AXIS = "devices"
+COPIED, BY_ROW, BY_COLUMN = PartitionSpec(), PartitionSpec(AXIS), PartitionSpec(None, AXIS)
+ROLLOUT: Any = Rollout(BY_COLUMN, BY_COLUMN, BY_COLUMN, BY_ROW)  # type: ignore[arg-type]
+
+
+class _Scalars(NamedTuple):
+    """One scalar for each device, `[devices]`."""
+
+    values: Array
+
+
+def lift(share: PyTree) -> PyTree:
+    """One device's replay, in a form whose every array can be joined to the others' by row."""
+    return jax.tree.map(lambda leaf: leaf if leaf.ndim else _Scalars(leaf[None]), share)
+
+
+def lower(share: PyTree) -> PyTree:
+    """Undo `lift`."""
+
+    def is_scalars(node: Any) -> bool:
+        return isinstance(node, _Scalars)
+
+    return jax.tree.map(lambda x: x.values[0] if is_scalars(x) else x, share, is_leaf=is_scalars)
+
+
+class Devices:
+    """A single device, where nothing has to move. `Several` gives each method its full meaning.
+
+    Attributes:
+        hosts: The processes that the devices belong to.
+        host: This one's number.
+    """
+
+    count = hosts = 1
+    host = 0
+
+    def own_rows(self, num_envs: int) -> range:
+        """The environments that belong to this host's devices."""
+        size = num_envs // self.hosts
+        return range(self.host * size, (self.host + 1) * size)
+
+    def upload(self, rows: PyTree, spec: PartitionSpec = BY_ROW) -> PyTree:
+        """This host's rows of a batch → the whole batch, with each row on its device."""
+        return rows
+
+    def download(self, batch: Array) -> Any:
+        """This host's rows of a batch `[B, ...]`."""
+        return batch
+
+    def place(self, state: LoopState, pure: bool) -> LoopState:
+        """Split what belongs to an environment, and copy the rest. Every host has to call it."""
+        return state
+
+    def gather(self, tree: PyTree) -> PyTree:
+        """The whole of each array, on this host's first device. Every host has to call it."""
+        return tree
+
+    def first_share(self, tree: PyTree) -> PyTree:
+        """What this host's first device holds of each array."""
+        return tree
+
+    def shares(self, replay: PyTree) -> dict[str, PyTree]:
+        """The replay of each of this host's devices, by a name that is the same in every run."""
+        return {"": replay}
+
+    def join(self, shares: dict[str, PyTree]) -> PyTree:
+        """Undo `shares`."""
+        return shares[""]
+
+
+class Several(Devices):
+    """`count` devices of the kind in use, as many from each of `jax.distributed`'s processes."""
+
+    def __init__(self, count: int) -> None:
+        platform = current_device().platform
+        self.count, self.hosts, self.host = count, jax.process_count(), jax.process_index()
+        each, spare = divmod(count, self.hosts)
+        if spare:
+            raise InputError(f"devices: {count} cannot be shared among {self.hosts} hosts.")
+        found = [jax.local_devices(host, platform)[:each] for host in range(self.hosts)]
+        if (fewest := min(map(len, found))) < each:
+            hint = f" JAX_NUM_CPU_DEVICES={each} makes virtual ones." * (platform == "cpu")
+            raise InputError(
+                f"devices: {each} {platform.upper()} devices are needed on each host, but JAX "
+                f"finds {fewest}.{hint}"
+            )
+        self.mesh, self._own = Mesh(np.ravel(found), (AXIS,)), found[self.host]
+
+    def upload(self, rows: PyTree, spec: PartitionSpec = BY_ROW) -> PyTree:
+        sharding = NamedSharding(self.mesh, spec)
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), rows)
+
+    def download(self, batch: Array) -> Any:
+        batch = jax.device_put(batch, NamedSharding(self.mesh, BY_ROW))
+        return np.concatenate([np.asarray(_on(device, batch)) for device in self._own])
+
+    def place(self, state: LoopState, pure: bool) -> LoopState:
+        simulator = None if pure else state.actor.env
+        actor = state.actor if pure else state.actor._replace(env=None)
+        placed = _place(state.replace(replay=None, actor=actor), self.mesh)
+        actor = placed.actor if pure else placed.actor._replace(env=simulator)
+        return placed.replace(replay=state.replay, actor=actor)
+
+    def gather(self, tree: PyTree) -> PyTree:
+        return self.first_share(_copy(tree, self.mesh))
+
+    def first_share(self, tree: PyTree) -> PyTree:
+        return lower(jax.tree.map(functools.partial(_on, self._own[0]), tree))
+
+    def shares(self, replay: PyTree) -> dict[str, PyTree]:
+        return {
+            str(number): lower(jax.tree.map(functools.partial(_on, device), replay))
+            for number, device in enumerate(self._own, self.host * len(self._own))
+        }
+
+    def join(self, shares: dict[str, PyTree]) -> PyTree:
+        def whole(*parts: Array) -> Array:
+            shape = (self.count * len(parts[0]), *parts[0].shape[1:])
+            placed = jax.device_put(list(parts), self._own)
+            sharding = NamedSharding(self.mesh, BY_ROW)
+            return jax.make_array_from_single_device_arrays(shape, sharding, placed)
+
+        return jax.tree.map(whole, *map(lift, shares.values()))
+
+
+def _on(device: Any, array: Any) -> Any:
+    if not isinstance(array, jax.Array):
+        return array
+    shards = {shard.device: shard for shard in array.addressable_shards}
+    return shards[device].data
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _copy(tree: PyTree, mesh: Mesh) -> PyTree:
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, COPIED))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _place(state: LoopState, mesh: Mesh) -> LoopState:
+    def like(tree: PyTree, spec: PartitionSpec) -> PyTree:
+        return jax.tree.map(lambda leaf: NamedSharding(mesh, spec if leaf.ndim else COPIED), tree)
+
+    actor, wanted = state.actor, like(state, COPIED)
+    split = {name: like(getattr(actor, name), BY_ROW) for name in ("env", "timestep", "memory")}
+    pending = state.pending and Rollout(*map(like, state.pending, ROLLOUT))
+    wanted = wanted.replace(actor=wanted.actor._replace(**split), pending=pending)
+    return jax.lax.with_sharding_constraint(state, wanted)
