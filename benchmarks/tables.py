@@ -101,6 +101,22 @@ def scores() -> Rows:
         yield f"`{name}`", seeds, runs[0]["episodes"], score, f"{worst:,.1f}", seconds
 
 
+def batch() -> Rows:
+    result = load("batch")
+    yield "How", "Seconds", "Share", "Mean score"
+    for side, name in (("commands", "16 `purerl train` commands"), ("sweep", "One `purerl sweep`")):
+        seconds, score = result[side]["seconds"], statistics.mean(result[side]["scores"])
+        yield name, seconds, f"{seconds / result['commands']['seconds']:.0%}", f"{score:.1f}"
+
+
+def intervals() -> Rows:
+    rows = load("intervals")["rows"]
+    yield "Scores", *(f"{seeds} seeds" for seeds in sorted({row["seeds"] for row in rows}))
+    for name in dict.fromkeys(row["scores"] for row in rows):
+        cells = (f"{r['covered']:.0%}, {r['alarms']:.0%}" for r in rows if r["scores"] == name)
+        yield name.capitalize(), *cells
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     "peers": peers,
     "peers apart": lambda: peers(apart=True),
@@ -108,6 +124,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "throughput": throughput,
     "startup": startup,
     "scores": scores,
+    "batch": batch,
+    "intervals": intervals,
 }
 
 

@@ -1,6 +1,6 @@
 """Deep reinforcement learning as pure, jitted JAX functions."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from purerl.version import __version__ as __version__
@@ -64,35 +64,17 @@ __all__ = [
     "train",
 ]
 
-# Names load on first use, so that `purerl --help` does not wait for JAX.
-_HOMES = {
-    "agents": (
-        "A2C",
-        "A3C",
-        "DQN",
-        "PPO",
-        "PQN",
-        "SAC",
-        "Agent",
-        "Rainbow",
-        "RecurrentPPO",
-        "TrainState",
-    ),
-    "errors": ("InputError", "RunError"),
-    "loops": ("Trainer", "evaluate"),
-    "run": ("Run", "load", "resume", "train"),
-    "store.snapshots": ("load_snapshot",),
-    "types": ("Batch", "PolicyBatch", "Rollout", "Spec", "TimeStep"),
-}
+# Names load on first use, so that `purerl --help` does not wait for JAX. Lower layers come first.
+_HOMES = ("errors", "types", "agents", "loops", "store.snapshots", "run")
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"purerl.{module}"), name)
-    if name in __all__:
+    if name not in __all__:
+        raise AttributeError(f"module 'purerl' has no attribute {name!r}")
+    if importlib.util.find_spec(f"purerl.{name}"):
         return importlib.import_module(f"purerl.{name}")
-    raise AttributeError(f"module 'purerl' has no attribute {name!r}")
+    homes = (importlib.import_module(f"purerl.{home}") for home in _HOMES)
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
 def __dir__() -> list[str]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from purerl.doctor import environment, logs, probing, runs, vitals
 from purerl.doctor.findings import CheckFailed, Diagnosis, Finding
-from purerl.doctor.functions import compare, losses, returns
+from purerl.doctor.functions import compare, losses, returns, targets
 from purerl.doctor.functions import sampler as _sampler
 from purerl.doctor.monitor import Monitor
 from purerl.envs.as_gymnasium import register_probes
@@ -61,7 +61,7 @@ def n_step_returns(
 
 def td_targets(fn: Function, *, gamma: float | None = None, raises: bool = True) -> Diagnosis:
     """`fn` gives Q-learning's targets `[B]`; double Q-learning's if it takes `next_q_online`."""
-    return _verdict(compare.check(returns.TD_TARGETS, fn, {"gamma": gamma}), raises)
+    return _verdict(compare.check(targets.TD_TARGETS, fn, {"gamma": gamma}), raises)
 
 
 def td_loss(fn: Function, *, attached: Collection[str] = (), raises: bool = True) -> Diagnosis:

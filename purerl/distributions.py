@@ -21,7 +21,6 @@ __all__ = [
     "TanhGaussian",
     "epsilon_greedy",
     "epsilon_greedy_probabilities",
-    "soft_bound",
 ]
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)

@@ -20,8 +20,7 @@ def import_extra(module: str, extra: str, user: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{user} needs the package {module}. Install purerl's '{extra}' extra: in its folder, "
-            f"pip install '.[{extra}]'"
+            f"{user} needs {module} ({error}). In purerl's folder, run: pip install '.[{extra}]'"
         ) from error
 
 

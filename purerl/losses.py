@@ -1,8 +1,8 @@
 """Temporal-difference errors, and the losses of value-based and actor-critic agents.
 
 Shapes must match exactly: `[B, 1]` in place of `[B]` is an error, never a broadcast. No gradient
-flows into a target, a weight, an advantage or an old policy's output.
- `valid` masks rows out, and means divide by the valid count.
+flows into a target, a weight, an advantage or an old policy's output. `valid` masks rows out, and
+means divide by the valid count.
 """
 
 import chex

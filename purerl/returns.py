@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from purerl.types import Array
 
-__all__ = ["gae", "lambda_returns", "n_step_returns", "n_step_window"]
+__all__ = ["gae", "lambda_returns", "n_step_returns"]
 
 
 def n_step_returns(

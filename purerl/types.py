@@ -115,10 +115,6 @@ class Spec:
         return self.obs_shape[1:] if self.frames > 1 else self.obs_shape
 
     @property
-    def is_image(self) -> bool:
-        return self.obs_dtype == "uint8" and len(self.obs_shape) in (2, 3)
-
-    @property
     def layout(self) -> tuple[Part, ...]:
         """`parts`, or a plain `Box` as one."""
         return self.parts or (Part((), self.obs_shape, self.obs_dtype == "uint8"),)

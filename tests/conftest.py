@@ -46,6 +46,17 @@ def _own_folder_and_no_screen(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    variables = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
+    folders = dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path))
+    for name, value in (variables | folders).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    yield
+    if wandb := sys.modules.get("wandb"):
+        wandb.teardown()
+
+
+@pytest.fixture
 def compilations():
     """The list of programs compiled during the test."""
     names = []

@@ -1,31 +1,121 @@
 import dataclasses
+import os
 import re
+import shutil
+import time
 from pathlib import Path
 
+import dask
 import pytest
 
 from benchmarks.tables import with_tables
-from purerl.store import presets
+from purerl.store import presets, yaml_io
 from purerl.store.config import Checkpointing, Config, Eval, Stop, algorithms
+from purerl.store.folder import RunFolder
+from purerl.store.resolve import resolve
+from tests import manual
+from tests.manual import ROOT, page
 
-ROOT = Path(__file__).parent.parent
-
-
-def page(name):
-    return (ROOT / name).read_text(encoding="utf-8")
-
-
-def script(name, heading):
-    return re.search(rf"## {heading}\n.*?```python\n(.*?)```", page(name), re.DOTALL)[1]
+PAGES = [
+    path.relative_to(ROOT).as_posix() for at in ("*.md", "docs/*.md") for path in ROOT.glob(at)
+]
 
 
-@pytest.mark.parametrize(
-    "heading", ["A loop around the train step", "Collect, sample and update yourself"]
-)
-def test_the_research_scripts_learn(heading):
-    names = {}
-    exec(script("docs/scripts.md", heading), names)
-    assert names["score"] > 150  # chance is 22
+def sweeps_rates_and_seeds(names):
+    slow, fast = names["returns"].tolist()
+    return max(slow) < 40 < 150 < min(fast) and len(set(fast)) == 3
+
+
+# What has to hold after the Python under a heading. On CartPole, chance is 22.
+OUTCOMES = {
+    "A loop around the train step": lambda names: names["score"] > 150,
+    "Collect, sample and update yourself": lambda names: names["score"] > 150,
+    "Many seeds and learning rates at once": sweeps_rates_and_seeds,
+    "Whole runs": lambda n: (n["values"].shape, n["result"]["episodes"]) == ((5, 2), 10),
+    "A run in pieces": lambda names: names["run"].summary["stopped_by"] == "episodes",
+    "A task of your own": lambda names: names["run"].summary["return_mean"] == 1,
+    "Train it": lambda n: (
+        n["run"].summary["steps"] >= 160_000 and n["run"].summary["return_mean"] > 150
+    ),
+    "A research script": lambda names: names["metrics"]["return_mean"] > 100,
+}
+# These end in an error or need Slurm, and have tests of their own.
+APART = "Why does it not learn?", "A cluster"
+
+
+def python_under(name, heading):
+    return next(t for h, language, t in manual.blocks(name) if (h, language) == (heading, "python"))
+
+
+@pytest.mark.filterwarnings("ignore:The learning rate has reached 0")
+@pytest.mark.parametrize("name", sorted(name for name in PAGES if any(manual.blocks(name))))
+def test_every_block_of_a_page_works(name, monkeypatch, offline_wandb):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("logs/PPO_1").mkdir(parents=True)
+    Path("logs/PPO_1/progress.csv").write_text("time/total_timesteps,train/loss\n1,2\n")
+    if "runs/lander" in page(name) and name != "README.md":
+        manual.run("train", "ppo-lunarlander", "--out", "runs/lander")
+        shutil.copytree("runs/lander", "runs/lander-2")
+    names = {"__name__": __name__}
+    for heading, language, text in manual.blocks(name):
+        if file := re.match(r"# (\w+\.(py|yaml))\n", text):  # a later command uses it
+            Path(file[1]).write_text(text)
+        elif language == "yaml":
+            resolve("dqn-cartpole", yaml_io.parse_value(text, name))
+        elif language == "sh":
+            for line in text.splitlines():
+                manual.type_in(line)
+        elif heading not in APART:
+            exec(text, names)
+            assert OUTCOMES.get(heading, bool)(names), heading
+    if name == "docs/experiments.md":
+        tuned = resolve("runs/search/best.yaml", {}).to_config()["agent"]
+        assert RunFolder("runs/search/trials/0,seed=0").read_config()["agent"] == tuned
+
+
+def test_each_outcome_has_its_heading_and_a_whole_agent_is_short():
+    assert {*OUTCOMES, *APART} <= {block[0] for name in PAGES for block in manual.blocks(name)}
+    assert len(python_under("docs/own-agent.md", "A whole agent").splitlines()) < 80
+
+
+def test_the_readmes_finding_is_what_the_doctor_says():
+    with pytest.raises(AssertionError) as failure:
+        exec(python_under("README.md", APART[0]), {})
+    assert f"```\n{failure.value.diagnosis.findings[0]}\n```" in page("README.md")
+
+
+def test_the_slurm_script_asks_for_workers_that_the_sweep_can_use(monkeypatch):
+    for name, script in (("sbatch", 'cp "$1" job.$$; mv job.$$ job; echo $$'), ("scancel", "")):
+        Path(name).write_text(f"#!/bin/sh\n{script}\n")
+        Path(name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("DASK_CONFIG", str(Path.cwd()))
+
+    def sweep(line):
+        manual.type_in(line)
+        deadline = time.monotonic() + 30
+        while not Path("job").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    monkeypatch.setattr(os, "system", sweep)
+    loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    with dask.config.set({"jobqueue.slurm.scheduler-options": loopback}):
+        exec(python_under("docs/scaling.md", APART[1]), {})
+    assert re.search(
+        r"worker tcp://127\.0\.0\.1.* --resources CPU=8,GPU=1", Path("job").read_text()
+    )
+
+
+def test_every_link_leads_somewhere():
+    for name in PAGES:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page(name)):
+            target = (ROOT / name).parent / path if path else ROOT / name
+            assert target.exists(), (name, path)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", page(target).lower())
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (
+                    name
+                )
 
 
 def test_every_key_and_preset_is_documented():
@@ -44,57 +134,3 @@ def test_the_tables_of_figures_are_those_of_the_results():
     figures = page("docs/performance.md")
     emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", figures)
     assert emptied != figures == with_tables(emptied)
-
-
-def test_the_example_of_whole_runs():
-    names = {}
-    exec(script("docs/python.md", "Whole runs"), names)
-    assert (names["values"].shape, names["result"]["episodes"]) == ((5, 2), 10)
-
-
-def test_the_example_of_a_run_in_pieces():
-    names = {}
-    exec(script("docs/python.md", "A run in pieces"), names)
-    assert names["run"].summary["stopped_by"] == "episodes"
-
-
-def test_the_doctors_examples():
-    for heading in ("Your function", "Your environment", "Your agent", "Your own loop"):
-        exec(script("docs/doctor.md", heading), {})
-
-
-def test_the_readmes_finding_is_what_the_doctor_says():
-    code, output = re.search(
-        r"```python\n(.*?)```\n+```\n(.*?)\n```", page("README.md"), re.DOTALL
-    ).groups()
-    with pytest.raises(AssertionError) as failure:
-        exec(code, {})
-    assert str(failure.value.diagnosis.findings[0]) == output
-
-
-def test_the_sweep_over_seeds_and_learning_rates():
-    names = {}
-    exec(script("docs/scripts.md", "Many seeds and learning rates at once"), names)
-    slow, fast = names["returns"].tolist()
-    assert max(slow) < 40 < 150 < min(fast)
-    assert len(set(fast)) == 3
-
-
-def test_the_readmes_script_learns():
-    names = {}
-    exec(script("README.md", "Your own loop"), names)
-    assert names["metrics"]["return_mean"] > 100
-
-
-def test_an_agent_of_ones_own_learns_and_resumes():
-    names, agent = {"__name__": __name__}, script("docs/own-agent.md", "The agent")
-    exec(agent + script("docs/own-agent.md", "Train it"), names)
-    assert len(agent.splitlines()) < 80
-    assert names["run"].summary["steps"] >= 160_000
-    assert names["run"].summary["return_mean"] > 150  # chance is 22
-
-
-def test_a_task_of_ones_own_is_learnt():
-    names = {}
-    exec(script("docs/environments.md", "A task of your own"), names)
-    assert names["run"].summary["return_mean"] == 1

@@ -159,7 +159,8 @@ class OffPolicyAgent(Agent):
     ) -> tuple[OffPolicyState, Replay, Metrics]:
         state = self._sync_target(state)
         replay = self.store(state, replay, rollout)
-        steps, added = (count * device_count(state.axis) for count in (rollout.steps, replay.added))
+        devices = device_count(state.axis)
+        steps, added = devices * rollout.steps, devices * replay.added
         block = self._block(state.spec, steps)
         earning = jnp.clip(added - self.warmup, 0, steps)
         owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)

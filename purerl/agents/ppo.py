@@ -51,9 +51,7 @@ class PPO(OnPolicyAgent):
         log_ratio = log_prob - batch.log_prob
         change = jnp.expm1(log_ratio)  # the ratio less 1; its mean is 0, and it steadies the KL
         return loss, {
-            "approx_kl": masked_mean(
-                change - log_ratio, batch.valid
-            ),  # unbiased, and never negative
+            "approx_kl": masked_mean(change - log_ratio, batch.valid),  # unbiased, never negative
             "clip_fraction": masked_mean(jnp.abs(change) > clip_range, batch.valid),
         }
 

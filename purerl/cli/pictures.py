@@ -36,15 +36,11 @@ def play(
 ) -> None:
     """Watch an agent: in a window where there is a screen, and otherwise as a video."""
     from purerl.report import figures, screens
-    from purerl.report.video import check_format
     from purerl.run import load
     from purerl.training import playing
 
     if values:
         figures.check_format(values)
-    if video:
-        check_format(video)
-    window = video is None and screens.has_screen()
     options = playing.Options(
         episodes=episodes,
         max_steps=max_steps,
@@ -54,20 +50,20 @@ def play(
         snapshot_every=snapshot_every,
     )
     path = Path(target).expanduser()
+    if not (video or screens.has_screen()):
+        name = "play" if path.is_dir() else shared.short_name(target)
+        video = shared.default_path([path], f"{name}.mp4")
     if not shared.is_env_id(target):
         run = load(path, checkpoint=checkpoint, device=device)
-        result = run.play(window=window, **dict(options.items()))
+        result = run.play(video, **dict(options.items()))
     elif values or checkpoint:
         raise InputError(f"{target} is played at random, so there are no values or checkpoints.")
     else:
         config = playing.random_config(target)
-        result = playing.play(config, None, options, Path("snapshots"), window)
+        result = playing.show(config, None, options, Path("snapshots"), video, None)
 
     returns = ", ".join(f"{value:,.1f}" for value in result.returns)
     print(f"Return {returns} in {len(result.rewards) - 1:,} steps")
-    if not window:
-        name = "play" if path.is_dir() else shared.short_name(target)
-        result.save(video := video or shared.default_path([path], f"{name}.mp4"))
     if values:
         result.plot_values().save(values)
     for written in filter(None, (video, values, *result.snapshots)):

@@ -164,7 +164,7 @@ def _json_rows(lines: list[str], file: Path) -> Iterator[Row]:
         try:
             row = dict(json.loads(line.rstrip(", "), parse_int=float))
         except (ValueError, TypeError, RecursionError) as error:
-            if 1 < number == len(lines):  # cut short
+            if 1 < number == len(lines) and not line.rstrip().endswith("}"):  # cut short
                 return
             raise InputError(f"{file}, row {number}, is not a JSON object: {error}.") from error
         yield {k: _number(v) if isinstance(v, str) else v for k, v in row.items()}

@@ -15,10 +15,9 @@ from purerl import envs
 from purerl.doctor import observations
 from purerl.doctor.arrays import leaves
 from purerl.envs.as_gymnasium import AsGymnasium
-from purerl.envs.atari import find_game
+from purerl.envs.games import find_game
 from purerl.envs.gym import Copies
-from purerl.envs.pool import family
-from purerl.envs.registry import gymnasium_spec, in_jax
+from purerl.envs.registry import best_on_envpool, gymnasium_spec, in_jax
 from purerl.envs.worker import silenced
 from purerl.errors import InputError
 
@@ -50,7 +49,7 @@ def factory_of(source: Any) -> tuple[str, Factory]:
         return "the environment" if name == "<lambda>" else name, source
     if isinstance(source, str) and not (in_jax(source) or find_game(source)):
         # What only envpool has, or Gymnasium lacks a package for, is played on envpool.
-        with contextlib.suppress(*[InputError] * (family(source) not in (None, "toy_text"))):
+        with contextlib.suppress(*[InputError] * best_on_envpool(source)):
             make = functools.partial(
                 gymnasium.make, gymnasium_spec(source), disable_env_checker=True
             )

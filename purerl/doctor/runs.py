@@ -1,15 +1,16 @@
 """This project's own runs, as signs and facts."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from purerl.doctor import signs, vitals
 from purerl.doctor.findings import Diagnosis
+from purerl.errors import InputError
 from purerl.schedules import Schedule
 from purerl.settings import SettingError, Unsaved
-from purerl.store import checkpoints, trees
-from purerl.store.files import Damaged
+from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
 
 # An agent logs these if they apply to it.
@@ -44,11 +45,8 @@ def diagnose(
 
 def check(folder: RunFolder) -> Diagnosis:
     summary, images = folder.read_summary(), False
-    for path in checkpoints.paths(folder):
-        try:
-            images = trees.spec_from_json(checkpoints.read_meta(path)["spec"]).has_images
-        except Damaged:
-            continue
+    with contextlib.suppress(InputError):  # there may be no checkpoint, or no whole one
+        images = checkpoints.open_newest(folder, lambda newest: newest.spec.has_images)
     facts = facts_of(folder.read_config(), images) | {"finished": bool(summary.get("episodes"))}
     if "NaN or infinite" in summary.get("error", ""):
         facts["fault"] = summary["error"].partition(". ")[0].rstrip(".") + "."

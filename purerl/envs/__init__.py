@@ -2,7 +2,7 @@
 
 from purerl.envs.base import Env
 from purerl.envs.gymnax_task import Gymnax
-from purerl.envs.in_jax import JaxEnv, Task
+from purerl.envs.in_jax import Task
 from purerl.envs.registry import make
 
-__all__ = ["Env", "Gymnax", "JaxEnv", "Task", "make"]
+__all__ = ["Env", "Gymnax", "Task", "make"]

@@ -9,13 +9,15 @@ import ale_py
 import numpy as np
 from ale_py import roms
 
+from purerl.envs.games import Game
 from purerl.envs.host import HostEnv, HostState
 from purerl.errors import InputError, suggest
 from purerl.types import Spec, TimeStep
 
 SIZE, FRAMES, REPEAT = 84, 4, 4
 FPS = 60 / REPEAT
-_OPTIONS = ("noop_max", "repeat_action_probability", "full_action_space", "max_episode_steps")
+_DEFAULTS: dict[str, Any] = {"full_action_space": False, "max_episode_steps": 27_000}  # 30 minutes
+_OPTIONS = ("noop_max", "repeat_action_probability", *_DEFAULTS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -68,7 +70,7 @@ def _shrink(screen: np.ndarray) -> np.ndarray:
     return np.rint(screen).astype(np.uint8)
 
 
-class Game:
+class Player:
     """One emulator. `start` and `step` return the reward, the discount and `last`."""
 
     def __init__(self, env: "Ale", seed: int) -> None:
@@ -122,7 +124,7 @@ class Games:
     """The simulator."""
 
     def __init__(self, env: "Ale", seeds: list[int]) -> None:
-        self.games = [Game(env, seed) for seed in seeds]
+        self.games = [Player(env, seed) for seed in seeds]
         self._results = [game.start() for game in self.games]
 
     def send(self, action: np.ndarray) -> None:
@@ -147,22 +149,15 @@ class Ale(HostEnv):
     fps = FPS
     origin: Snapshot | None = None
 
-    def __init__(
-        self,
-        task: str,
-        rom: str,
-        protocol: str,
-        defaults: Mapping[str, Any],
-        num_envs: int,
-        options: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, game: Game, num_envs: int, options: Mapping[str, Any]) -> None:
+        task, rom, protocol = game
         for key in options:
             if key not in _OPTIONS:
                 raise InputError(
                     f"On ale-py, {task} has no option '{key}'.{suggest(key, _OPTIONS)}"
                 )
         self.name, self.rom, self.protocol, self.num_envs = task, rom, protocol, num_envs
-        self.options = {key: options.get(key, defaults[key]) for key in _OPTIONS}
+        self.options = _DEFAULTS | game.settings(options)
         self.simulator = f"ale-py, {protocol} protocol"
         shape, actions = (FRAMES, SIZE, SIZE), len(self.action_names())
         self.spec = Spec.with_choices(actions, obs_shape=shape, obs_dtype="uint8", frames=FRAMES)

@@ -5,7 +5,6 @@ import copy
 import pickle
 import subprocess
 import sys
-import traceback
 import warnings
 import weakref
 from collections.abc import Callable
@@ -68,7 +67,8 @@ class _Local:
     """
 
     def __init__(self, factory: Factory, count: int) -> None:
-        self._group = worker.Group(factory, count, _chatty())
+        self._setup = factory, count, _chatty()
+        self._group: worker.Group | None = None
 
     def request(self, method: str, argument: Any) -> None:
         self._request = method, argument
@@ -76,12 +76,14 @@ class _Local:
     def reply(self) -> worker.Results | str:
         method, argument = self._request
         try:
+            self._group = self._group or worker.Group(*self._setup)
             return getattr(self._group, method)(argument)
-        except Exception:
-            return traceback.format_exc()
+        except Exception as error:
+            return worker.explain(error)
 
     def close(self) -> None:
-        self._group.close()
+        if self._group:
+            self._group.close()
 
 
 class _Remote:
@@ -158,7 +160,7 @@ class _Groups:
             replies.append(group.reply())
             if isinstance(replies[-1], str):
                 self.close()
-                raise RunError(f"The environment {self._name} failed.\n{replies[-1]}".rstrip())
+                raise RunError(f"The environment {self._name} failed. {replies[-1]}".rstrip())
         obs, reward, terminated, truncated = jax.tree.map(lambda *x: np.concatenate(x), *replies)
         try:
             return timestep_from_flags(obs, reward, terminated, truncated, self._spec)
@@ -170,7 +172,7 @@ class _Groups:
         self._groups[0].request("render", None)
         picture: Any = self._groups[0].reply()
         if isinstance(picture, str):
-            raise RunError(f"The environment {self._name} failed to draw.\n{picture}".rstrip())
+            raise RunError(f"The environment {self._name} failed to draw. {picture}".rstrip())
         if picture.ndim != 3 or picture.shape[-1] not in (3, 4):
             raise InputError(f"{self._name} cannot be drawn: its render gave no [H, W, 3] image.")
         return picture[..., :3].astype(np.uint8)
@@ -206,6 +208,9 @@ class Gymnasium(HostEnv):
         if not isinstance(sample, gymnasium.Env):
             raise InputError(f"{name} should return a gymnasium.Env, not {type(sample).__name__}.")
         with contextlib.closing(sample):
+            for space in ("observation_space", "action_space"):
+                if not isinstance(getattr(sample, space, None), gymnasium.Space):
+                    raise InputError(f"{name} needs one of gymnasium.spaces as its {space}.")
             self.spec = spec_from_spaces(name, sample.observation_space, sample.action_space)
             self.time_limited = bool(sample.spec and sample.spec.max_episode_steps)
             self.fps = sample.metadata.get("render_fps") or self.fps

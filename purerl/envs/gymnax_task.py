@@ -1,7 +1,6 @@
 """gymnax's environments, MinAtar among them, as tasks."""
 
 import dataclasses
-import importlib
 import inspect
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,7 +12,7 @@ from gymnasium import spaces
 
 from purerl.envs.in_jax import Task
 from purerl.envs.spaces import pack, spec_from_spaces
-from purerl.errors import InputError, suggest
+from purerl.errors import InputError, import_extra, suggest
 from purerl.types import Array, PyTree
 
 PREFIX = "gymnax/"
@@ -43,11 +42,7 @@ class Gymnax(Task):
     @classmethod
     def named(cls, name: str, options: Mapping[str, Any]) -> Self:
         """`options` are fields of its params, or arguments of its class."""
-        try:
-            gymnax = importlib.import_module("gymnax")
-        except ImportError as error:
-            hint = "In purerl's folder, run: pip install '.[gymnax]'"
-            raise InputError(f"{name} needs gymnax. {hint}") from error
+        gymnax = import_extra("gymnax", "gymnax", name)
         if name not in (known := [PREFIX + each for each in gymnax.registered_envs]):
             raise InputError(f"Unknown environment '{name}'.{suggest(name, known)}")
         try:

@@ -1,6 +1,7 @@
 """envpool's simulators."""
 
 import contextlib
+import importlib
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -20,10 +21,19 @@ _RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "e
 _FPS = {"Acrobot": 15, "BipedalWalker": 50, "CartPole": 50, "LunarLander": 50}
 
 
-def family(task: str) -> str | None:
-    """The group of an envpool task, such as `atari` or `box2d`; None if envpool lacks it."""
-    entry = envpool.registration.registry.specs.get(task)
-    return entry and entry[0].removeprefix("envpool.")
+def families() -> dict[str, str]:
+    """The group of each task, such as `atari` or `box2d`."""
+    specs = envpool.registration.registry.specs.items()
+    return {task: entry[0].removeprefix("envpool.") for task, entry in specs}
+
+
+def has_xla() -> bool:
+    """Whether envpool can be stepped within a compiled program."""
+    try:
+        importlib.import_module("envpool.python.xla_template")
+    except (ImportError, AttributeError):
+        return False
+    return sys.platform == "linux"
 
 
 @contextlib.contextmanager
@@ -35,7 +45,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _render_options(task: str) -> dict[str, Any]:
-    if not str(family(task)).startswith("mujoco"):
+    if not families()[task].startswith("mujoco"):
         return {"render_mode": "rgb_array"}
     if not opengl.works():
         raise InputError(
@@ -80,7 +90,7 @@ class EnvPool(HostEnv):
         for key in options:
             if key not in known:
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
-        if family(task) == "classic_control":  # waking a second thread takes longer than a step
+        if families()[task] == "classic_control":  # waking a second thread takes longer than a step
             self._options.setdefault("num_threads", 1)
         if render:
             self._options |= _render_options(task)
@@ -92,10 +102,16 @@ class EnvPool(HostEnv):
                 raise InputError(f"envpool refused the options {options} for {task}.") from error
             spaces = native.gymnasium_observation_space, native.gymnasium_action_space
         self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
-        # The XLA interface writes 64-bit values into 32-bit buffers, and exists only on Linux.
+        # The XLA interface writes 64-bit values into 32-bit buffers.
         arrays = [*native.state_array_spec.values(), *native.action_array_spec.values()]
         narrow = all(np.dtype(array.dtype).itemsize <= 4 for array in arrays)
-        self.cheap = narrow and sys.platform == "linux" and not self.spec.is_image
+        self.cheap = narrow and not self.spec.has_images
+        if self.cheap and not has_xla():
+            self.cheap = False
+            warnings.warn(
+                "envpool has no XLA interface here, so it is stepped from Python, which is slower.",
+                stacklevel=1,
+            )
         self.time_limited = native.config.max_episode_steps < MAX_STEPS
 
     def _frames(self, config: Any) -> int:

@@ -1,8 +1,10 @@
 """From a name, as people spell it, to an environment."""
 
+import dataclasses
 import functools
 import importlib
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args
 
@@ -12,13 +14,14 @@ from purerl.envs import probes
 from purerl.envs.base import Env
 from purerl.envs.cartpole import CartPole
 from purerl.envs.catch import Catch
+from purerl.envs.games import Game, find_game
 from purerl.envs.gym import Copies, Gymnasium, drawing
 from purerl.envs.gymnax_task import PREFIX, Gymnax
 from purerl.envs.in_jax import JaxEnv, Task
 from purerl.envs.recall import Recall
 from purerl.envs.swingup import Swingup
 from purerl.envs.worker import silenced
-from purerl.errors import InputError, suggest
+from purerl.errors import InputError, import_extra, suggest
 
 SimulatorName = Literal["auto", "envpool", "gymnasium", "ale"]
 AtariProtocol = Literal["auto", "nature", "machado"]
@@ -124,14 +127,22 @@ def _build(
     limit: dict[str, Any] = (
         {} if max_episode_steps is None else {"max_episode_steps": max_episode_steps}
     )
-    if pool := _envpool(env, num_envs, simulator, atari, options | limit, render):
-        return pool
+    if simulator == "envpool" and env not in (known := envpool_tasks()) and not find_game(env):
+        problem = f"has no environment '{env}'.{suggest(env, known)}"
+        raise InputError(f"envpool {problem if known else 'cannot be imported here.'}")
+    if game := find_game(env):
+        game = game if atari == "auto" else game._replace(protocol=atari)
+        return _atari(game, num_envs, simulator, options | limit, render)
     if simulator == "ale":
         raise InputError(_NOT_ATARI)
-    if simulator == "envpool":
-        raise InputError(f"envpool has no environment '{env}'.{suggest(env, _envpool_ids())}")
+    if simulator == "envpool" or (simulator == "auto" and best_on_envpool(env)):
+        from purerl.envs.pool import EnvPool
+
+        return EnvPool(env, num_envs, options | limit, render)
     # The spec, not the id: a subprocess knows nothing of what this one has registered.
-    factory = functools.partial(gymnasium.make, gymnasium_spec(env), **options, **limit)
+    # Gymnasium's checker would only put its own traceback before a message of ours.
+    spec = dataclasses.replace(gymnasium_spec(env), disable_env_checker=True)
+    factory = functools.partial(gymnasium.make, spec, **options, **limit)
     return on_gymnasium(env, factory, None)
 
 
@@ -152,28 +163,42 @@ def _limited(factory: Callable[..., Any], limit: int | None) -> Any:
     return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
 
 
-def _envpool_ids() -> list[str]:
-    return importlib.import_module("envpool").list_all_envs()  # a second to import, so on demand
+@functools.cache
+def envpool_tasks() -> dict[str, str]:
+    """The family of each. There are none where envpool is missing."""
+    try:
+        from purerl.envs.pool import families  # a second to import, so on demand
+    except (ImportError, OSError) as error:
+        warnings.warn(
+            f"envpool cannot be imported ({error}), so Gymnasium and ale-py take its place. "
+            "They are slower.",
+            stacklevel=1,
+        )
+        return {}
+    return families()
 
 
-def _envpool(
-    name: str, num_envs: int, simulator: str, protocol: str, options: dict[str, Any], render: bool
-) -> Env | None:
-    from purerl.envs import atari, pool
+def best_on_envpool(name: str) -> bool:
+    """Some of its toy-text tasks ignore a time limit, and a `module:Id` is never its own."""
+    family = None if ":" in name else envpool_tasks().get(name)
+    return family is not None and not (family == "toy_text" and name in gymnasium.registry)
 
-    if game := atari.find_game(name):
-        if simulator == "gymnasium":
-            raise InputError(
-                "The Atari protocols run on envpool or ale-py. For Gymnasium's Atari, pass a "
-                "factory that applies your own wrappers."
-            )
-        arguments = game[0], game[1] if protocol == "auto" else protocol, num_envs, options
-        return atari.on_ale(*arguments) if simulator == "ale" else atari.Atari(*arguments, render)
-    if simulator == "auto" and pool.family(name) == "toy_text" and name in gymnasium.registry:
-        return None  # some of envpool's ignore a time limit
-    if simulator in ("auto", "envpool") and pool.family(name):
-        return pool.EnvPool(name, num_envs, options, render)
-    return None
+
+def _atari(game: Game, num_envs: int, simulator: str, options: dict[str, Any], render: bool) -> Env:
+    from purerl.envs.ale import Ale
+
+    if simulator == "gymnasium":
+        raise InputError(
+            "The Atari protocols run on envpool or ale-py. For Gymnasium's Atari, pass a "
+            "factory that applies your own wrappers."
+        )
+    if simulator == "ale" or (simulator == "auto" and game.task not in envpool_tasks()):
+        return Ale(game, num_envs, options)
+    if game.task not in envpool_tasks():
+        raise InputError(f"envpool cannot play {game.task} here. Try simulator=ale.")
+    from purerl.envs.atari import Atari
+
+    return Atari(game, num_envs, options, render)
 
 
 def gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
@@ -181,23 +206,19 @@ def gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
     if module:
         try:
             importlib.import_module(module)
-        except (ImportError, TypeError) as error:
-            raise InputError(f"The module of '{name}' cannot be imported: {error}.") from error
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"The module of '{name}' cannot be imported: {cause}") from error
     if "BulletEnv-" in bare:
         _register_bullet(bare)
     bare = _RETIRED.get(bare, bare)
     if bare not in gymnasium.registry:
-        known = [*TASKS, *gymnasium.registry, *_envpool_ids()]
+        known = [*TASKS, *gymnasium.registry, *envpool_tasks()]
         raise InputError(f"Unknown environment '{name}'.{suggest(bare, known)}")
     return gymnasium.registry[bare]
 
 
 def _register_bullet(name: str) -> None:
-    try:
-        with silenced():
-            importlib.import_module("pybullet")
-            importlib.import_module("pybullet_envs_gymnasium")
-    except ImportError as error:
-        raise InputError(
-            f"{name} needs PyBullet. In purerl's folder, run: pip install '.[bullet]'"
-        ) from error
+    with silenced():
+        for module in ("pybullet", "pybullet_envs_gymnasium"):
+            import_extra(module, "bullet", name)

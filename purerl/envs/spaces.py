@@ -11,6 +11,8 @@ from gymnasium import spaces
 from purerl.errors import InputError
 from purerl.types import Part, Spec
 
+_MOST_CHOICES = 1_000
+
 
 def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) -> Spec:
     """The `Spec` of one environment with these Gymnasium spaces."""
@@ -20,10 +22,12 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
         low, high = _whole_bounds(action)
     elif isinstance(action, spaces.Box) and action.dtype.kind == "f":
         low, high = action.low, action.high
+    elif isinstance(action, spaces.Box) and np.ptp([1.0 * action.low, action.high]) < _MOST_CHOICES:
+        low, high = action.low.astype(int), action.high.astype(int)
     else:
         raise InputError(
             f"{name} has actions of {action}. Supported are Discrete, MultiDiscrete, MultiBinary "
-            "and a Box of floats."
+            f"and a Box of floats or of up to {_MOST_CHOICES:,} whole numbers."
         )
     parts = tuple(_parts(name, observation, ()))
     if not sum(part.size for part in parts):
@@ -34,7 +38,7 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
         obs_dtype="uint8" if plain and parts[0].pixels else "float32",
         frames=frames,
         parts=() if plain else parts,
-        discrete=not isinstance(action, spaces.Box),
+        discrete=action.dtype.kind != "f",
         action_shape=np.shape(low),
         action_low=tuple(np.ravel(low).tolist()),
         action_high=tuple(np.ravel(high).tolist()),

@@ -12,7 +12,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ import numpy as np
 Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray]
 
 _WAKEFUL_SECONDS = 0.002
+
+
+class BrokenContract(Exception):
+    """An environment does not keep to Gymnasium's interface."""
 
 
 @contextlib.contextmanager
@@ -63,6 +67,7 @@ class Group:
             self._envs = [factory() for _ in range(count)]
         self._observation = self._envs[0].observation_space
         self._action = self._envs[0].action_space
+        self._boxed = hasattr(self._action, "low")  # even with no axis, a Box holds arrays
         self._ended = np.zeros(count, bool)
 
     def reset(self, seeds: Sequence[int]) -> Results:
@@ -72,9 +77,10 @@ class Group:
 
     def step(self, actions: np.ndarray) -> Results:
         actions = actions.astype(self._action.dtype)
-        rows = zip(self._envs, actions, self._ended, strict=True)
+        own = [actions[i, ...] for i in range(len(actions))] if self._boxed else actions
+        rows = zip(self._envs, own, self._ended, strict=True)
         return self._gather(
-            [self._reset(env) if ended else env.step(action) for env, action, ended in rows]
+            [self._reset(env) if ended else _step(env, action) for env, action, ended in rows]
         )
 
     def render(self, _: None) -> np.ndarray:
@@ -85,30 +91,76 @@ class Group:
             env.close()
 
     def _reset(self, env: Any, seed: int | None = None) -> tuple[Any, ...]:
-        obs, info = env.reset(seed=seed)
-        return obs, 0.0, False, False, info
+        result = env.reset(seed=seed)
+        paired = isinstance(result, tuple | list) and len(result) == 2
+        if not (paired and isinstance(result[1], Mapping | None)):
+            raise BrokenContract(f"reset should return (obs, info), not {result!r:.80}.")
+        return result[0], 0.0, False, False
 
     def _gather(self, rows: list[tuple[Any, ...]]) -> Results:
-        obs, reward, terminated, truncated, _ = zip(*rows, strict=True)
-        batch = _stack(obs, self._observation)
-        ends = np.array([terminated, truncated], bool).reshape(2, len(rows))
+        obs, reward, *flags = zip(*rows, strict=True)
+        batch, ends = _stack(obs, self._observation), np.array(flags)
         self._ended = ends[0] | ends[1]
-        return batch, np.array(reward, np.float32).reshape(len(rows)), ends[0], ends[1]
+        return batch, np.array(reward, np.float32), ends[0], ends[1]
+
+
+def _step(env: Any, action: Any) -> tuple[Any, float, bool, bool]:
+    result = env.step(action)
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count != 5:
+        old = " That is the old Gym's form, which merges a time limit with an end." * (count == 4)
+        raise BrokenContract(
+            f"step should return (obs, reward, terminated, truncated, info), not {count} "
+            f"value{'s' * (count != 1)}.{old}"
+        )
+    obs, reward, terminated, truncated, _ = result
+    reward = reward if isinstance(reward, float) else float(_single("reward", reward))
+    if not (isinstance(terminated, bool) and isinstance(truncated, bool)):
+        terminated, truncated = _single("terminated", terminated), _single("truncated", truncated)
+    return obs, reward, bool(terminated), bool(truncated)
+
+
+def _single(name: str, value: Any) -> Any:
+    array = np.asarray(value)
+    if array.size != 1 or not (array.dtype.kind in "biuf" or hasattr(value, "__float__")):
+        raise BrokenContract(f"step should return a single number as {name}, not {value!r:.80}.")
+    return array.item()
 
 
 def _stack(rows: Sequence[Any], space: Any) -> Any:
     """Observations as one batch, in the structure of their space."""
     inner = getattr(space, "spaces", None)
     if isinstance(inner, dict):
-        return {key: _stack([row[key] for row in rows], each) for key, each in inner.items()}
+        return {key: _stack(_part(rows, key), each) for key, each in inner.items()}
     if inner is not None:
-        return tuple(_stack([row[i] for row in rows], each) for i, each in enumerate(inner))
-    if (batch := np.array(rows)).shape[1:] != space.shape:
-        raise ValueError(
-            f"An observation has shape {batch.shape[1:]}, but the observation space says "
-            f"{space.shape}."
-        )
-    return batch
+        return tuple(_stack(_part(rows, i), each) for i, each in enumerate(inner))
+    with contextlib.suppress(ValueError):  # rows of unequal shapes
+        batch = np.array(rows)
+        if batch.shape[1:] == space.shape and batch.dtype.kind in "biuf":
+            if space.dtype == np.uint8 != batch.dtype and (batch.astype(np.uint8) != batch).any():
+                raise BrokenContract("An observation is no uint8, as its space says. Is it scaled?")
+            return batch
+    for row in rows:
+        if (shape := np.array(row, object).shape) != space.shape:
+            raise BrokenContract(
+                f"An observation has shape {shape}, but the observation space says {space.shape}."
+            )
+    raise BrokenContract(f"Observations should be numbers, not {rows!r:.80}.")
+
+
+def _part(rows: Sequence[Any], key: Any) -> list[Any]:
+    try:
+        return [row[key] for row in rows]
+    except (LookupError, TypeError):
+        raise BrokenContract(f"An observation lacks the part {key!r} of its space.") from None
+
+
+def explain(error: Exception) -> str:
+    """The cause on one line. An environment's own error is followed by its traceback."""
+    if isinstance(error, BrokenContract):
+        return str(error)
+    cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    return "\n".join([cause, "".join(traceback.format_exception(error))])
 
 
 def receive(pipe: Any) -> Any:
@@ -135,8 +187,8 @@ def serve() -> None:
             try:
                 group = group or Group(pickle.loads(factory), count, quiet)
                 reply = getattr(group, method)(argument)
-            except Exception:
-                reply = traceback.format_exc()
+            except Exception as error:
+                reply = explain(error)
             pickle.dump(reply, replies)
             replies.flush()
     except (EOFError, BrokenPipeError):

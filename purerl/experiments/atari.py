@@ -23,8 +23,8 @@ def suite(name: str) -> list[str]:
 
 def baselines(env: str) -> tuple[float, float] | None:
     """A random and a human score, if `env` is one of the 57 games, however it is spelt."""
-    from purerl.envs.atari import split_id
+    from purerl.envs.games import find_game  # `suite` must not wait for JAX
 
-    game = (split_id(env) or [None])[0]
-    row = next((row for row in _games() if row["game"] == game), None)
+    game = find_game(env)
+    row = next((row for row in _games() if game and row["game"] == game.task), None)
     return (float(row["random"]), float(row["human"])) if row else None

@@ -152,13 +152,14 @@ def compare(
 def _improvements(panel: Panel) -> list[Improvement]:
     """Of every pair with the higher one first; among many groups, of the best over each other."""
     ranked = sorted(panel.results, key=lambda name: -panel.iqm[name].value)
+    scores = {name: _scores(tasks) for name, tasks in panel.results.items()}
     pairs = list(itertools.combinations(ranked, 2))
     return [
         Improvement(
             panel.title,
             new,
             old,
-            estimates.probability_of_improvement(*(_scores(panel.results[n]) for n in (new, old))),
+            estimates.probability_of_improvement(scores[new], scores[old]),
             min(panel.seeds(new) + panel.seeds(old)),
         )
         for new, old in (

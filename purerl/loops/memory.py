@@ -1,4 +1,4 @@
-"""Refuse a replay that cannot fit, before anything is allocated."""
+"""Refuse what cannot fit, before anything is allocated."""
 
 import math
 
@@ -14,8 +14,10 @@ def size_in_bytes(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def check_fits(needed: int, advice: str = "Lower agent.capacity.") -> None:
-    """Compare a replay's bytes with what is free on the device in use."""
+def check_fits(
+    needed: int, advice: str = "Lower agent.capacity.", what: str = "The replay"
+) -> None:
+    """Compare so many bytes with what is free on the device in use."""
     device = current_device()
     stats = device.memory_stats() or {}
     if device.platform != "cpu" and "bytes_limit" in stats:
@@ -24,6 +26,6 @@ def check_fits(needed: int, advice: str = "Lower agent.capacity.") -> None:
         free = psutil.virtual_memory().available
     if needed > free:
         raise InputError(
-            f"The replay needs {needed / 1e9:,.1f} GB, but the {device.platform.upper()} has "
+            f"{what} needs {needed / 1e9:,.1f} GB, but the {device.platform.upper()} has "
             f"{free / 1e9:,.1f} GB free. {advice}"
         )

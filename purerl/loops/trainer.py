@@ -83,6 +83,7 @@ class Trainer:
         self.replay_bytes = size_in_bytes(shapes[1])
         sharing = self.devices.hosts if current_device().platform == "cpu" else devices
         check_fits(self.replay_bytes // sharing)
+        check_fits(size_in_bytes(shapes[0]), "Lower agent.widths.", "The train state")
         self._small = size_in_bytes(shapes[:2]) < _SMALL_STATE_BYTES
 
     def init(self, key: Array) -> LoopState:

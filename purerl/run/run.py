@@ -14,10 +14,7 @@ from purerl.envs.spaces import pack
 from purerl.errors import InputError
 from purerl.loops.evaluation import greedy_actions, values_of
 from purerl.report.history import History, Table
-from purerl.report.notebook import in_notebook
 from purerl.report.playback import Playback
-from purerl.report.screens import has_screen
-from purerl.report.video import check_format
 from purerl.run.keeper import Keeper, Length
 from purerl.store import policy
 from purerl.store.resolve import Source
@@ -202,8 +199,6 @@ class Run:
             max_steps: Stop after so many in all.
             window: Show them live; by default where there is a screen, no notebook and no `video`.
         """
-        if video is not None:
-            check_format(video)
         options = playing.Options(
             episodes=episodes,
             max_steps=max_steps,
@@ -212,14 +207,9 @@ class Run:
             snapshot=snapshot,
             snapshot_every=snapshot_every,
         )
-        if window is None:
-            window = video is None and has_screen() and not in_notebook()
         keeper = self._keeper
         with jax.default_device(keeper.device):
-            result = playing.play(keeper.config, self.state, options, keeper.snapshots, window)
-        if video is not None:
-            result.save(video)
-        return result
+            return playing.show(keeper.config, self.state, options, keeper.snapshots, video, window)
 
     def plot(
         self,

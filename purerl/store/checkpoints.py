@@ -153,7 +153,7 @@ def open_newest(folder: RunFolder, use: Callable[[Checkpoint], T]) -> T:
     failures: list[Damaged] = []
     for path in (listed := paths(folder)):
         try:
-            result = use(Checkpoint(path, read_meta(path)))
+            result = use(Checkpoint(path, _read_meta(path)))
         except Damaged as failure:
             if paths(folder) != listed:  # a run under way has moved on
                 return open_newest(folder, use)
@@ -183,7 +183,7 @@ def _next_path(folder: RunFolder, steps: int) -> Path:
     return folder.checkpoints / (f"{name}-{count:04d}" if count else name)
 
 
-def read_meta(path: Path) -> dict[str, Any]:
+def _read_meta(path: Path) -> dict[str, Any]:
     meta = read_json(path / "meta.json")
     if missing := {"steps", "spec", "best_score", "progress", "files"} - meta.keys():
         raise Damaged(f"The checkpoint {path} is damaged: meta.json lacks '{min(missing)}'.")

@@ -205,7 +205,7 @@ def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> Non
 
 def flatten(data: Mapping[str, Any], parents: str = "") -> dict[str, Any]:
     """A config, as plain data, by dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in data.items():
         nested = isinstance(value, Mapping)
         flat |= flatten(value, f"{parents}{key}.") if nested else {f"{parents}{key}": value}

@@ -89,7 +89,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return _readable(json.loads(path.read_text(encoding="utf-8")), path)
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise Damaged(f"{path} is damaged: {error}.") from error
 
 

@@ -151,7 +151,7 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         with _reading(self.metrics) as lines:
-            return [dict(json.loads(line)) for line in lines]
+            return [_row(line, number) for number, line in enumerate(lines, 1)]
 
     def append_episodes(self, first: int, episodes: Episodes, seconds: np.ndarray) -> None:
         """Add episodes that are numbered from `first`, and that ended at these `seconds`."""
@@ -171,6 +171,8 @@ class RunFolder:
             if first := list(itertools.islice(lines, 1, 2)):
                 rows = np.loadtxt(itertools.chain(first, lines), delimiter=",", ndmin=2)
             columns = dict(zip(EPISODE_COLUMNS, rows.T, strict=True))
+            if not (np.abs(np.delete(rows, 3, axis=1)) < 2**53).all():
+                raise ValueError("a count or a time is not finite.")
         return columns | {k: columns[k].astype(int) for k in ("episode", "steps", "length")}
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
@@ -199,6 +201,14 @@ class RunFolder:
             ) from error
 
 
+def _row(line: bytes, number: int) -> dict[str, Any]:
+    row = json.loads(line, parse_int=lambda text: int(text) if len(text) < 18 else float(text))
+    numeric = isinstance(row, dict) and all(isinstance(v, int | float | None) for v in row.values())
+    if not (numeric and isinstance(row.get("steps"), int)):
+        raise ValueError(f"row {number} should be an object of numbers, with steps.")
+    return row
+
+
 def _whole_lines(file: Any, limit: float = np.inf) -> Iterator[bytes]:
     """The lines within `limit` bytes, without one that is still being written or was cut short."""
     for line in file:
@@ -212,5 +222,5 @@ def _reading(log: Path) -> Iterator[Iterator[bytes]]:
     try:
         with log.open("rb") if log.exists() else io.BytesIO() as file:
             yield (line for line in _whole_lines(file) if line.strip())
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise Damaged(f"{log} is damaged: {error}") from error

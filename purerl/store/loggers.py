@@ -1,6 +1,5 @@
 """Copies of a run's logs for TensorBoard and Weights & Biases. None can end a run."""
 
-import importlib
 import math
 import os
 import textwrap
@@ -10,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from purerl.errors import import_extra
 from purerl.store import yaml_io
 from purerl.store.config import Config
 from purerl.store.folder import RunFolder
@@ -67,10 +67,7 @@ class WandB:
     """W&B's own environment variables choose the project, the account and the offline mode."""
 
     def __init__(self, folder: RunFolder, config: Config, steps: int) -> None:
-        try:
-            self._wandb = importlib.import_module("wandb")
-        except ImportError:
-            raise ImportError("In purerl's folder, run: pip install '.[wandb]'") from None
+        self._wandb = import_extra("wandb", "wandb", "It")
         self._run = self._wandb.init(
             project=os.environ.get("WANDB_PROJECT", "purerl"),
             name=os.environ.get("WANDB_NAME", folder.root.name),

@@ -30,12 +30,30 @@ _REVISABLE = (
 
 def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
     """The config of a preset, YAML file, algorithm's name, mapping or agent. Keys may be dotted."""
-    source = {"agent": source} if isinstance(source, Agent) else source
-    layers = [nest(read(source)), nest(overrides)]
-    layers[0].pop("search", None)  # the ranges of `purerl tune`
-    for data in (source, overrides):
-        if isinstance(data, Mapping) and isinstance(data.get("agent"), Agent):
-            layers.append({"algorithm": data["agent"].config_name()})
+    data = read(source)
+    own, layer = nest(data), nest(overrides)
+    own.pop("search", None)  # the ranges of `purerl tune`
+    agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
+    try:
+        return _resolve([own, layer, *({"algorithm": agent.config_name()} for agent in agents)])
+    except SettingError as error:
+        is_file = isinstance(source, str | Path) and Path(source).expanduser().is_file()
+        if is_file and not _sets(layer, error.key):
+            raise InputError(f"{source}: {error}") from error
+        raise
+
+
+def _sets(data: Any, key: str) -> bool:
+    for name in key.split("."):
+        if not isinstance(data, Mapping):
+            break
+        if name not in data:
+            return False
+        data = data[name]
+    return True
+
+
+def _resolve(layers: list[dict[str, Any]]) -> Config:
     given = merge(*layers)
     Config.refuse_unknown(given)
     refuse_unsaved(given)
@@ -89,7 +107,7 @@ def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any], parents:
         key, new = f"{parents}{name}", config.get(name)
         if key in _REVISABLE or old == new or isinstance(Unsaved.read(old), Unsaved):
             continue
-        grows = key == "agent"  # a later release may have more settings than the run was saved with
+        grows = key != "env_options"  # a later release may have more settings than were saved
         if not (
             isinstance(old, Mapping)
             and isinstance(new, Mapping)
@@ -152,6 +170,8 @@ def nest(data: Mapping[str, Any]) -> dict[str, Any]:
         data = keys | {key: value for key, value in data.items() if key != "env"}
     for key, value in data.items():
         *parents, name = str(key).split(".")
+        if len(parents) >= yaml_io.MOST_DEPTH:
+            raise SettingError(f"{parents[0]}.…", f"is nested more than {yaml_io.MOST_DEPTH} deep.")
         layer = {name: value}
         for parent in reversed(parents):
             layer = {parent: layer}
@@ -159,8 +179,10 @@ def nest(data: Mapping[str, Any]) -> dict[str, Any]:
     return merge(*layers, by_type=False)
 
 
-def read(source: str | Path | Mapping[str, Any]) -> Mapping[str, Any]:
+def read(source: Source) -> Mapping[str, Any]:
     """The keys that a source itself sets."""
+    if isinstance(source, Agent):
+        return {"agent": source}
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, str | Path):

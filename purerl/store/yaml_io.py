@@ -1,5 +1,6 @@
 """YAML as people write it, and `key=value` overrides."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,20 +10,70 @@ import yaml
 
 from purerl.errors import InputError
 
-# PyYAML follows YAML 1.1, to which 1e-4 is a string.
+MOST_BYTES = 100_000
+MOST_DEPTH = 20
+MOST_VALUES = 20_000  # with each alias counted as all that it stands for
+
+# PyYAML follows YAML 1.1, to which 1e-4 is a string, 010 is 8 and 1:30 is 90.
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
+_PADDED = re.compile(r"[-+]?0[\d_]+$")
+
+
+def _refuse(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # a finished node's values and depth
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark = self.peek_event().start_mark
+        self._depth += 1
+        if self._depth > MOST_DEPTH:
+            raise _refuse(f"it is nested more than {MOST_DEPTH} deep", mark)
+        alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
+        self._depth -= 1
+        if not alias:
+            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
+            pairs = inner if isinstance(node, yaml.MappingNode) else [inner]
+            sizes = [self._sizes[child] for pair in pairs for child in pair]
+            self._sizes[node] = 1 + sum(n for n, _ in sizes), 1 + max([0, *(d for _, d in sizes)])
+        if node not in self._sizes:
+            raise _refuse("an alias stands within what it refers to", mark)
+        values, depth = self._sizes[node]
+        if values > MOST_VALUES or depth > MOST_DEPTH:
+            raise _refuse(f"it expands to over {MOST_VALUES:,} values or {MOST_DEPTH} levels", mark)
+        if isinstance(node, yaml.MappingNode) and not alias:
+            _refuse_repeats(node)
+        return node
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        if ":" in node.value:
+            return node.value
+        if _PADDED.match(node.value):
+            return int(node.value.replace("_", ""))
+        whole = node.tag.endswith("int")
+        return self.construct_yaml_int(node) if whole else self.construct_yaml_float(node)
+
+
+def _refuse_repeats(node: yaml.MappingNode) -> None:
+    """`a.b: 1` repeats `a: {b: 2}` too."""
+
+    def keys(node: yaml.MappingNode, parents: str) -> Iterable[tuple[str, Any]]:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key '{key.value}' appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+                yield f"{parents}{key.value}", key.start_mark
+                if isinstance(value, yaml.MappingNode):
+                    yield from keys(value, f"{parents}{key.value}.")
+
+    seen = set()
+    for key, mark in keys(node, ""):
+        if key in seen:
+            raise _refuse(f"the key '{key}' appears twice", mark)
+        seen.add(key)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -32,17 +83,35 @@ class _Dumper(yaml.SafeDumper):
 
 for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+    _class.add_implicit_resolver("tag:yaml.org,2002:int", _PADDED, list("-+0"))
+for _kind in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML file."""
+    """The mapping in a YAML file of UTF-8 or UTF-16."""
     try:
-        data = parse_value(path.read_text(encoding="utf-8-sig"), str(path))
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from error
+        with path.open("rb") as file:
+            raw = file.read(MOST_BYTES + 1)
+        if len(raw) > MOST_BYTES:
+            raise InputError(f"{path} is over {MOST_BYTES // 1000} kB, the most for a config.")
+        text = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as that.") from error
+    data = parse_value("\n".join(line.rstrip() for line in text.splitlines()), str(path))
     if not isinstance(data, dict):
-        found = "is empty" if data is None else f"holds a {type(data).__name__}"
+        found = (
+            "is empty"
+            if data is None
+            else "holds a list"
+            if isinstance(data, list)
+            else "is one value"
+        )
         raise InputError(f"{path} {found}, where lines of 'key: value' are expected.")
     return data
 
@@ -72,6 +141,9 @@ def parse_value(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{source}{line}: {error.problem}.") from error
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{source} is not valid YAML: {error}") from error
+        tab = "'\\t'" in str(error.problem)
+        problem = "YAML allows no tab here. Use spaces" if tab else error.problem
+        raise InputError(f"{source}{line}: {problem}.") from error
+    # A tag such as !!int hands its text to Python unchecked.
+    except (yaml.YAMLError, ValueError, LookupError) as error:
+        raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error

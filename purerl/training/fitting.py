@@ -25,7 +25,7 @@ from purerl.training.driver import (
 )
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
-from purerl.training.process import CompileClock, importing
+from purerl.training.process import CompileClock, gpu_hint, importing
 from purerl.version import __version__
 
 _NO_RESULT = dict.fromkeys(("return_mean", "return_std", "episodes"))
@@ -67,6 +67,8 @@ def stretch(
         live.take_over(folder)
         with Outputs(live, folder, visible) as outputs, CompileClock() as compiling:
             outputs.display.say(_opening(live))
+            if visible and live.config.device == "auto" and (hint := gpu_hint()):
+                outputs.display.say(hint)
             outputs.consult_doctor()
             driver = Driver(live, folder, outputs, compiling, interrupted, callbacks)
 

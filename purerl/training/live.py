@@ -37,6 +37,8 @@ class LiveRun:
 
     config: Config
     state: LoopState
+    trainer: Trainer
+    eval_env: Env
 
     def __init__(self, config: Config, like: "LiveRun | None" = None) -> None:
         self.best: Best | None = None

@@ -13,7 +13,9 @@ from purerl.envs.ale import Ale, Snapshot
 from purerl.errors import InputError
 from purerl.loops import evaluate
 from purerl.report import playback, screens
+from purerl.report.notebook import in_notebook
 from purerl.report.playback import Playback
+from purerl.report.video import check_format
 from purerl.settings import Count, Positive, Settings, Whole
 from purerl.store.config import Config, title
 from purerl.store.resolve import with_env
@@ -75,6 +77,25 @@ def play(
             agent, state, env, key, episodes, options.max_steps, screen, watch, draw
         )
     result.snapshots = watch.paths if watch else []
+    return result
+
+
+def show(
+    config: Config,
+    state: TrainState | None,
+    options: Options,
+    snapshots: Path,
+    video: str | os.PathLike[str] | None,
+    window: bool | None,
+) -> Playback:
+    """`play`, into a file or else by default in a window, if there is a screen and no notebook."""
+    if video is not None:
+        check_format(video)
+    if window is None:
+        window = video is None and screens.has_screen() and not in_notebook()
+    result = play(config, state, options, snapshots, window)
+    if video is not None:
+        result.save(video)
     return result
 
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 
 from purerl.errors import InputError, suggest
+from purerl.hardware import nvidia_gpus
 
 
 def choose_device(name: str) -> Any:
@@ -24,6 +25,13 @@ def choose_device(name: str) -> Any:
         raise InputError(
             "device: JAX finds no GPU. For an NVIDIA one, install purerl's 'cuda' extra."
         ) from error
+
+
+def gpu_hint() -> str | None:
+    """For a machine whose NVIDIA GPU JAX cannot use, unless JAX was told to keep to the CPU."""
+    if jax.default_backend() != "cpu" or jax.config.jax_platforms == "cpu" or not nvidia_gpus():  # type: ignore[attr-defined]
+        return None
+    return "This machine has an NVIDIA GPU that JAX cannot use. Try: pip install 'jax[cuda13]'"
 
 
 class CompileClock:

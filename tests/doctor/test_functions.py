@@ -9,7 +9,8 @@ from purerl import InputError, check, losses, returns
 from purerl.doctor.arrays import to_numpy
 from purerl.doctor.functions import compare
 from purerl.doctor.functions.losses import GAUSSIAN_LOG_PROB, PPO_LOSS, TD_LOSS
-from purerl.doctor.functions.returns import GAE, N_STEP, TD_TARGETS
+from purerl.doctor.functions.returns import GAE, N_STEP
+from purerl.doctor.functions.targets import TD_TARGETS
 from purerl.replay import Priorities, importance_weights
 
 FORMULAS = [GAE, N_STEP, TD_TARGETS, PPO_LOSS, GAUSSIAN_LOG_PROB, TD_LOSS]

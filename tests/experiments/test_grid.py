@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from purerl import InputError
-from purerl.envs.atari import find_game
+from purerl.envs.registry import envpool_tasks
 from purerl.experiments import atari, grid, slots
 
 
@@ -31,7 +31,7 @@ def test_each_run_has_a_folder_name_of_its_own():
 def test_the_suites_are_games_that_envpool_has():
     games = [grid.parse([f"env={name}"])["env"] for name in ("Atari-5", "nature-49", "atari-57")]
     assert [len(suite) for suite in games] == [5, 49, 57]
-    assert all(find_game(game) == (game, "nature") for game in games[2])
+    assert all(envpool_tasks()[game] == "atari" and atari.baselines(game) for game in games[2])
     assert atari.baselines("ALE/Pong-v5") == atari.baselines("PongNoFrameskip-v4") == (-20.7, 14.6)
     assert atari.baselines("CartPole-v0") is None
 

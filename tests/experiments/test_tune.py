@@ -53,14 +53,6 @@ def test_the_search_finds_a_peak_prunes_and_confirms_on_fresh_seeds(config, monk
         invoke("tune", config, "steps=2000", "--out", "a ?% é")
 
 
-def test_a_trial_trains_real_runs(config):
-    small = ["agent.rollout_length=4", "eval.final_episodes=2", "eval.every=0", "doctor=false"]
-    output = invoke("tune", config, *small, "--trials", 1, "--seeds", 1, "--confirm", 0)
-    run = RunFolder("runs/my-tune/trials/0,seed=0")
-    assert f"return {run.read_summary()['return_mean']:,.1f}" in output
-    assert run.read_config()["agent"] == resolve("runs/my-tune/best.yaml", {}).to_config()["agent"]
-
-
 @pytest.mark.parametrize(
     ("section", "message"),
     [

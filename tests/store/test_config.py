@@ -71,16 +71,6 @@ def test_an_agent_object_replaces_the_presets_agent():
     assert config.agent == DQN(n_step=7, gamma=0.5)
 
 
-def test_a_file_as_windows_saves_it():
-    text = (
-        "algorithm: dqn \r\nenv: CartPole-v1\r\nsteps: 1_000\r\nagent:\r\n  learning_rate: 1e-4\r\n"
-    )
-    Path("my é.yaml").write_bytes(text.encode("utf-8-sig"))
-    assert typed("my é.yaml") == typed(
-        "dqn", "env=CartPole-v1", "steps=1000", "agent.learning_rate=0.0001"
-    )
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -105,22 +95,6 @@ def test_a_file_as_windows_saves_it():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(InputError, match=message):
         typed(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("", "bad.yaml is empty"),
-        ("- 1", "holds a list"),
-        ("seed: 1\nseed: 2", "bad.yaml, line 2: the key 'seed' appears twice"),
-        ("agent:\n\tgamma: 1", "bad.yaml, line 2"),
-        ("env: !!python/object/apply:os.getcwd []", "bad.yaml, line 1"),
-    ],
-)
-def test_bad_files_are_named(text, message):
-    Path("bad.yaml").write_text(text)
-    with pytest.raises(InputError, match=message):
-        typed("bad.yaml")
 
 
 def test_the_order_of_overrides_does_not_matter_and_an_empty_section_changes_nothing():

@@ -30,11 +30,7 @@ def test_tensorboard_has_each_row_once_after_a_resume_with_videos_and_the_config
     assert b"steps: 640" in events.Tensors("config")[-1].tensor_proto.string_val[0]
 
 
-def test_wandb_offline_has_the_rows_the_videos_and_the_config(monkeypatch):
-    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
-    folders = dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(Path.cwd()))
-    for name, value in (settings | folders).items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
+def test_wandb_offline_has_the_rows_the_videos_and_the_config(offline_wandb):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 

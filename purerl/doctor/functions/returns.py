@@ -1,4 +1,4 @@
-"""Advantages, n-step returns and TD targets, with their known mistakes.
+"""Advantages and n-step returns, with their known mistakes.
 
 A trajectory has `states [T + 1]`, the values of the observations acted on, and `finals [T]`, those
 of the final observations where a row ends its episode.
@@ -10,29 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from purerl import losses, returns
+from purerl import returns
+from purerl.doctor.functions import ends
 from purerl.doctor.functions.compare import Case, Formula, Mistake, fields
-
-_FLAGS = ("dones", "masks", "terminated", "discounts", "last", "episode_starts")
-
-
-def _knows_limits(asked: Collection[str]) -> bool:
-    ends, terminations = {"dones", "last"}, {"terminated", "discounts"}
-    return "truncated" in asked or bool(ends & set(asked) and terminations & set(asked))
-
-
-def _draw_ends(random: np.random.Generator, size: int, asked: Collection[str]) -> Case:
-    kind = random.choice(3, size, p=[0.6, 0.2, 0.2] if _knows_limits(asked) else [0.7, 0.3, 0])
-    return {
-        "rewards": random.integers(1, 10, size) * random.choice([1.0, -1], size, p=[0.8, 0.2]),
-        "terminated": kind == 1,
-        "truncated": kind == 2,
-        "gamma": float(random.choice([0.9, 0.5])),
-    }
 
 
 def _draw_trajectory(random: np.random.Generator, size: int, asked: Collection[str]) -> Case:
-    return _draw_ends(random, size, asked) | {
+    return ends.draw(random, size, asked) | {
         "states": 10.0 * random.permutation(9)[: size + 1] + 10,
         "finals": 10.0 * random.integers(1, 10, size) + 5,
         "lam": float(random.choice([0.5, 0.8])),
@@ -43,64 +27,29 @@ def _draw_trajectory(random: np.random.Generator, size: int, asked: Collection[s
     }
 
 
-def _last(case: Case) -> np.ndarray:
-    return case["terminated"] | case["truncated"]
-
-
-def _starts(case: Case) -> np.ndarray:
-    return np.concatenate([[False], _last(case)[:-1]])
-
-
-def _discounts(case: Case) -> np.ndarray:
-    return case["gamma"] * ~case["terminated"]
-
-
 def _next_values(case: Case) -> np.ndarray:
-    final = _last(case) if case["sees_finals"] else case["truncated"]
+    final = ends.last(case) if case["sees_finals"] else case["truncated"]
     return np.where(final, case["finals"], case["states"][1:])
 
 
-_END_VIEWS = fields("rewards", "gamma", "terminated", "truncated") | {
-    "dones": lambda case: _starts(case) if case.get("dones_are_starts") else _last(case),
-    "last": _last,
-    "masks": lambda case: ~_last(case),
-    "discounts": _discounts,
-}
-_TRAJECTORY_VIEWS = _END_VIEWS | {
+_TRAJECTORY_VIEWS = ends.VIEWS | {
     "values": lambda case: case["states"][:-1],
     "next_values": _next_values,
     "last_value": lambda case: np.array(case["states"][-1]),
     "all_values": lambda case: case["states"],
-    "episode_starts": _starts,
-    "next_done": lambda case: np.array(_last(case)[-1]),
+    "episode_starts": ends.starts,
+    "next_done": lambda case: np.array(ends.last(case)[-1]),
 }
 _TRAJECTORY_NEEDS = (
     ("rewards",),
     ("gamma", "discounts"),
     ("next_values", "last_value", "all_values"),
-    _FLAGS,
+    ends.FLAGS,
 )
 
 
-def _lacks_limits(asked: Collection[str]) -> list[str]:
-    note = "Time limits: the function has one flag for both kinds of end. Give it truncated too."
-    return [] if _knows_limits(asked) else [note]
-
-
 _OFF_BY_ONE = "Row t needs the flag of the step that follows its own action."
-_END_MISTAKES = {
-    "limit": Mistake(
-        "a time limit is treated as termination",
-        "Drop the bootstrap only where terminated; at a time limit, keep it.",
-    ),
-    "no_mask": Mistake(
-        "the end of an episode is ignored", "Multiply what lies beyond a termination by 0."
-    ),
-    "inverted": Mistake(
-        "the end flag is used the wrong way round", "Multiply by 1 − done, not by done."
-    ),
-}
-_TRAJECTORY_MISTAKES = _END_MISTAKES | {
+_TRAJECTORY_MISTAKES = ends.MISTAKES | {
     "late": Mistake("the end mask is off by one, a row too late", _OFF_BY_ONE),
     "early": Mistake("the end mask is off by one, a row too early", _OFF_BY_ONE),
     "early_but_last": Mistake("the end mask is off by one, a row too early", _OFF_BY_ONE),
@@ -121,20 +70,6 @@ _TRAJECTORY_MISTAKES = _END_MISTAKES | {
 }
 
 
-def _mistaken_ends(case: Case, made: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Where the future counts for nothing, and where sums stop."""
-    flags = np.stack([case["terminated"] | (case["truncated"] & ("limit" in made)), _last(case)])
-    none = np.zeros((2, 1), bool)
-    if "through_limit" in made:
-        flags[1] = flags[0]
-    if "late" in made:
-        flags = np.hstack([none, flags[:, :-1]])
-    if "early" in made or "early_but_last" in made:
-        flags = np.hstack([flags[:, 1:], none if "early" in made else flags[:, -1:]])
-    flags = ~flags if "inverted" in made else flags & ("no_mask" not in made)
-    return flags[0] & ("bootstrap_at_end" not in made), flags[1]
-
-
 def _mistaken_values(case: Case, made: Collection[str]) -> np.ndarray:
     after = case["states"][1:].copy() if "next_episode" in made else _next_values(case)
     after[-1] *= "no_last_value" not in made
@@ -153,14 +88,14 @@ _gae = jax.jit(returns.gae)
 
 def _right_gae(case: Case, plus_values: bool = False, ddof: int | None = None) -> Any:
     values = case["states"][:-1]
-    arrays = case["rewards"], _discounts(case), values, _next_values(case), _last(case)
+    arrays = case["rewards"], ends.discounts(case), values, _next_values(case), ends.last(case)
     return standardized(np.asarray(_gae(*arrays, case["lam"])) + plus_values * values, ddof)
 
 
 def _model_gae(
     case: Case, made: Collection[str], plus_values: bool = False, ddof: int | None = None
 ) -> Any:
-    (dead, stop), gamma, values = _mistaken_ends(case, made), case["gamma"], case["states"][:-1]
+    (dead, stop), gamma, values = ends.mistaken(case, made), case["gamma"], case["states"][:-1]
     future = (1 if "no_gamma" in made else gamma) * ~dead * _mistaken_values(case, made)
     errors = case["rewards"] + future - values * ("no_baseline" not in made)
     decay = (1 if "lam_only" in made else gamma) * (1 if "gamma_only" in made else case["lam"])
@@ -184,7 +119,7 @@ GAE = Formula(
     right=_right_gae,
     model=_model_gae,
     readings=({}, {"plus_values": True}, {"ddof": 0}, {"ddof": 1}),
-    lacks=_lacks_limits,
+    lacks=ends.lacks_limits,
     mistakes=_TRAJECTORY_MISTAKES
     | {
         "through_end": Mistake(
@@ -205,18 +140,18 @@ _n_step = jax.jit(returns.n_step_returns, static_argnames="n")
 
 def _settled(case: Case) -> np.ndarray:
     """The rows whose window is complete. A streaming buffer still holds the others."""
-    last = _last(case)
+    last = ends.last(case)
     return np.array([last[t:].any() or t + case["n"] <= len(last) for t in range(len(last))])
 
 
 def _right_n_step(case: Case, streaming: bool = False) -> Any:
-    arrays = case["rewards"], _discounts(case), _next_values(case), _last(case)
+    arrays = case["rewards"], ends.discounts(case), _next_values(case), ends.last(case)
     result = np.asarray(_n_step(*arrays, n=case["n"]))
     return result[_settled(case)] if streaming else result
 
 
 def _model_n_step(case: Case, made: Collection[str], streaming: bool = False) -> Any:
-    (dead, stop), after = _mistaken_ends(case, made), _mistaken_values(case, made)
+    (dead, stop), after = ends.mistaken(case, made), _mistaken_values(case, made)
     gamma, n, size, result = case["gamma"], case["n"], len(after), []
     for t in np.flatnonzero(_settled(case)) if streaming else range(size):
         end = next(k for k in range(t, size) if stop[k] or k in (t + n - 1, size - 1))
@@ -242,7 +177,7 @@ N_STEP = Formula(
     right=_right_n_step,
     model=_model_n_step,
     readings=({}, {"streaming": True}),
-    lacks=_lacks_limits,
+    lacks=ends.lacks_limits,
     mistakes={
         "gamma_n": Mistake("γⁿ is applied at every position", _OWN_POWER),
         "gamma_once": Mistake("the bootstrap is discounted only once", _OWN_POWER),
@@ -259,71 +194,4 @@ N_STEP = Formula(
         "reversed": _REVERSED,
     }
     | _TRAJECTORY_MISTAKES,
-)
-
-
-def _draw_batch(random: np.random.Generator, size: int, asked: Collection[str]) -> Case:
-    def q() -> np.ndarray:
-        return 10.0 * np.array([random.permutation(9)[:3] + 1 for _ in range(size)])
-
-    ours = {"next_q": q(), "next_q_online": q(), "double": "next_q_online" in asked}
-    return _draw_ends(random, size, asked) | ours
-
-
-_q_error = jax.jit(losses.double_q_learning_error)
-
-
-def _right_targets(case: Case) -> Any:
-    next_q = case["next_q"]
-    chooser = case["next_q_online"] if case["double"] else next_q
-    zeros = np.zeros_like(next_q), np.zeros(len(next_q), int)
-    return np.asarray(_q_error(*zeros, case["rewards"], _discounts(case), next_q, chooser))
-
-
-def _model_targets(case: Case, made: Collection[str]) -> Any:
-    alive, rewards, next_q = ~_mistaken_ends(case, made)[0], case["rewards"], case["next_q"]
-    chooser = case["next_q_online"] if case["double"] and "not_double" not in made else next_q
-    judge = case["next_q_online"] if "online_judges" in made else next_q
-    best = judge[np.arange(len(judge)), chooser.argmax(axis=1)]
-    best = next_q.mean(axis=1) if "mean" in made else best
-    best = np.full(len(best), next_q.max()) if "batch_max" in made else best
-    best = next_q.argmax(axis=1) if "argmax" in made else best
-    rewards = rewards[:1] if {"row_0", "row_0_reward"} & set(made) else rewards
-    alive = alive[:1] if {"row_0", "row_0_flag"} & set(made) else alive
-    rewards = rewards * alive if "masked_reward" in made else rewards
-    future = (1 if "no_gamma" in made else case["gamma"]) * alive * best
-    return rewards + future
-
-
-_EACH_ROW = "Use each row's own."
-_TARGET_MISTAKES = _END_MISTAKES | {
-    "row_0": Mistake("row 0's reward and end flag are used for the whole batch", _EACH_ROW),
-    "row_0_reward": Mistake("row 0's reward is used for the whole batch", _EACH_ROW),
-    "row_0_flag": Mistake("row 0's end flag is used for the whole batch", _EACH_ROW),
-    "batch_max": Mistake("the maximum is over the whole batch", "Take it along the actions' axis."),
-    "argmax": Mistake("the best action's number is used as its value", "Use max, not argmax."),
-    "mean": Mistake("the next actions' values are averaged", "Q-learning takes their maximum."),
-    "masked_reward": Mistake(
-        "an episode's last reward is masked away", "Mask only the next value, not the reward."
-    ),
-    "no_gamma": Mistake("the next value is not discounted", "Multiply it by γ."),
-    "not_double": Mistake(
-        "the target network picks the next action", "In double Q-learning, the online one picks."
-    ),
-    "online_judges": Mistake(
-        "the online network gives the next value", "Read it from the target network."
-    ),
-}
-
-TD_TARGETS = Formula(
-    id="wrong-targets",
-    name="the TD target",
-    definition="It is r + γ (1 − terminated) max Q(next).",
-    draw=_draw_batch,
-    views=_END_VIEWS | fields("next_q", "next_q_online"),
-    needs=(("rewards",), ("gamma", "discounts"), ("next_q",), _FLAGS[:-1]),
-    right=_right_targets,
-    model=_model_targets,
-    lacks=_lacks_limits,
-    mistakes=_TARGET_MISTAKES,
 )

@@ -1,0 +1,86 @@
+"""Follow a page of the manual, block by block, with each run cut to a round or so."""
+
+import importlib
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import typer
+from typer.testing import CliRunner
+
+from purerl.cli import app
+from purerl.experiments import grid
+from purerl.store import yaml_io
+from purerl.store.folder import RunFolder
+from purerl.store.resolve import resolve
+
+ROOT = Path(__file__).parent.parent
+BRIEF = [
+    "steps=1",
+    "doctor=false",
+    "eval.episodes=1",
+    "eval.final_episodes=1",
+    "eval.max_episode_steps=20",
+]
+SHORTER = {
+    "train": BRIEF,
+    "sweep": [*BRIEF, "seed=0", "--batch", "2"],
+    "tune": [*BRIEF, "--trials", "1", "--seeds", "1", "--confirm", "0"],
+    "play": ["--max-steps", "5"],
+}
+# These need a cluster, GPUs or a trained Atari agent. Other tests run the like of each.
+ONLY_PARSED = "--scheduler", "--coordinator", "devices=", "runs/breakout"
+OTHER_PROGRAMS = "tensorboard --logdir", "python -m venv"
+
+
+def page(name):
+    return (ROOT / name).read_text(encoding="utf-8")
+
+
+def blocks(name):
+    """The heading, language and text of each."""
+    heading = ""
+    for title, language, text in re.findall(r"(?ms)^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", page(name)):
+        heading = title or heading
+        if language:
+            yield heading, language, text
+
+
+def type_in(line):
+    words = shlex.split(line, comments=True)
+    while words[0] == "srun" or "=" in words[0]:
+        words.pop(0)
+    program, *arguments = words
+    if program == "purerl" and any(mark in line for mark in ONLY_PARSED):
+        parse(*arguments)
+    elif program == "purerl":
+        run(*arguments)
+    elif program == "dask":
+        command = importlib.import_module(f"distributed.cli.dask_{arguments[0]}").main
+        command.make_context("dask", arguments[1:])
+    elif program == "make":
+        subprocess.run(["make", "-n", *arguments], cwd=ROOT, check=True, capture_output=True)
+    elif program.endswith("python") and arguments[0].startswith("benchmarks/"):
+        source = page(arguments[0])
+        assert all(f'"{word}"' in source for word in arguments if word.startswith("--")), line
+    else:
+        assert line.startswith(OTHER_PROGRAMS), line
+
+
+def parse(name, *arguments):
+    given = typer.main.get_command(app).commands[name].make_context(name, list(arguments)).params
+    if name == "sweep":
+        resolve(given["config"], next(iter(grid.points(grid.parse(given["overrides"])).values())))
+    elif name == "train":
+        resolve(given["config"], yaml_io.parse_overrides(given["overrides"]))
+
+
+def run(name, *arguments):
+    shorter = SHORTER.get(name, [])
+    if name == "resume" and arguments[1:]:
+        shorter = [f"steps={RunFolder(arguments[0]).read_summary()['steps'] + 1}"]
+    result = CliRunner().invoke(app, [name, *arguments, *shorter], catch_exceptions=False)
+    assert result.exit_code in ((0, 1) if name == "doctor" else (0,)), result.output
+    for written in re.findall(r"(?m)^Wrote (\S+)", result.output):
+        assert Path(written).stat().st_size
