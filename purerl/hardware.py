@@ -1,13 +1,35 @@
 """What a machine has, found without JAX."""
 
+import math
 import os
 import subprocess
+from pathlib import Path
+
+import psutil
 
 
 def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def core_quota() -> float:
+    """How many cores' worth of time a container allows."""
+    numbers = _limit("cpu.max")
+    return numbers[0] / numbers[1] if numbers else math.inf
+
+
+def free_memory() -> int:
+    """In bytes, and no more than a container allows."""
+    return min([psutil.virtual_memory().available, *_limit("memory.max")])
+
+
+def _limit(name: str) -> list[int]:
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):  # no cgroup, or "max"
+        return []
 
 
 def nvidia_gpus() -> list[str]:

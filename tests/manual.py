@@ -25,7 +25,7 @@ BRIEF = [
 ]
 SHORTER = {
     "train": BRIEF,
-    "sweep": [*BRIEF, "seed=0", "--batch", "2"],
+    "sweep": [*BRIEF, "seed=0"],
     "tune": [*BRIEF, "--trials", "1", "--seeds", "1", "--confirm", "0"],
     "play": ["--max-steps", "5"],
 }
@@ -80,6 +80,7 @@ def run(name, *arguments):
     shorter = SHORTER.get(name, [])
     if name == "resume" and arguments[1:]:
         shorter = [f"steps={RunFolder(arguments[0]).read_summary()['steps'] + 1}"]
+    arguments = [word for word in arguments if name != "sweep" or not word.startswith("seed=")]
     result = CliRunner().invoke(app, [name, *arguments, *shorter], catch_exceptions=False)
     assert result.exit_code in ((0, 1) if name == "doctor" else (0,)), result.output
     for written in re.findall(r"(?m)^Wrote (\S+)", result.output):

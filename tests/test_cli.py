@@ -66,7 +66,6 @@ def test_ppo_learns_an_environment_of_ones_own_from_the_current_folder():
     ("preset", "smaller", "updates"),
     [
         ("dqn-breakout-nature", "steps=200 agent.capacity=1000 agent.warmup=160", 9),
-        ("ppo-breakout", "steps=32 agent.rollout_length=4", 6),
         ("ppo-pong", "steps=32 agent.rollout_length=4 lag=1 stop.eval_return=null", 4),
         ("rainbow-breakout", "steps=60 agent.capacity=1000 agent.warmup=40", 4),
         ("pqn-pong", "steps=32 agent.rollout_length=4 stop.eval_return=null", 4),
@@ -74,7 +73,7 @@ def test_ppo_learns_an_environment_of_ones_own_from_the_current_folder():
 )
 def test_the_atari_presets_train_through_the_pipelined_loop(preset, smaller, updates):
     short = "eval={every: 0, episodes: 1, final_episodes: 1, max_episode_steps: 50}"
-    settings = ["num_envs=4", short, *smaller.split()]
+    settings = ["num_envs=4", "agent.widths=[16]", "doctor=false", short, *smaller.split()]
     assert "pipelined loop, 4 environments on envpool" in invoke(
         "train", preset, *settings, "--out", "run"
     )

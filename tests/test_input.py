@@ -73,9 +73,10 @@ def test_a_config_as_people_save_it_is_the_clean_one(content):
         ("#" * 200_000, " is over 100 kB"),
         ("a: " + "[" * 50_000, ", line 1: it is nested more than 20 deep"),
         (BOMB, ", line 5: it expands to over 20,000 values"),
+        (r'seed: "\ud800"', ", line 1: a character here is not valid Unicode"),
         ("a: &a [*a]", ", line 1: an alias stands within"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_config_is_named_with_its_place_and_cause(content, message):
     with pytest.raises(InputError, match=f"^my.yaml{message}"):

@@ -14,9 +14,15 @@ from purerl.schedules import Linear
 
 def test_numbers_are_leaves_and_shapes_are_static():
     structure = jax.tree.structure
-    assert structure(DQN(learning_rate=1e-4, gamma=0.5, warmup=7)) == structure(DQN())
+    assert structure(DQN(learning_rate=1e-4, gamma=0.5, target_period=7)) == structure(DQN())
     assert structure(DQN(epsilon=Linear(0.5, 0, over=3))) == structure(DQN())
-    for change in ({"n_step": 2}, {"batch_size": 8}, {"double_q": True}, {"widths": [8]}):
+    for change in (
+        {"n_step": 2},
+        {"warmup": 7},
+        {"batch_size": 8},
+        {"double_q": True},
+        {"widths": [8]},
+    ):
         assert structure(DQN(**change)) != structure(DQN())
 
 

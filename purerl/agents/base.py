@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 import pydantic
 from flax import struct
+from jax.flatten_util import ravel_pytree
 
 from purerl.agents import vitals
 from purerl.control import total
@@ -224,10 +225,10 @@ class Agent(Settings):
 
         With no valid row the state stays as it is, since a zero gradient still moves Adam.
         """
-        everywhere = total(count, state.axis)
-        if state.axis is not None:
-            share = count / jnp.maximum(everywhere, 1)
-            grads = total(jax.tree.map(lambda grad: grad * share, grads), state.axis)
+        if state.axis is not None:  # in one message, since each has a cost of its own
+            flat, unflatten = ravel_pytree((optax.tree.scale(count, grads), 1.0 * count))
+            sums, count = unflatten(total(flat, state.axis))
+            grads = optax.tree.scale(1 / jnp.maximum(count, 1), sums)
         norm = optax.tree.norm(grads)
         if self.max_grad_norm is not None:
             grads = optax.tree.scale(
@@ -236,7 +237,7 @@ class Agent(Settings):
         optimizer = self.optimizer(self.now(self.learning_rate, state))
         changes, opt_state = optimizer.update(grads, state.opt_state, state.params)
         params, opt_state, updates = where_rows(
-            everywhere > 0,
+            count > 0,
             (optax.apply_updates(state.params, changes), opt_state, state.updates + 1),
             (state.params, state.opt_state, state.updates),
         )

@@ -1,11 +1,12 @@
 """The `purerl` command. Exit status: 0 done, 1 failed run or findings, 2 bad input."""
 
+import gc
 import sys
 import warnings
 from typing import Any
 
 from purerl.cli import experiments, pictures, runs
-from purerl.cli.shared import app
+from purerl.cli.shared import app, report
 from purerl.errors import InputError, RunError
 
 __all__ = ["main"]
@@ -31,9 +32,9 @@ app.command("job", hidden=True)(experiments.job)
 
 def main() -> None:
     sys.path.append("")  # so that env=module:Id finds a module in the current folder
+    gc.set_threshold(50_000)  # importing and tracing make many objects, and little garbage
     warnings.formatwarning = lambda message, *_, **__: f"purerl: warning: {message}\n"
     try:
         app(prog_name="purerl")
     except (InputError, RunError) as error:
-        print(f"purerl: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(report(error))

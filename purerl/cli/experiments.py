@@ -8,11 +8,10 @@ import typer
 
 from purerl.cli import shared
 
-Cpus = Annotated[
-    int | None, typer.Option(min=1, help="Cores for each run. By default they are shared out.")
-]
+Cpus = Annotated[int | None, typer.Option(min=1, help="Cores to set aside for each process.")]
 Gpus = Annotated[
-    float | None, typer.Option(min=0, max=1024, help="GPUs for each run; 0.5 lets two share one.")
+    float | None,
+    typer.Option(min=0, max=1024, help="GPUs for each process; 0.5 lets two share one."),
 ]
 
 
@@ -30,7 +29,7 @@ def sweep(
     ] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
-    batch: Annotated[
+    runs_per_batch: Annotated[
         int | None, typer.Option(min=1, help="The most in-JAX runs that one program steps.")
     ] = None,
 ) -> None:
@@ -41,7 +40,7 @@ def sweep(
     _stay_off_gpus()
     from purerl.experiments.sweep import sweep
 
-    sweep(config, points, _folder(out, config, "sweep"), scheduler, cpus, gpus, batch)
+    sweep(config, points, _folder(out, config, "sweep"), scheduler, cpus, gpus, runs_per_batch)
 
 
 def tune(
@@ -50,7 +49,9 @@ def tune(
     out: Annotated[
         Path | None, typer.Option(help="The search's folder. By default runs/CONFIG-tune.")
     ] = None,
-    trials: Annotated[int, typer.Option(min=1, max=10_000, help="In all, so far.")] = 30,
+    trials: Annotated[
+        int, typer.Option(min=1, max=10_000, help="How many the study is to have in all.")
+    ] = 30,
     seeds: Annotated[int, typer.Option(min=1, max=1_000, help="For each trial.")] = 3,
     confirm: Annotated[
         int, typer.Option(min=0, max=1_000, help="Fresh seeds on which to check the winner.")
@@ -66,11 +67,10 @@ def tune(
 
     parsed = parse_overrides(overrides or [])
     _stay_off_gpus()
-    from purerl.experiments.local import Machine
     from purerl.experiments.tune import Search
 
     search = Search(config, parsed, _folder(out, config, "tune"), seeds)
-    with Machine(trials, cpus, search.default_gpus() if gpus is None else gpus) as machine:
+    with search.machine(trials, cpus, gpus) as machine:
         best = search.best(trials, machine, storage)
         print(f"Wrote {search.write_preset(best)}", flush=True)
         if confirm:

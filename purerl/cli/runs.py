@@ -2,21 +2,23 @@
 
 import contextlib
 import json
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from purerl.cli import shared
-from purerl.errors import InputError, suggest
+from purerl.errors import InputError, RunError, suggest
 
 Coordinator = Annotated[
     str | None,
     typer.Option(metavar="NAME:PORT", help="For several hosts: the first one, or auto on Slurm."),
 ]
-Hosts = Annotated[int | None, typer.Option(min=1, help="How many hosts there are.")]
-Host = Annotated[int | None, typer.Option(min=0, help="This host's number, from 0.")]
+NumHosts = Annotated[int | None, typer.Option(min=1, help="How many hosts there are.")]
+HostId = Annotated[int | None, typer.Option(min=0, help="This host's number, from 0.")]
 
 
 def train(
@@ -26,8 +28,8 @@ def train(
         Path | None, typer.Option(help="The run folder. By default, a new one under runs/.")
     ] = None,
     coordinator: Coordinator = None,
-    hosts: Hosts = None,
-    host: Host = None,
+    num_hosts: NumHosts = None,
+    host_id: HostId = None,
 ) -> None:
     """Train an agent."""
     from purerl.store.yaml_io import parse_overrides
@@ -35,33 +37,41 @@ def train(
     parsed = parse_overrides(overrides or [])
     from purerl.run.functions import train_with
 
-    _connect(coordinator, hosts, host)
-    train_with(config, parsed, out)
+    with _among_hosts(coordinator, num_hosts, host_id):
+        train_with(config, parsed, out)
 
 
 def resume(
     folder: shared.Folder,
     overrides: shared.Overrides = None,
     coordinator: Coordinator = None,
-    hosts: Hosts = None,
-    host: Host = None,
+    num_hosts: NumHosts = None,
+    host_id: HostId = None,
 ) -> None:
     """Carry a run on from its latest checkpoint; steps=N, a total, extends it."""
     from purerl.run.functions import resume_with
     from purerl.store.yaml_io import parse_overrides
 
     parsed = parse_overrides(overrides or [])
-    _connect(coordinator, hosts, host)
-    resume_with(folder, parsed)
+    with _among_hosts(coordinator, num_hosts, host_id):
+        resume_with(folder, parsed)
 
 
-def _connect(coordinator: str | None, hosts: int | None, host: int | None) -> None:
+@contextlib.contextmanager
+def _among_hosts(coordinator: str | None, count: int | None, own: int | None) -> Iterator[None]:
     from purerl.training.hosts import connect
 
-    if coordinator:
-        connect(coordinator, hosts, host)
-    elif (hosts, host) != (None, None):
-        raise InputError("--hosts and --host need --coordinator.")
+    if coordinator is None:
+        if (count, own) != (None, None):
+            raise InputError("--num-hosts and --host-id need --coordinator.")
+        yield
+        return
+    connect(coordinator, count, own)
+    try:
+        yield
+    except (InputError, RunError) as error:
+        sys.stdout.flush()
+        os._exit(shared.report(error))  # JAX's own exit would wait minutes for the other hosts
 
 
 def evaluate(

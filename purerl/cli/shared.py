@@ -2,12 +2,14 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from purerl import __version__
+from purerl.errors import InputError, RunError
 
 app = typer.Typer(
     help="Deep reinforcement learning as pure, jitted JAX functions.",
@@ -37,6 +39,12 @@ SnapshotEvery = Annotated[
     float | None,
     typer.Option(metavar="SCORE", help="Save an Atari game at each multiple of this score."),
 ]
+
+
+def report(error: InputError | RunError) -> int:
+    """Print it, and return the exit status."""
+    print(f"purerl: {error}", file=sys.stderr, flush=True)
+    return 2 if isinstance(error, InputError) else 1
 
 
 def is_env_id(target: str) -> bool:

@@ -15,9 +15,8 @@ from purerl import envs
 from purerl.doctor import observations
 from purerl.doctor.arrays import leaves
 from purerl.envs.as_gymnasium import AsGymnasium
-from purerl.envs.games import find_game
 from purerl.envs.gym import Copies
-from purerl.envs.registry import best_on_envpool, gymnasium_spec, in_jax
+from purerl.envs.registry import atari_game, best_on_envpool, gymnasium_spec, in_jax
 from purerl.envs.worker import silenced
 from purerl.errors import InputError
 
@@ -47,7 +46,7 @@ def factory_of(source: Any) -> tuple[str, Factory]:
     if callable(source):
         name = getattr(source, "__name__", "<lambda>")
         return "the environment" if name == "<lambda>" else name, source
-    if isinstance(source, str) and not (in_jax(source) or find_game(source)):
+    if isinstance(source, str) and not (in_jax(source) or atari_game(source)):
         # What only envpool has, or Gymnasium lacks a package for, is played on envpool.
         with contextlib.suppress(*[InputError] * best_on_envpool(source)):
             make = functools.partial(

@@ -130,7 +130,7 @@ def _build(
     if simulator == "envpool" and env not in (known := envpool_tasks()) and not find_game(env):
         problem = f"has no environment '{env}'.{suggest(env, known)}"
         raise InputError(f"envpool {problem if known else 'cannot be imported here.'}")
-    if game := find_game(env):
+    if game := atari_game(env):
         game = game if atari == "auto" else game._replace(protocol=atari)
         return _atari(game, num_envs, simulator, options | limit, render)
     if simulator == "ale":
@@ -179,9 +179,20 @@ def envpool_tasks() -> dict[str, str]:
 
 
 def best_on_envpool(name: str) -> bool:
-    """Some of its toy-text tasks ignore a time limit, and a `module:Id` is never its own."""
-    family = None if ":" in name else envpool_tasks().get(name)
+    """Some of its toy-text tasks ignore a time limit, and a user's own id is never its."""
+    family = None if ":" in name or _registered_by_user(name) else envpool_tasks().get(name)
     return family is not None and not (family == "toy_text" and name in gymnasium.registry)
+
+
+def atari_game(name: str) -> Game | None:
+    return None if _registered_by_user(name) else find_game(name)
+
+
+def _registered_by_user(name: str) -> bool:
+    """Someone's own Tetris-v0 is neither Atari's nor envpool's."""
+    maker = gymnasium.registry[name].entry_point if name in gymnasium.registry else "gymnasium."
+    home = maker if isinstance(maker, str) else getattr(maker, "__module__", "")
+    return not home.startswith(("gymnasium.", "ale_py"))
 
 
 def _atari(game: Game, num_envs: int, simulator: str, options: dict[str, Any], render: bool) -> Env:

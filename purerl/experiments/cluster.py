@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 from purerl.errors import InputError, import_extra
-from purerl.experiments import slots
+from purerl.experiments import planning, slots
 from purerl.experiments.jobs import Died, Failures, Job, launch
+from purerl.experiments.planning import Runs
 
 _RETRIES = 2  # of a process that dies on a worker that lives
 _CONNECT_SECONDS = 20
@@ -22,9 +23,10 @@ class Cluster:
         capacity: The jobs that the present workers can run at once.
     """
 
-    def __init__(self, address: str, cpus: int, gpus: float) -> None:
+    def __init__(self, address: str, like: Runs, cpus: int | None, gpus: float | None) -> None:
+        gpus = planning.default_gpus(like, local=False) if gpus is None else gpus
         self._dask = import_extra("distributed", "dask", "--scheduler")
-        self._gpus, self._needs = gpus, {"CPU": cpus} | ({"GPU": gpus} if gpus else {})
+        self._gpus, self._needs = gpus, {"CPU": cpus or 1} | ({"GPU": gpus} if gpus else {})
         try:
             self._client = self._dask.Client(address, timeout=_CONNECT_SECONDS)
         except (OSError, ValueError) as error:

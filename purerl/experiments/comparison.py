@@ -18,6 +18,7 @@ Score = Literal["final", "curve"]
 FEWEST_SEEDS = 5  # for any verdict
 ENOUGH_SEEDS = 10  # for intervals that hold at nearly their stated rate
 _MOST_GROUPS_IN_PAIRS = 5
+_EVALUATION = "eval_return_mean"
 
 
 class Result(NamedTuple):
@@ -72,19 +73,21 @@ class Comparison(NamedTuple):
     notes: list[str]
 
 
-def evaluations(folder: RunFolder, name: str = "eval_return_mean") -> dict[int, float]:
-    return {row["steps"]: row[name] for row in folder.read_metrics() if row.get(name) is not None}
+def evaluations(folder: RunFolder, name: str = _EVALUATION) -> dict[int, float]:
+    rows = [row for row in folder.read_metrics() if row.get(name) is not None and row["steps"] > 0]
+    return dict(sorted((row["steps"], row[name]) for row in rows))
 
 
-def result_of(folder: RunFolder, score: Score = "final") -> Result:
+def result_of(folder: RunFolder, score: Score = "final", source: str = _EVALUATION) -> Result:
     """Of a finished run. The score `"curve"` is its curve's mean: how soon it learnt."""
-    curve = evaluations(folder) or evaluations(folder, "return_mean")
-    value = folder.read_summary()["return_mean"]
+    config, summary = folder.read_config(), folder.read_summary()
+    value, curve = summary["return_mean"], evaluations(folder, source)
     if score == "curve" and curve:
         # Each point stands for the steps before it, and the last one for those that a stop spared.
-        ends = [*list(curve)[:-1], max(folder.read_config().get("steps", 0), *curve)]
+        solved = summary.get("stopped_by") in ("return_mean", "eval_return")
+        ends = [*list(curve)[:-1], max([config.get("steps", 0) * solved, *curve])]
         value = np.average(list(curve.values()), weights=np.diff([0, *ends]))
-    return Result(env_name(folder.read_config()), float(value), curve)
+    return Result(env_name(config), float(value), curve)
 
 
 def compare_folders(paths: Sequence[Path], score: Score = "final") -> Comparison:
@@ -99,7 +102,12 @@ def compare_folders(paths: Sequence[Path], score: Score = "final") -> Comparison
         notes.append(
             f"Left out, with no result: {names}. If they diverged, that flatters their group."
         )
-    results = {name: [result_of(folder, score) for folder in runs] for name, runs in groups.items()}
+    source = _EVALUATION if all(map(evaluations, finished)) else "return_mean"
+    if source != _EVALUATION:
+        notes.append("Not every run has periodic evaluations, so curves are of training returns.")
+    results = {
+        name: [result_of(folder, score, source) for folder in runs] for name, runs in groups.items()
+    }
     return compare(results, notes, "return" if score == "final" else "return over training")
 
 
@@ -129,6 +137,9 @@ def compare(
     panels += [panel(game, [game], True) for game in games]
     if len(common) > 1 and (rest := [game for game in games if game not in common]):
         notes.append(f"Not every group has played {', '.join(rest)}, so the total leaves that out.")
+
+    if any(len(set(p.seeds(name))) > 1 for p in panels for name in p.results):
+        notes.append("Games have unequal numbers of seeds, and the pooled IQM weighs them so.")
 
     judged = [p for p in panels if len(common) < 2 or p.title not in games]
     improvements = [each for panel in judged for each in _improvements(panel)]

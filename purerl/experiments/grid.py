@@ -6,7 +6,7 @@ import json
 import math
 import re
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from purerl.errors import InputError
@@ -21,8 +21,11 @@ _RANGE = re.compile(r"(-?\d[\d_]{0,30})\.\.(-?\d[\d_]{0,30})")
 _LONGEST_NAME = 120
 
 
-def parse(arguments: Iterable[str]) -> Grid:
+def parse(arguments: Sequence[str]) -> Grid:
     """Each key's values. They are YAML, a range `0..9` with both its ends, or an Atari suite."""
+    keys = collections.Counter(argument.partition("=")[0].strip() for argument in arguments)
+    if twice := [key for key, count in keys.items() if count > 1]:
+        raise InputError(f"{twice[0]} is given twice. Put its values together, as in key=a,b.")
     spans = {
         key: [_expand(key, value) for value in yaml_io.parse_value(f"[{text}]", f"'{key}={text}'")]
         for key, text in yaml_io.split_overrides(arguments).items()

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from purerl.experiments.slots import Slot
 Failures = dict[str, str]  # the cause, by the path of the run's folder
 
 _POLL_SECONDS = 0.25
+_SECONDS_TO_SAVE = 300
 
 
 class Job(NamedTuple):
@@ -90,6 +92,8 @@ def _stop_when_input_closes() -> None:
     def watch() -> None:
         os.read(pipe, 1)
         signal.raise_signal(signal.SIGTERM)
+        time.sleep(_SECONDS_TO_SAVE)
+        os._exit(1)  # a stuck simulator must not hold the folder for ever
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -102,7 +106,9 @@ def _finish(paths: Sequence[str]) -> dict[str, Exception]:
     left: dict[RunFolder, str] = {}
     try:
         for path in paths:
-            with (folder := RunFolder.existing(path)).locked(wait=True):  # for an earlier try
+            with (folder := RunFolder.existing(path)).locked(
+                _SECONDS_TO_SAVE + 10
+            ):  # an earlier try
                 if not folder.finished:
                     left[folder] = path
         if len(left) > 1:

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
-from purerl.experiments import slots
+from purerl.experiments import planning, slots
 from purerl.experiments.jobs import Died, Failures, Job, launch
+from purerl.experiments.planning import Runs
 
 
 class Machine:
@@ -16,8 +17,10 @@ class Machine:
         capacity: The jobs that it runs at once.
     """
 
-    def __init__(self, runs: int, cpus: int | None, gpus: float) -> None:
-        self._slots, self._gpus = slots.on_this_machine(runs, cpus, gpus), gpus
+    def __init__(self, count: int, like: Runs, cpus: int | None, gpus: float | None) -> None:
+        """For `count` jobs of runs `like` these."""
+        self._gpus = planning.default_gpus(like, local=True) if gpus is None else gpus
+        self._slots = slots.on_this_machine(count, cpus, self._gpus, planning.replay_bytes(like))
         self.capacity = self._slots.count
         self.threads = concurrent.futures.ThreadPoolExecutor(self.capacity)
         self.stopping = threading.Event()

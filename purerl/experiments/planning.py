@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from purerl.envs.registry import in_jax
 from purerl.errors import InputError
@@ -13,26 +14,35 @@ from purerl.experiments import grid, slots
 from purerl.experiments.jobs import Job
 from purerl.store.config import Config, flatten
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, resolve
+from purerl.store.resolve import Source, reopen, resolve
 
 LARGEST_BATCH = 64
 
 Runs = dict[RunFolder, Config]
 
-_CHOSEN_LATER = ("loop", "lag")  # a run's saved config has what it used
+_REPLAY_BYTES_IN_A_BATCH = 2e9
+_BYTES_BESIDE_A_FRAME = 25
 
 
 def configs(source: Source, points: Mapping[str, Mapping[str, Any]], out: Path) -> Runs:
-    """The run of each point, in the folder of `out` that its name gives. Nothing is written."""
+    """The run of each point, in the folder of `out` that has it already, or else the one that its
+    name gives. Nothing is written.
+    """
+    made = [RunFolder(path.parent) for path in sorted(out.glob("*/config.yaml"))]
+    by_settings = {_identity(_saved(folder)): folder for folder in made}
     runs, resolved = {}, {}
     for name, overrides in points.items():
         rest = {key: value for key, value in overrides.items() if key != "seed"}
         if (key := repr(rest)) not in resolved:  # it makes an environment, which is slow
             resolved[key] = resolve(source, rest)
-        config, folder = resolved[key], RunFolder(out / name)
-        runs[folder] = config.replace(seed=overrides.get("seed", config.seed))
-        if folder.config.exists():
-            _refuse_other(folder, runs[folder])
+        config = resolved[key].replace(seed=overrides.get("seed", resolved[key].seed))
+        planned = flatten(config.to_config())
+        folder = by_settings.get(_identity(planned))
+        if folder is None or _difference(_saved(folder), planned):
+            folder = RunFolder(out / name)
+            if folder.config.exists() and (other := _difference(_saved(folder), planned)):
+                raise InputError(f"{folder.path} holds a run with {other}. Use another --out.")
+        runs[folder] = config
     return runs
 
 
@@ -49,14 +59,26 @@ def default_gpus(runs: Runs, local: bool) -> int:
     return max(config.devices for config in runs.values()) if wanted else 0
 
 
-def jobs(runs: Runs, logs: Path, capacity: int = 1, batch: int | None = None) -> list[Job]:
-    """Runs that one program can step are batched: by default, so as to fill `capacity` jobs."""
-    groups: dict[Any, list[RunFolder]] = {}
+def replay_bytes(runs: Runs) -> int:
+    """About the size of the largest replay."""
+    steps = max(getattr(config.agent, "capacity", 0) for config in runs.values())
+    frames = [0]
+    for config in {repr((c.env, c.env_options)): c for c in runs.values() if steps}.values():
+        with config.make_env(num_envs=1) as env:
+            frames.append(math.prod(env.spec.frame_shape) * np.dtype(env.spec.obs_dtype).itemsize)
+    return steps * (max(frames) + _BYTES_BESIDE_A_FRAME)
+
+
+def jobs(runs: Runs, logs: Path, capacity: int = 1, most: int | None = None) -> list[Job]:
+    """Runs that one program can step are batched, `most` at a time, to fill `capacity` jobs."""
+    groups: dict[Any, Runs] = {}
     for folder, config in runs.items():
-        groups.setdefault(_batch_key(config) or folder, []).append(folder)
-    largest = batch or min(math.ceil(len(runs) / max(capacity, 1)), LARGEST_BATCH)
-    made = []
-    for folders in groups.values():
+        groups.setdefault(_batch_key(config) or folder, {})[folder] = config
+    share, made = math.ceil(len(runs) / max(capacity, 1)), []
+    for group in groups.values():
+        folders, largest = list(group), min(share, most or LARGEST_BATCH)
+        if len(folders) > 1 and not most:
+            largest = min(largest, int(_REPLAY_BYTES_IN_A_BATCH // (replay_bytes(group) + 1)) or 1)
         count = math.ceil(len(folders) / largest)
         for part in (folders[i::count] for i in range(count)):
             log = (logs / f"{part[0].root.name}.log").absolute()
@@ -73,10 +95,26 @@ def _batch_key(config: Config) -> Any:
     return repr(rest), jax.tree.structure(config.agent)
 
 
-def _refuse_other(folder: RunFolder, config: Config) -> None:
-    saved, planned = flatten(folder.read_config()), flatten(config.to_config())
-    for key, value in planned.items():
-        left_open = key in _CHOSEN_LATER and value in ("auto", None)
-        if saved.get(key, value) != value and not left_open:
-            was, now = (grid.label({key: each}) for each in (saved[key], value))
-            raise InputError(f"{folder.path} holds a run with {was}, not {now}. Use another --out.")
+def _saved(folder: RunFolder) -> dict[str, Any]:
+    """Its settings, with the defaults of any that a later release has added."""
+    saved = folder.read_config()
+    try:
+        return flatten(reopen(saved, {}).to_config())
+    except InputError:  # another sweep's, with an agent that is not at hand
+        return flatten(saved)
+
+
+def _identity(settings: Mapping[str, Any]) -> str:
+    return repr([item for item in settings.items() if item[0] not in ("loop", "lag")])
+
+
+def _difference(saved: Mapping[str, Any], planned: Mapping[str, Any]) -> str | None:
+    for key in {**planned, **saved}:
+        # A run records the loop and the lag that it came to use.
+        left_open = key in ("loop", "lag") and planned.get(key) in ("auto", None)
+        if saved.get(key, ...) != planned.get(key, ...) and not left_open:
+            was, now = (
+                grid.label({key: s[key]}) if key in s else f"no {key}" for s in (saved, planned)
+            )
+            return f"{was}, where this one has {now}"
+    return None

@@ -38,6 +38,8 @@ def plot(comparison: Comparison) -> Plot:
         handles = [Line2D([], [], color=colors[name], lw=3) for name in names]
         labels = [textwrap.shorten(f"{numbers[name]}: {name}", 130) for name in names]
         about = f"Interquartile means, with {LEVEL:.0%} intervals. Dots are single runs."
+        if len(comparison.panels) > len(panels):
+            about += f" The tables have {len(comparison.panels) - len(panels)} more tasks."
         figure.legend(
             handles, labels, loc="outside lower center", fontsize=9, title=about, title_fontsize=9
         )

@@ -1,9 +1,7 @@
 """The `search` section of a config: the keys that `purerl tune` may set, and their ranges."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
-
-import pydantic
+from typing import Any
 
 from purerl.errors import InputError
 from purerl.experiments import grid
@@ -13,10 +11,10 @@ _BOUNDS = {"low", "high", "log"}
 
 
 class Range(Settings):
-    """From `low` to `high`, both included. Whole numbers if both are written as such."""
+    """From `low` to `high`, both included."""
 
-    low: Annotated[pydantic.StrictInt | Real, pydantic.Field(union_mode="left_to_right")]
-    high: Annotated[pydantic.StrictInt | Real, pydantic.Field(union_mode="left_to_right")]
+    low: Real
+    high: Real
     log: bool = False
 
     def validate(self) -> None:
@@ -27,7 +25,11 @@ class Range(Settings):
 
 
 class Space:
-    """Each dotted key has a `Range`, or a list of choices."""
+    """Each dotted key has a `Range`, or a list of choices.
+
+    Attributes:
+        whole: The keys that take whole numbers only.
+    """
 
     def __init__(self, section: Any) -> None:
         if not (isinstance(section, Mapping) and section):
@@ -36,6 +38,7 @@ class Space:
                 "search: {agent.learning_rate: {low: 1e-4, high: 1e-2, log: true}}"
             )
         self._options: dict[str, Range | dict[str, Any]] = {}
+        self.whole: set[str] = set()
         self._add(section, "")
 
     def edges(self) -> list[dict[str, Any]]:
@@ -54,8 +57,8 @@ class Space:
         def value(key: str, options: Range | dict[str, Any]) -> Any:
             if not isinstance(options, Range):  # by name: Optuna stores only plain values
                 return options[trial.suggest_categorical(key, list(options))]
-            if isinstance(options.low, int) and isinstance(options.high, int):
-                return trial.suggest_int(key, options.low, options.high, log=options.log)
+            if key in self.whole:
+                return trial.suggest_int(key, int(options.low), int(options.high), log=options.log)
             drawn = trial.suggest_float(key, options.low, options.high, log=options.log)
             return min(max(float(f"{drawn:.4g}"), options.low), options.high)
 

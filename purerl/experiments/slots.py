@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from purerl.errors import InputError
-from purerl.hardware import nvidia_gpus, usable_cores
+from purerl.hardware import core_quota, free_memory, nvidia_gpus, usable_cores
+
+_PROCESS_BYTES = 1e9
 
 
 class Slot(NamedTuple):
@@ -62,13 +64,15 @@ def on_gpus(gpus: float) -> list[Slot]:
     return [Slot(gpus=group, memory=gpus / each) for group in groups] * int(each / gpus + 1e-9)
 
 
-def on_this_machine(runs: int, cpus: int | None, gpus: float) -> Slots:
+def on_this_machine(runs: int, cpus: int | None, gpus: float, replay_bytes: int = 0) -> Slots:
     """As many slots as fit, up to one for each run. By default they share out all the cores."""
     cores = usable_cores()
     if cpus is not None and cpus > len(cores):
         raise InputError(f"--cpus is {cpus}, but this machine has {len(cores)} to use.")
     slots = on_gpus(gpus) if gpus else [Slot()] * len(cores)
-    slots = slots[: min(max(runs, 1), len(cores) // (cpus or 1))]
+    memory = _PROCESS_BYTES + (0 if gpus else replay_bytes)
+    room = min(len(cores), core_quota()) // (cpus or 1), free_memory() // memory
+    slots = slots[: max(int(min(runs, *room)), 1)]
     each = cpus or len(cores) // len(slots)
     shares = (tuple(cores[i * each : (i + 1) * each]) for i in range(len(slots)))
     return Slots([slot._replace(cores=own) for slot, own in zip(slots, shares, strict=True)])

@@ -28,8 +28,8 @@ def sweep(
     if len(left) < len(runs):
         print(f"{len(runs) - len(left):,} of the {len(runs):,} runs in {out} have finished already")
     if left:
-        gpus = planning.default_gpus(left, not scheduler) if gpus is None else gpus
-        place = Cluster(scheduler, cpus or 1, gpus) if scheduler else Machine(len(left), cpus, gpus)
+        needs = left, cpus, gpus
+        place = Cluster(scheduler, *needs) if scheduler else Machine(len(left), *needs)
         with place:
             finish(left, place, out / "logs", batch)
     print(f"To compare them: purerl compare {shlex.quote(str(out))}")

@@ -1,6 +1,8 @@
 """`purerl tune`: Optuna's search over a config's ranges, and a check of what it finds."""
 
+import math
 import statistics
+import threading
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +14,7 @@ from purerl.experiments.local import Machine
 from purerl.experiments.planning import Runs
 from purerl.experiments.search import Space
 from purerl.store import yaml_io
-from purerl.store.config import title
+from purerl.store.config import flatten, title
 from purerl.store.files import output
 from purerl.store.resolve import Source, merge, nest, read, resolve
 
@@ -31,25 +33,34 @@ class Search:
         self._config = resolve(self._base, {})
         for edge in self._space.edges():
             try:
-                resolve(self._base, edge)
+                settings = flatten(resolve(self._base, edge).to_config())
             except InputError as error:
                 raise InputError(f"search reaches {grid.label(edge)}, but {error}") from error
+            self._space.whole |= {key for key in edge if isinstance(settings.get(key), int)}
         self._seeds = range(self._config.seed, self._config.seed + seeds)
 
-    def default_gpus(self) -> int:
-        return planning.default_gpus(self._runs({}, self._seeds[:1], "start"), local=True)
+    def machine(self, trials: int, cpus: int | None, gpus: float | None) -> Machine:
+        return Machine(trials, self._runs({}, self._seeds[:1], "trials/start"), cpus, gpus)
 
     def best(self, trials: int, machine: Machine, storage: str | None) -> dict[str, Any]:
         """Search until the study has so many trials, and return the best one's values."""
         states, study = self._optuna.trial.TrialState, self._open(storage)
-        done = len(study.get_trials(states=[states.COMPLETE, states.PRUNED, states.FAIL]))
-        print(f"{max(trials - done, 0)} trials to go, {machine}", flush=True)
-        for trial in study.get_trials(states=[states.RUNNING]):  # an interrupt left them
-            if trial.params and not storage:  # a shared study's may be another machine's
-                study.enqueue_trial(trial.params, skip_if_exists=False)
-                study.tell(trial.number, state=states.FAIL)
-        futures = [machine.threads.submit(self._try, study, machine) for _ in range(done, trials)]
-        for future in futures:
+        # An interrupt has left these. In a shared study, they may be another machine's.
+        left = [] if storage else study.get_trials(states=[states.RUNNING])
+        print(
+            f"{max(trials - len(study.trials), 0) + len(left)} trials to go, {machine}", flush=True
+        )
+        asking = threading.Lock()
+
+        def work() -> None:
+            while not machine.stopping.is_set():
+                with asking:
+                    if not left and len(study.get_trials(deepcopy=False)) >= trials:
+                        return
+                    trial = left.pop() if left else study.ask()
+                self._try(study, trial, machine)
+
+        for future in [machine.threads.submit(work) for _ in range(machine.capacity)]:
             future.result()
         if not study.get_trials(states=[states.COMPLETE]):
             raise RunError(f"No trial finished. See {self._out / 'logs'}")
@@ -80,7 +91,9 @@ class Search:
     def _open(self, storage: str | None) -> Any:
         optuna, made_for = self._optuna, repr((self._base, self._section, self._seeds))
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        warmup = int(_SHARE_BEFORE_PRUNING * self._config.steps)
+        warmup = math.ceil(
+            _SHARE_BEFORE_PRUNING * self._config.steps / (self._config.eval.every or 1)
+        )
         try:
             self._out.mkdir(parents=True, exist_ok=True)
             study = optuna.create_study(
@@ -100,20 +113,20 @@ class Search:
         study.set_user_attr("made_for", made_for)
         return study
 
-    def _try(self, study: Any, machine: Machine) -> None:
-        states, trial = self._optuna.trial.TrialState, study.ask()
-        values = self._space.suggest(trial)
+    def _try(self, study: Any, trial: Any, machine: Machine) -> None:
+        states, values = self._optuna.trial.TrialState, {}
         try:
+            values = self._space.suggest(trial)
             runs = self._runs(values, self._seeds, f"trials/{trial.number}")
             score = self._train(runs, trial, machine)
-        except (InputError, RunError) as error:
+        except (ValueError, RunError) as error:  # also a trial cut off before it had its values
             if machine.stopping.is_set():
                 return
             outcome = f"failed. {error}"
-            study.tell(trial, state=states.FAIL)
+            study.tell(trial.number, state=states.PRUNED)  # the sampler would ignore a FAIL
         else:
             outcome = "pruned" if score is None else f"return {score:,.1f}"
-            study.tell(trial, score, states.PRUNED if score is None else states.COMPLETE)
+            study.tell(trial.number, score, states.PRUNED if score is None else states.COMPLETE)
         print(f"Trial {trial.number} ({grid.label(values)}): {outcome}", flush=True)
 
     def _train(self, runs: Runs, trial: Any, machine: Machine) -> float | None:
@@ -122,14 +135,14 @@ class Search:
         jobs = planning.jobs(runs, self._out / "logs")
         watched = [folder for folder in runs if str(folder.root) in jobs[0].folders]
         reported: set[int] = set()
-        pruned = False
+        pruned, every = False, next(iter(runs.values())).eval.every or 1
 
         def poor() -> bool:
             nonlocal pruned
             curves = [comparison.evaluations(folder) for folder in watched]
             for steps in sorted(set(curves[0]).intersection(*curves) - reported):
                 reported.add(steps)
-                trial.report(statistics.fmean(curve[steps] for curve in curves), steps)
+                trial.report(statistics.fmean(curve[steps] for curve in curves), steps // every)
                 pruned = pruned or trial.should_prune()
             return pruned
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -69,6 +70,10 @@ class Devices:
         """The whole of each array, on this host's first device. Every host has to call it."""
         return tree
 
+    def agree(self, copies: PyTree) -> bool:
+        """Whether all devices have the same numbers. Every host has to call it."""
+        return True
+
     def first_share(self, tree: PyTree) -> PyTree:
         """What this host's first device holds of each array."""
         return tree
@@ -118,6 +123,10 @@ class Several(Devices):
     def gather(self, tree: PyTree) -> PyTree:
         return self.first_share(_copy(tree, self.mesh))
 
+    def agree(self, copies: PyTree) -> bool:
+        sums = np.asarray(_sums(copies, self.mesh))
+        return np.allclose(sums, sums[0], rtol=1e-5, equal_nan=True)
+
     def first_share(self, tree: PyTree) -> PyTree:
         return lower(jax.tree.map(functools.partial(_on, self._own[0]), tree))
 
@@ -147,6 +156,18 @@ def _on(device: Any, array: Any) -> Any:
 @functools.partial(jax.jit, static_argnames="mesh")
 def _copy(tree: PyTree, mesh: Mesh) -> PyTree:
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, COPIED))
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _sums(tree: PyTree, mesh: Mesh) -> Array:
+    """Of each leaf's magnitudes on each device, `[devices, leaves]`."""
+
+    def own(leaves: list[Array]) -> Array:
+        numbers = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
+        return jax.lax.all_gather(jnp.stack([jnp.abs(leaf).sum() for leaf in numbers]), AXIS)
+
+    layouts: Any = {"in_specs": COPIED, "out_specs": COPIED, "check_vma": False}
+    return jax.shard_map(own, mesh=mesh, **layouts)(jax.tree.leaves(tree))
 
 
 @functools.partial(jax.jit, static_argnames="mesh")

@@ -25,7 +25,9 @@ class Together:
 
     def __init__(self, trainers: Sequence[Trainer], states: Sequence[LoopState]) -> None:
         self._trainer = trainers[0]
-        check_fits(self._trainer.replay_bytes * len(states), "Lower --batch, or agent.capacity.")
+        check_fits(
+            self._trainer.replay_bytes * len(states), "Lower agent.capacity, or batch fewer runs."
+        )
         agents = [jax.tree.map(np.asarray, trainer.agent) for trainer in trainers]
         agent_axes, axes = (jax.tree.map(_axis, *trees) for trees in (agents, states))
         self._agents = _stack(agent_axes, agents)

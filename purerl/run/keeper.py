@@ -79,7 +79,7 @@ class Keeper:
         config = resolve(source, overrides)
         if out is not None:
             RunFolder(out).refuse_if_taken()
-        elif config.devices > 1 and jax.process_count() > 1:
+        elif jax.process_count() > 1:
             raise InputError("Several hosts need --out, a folder on storage that they share.")
         name = Path(source).stem if isinstance(source, str | Path) else config.algorithm
         with jax.default_device(choose_device(config.device)):
@@ -142,8 +142,7 @@ class Keeper:
     def fit(self, plan: Plan, callbacks: Sequence[Callback]) -> None:
         """Train under the config that `plan` makes of the present one and the run's progress."""
         folder = self.folder
-        shared = self.config.devices > 1 and jax.process_count() > 1
-        lock = contextlib.nullcontext() if shared and jax.process_index() else folder.locked()
+        lock = contextlib.nullcontext() if jax.process_index() else folder.locked()
         with deferred_signals() as interrupted, lock, jax.default_device(self.device):
             live = self._wake(folder)
             live.change(plan(live.config, live.ledger))
@@ -151,8 +150,7 @@ class Keeper:
             try:
                 hosts.exchange(live.trainer.devices, 0)  # all have read the folder
                 if live.leads:
-                    with contextlib.ExitStack() as stack:
-                        stack.callback(live.dismiss)
+                    with live.leading():
                         fit(live, folder, interrupted, callbacks, self._progress)
                 else:
                     live.follow(folder)
@@ -162,7 +160,7 @@ class Keeper:
                 raise
             finally:
                 self._fitting, self._on_disk = False, folder.read_config()
-                if shared:  # only the first host knows the best state, so all go by the folder
+                if jax.process_count() > 1:  # only the first knows the best state
                     self.close()
                     self._state = None
 
@@ -172,7 +170,7 @@ class Keeper:
             return
         config, first = self.planned, self._first_place
         self.close()
-        if config.devices > 1 and jax.process_count() > 1:
+        if jax.process_count() > 1:
             raise InputError("A run on several hosts cannot start over. Make a new one.")
         stem = first.root if isinstance(first, RunFolder) else first
         with jax.default_device(self.device):

@@ -88,9 +88,9 @@ class RunFolder:
                 self.write_config(config)
 
     @contextlib.contextmanager
-    def locked(self, wait: bool = False) -> Iterator[None]:
-        """Keep other writers out. The system frees the lock if this process is killed."""
-        lock = filelock.FileLock(self.root / ".lock", blocking=wait)
+    def locked(self, patience: float = 0) -> Iterator[None]:
+        """Keep other writers out, or wait so many seconds for one. A kill frees the lock."""
+        lock = filelock.FileLock(self.root / ".lock", timeout=patience)
         with self._writable():
             try:
                 lock.acquire()

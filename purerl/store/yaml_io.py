@@ -17,6 +17,7 @@ MOST_VALUES = 20_000  # with each alias counted as all that it stands for
 # PyYAML follows YAML 1.1, to which 1e-4 is a string, 010 is 8 and 1:30 is 90.
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 _PADDED = re.compile(r"[-+]?0[\d_]+$")
+_NO_TEXT = re.compile("[\ud800-\udfff]")
 
 
 def _refuse(problem: str, mark: Any) -> yaml.MarkedYAMLError:
@@ -36,6 +37,8 @@ class _Loader(yaml.SafeLoader):
             raise _refuse(f"it is nested more than {MOST_DEPTH} deep", mark)
         alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, yaml.ScalarNode) and _NO_TEXT.search(node.value):
+            raise _refuse("a character here is not valid Unicode", mark)
         if not alias:
             inner = [] if isinstance(node, yaml.ScalarNode) else node.value
             pairs = inner if isinstance(node, yaml.MappingNode) else [inner]
@@ -51,10 +54,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if ":" in node.value:
-            return node.value
-        if _PADDED.match(node.value):
-            return int(node.value.replace("_", ""))
+        if ":" in (text := self.construct_scalar(node)):
+            return text
+        if _PADDED.match(text):
+            return int(text.replace("_", ""))
         whole = node.tag.endswith("int")
         return self.construct_yaml_int(node) if whole else self.construct_yaml_float(node)
 
@@ -86,7 +89,9 @@ for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver("tag:yaml.org,2002:int", _PADDED, list("-+0"))
 for _kind in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor(
+    "tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node)
+)
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 
@@ -130,7 +135,7 @@ def split_overrides(arguments: Iterable[str]) -> dict[str, str]:
     overrides = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if not (key and equals and value):
+        if not (key and equals and value) or _NO_TEXT.search(key):
             raise InputError(f"'{argument}' should look like key=value, as in agent.gamma=0.98.")
         overrides[key.strip()] = value
     return overrides

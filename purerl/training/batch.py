@@ -13,7 +13,7 @@ from purerl.loops import LoopState
 from purerl.loops.together import Together
 from purerl.store.config import Config
 from purerl.store.folder import RunFolder
-from purerl.training.driver import Chunk, Stepping, timed
+from purerl.training.driver import Chunk, Stepping, saving_pacer, timed
 from purerl.training.fitting import stretch
 from purerl.training.live import LiveRun
 from purerl.training.process import CompileClock, choose_device, deferred_signals
@@ -23,6 +23,7 @@ from purerl.types import PyTree
 class _Member(LiveRun):
     """Once it has stepped, its replay lies in the batch, and is copied out only when needed."""
 
+    batched = True
     replay: Callable[[], PyTree] | None = None
 
     def whole_state(self) -> LoopState:
@@ -78,14 +79,16 @@ def _fit(
 
     for folder in members:
         go_on(folder, None)
+    saving = saving_pacer(next(iter(lives)), len(lives))
     with CompileClock() as compiling:
         while wanted:  # one that has ended is still computed, and no longer looked at
             step = functools.partial(together.step, min(wanted.values()))
             metrics, seconds = timed(step, compiling)
-            columns = jax.device_get(metrics)
-            for run, (folder, live) in enumerate(members.items()):
-                if folder in wanted:
-                    live.replay = functools.partial(together.replay, run)
-                    own = {name: column[run] for name, column in columns.items()}
-                    go_on(folder, Chunk(together.state(run), own, step.args[0], seconds))
+            columns, due = jax.device_get(metrics), saving.due
+            with saving.timing() if due else contextlib.nullcontext():
+                for run, (folder, live) in enumerate(members.items()):
+                    if folder in wanted:
+                        live.replay = functools.partial(together.replay, run)
+                        own = {name: column[run] for name, column in columns.items()}
+                        go_on(folder, Chunk(together.state(run), own, step.args[0], seconds, due))
     return failures

@@ -36,12 +36,15 @@ _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been t
 
 
 class Chunk(NamedTuple):
-    """What some rounds have led to. `seconds` leaves out compiling."""
+    """What some rounds have led to. `seconds` leaves out compiling. A batch, whose runs save
+    together, says whether to `save` now.
+    """
 
     state: LoopState
     metrics: Metrics
     rounds: int
     seconds: float
+    save: bool | None = None
 
 
 # Yields the most rounds that may be run next, and is sent their result, or thrown their error.
@@ -53,6 +56,14 @@ def timed(step: Callable[[], T], compiling: CompileClock) -> tuple[T, float]:
     start = time.perf_counter() - compiling.seconds
     result = jax.block_until_ready(step())
     return result, max(time.perf_counter() - compiling.seconds - start, 1e-6)
+
+
+def saving_pacer(live: LiveRun, runs: int = 1) -> Pacer:
+    saving = live.config.checkpoint
+    if saving.seconds:
+        return Pacer(saving.seconds, math.inf)
+    guess = runs * live.trainer.replay_bytes * saving.replay / _DISK_BYTES_PER_SECOND
+    return Pacer(_LEAST_SECONDS_BETWEEN_SAVES, _SHARE_FOR_SAVING, guess)
 
 
 class Interrupted(Exception):
@@ -80,15 +91,12 @@ class Driver:
         self._compiled_before = live.ledger.compile_seconds
         self._rounds_per_chunk = 1
         self._saved_at = live.ledger.steps
-        saving = live.config.checkpoint
-        guess = live.trainer.replay_bytes * saving.replay / _DISK_BYTES_PER_SECOND
-        self._saving = Pacer(_LEAST_SECONDS_BETWEEN_SAVES, _SHARE_FOR_SAVING, guess)
-        if saving.seconds:
-            self._saving = Pacer(saving.seconds, math.inf)
+        self._saving = saving_pacer(live)
 
     def train(self) -> Stepping[str]:
         """Run to the end, leave a checkpoint there, and return the reason for stopping."""
         config, ledger, first = self._config, self._ledger, self._ledger.steps
+        told = None
         while True:
             try:
                 reason = self._settle()
@@ -97,13 +105,13 @@ class Driver:
             except Exception:  # an interrupt, or a failed evaluation or callback
                 self._save()
                 raise
-            due = self._saving.due or ledger.crossed(config.checkpoint.every, self._saved_at)
-            if reason or due:
+            due = self._saving.due if told is None else told
+            if reason or due or ledger.crossed(config.checkpoint.every, self._saved_at):
                 self._outputs.consult_doctor(finished=reason is not None)
                 self._save()
             if reason:
                 return reason
-            yield from self._advance()
+            told = yield from self._advance()
 
     def evaluate(self, state: TrainState, key: jax.Array, episodes: int) -> Evaluation:
         milestones = playing.milestones(
@@ -186,11 +194,11 @@ class Driver:
             self._live.best = best._replace(score=self._score(best.state).summary()["return_mean"])
         self._ledger.eval_limit = limit
 
-    def _advance(self) -> Stepping[None]:
-        """Have one chunk run, and enter it."""
+    def _advance(self) -> Stepping[bool | None]:
+        """Have one chunk run, enter it, and return its `save`."""
         live, ledger, trainer = self._live, self._ledger, self._trainer
         try:
-            state, arrays, rounds, seconds = yield self._rounds()
+            state, arrays, rounds, seconds, save = yield self._rounds()
             metrics = {name: value.item() for name, value in jax.device_get(arrays).items()}
             trainer.check(state)
         except Exception:
@@ -209,6 +217,7 @@ class Driver:
             returns = episodes.returns.tolist()
         live.state = state
         ledger.add(metrics, returns, self._config)
+        return save
 
     def _rounds(self) -> int:
         """The next chunk's length. It ends no later than the round in which anything falls due."""

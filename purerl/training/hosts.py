@@ -26,7 +26,7 @@ def connect(coordinator: str, hosts: int | None, host: int | None) -> None:
             jax.distributed.initialize(num_processes=hosts, process_id=host)
             return
         if hosts is None or host is None or not coordinator.rpartition(":")[2].isdigit():
-            raise ValueError("Give it as NAME:PORT, with --hosts and --host.")
+            raise ValueError("Give it as NAME:PORT, with --num-hosts and --host-id.")
         jax.distributed.initialize(
             coordinator,
             hosts,

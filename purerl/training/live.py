@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -39,6 +40,7 @@ class LiveRun:
     state: LoopState
     trainer: Trainer
     eval_env: Env
+    batched = False
 
     def __init__(self, config: Config, like: "LiveRun | None" = None) -> None:
         self.best: Best | None = None
@@ -124,7 +126,13 @@ class LiveRun:
         self.ledger.log_sizes = folder.log_sizes()
         self._tell(Order.GATHER)
         kept = self.whole_state().replay if replay and self.config.checkpoint.replay else None
-        state = self._gather().replace(train=self.train, replay=kept)
+        loop, agreed = self._gather()
+        if not agreed:
+            raise RunError(
+                f"The devices' copies of {type(self.config.agent).__name__} have drifted apart. "
+                "Take its gradient steps through update or descend, which average over devices."
+            )
+        state = loop.replace(train=self.train, replay=kept)
         pure, progress = self.trainer.env.pure, dataclasses.asdict(self.ledger)
         self._saved_as = checkpoints.save(folder, state, pure, self.best, progress, write_replay)
 
@@ -139,11 +147,19 @@ class LiveRun:
             else:
                 with contextlib.suppress(OSError):  # the first host reports it
                     self._write_replay(folder.draft / "replay", self.state.replay)
+        if heard[1]:
+            raise RunError("The run has failed. Host 0 has the cause.")
 
-    def dismiss(self) -> None:
-        """Let the other hosts go."""
-        if self._in_step:
-            self._tell(Order.END)
+    @contextlib.contextmanager
+    def leading(self) -> Iterator[None]:
+        """Let the other hosts go when the block ends."""
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            if self._in_step:
+                self._tell(Order.END, failed)
 
     @functools.cached_property
     def held_out(self) -> jax.Array:
@@ -162,8 +178,12 @@ class LiveRun:
             raise RunError("A step has failed, so the hosts can no longer work together.")
         hosts.tell(self.trainer.devices, order, number)
 
-    def _gather(self) -> LoopState:
-        return self.trainer.devices.gather(checkpoints.loop_part(self.state, self.trainer.env.pure))
+    def _gather(self) -> tuple[LoopState, bool]:
+        devices, loop = (
+            self.trainer.devices,
+            checkpoints.loop_part(self.state, self.trainer.env.pure),
+        )
+        return devices.gather(loop), devices.agree(self.state.train)
 
     def _write_replay(self, path: Path, replay: PyTree) -> None:
         """Each host writes the shares of its own devices."""
@@ -179,6 +199,10 @@ class LiveRun:
 
     def _build(self, config: Config, like: "LiveRun | None" = None) -> None:
         refuse_unsaved(config)
+        if config.devices < (count := jax.process_count()):
+            raise InputError(
+                f"devices counts those of all {count} hosts, so cannot be {config.devices}."
+            )
         with contextlib.ExitStack() as stack:
             if like:
                 env, eval_env = like.trainer.env, like.eval_env

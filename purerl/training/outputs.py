@@ -77,7 +77,7 @@ class Outputs:
         env = live.trainer.env
         if self._screen and not self._screen.show(env.render(live.first_share().actor.env)):
             self._screen, self.seconds_per_frame = None, math.inf
-        if self._drawing.due:
+        if self._drawing.due and not live.batched:
             self.draw_curve()
 
     def draw_curve(self) -> None:

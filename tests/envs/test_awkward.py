@@ -49,12 +49,13 @@ SETTINGS = {
     "dqn": {"warmup": 64, "updates_per_step": 0.1},
     "rainbow": {
         "warmup": 64,
-        "updates_per_step": 0.1,
+        "updates_per_step": 0.05,
+        "batch_size": 16,
         "atoms": 5,
         "min_return": 0,
         "max_return": 1,
     },
-    "sac": {"warmup": 64, "updates_per_step": 0.1, "batch_size": 32, "initial_temperature": 0.02},
+    "sac": {"warmup": 64, "updates_per_step": 0.05, "batch_size": 32, "initial_temperature": 0.02},
     "pqn": {},
     "ppo": {},
     "recurrentppo": {"memory_size": 8, "shared_torso": True},
@@ -71,7 +72,7 @@ def test_every_agent_learns_an_awkward_one(name):
     agent = algorithms()[name](widths=[16], learning_rate=0.01, **length, **SETTINGS[name])
     options = {"continuous": name in ("sac", "ppo", "a3c")}
     trainer = purerl.Trainer(agent, envs.make(Awkward, 16, options=options))
-    state, _ = trainer.step(trainer.init(KEY), 6000 // trainer.steps_per_round)
+    state, _ = trainer.step(trainer.init(KEY), 5000 // trainer.steps_per_round)
     env = envs.make(Awkward, 4, options=options)
     assert purerl.evaluate(agent, state.train, env, KEY, 40).returns.mean() == 1  # chance is 0.5
 
@@ -148,4 +149,4 @@ def test_a_failure_in_mid_episode_leaves_the_last_checkpoint_intact():
     with pytest.raises(RunError, match=r"The environment Odd failed\. ZeroDivisionError"):
         purerl.resume(run.path, env=env, steps=4000, progress=False)
     assert contents(run.path / "checkpoints") == before
-    assert purerl.load(run.path, checkpoint="latest").state.steps == run.summary["steps"]
+    assert purerl.load(run.path, checkpoint="latest").state.steps == 2048

@@ -1,7 +1,8 @@
+import gymnasium
 import pytest
 
 from purerl import InputError, envs
-from tests.helpers import play
+from tests.helpers import Counter, play
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,12 @@ from tests.helpers import play
 def test_atari_spellings(name, settings, protocol):
     env = envs.make(name, **settings)
     assert (env.name, env.protocol, env.spec.frames) == ("Breakout-v5", protocol, 4)
+
+
+def test_an_id_of_ones_own_is_not_taken_for_the_atari_game(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Tetris-v0", Counter)
+    monkeypatch.setitem(gymnasium.registry, "Tetris-v0", spec)
+    assert envs.make("Tetris-v0").spec.obs_shape == (2,)
 
 
 def test_old_spellings_of_control_tasks():

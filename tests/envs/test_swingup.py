@@ -6,6 +6,7 @@ import pytest
 
 from purerl import InputError, envs
 from purerl.envs.swingup import Swingup
+from tests import manual
 from tests.helpers import KEY, command, play
 
 BULLET = "InvertedPendulumSwingupBulletEnv-v0"
@@ -49,8 +50,7 @@ def test_the_twin_starts_hanging_as_pybullet_does():
 
 
 def test_a_policy_from_the_twin_is_evaluated_on_the_real_task_without_chatter():
-    twin = "env=purerl/Swingup-v0 steps=4000 eval.episodes=1 eval.final_episodes=1"
-    assert command("train", "a2c-swingup", *twin.split(), "--out", "run").returncode == 0
+    manual.run("train", "ppo-swingup", "env=purerl/Swingup-v0", "--out", "run")
     result = command("eval", "run", "--env", BULLET, "--json")
     assert (result.returncode, result.stderr) == (0, "")
     assert result.stdout.startswith('{"return_mean"')

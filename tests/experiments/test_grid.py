@@ -38,11 +38,16 @@ def test_the_suites_are_games_that_envpool_has():
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("seed=9..0", "backwards"), ("x=0.1..0.5", "whole numbers"), ("x= ", "no values")],
+    [
+        ("seed=9..0", "backwards"),
+        ("x=0.1..0.5", "whole numbers"),
+        ("x= ", "no values"),
+        ("seed=1", "twice"),
+    ],
 )
 def test_a_bad_range_is_refused(argument, message):
     with pytest.raises(InputError, match=message):
-        grid.parse([argument])
+        grid.parse([argument, "seed=2"] if message == "twice" else [argument])
 
 
 def test_too_large_a_grid_is_refused_with_its_size_before_jax_is_imported():
@@ -60,6 +65,9 @@ def lent(pool):
 
 def test_slots_share_out_the_cores_and_gpus(monkeypatch):
     monkeypatch.setattr(slots, "usable_cores", lambda: list(range(8)))
+    monkeypatch.setattr(slots, "core_quota", lambda: 8)
+    monkeypatch.setattr(slots, "free_memory", lambda: 20e9)
+    assert slots.on_this_machine(99, None, 0, replay_bytes=7e9).count == 2
     monkeypatch.setattr(slots, "nvidia_gpus", lambda: ["2", "5"])
     assert [s.cores for s in lent(slots.on_this_machine(2, None, 0))] == [
         (0, 1, 2, 3),

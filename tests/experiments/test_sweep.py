@@ -53,6 +53,18 @@ def test_only_runs_that_one_program_can_step_are_batched(arguments, sizes):
     assert [len(job.folders) for job in planning.jobs(planned(*arguments), Path("logs"))] == sizes
 
 
+def test_a_wider_grid_finds_its_runs_again_and_other_settings_are_refused():
+    planning.create(planned("seed=0,1", "agent.gamma=0.9"))
+    names = [folder.path.name for folder in planned("seed=1,2", "agent.gamma=0.9,0.5")]
+    assert names == [
+        "seed=1",
+        *(f"agent.gamma={g},seed={s}" for g, s in ((0.9, 2), (0.5, 1), (0.5, 2))),
+    ]
+    for other in ("agent.epsilon=0.1", "env_options.reward_threshold=1", "loop=pipelined"):
+        with pytest.raises(InputError, match=f"holds a run with .* has {other}"):
+            planned("seed=0", "agent.gamma=0.9", other)
+
+
 def test_a_batch_gives_ordinary_runs_and_one_that_diverges_harms_no_other():
     wild = ["agent.optimizer=sgd", "agent.learning_rate=0.01,1e20", "agent.td_loss=squared"]
     planning.create(runs := planned(IN_JAX, "seed=0,1", *wild))
@@ -103,7 +115,7 @@ def test_a_sweep_lists_its_failures_and_the_same_command_does_only_what_is_left(
     assert "1 of the 2 runs in out have finished already" in invoke(*line)
     assert contents("out/algorithm=dqn") == finished
     assert "algorithm=mine:Fragile" in invoke("compare", "out")
-    with pytest.raises(InputError, match="holds a run with steps=2000, not steps=9"):
+    with pytest.raises(InputError, match="holds a run with steps=2000, where this one has steps=9"):
         invoke(*line, "steps=9")
 
 
@@ -121,7 +133,14 @@ def test_every_run_finishes_exactly_once_though_a_dask_worker_is_killed():
 
         start([dask, "scheduler", *quiet, "--port", address.partition(":")[2]])
         victim, _ = start(worker), start(worker)
-        settings = ["seed=0,1", IN_JAX, "checkpoint.every=500", "doctor=false", "--batch", "1"]
+        settings = [
+            "seed=0,1",
+            IN_JAX,
+            "checkpoint.every=500",
+            "doctor=false",
+            "--runs-per-batch",
+            "1",
+        ]
         line = command_line(
             "sweep", "small.yaml", *settings, "--scheduler", address, "--out", "out"
         )

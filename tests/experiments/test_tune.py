@@ -19,7 +19,7 @@ def config():
         "algorithm: ppo\nenv: purerl/CartPole-v1\nsteps: 1000\n"
         "search:\n"
         "  agent.learning_rate: {low: 1e-5, high: 1e-1, log: true}\n"
-        "  agent: {epochs: {low: 1, high: 4}, widths: [[8], [8, 8]]}\n"
+        "  agent: {epochs: {low: 1, high: 4}, lam: {low: 0, high: 1}, widths: [[8], [8, 8]]}\n"
     )
     return "my.yaml"
 
@@ -29,6 +29,9 @@ def test_the_search_finds_a_peak_prunes_and_confirms_on_fresh_seeds(config, monk
 
     def make_up(self, job, should_stop=lambda: False):
         folders = [RunFolder(path) for path in job.folders]
+        if folders[0].root.name.startswith("10,") and not Path("cut").exists():
+            Path("cut").touch()
+            raise ZeroDivisionError
         rates = [folder.read_config()["agent"]["learning_rate"] for folder in folders]
         rates = [rate["start"] if isinstance(rate, dict) else rate for rate in rates]
         scores = [100 * min(rate / 1e-2, 1e-2 / rate) for rate in rates]
@@ -40,10 +43,15 @@ def test_the_search_finds_a_peak_prunes_and_confirms_on_fresh_seeds(config, monk
 
     monkeypatch.setattr(Machine, "finish", make_up)
     monkeypatch.setattr("purerl.experiments.slots.usable_cores", lambda: [0])
-    invoke("tune", config, "--trials", 10, "--seeds", 2, "--confirm", 0, "--out", "a ?% é")
+    with pytest.raises(ZeroDivisionError):  # cut off in trial 10, which the next command finishes
+        invoke("tune", config, "--seeds", 2, "--out", "a ?% é")
     output = invoke("tune", config, "--trials", 25, "--seeds", 2, "--confirm", 5, "--out", "a ?% é")
-    assert all(words in output for words in ("15 trials to go", "pruned", "seeds 2 to 6", "better"))
+    assert all(
+        words in output
+        for words in ("15 trials to go", "Trial 10 (", "pruned", "seeds 2 to 6", "better")
+    )
     best = resolve("a ?% é/best.yaml", {}).agent
+    assert 0 < best.lam < 1
     assert 4e-3 < best.learning_rate < 2.5e-2
     assert "search" not in yaml_io.read(Path("a ?% é/best.yaml"))
     study = optuna.load_study(study_name="purerl", storage=tune._sqlite(Path("a ?% é/study.db")))

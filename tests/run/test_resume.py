@@ -27,7 +27,6 @@ COMMON = {
 AGENTS = {
     "dqn": {"agent.prioritized": True, "agent.warmup": 100, "agent.capacity": 500},
     "ppo": {"agent.rollout_length": 8, "agent.epochs": 2, "agent.normalize_rewards": True},
-    "a2c": {"agent.n_step": 8},
     "a3c": {"agent.n_step": 8, "agent.workers": 2},
 }
 

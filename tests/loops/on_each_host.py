@@ -1,4 +1,4 @@
-"""A program for each host: learning on 4 devices against one device, on the same data."""
+"""What each host runs: updates on several devices and on one, and then whole runs."""
 
 import json
 import sys
@@ -6,10 +6,11 @@ import sys
 import jax
 import numpy as np
 
+import purerl
 from purerl import DQN, PPO, Batch, Trainer, envs
-from purerl.loops.devices import ROLLOUT
+from purerl.loops.devices import AXIS, COPIED, ROLLOUT, Several
 from purerl.loops.sharded import Sharded
-from purerl.training.hosts import connect
+from purerl.training import hosts
 
 ROWS = []
 
@@ -20,10 +21,10 @@ class Watched(PPO):
         return super().loss(params, state, batch)
 
 
-def learn_on_each(agent, num_envs, max_episode_steps=None):
-    """The first train state, the rollout, and what learning from it on 4 devices gives."""
-    env = envs.make("purerl/CartPole-v1", num_envs, max_episode_steps=max_episode_steps)
-    trainer = Trainer(agent, env, devices=4)
+def learn_on_each(agent, num_envs):
+    """The first train state, the rollout, and what learning from it on all devices gives."""
+    env = envs.make("purerl/CartPole-v1", num_envs)
+    trainer = Trainer(agent, env, devices=jax.device_count())
     devices = trainer.devices
     state, rollout = trainer.collect(trainer.init(jax.random.key(0)))
     arguments = Sharded(agent, devices.mesh), state.train, state.replay, rollout, state.actor.key
@@ -45,7 +46,10 @@ def ppo():
     normalized = {"normalize_obs": True, "normalize_rewards": True, "optimizer": "sgd"}
     agent = Watched(rollout_length=32, epochs=1, learning_rate=0.1, **normalized)
     before, rollout, after, flops = learn_on_each(agent, 8)
-    rows, valid = ROWS[-1], np.asarray(rollout.transitions().valid).reshape(32, 4, 2).sum((0, 2))
+    rows, valid = (
+        ROWS[-1],
+        np.asarray(rollout.transitions().valid).reshape(32, jax.device_count(), -1).sum((0, 2)),
+    )
     arguments = agent, before, agent.init_replay(before, 8), rollout, jax.random.key(1)
     alone = jax.jit(Watched.learn).lower(*arguments).compile()
     return {
@@ -59,9 +63,10 @@ def ppo():
 
 def dqn():
     """Each device's replay holds one transition, so sampling plays no part."""
-    once = {"warmup": 0, "batch_size": 4, "updates_per_step": 0.25, "capacity": 40}
+    count = jax.device_count()
+    once = {"warmup": 0, "batch_size": count, "updates_per_step": 1 / count, "capacity": 40}
     agent = DQN(prioritized=True, optimizer="sgd", learning_rate=0.1, widths=[8], **once)
-    before, rollout, after, _ = learn_on_each(agent, 4)
+    before, rollout, after, _ = learn_on_each(agent, count)
     steps = jax.tree.map(lambda rows: rows[0], rollout.transitions())
     batch = Batch(steps.obs, steps.action, steps.reward, 0.99 * steps.discount, steps.next_obs)
     return {
@@ -70,7 +75,30 @@ def dqn():
     }
 
 
+def whole_runs(ppo_env, dqn_env):
+    common = {"devices": jax.device_count(), "max_episode_steps": 200, "doctor": False}
+    common |= {"eval": {"every": 4000, "final_episodes": 10}, "progress": False}
+    agent = {"epochs": 4, "batch_size": 512, "learning_rate": 5e-3}
+    purerl.train("ppo-cartpole", env=ppo_env, steps=16_000, agent=agent, out="ppo", **common)
+    agent = {"updates_per_step": 1 / 16, "learning_rate": 4e-3, "target_period": 400}
+    common |= {"num_envs": 32, "steps": 16_000, "stop": {"episodes": 200}}
+    first = purerl.train("dqn-cartpole-per", env=dqn_env, agent=agent, out="dqn", **common)
+    assert first.summary["stopped_by"] == "episodes"
+    purerl.resume("dqn", stop={"episodes": None}, progress=False)
+
+
+def drift():
+    """Whether copies are seen to agree: equal ones, and ones that an agent let differ."""
+    devices = Several(jax.device_count())
+    layout = {"mesh": devices.mesh, "in_specs": (), "out_specs": COPIED, "check_vma": False}
+    own = jax.jit(jax.shard_map(lambda: 1.0 * jax.lax.axis_index(AXIS), **layout))()
+    return [devices.agree(own * 0), devices.agree(own)]
+
+
 if __name__ == "__main__":
+    both = ["CartPole-v1", "purerl/CartPole-v1"]
     if len(sys.argv) > 1:
-        connect(sys.argv[2], int(sys.argv[4]), int(sys.argv[6]))
-    print(json.dumps({"ppo": ppo(), "dqn": dqn()}))
+        hosts.connect(sys.argv[2], int(sys.argv[4]), int(sys.argv[6]))
+        both.reverse()
+    print(json.dumps({"ppo": ppo(), "dqn": dqn(), "agree": drift()}), flush=True)
+    whole_runs(*both)
