@@ -24,6 +24,20 @@ def import_extra(module: str, extra: str, user: str) -> Any:
         ) from error
 
 
+def import_own(module: str, name: str) -> Any:
+    """The user's module that `name`, as in `module:Id`, begins with."""
+    try:
+        found = importlib.import_module(module)
+        if getattr(found, "__file__", True) is None:  # any folder passes for a package
+            raise ModuleNotFoundError(f"'{module}' is only a folder here", name=module)
+    except Exception as error:
+        lost = isinstance(error, ModuleNotFoundError) and module.startswith(error.name or "")
+        hint = " Run the command in the module's folder, or add that to PYTHONPATH." * lost
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"The module of '{name}' cannot be imported: {cause}.{hint}") from error
+    return found
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or lists a short set of them."""
     by_lower = {option.lower(): option for option in sorted(known)}

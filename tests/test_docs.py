@@ -9,8 +9,9 @@ import dask
 import pytest
 
 from benchmarks.tables import with_tables
+from purerl.agents.registry import algorithms
 from purerl.store import presets, yaml_io
-from purerl.store.config import Checkpointing, Config, Eval, Stop, algorithms
+from purerl.store.config import Checkpointing, Config, Eval, Stop
 from purerl.store.folder import RunFolder
 from purerl.store.resolve import resolve
 from tests import manual

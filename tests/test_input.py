@@ -13,12 +13,14 @@ from hypothesis import strategies as st
 
 import purerl
 from purerl import InputError
+from purerl.agents.registry import algorithms
 from purerl.experiments import comparison, grid
 from purerl.experiments.search import Space
 from purerl.report.history import History
 from purerl.store import yaml_io
-from purerl.store.config import Config, algorithms, flatten
+from purerl.store.config import Config
 from purerl.store.folder import RunFolder
+from purerl.store.layers import flatten
 from purerl.store.resolve import resolve
 
 CLEAN = """algorithm: dqn

@@ -63,7 +63,7 @@ def play(
         result = playing.show(config, None, options, Path("snapshots"), video, None)
 
     returns = ", ".join(f"{value:,.1f}" for value in result.returns)
-    print(f"Return {returns} in {len(result.rewards) - 1:,} steps")
+    print(f"Return {returns} in {len(result.rewards) - 1:,} steps" + " altogether" * (episodes > 1))
     if values:
         result.plot_values().save(values)
     for written in filter(None, (video, values, *result.snapshots)):

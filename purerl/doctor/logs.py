@@ -1,25 +1,19 @@
 """The TensorBoard, CSV and JSON Lines logs of Stable-Baselines3 and CleanRL, as signs."""
 
-import codecs
-import csv
-import io
 import itertools
-import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from purerl.doctor import practice
+from purerl.doctor import practice, tables
 from purerl.doctor.signs import Series, Signs
+from purerl.doctor.tables import Row
 from purerl.errors import InputError
 
-Row = Mapping[str, Any]
-
 _MOST_BYTES = 500e6
-_STEPS = ("total_timesteps", "global_step", "steps", "step", "_step", "timesteps")
 # By the part of a tag after its last slash.
 _NAMES = {
     "ep_rew_mean": "return_mean",
@@ -40,9 +34,9 @@ _KNOWN = {
     *("update_norm", "value_spread", "action_spread", "saturation", "dead_units", "obs_diversity"),
     *("replay_diversity", "priority_evenness", "reward_min", "reward_max"),
 }
+_CURVES = {*_NAMES, *_KNOWN} - {"r"}
 _PATTERNS = ("*tfevents*", "progress.csv", "progress.json", "*.jsonl", "*monitor.csv", "*.csv")
 _PARTS = ("*tfevents*", "*monitor.csv")  # one run may have several
-_SKIPPED = re.compile(r"\s*($|#|//|```)")
 _ATARI = re.compile(r"NoFrameskip|^ALE/")
 
 
@@ -56,7 +50,7 @@ def read(path: Path) -> Signs:
         try:
             if file.stat().st_size > _MOST_BYTES:
                 raise InputError(f"{file} is over {_MOST_BYTES / 1e6:.0f} MB, the most for a log.")
-            rows = _events(file, facts) if "tfevents" in file.name else _table(file)
+            rows = _events(file, facts) if "tfevents" in file.name else tables.read(file, _CURVES)
             _gather(rows, points, tags, file, len(files))
         except OSError as error:
             raise InputError(f"{file} cannot be read: {error.strerror}.") from error
@@ -99,22 +93,20 @@ def _gather(
         tags |= dict.fromkeys(given)
         # An evaluation's scores and a curve's minimum are not the series of that name.
         row = {
-            _plain(tag): value
+            tables.plain(tag): value
             for tag, value in given.items()
             if not tag.startswith("eval/") and isinstance(value, int | float)
         }
-        steps = next((row[name] for name in _STEPS if name in row), None)
+        steps = next((row[name] for name in tables.STEPS if name in row), None)
         if steps is None and "l" in row:  # a Monitor's file counts only each episode's length
             steps = lengths = lengths + parts * row["l"]
         for tag, value in row.items():
             if (name := _NAMES.get(tag, tag)) in _KNOWN and steps is not None and 0 <= steps < 1e15:
                 points.setdefault(name, {})[steps] = value
-    if tags and not points and not {*map(_plain, tags)} & {*_STEPS}:
-        raise InputError(f"{file} has no column of steps, such as {_STEPS[0]} or {_STEPS[1]}.")
-
-
-def _plain(tag: str) -> str:
-    return "_".join(tag.rpartition("/")[2].lower().split())
+    if tags and not points and not {*map(tables.plain, tags)} & {*tables.STEPS}:
+        raise InputError(
+            f"{file} has no column of steps, such as {tables.STEPS[0]} or {tables.STEPS[1]}."
+        )
 
 
 def _block_means(episodes: Series) -> Series:
@@ -138,72 +130,8 @@ def _events(file: Path, facts: dict[str, Any]) -> Iterator[Row]:
 def _hyperparameters(table: str) -> dict[str, Any]:
     """CleanRL logs its arguments as a Markdown table."""
     cells = dict(re.findall(r"^\|(\w+)\|(.*)\|$", table, re.MULTILINE))
-    numbers = {practice.ALIASES.get(name, name): _number(text) for name, text in cells.items()}
+    numbers = {
+        practice.ALIASES.get(name, name): tables.number(text) for name, text in cells.items()
+    }
     facts = {k: v for k, v in numbers.items() if k in practice.SETTINGS and v is not None}
     return facts | {"images": bool(_ATARI.search(cells.get("env_id", "")))}
-
-
-def _table(file: Path) -> Iterator[Row]:
-    data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{file} is not text. Save it as CSV or JSON Lines.")
-    lines = [line for line in re.split(r"\r\n|\r|\n", text) if not _SKIPPED.match(line)]
-    if not lines:
-        raise InputError(f"{file} is empty.")
-    if lines[0].lstrip().startswith("{"):
-        return _json_rows(lines, file)
-    if lines[0].lstrip().startswith("["):
-        raise InputError(f"{file} is one JSON array. Save it with one object on each line.")
-    return _csv_rows(lines, file, ended=text[-1] in "\r\n")
-
-
-def _json_rows(lines: list[str], file: Path) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        try:
-            row = dict(json.loads(line.rstrip(", "), parse_int=float))
-        except (ValueError, TypeError, RecursionError) as error:
-            if 1 < number == len(lines) and not line.rstrip().endswith("}"):  # cut short
-                return
-            raise InputError(f"{file}, row {number}, is not a JSON object: {error}.") from error
-        yield {k: _number(v) if isinstance(v, str) else v for k, v in row.items()}
-
-
-def _csv_rows(lines: list[str], file: Path, ended: bool) -> Iterator[Row]:
-    def is_header(line: str) -> bool:
-        return any(_plain(name) in (*_STEPS, "l") for name in re.split(r'[,;\t|"]', line))
-
-    lines = lines[next((i for i, line in enumerate(lines[:10]) if is_header(line)), 0) :]
-    separator = max(",;\t|", key=lines[0].count)
-    reader = csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True)
-    try:
-        header = [name.strip() for name in next(reader)]
-        if header == ["Wall time", "Step", "Value"]:  # TensorBoard's download of one curve
-            known = sorted({*_NAMES, *_KNOWN} - {"r"}, key=len, reverse=True)
-            header[2] = next((name for name in known if file.stem.endswith(name)), header[2])
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(
-                    f"{file}, row {reader.line_num}, has more cells than the {len(header)} names."
-                )
-            if ended or reader.line_num < len(lines) or len(cells) >= len(header):  # not cut short
-                pairs = zip(header, cells, strict=False)
-                yield {name: _number(cell, _plain(name) in _STEPS) for name, cell in pairs}
-    except csv.Error as error:
-        raise InputError(f"{file}, row {reader.line_num}, is not CSV: {error}.") from error
-
-
-def _number(text: str, whole: bool = False) -> float | None:
-    """None for an empty cell or a word. A spreadsheet may have put its own marks in a number."""
-    text = re.sub(r"[\s'’]", "", text).replace("−", "-")
-    if whole and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
-        text = re.sub(r"[.,]", "", text)
-    elif re.fullmatch(r"[-+]?[1-9]\d{0,2}((,\d{3}){2,}|(,\d{3})+\.\d*)", text):
-        text = text.replace(",", "")
-    elif re.fullmatch(r"[-+]?[1-9]\d{0,2}((\.\d{3}){2,}|(\.\d{3})+,\d*)", text):
-        text = text.replace(".", "")
-    try:
-        return float(text.replace(",", "."))
-    except ValueError:
-        return None

@@ -1,5 +1,6 @@
 """What can be told from a sequence of observations."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -78,29 +79,32 @@ def _still(numbers: np.ndarray) -> Finding:
     )
 
 
-def _outside(seen: Sequence[Any], space: spaces.Space[Any]) -> Iterator[Finding]:
+def _stray(obs: Any, space: spaces.Space[Any], name: str = "obs") -> str | None:
+    """How an observation leaves its space. Rounding, and a wider dtype, harm nothing."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        with contextlib.suppress(LookupError, TypeError):
+            strays = (_stray(obs[key], part, f"{name}[{key!r}]") for key, part in parts)
+            return next(filter(None, strays), None)
     if not isinstance(space, spaces.Box):
-        strays = [obs for obs in seen if not space.contains(obs)]
-        detail = f"The first is {strays[0]!r:.200}, and the space is {space}." if strays else ""
-    elif strays := [obs for obs in seen if np.shape(obs) != space.shape]:
-        detail = f"The first has shape {np.shape(strays[0])}, and the space has {space.shape}."
-    else:
-        # Rounding, and a wider dtype, harm nothing.
-        low, high = space.low.astype(float), space.high.astype(float)
-        low, high = low - 1e-5 * (1 + abs(low)), high + 1e-5 * (1 + abs(high))
-        strays = [obs for obs in seen if np.any(obs < low) or np.any(obs > high)]
-        if strays:
-            first = np.asarray(strays[0])
-            at = tuple(np.argwhere((first < low) | (first > high))[0].tolist())
-            bounds = f"{show(space.low[at])} to {show(space.high[at])}"
-            detail = (
-                f"In the first, obs{list(at)} is {show(first[at])}, and the space says {bounds}."
-            )
-    if strays:
+        return None if space.contains(obs) else f"{name} is {obs!r:.200}, and the space is {space}"
+    if (obs := np.asarray(obs)).shape != space.shape:
+        return f"{name} has shape {obs.shape}, and the space has {space.shape}"
+    low, high = space.low.astype(float), space.high.astype(float)
+    beyond = (obs < low - 1e-5 * (1 + abs(low))) | (obs > high + 1e-5 * (1 + abs(high)))
+    if not beyond.any():
+        return None
+    at = tuple(np.argwhere(beyond)[0].tolist())
+    bounds = f"{show(space.low[at])} to {show(space.high[at])}"
+    return f"{name}{list(at)} is {show(obs[at])}, and the space says {bounds}"
+
+
+def _outside(seen: Sequence[Any], space: spaces.Space[Any]) -> Iterator[Finding]:
+    if strays := [stray for obs in seen if (stray := _stray(obs, space))]:
         yield Finding(
             "observation-outside-space",
             "Observations lie outside the declared space.",
-            f"{len(strays):,} of {len(seen):,} do. {detail}",
+            f"{len(strays):,} of {len(seen):,} do. In the first, {strays[0]}.",
             "A wrapper changes the observation and not observation_space, or a bound is a guess.",
             "Declare the true space: libraries choose networks and scaling by it.",
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,7 +20,7 @@ from purerl.envs.in_jax import JaxEnv, Task
 from purerl.envs.recall import Recall
 from purerl.envs.swingup import Swingup
 from purerl.envs.worker import silenced
-from purerl.errors import InputError, import_extra, suggest
+from purerl.errors import InputError, import_extra, import_own, suggest
 
 SimulatorName = Literal["auto", "envpool", "gymnasium", "ale"]
 AtariProtocol = Literal["auto", "nature", "machado"]
@@ -215,15 +214,15 @@ def _atari(game: Game, num_envs: int, simulator: str, options: dict[str, Any], r
 def gymnasium_spec(name: str) -> gymnasium.envs.registration.EnvSpec:
     module, _, bare = name.rpartition(":")
     if module:
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise InputError(f"The module of '{name}' cannot be imported: {cause}") from error
+        import_own(module, name)
     if "BulletEnv-" in bare:
         _register_bullet(bare)
     bare = _RETIRED.get(bare, bare)
     if bare not in gymnasium.registry:
+        if module:
+            own = [f"{module}:{each}" for each in gymnasium.registry if _registered_by_user(each)]
+            hint = suggest(name, own) if own else " It has to call gymnasium.register."
+            raise InputError(f"The module '{module}' registers no environment '{bare}'.{hint}")
         known = [*TASKS, *gymnasium.registry, *envpool_tasks()]
         raise InputError(f"Unknown environment '{name}'.{suggest(bare, known)}")
     return gymnasium.registry[bare]

@@ -18,6 +18,7 @@ Score = Literal["final", "curve"]
 FEWEST_SEEDS = 5  # for any verdict
 ENOUGH_SEEDS = 10  # for intervals that hold at nearly their stated rate
 _MOST_GROUPS_IN_PAIRS = 5
+_FEWEST_EVALUATIONS = 5  # for a curve
 _EVALUATION = "eval_return_mean"
 
 
@@ -95,16 +96,20 @@ def compare_folders(paths: Sequence[Path], score: Score = "final") -> Comparison
     summaries = {folder: folder.read_summary() for folder in found}
     finished = [folder for folder in found if summaries[folder].get("return_mean") is not None]
     if not finished:
-        raise InputError(f"None of the {len(found):,} runs has finished. Resume them first.")
+        raise InputError(
+            f"None of the {len(found):,} runs has finished. Repeat the sweep, or resume each."
+        )
     groups, notes = grouping.group(finished)
     if left := [str(folder.path) for folder in found if folder not in finished]:
         names = ", ".join(left[:3]) + f" and {len(left) - 3:,} more" * (len(left) > 3)
         notes.append(
             f"Left out, with no result: {names}. If they diverged, that flatters their group."
         )
-    source = _EVALUATION if all(map(evaluations, finished)) else "return_mean"
-    if source != _EVALUATION:
-        notes.append("Not every run has periodic evaluations, so curves are of training returns.")
+    counts, source = [len(evaluations(folder)) for folder in finished], _EVALUATION
+    few = max(counts) < _FEWEST_EVALUATIONS or not min(counts)
+    if few and all(evaluations(folder, "return_mean") for folder in finished):
+        source = "return_mean"
+        notes.append("There are few periodic evaluations, so curves are of training returns.")
     results = {
         name: [result_of(folder, score, source) for folder in runs] for name, runs in groups.items()
     }
@@ -161,10 +166,10 @@ def compare(
 
 
 def _improvements(panel: Panel) -> list[Improvement]:
-    """Of every pair with the higher one first; among many groups, of the best over each other."""
-    ranked = sorted(panel.results, key=lambda name: -panel.iqm[name].value)
+    """Of each group over every earlier one; among many groups, over the first alone."""
+    names = list(panel.results)
     scores = {name: _scores(tasks) for name, tasks in panel.results.items()}
-    pairs = list(itertools.combinations(ranked, 2))
+    pairs = list(itertools.combinations(names, 2))
     return [
         Improvement(
             panel.title,
@@ -173,9 +178,7 @@ def _improvements(panel: Panel) -> list[Improvement]:
             estimates.probability_of_improvement(scores[new], scores[old]),
             min(panel.seeds(new) + panel.seeds(old)),
         )
-        for new, old in (
-            pairs if len(ranked) <= _MOST_GROUPS_IN_PAIRS else pairs[: len(ranked) - 1]
-        )
+        for old, new in (pairs if len(names) <= _MOST_GROUPS_IN_PAIRS else pairs[: len(names) - 1])
     ]
 
 

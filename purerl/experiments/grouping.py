@@ -7,8 +7,9 @@ from typing import Any
 
 from purerl.errors import InputError
 from purerl.experiments import grid
-from purerl.store.config import env_name, flatten
+from purerl.store.config import env_name
 from purerl.store.folder import RunFolder
+from purerl.store.layers import flatten
 
 # Keys that are no part of the method.
 _INCIDENTAL = (

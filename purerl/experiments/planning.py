@@ -12,9 +12,11 @@ from purerl.envs.registry import in_jax
 from purerl.errors import InputError
 from purerl.experiments import grid, slots
 from purerl.experiments.jobs import Job
-from purerl.store.config import Config, flatten
+from purerl.store.config import Config
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, reopen, resolve
+from purerl.store.layers import flatten
+from purerl.store.resolve import Source, resolve
+from purerl.store.revise import reopen
 
 LARGEST_BATCH = 64
 

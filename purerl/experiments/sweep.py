@@ -31,7 +31,12 @@ def sweep(
         needs = left, cpus, gpus
         place = Cluster(scheduler, *needs) if scheduler else Machine(len(left), *needs)
         with place:
-            finish(left, place, out / "logs", batch)
+            try:
+                finish(left, place, out / "logs", batch)
+            except KeyboardInterrupt:
+                fate = "finish on their workers" if scheduler else "are being saved"
+                print(f"Interrupted. Runs under way {fate}. The same command goes on.", flush=True)
+                raise
     print(f"To compare them: purerl compare {shlex.quote(str(out))}")
 
 
@@ -40,6 +45,8 @@ def finish(runs: Runs, place: Machine | Cluster, logs: Path, batch: int | None =
     jobs = planning.jobs(runs, logs, place.capacity, batch)
     batches = f" in {len(jobs):,} job{'s' * (len(jobs) > 1)}" * (len(jobs) < len(runs))
     print(f"{len(runs):,} run{'s' * (len(runs) > 1)}{batches}, {place}", flush=True)
+    if begun := sum(folder.was_saved for folder in runs):
+        print(f"Of those, {begun:,} will go on from a checkpoint", flush=True)
     folders = {str(folder.root): folder for folder in runs}
     failed, done = [], 0
     for job, failures in place.run(jobs):

@@ -14,9 +14,10 @@ from purerl.experiments.local import Machine
 from purerl.experiments.planning import Runs
 from purerl.experiments.search import Space
 from purerl.store import yaml_io
-from purerl.store.config import flatten, title
+from purerl.store.config import title
 from purerl.store.files import output
-from purerl.store.resolve import Source, merge, nest, read, resolve
+from purerl.store.layers import flatten, merge, nest
+from purerl.store.resolve import Source, read, resolve
 
 _TRIALS_BEFORE_PRUNING = 5
 _SHARE_BEFORE_PRUNING = 0.25  # of a run: early scores say little
@@ -62,9 +63,11 @@ class Search:
 
         for future in [machine.threads.submit(work) for _ in range(machine.capacity)]:
             future.result()
-        if not study.get_trials(states=[states.COMPLETE]):
+        if not (finished := study.get_trials(states=[states.COMPLETE])):
             raise RunError(f"No trial finished. See {self._out / 'logs'}")
-        print(f"The best is trial {study.best_trial.number}, with {study.best_value:,.1f}")
+        ties = sum(trial.value == study.best_value for trial in finished) - 1
+        tied = f". It is tied with {ties} more, so try fewer steps" * (ties > 0)
+        print(f"The best is trial {study.best_trial.number}, with {study.best_value:,.1f}{tied}")
         return self._space.suggest(study.best_trial)
 
     def write_preset(self, values: Mapping[str, Any]) -> Path:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -15,8 +15,6 @@ from purerl.report.figures import Plot, new_plot
 from purerl.report.history import Table
 from purerl.store.config import env_name, title
 from purerl.store.folder import RunFolder
-
-Axis = Literal["steps", "episodes", "time"]
 
 # An axis's label, and its column in the episodes and in the metrics.
 _AXES = {

@@ -32,6 +32,7 @@ class Playback:
     Attributes:
         returns: Each episode's unclipped return; the last may have been cut short.
         rewards: `[T]`, unclipped: the one that came with each frame.
+        starts: The frame on which each episode begins.
         values: `[T, A]` or `[T]`, for each frame. A random policy has none.
         action_names: What the columns of action values are called.
         obs: Observations by frame number; of images, only a few.
@@ -42,6 +43,7 @@ class Playback:
     fps: float
     returns: list[float]
     rewards: np.ndarray
+    starts: list[int]
     values: np.ndarray | None
     action_names: tuple[str, ...]
     obs: dict[int, np.ndarray]
@@ -61,7 +63,7 @@ class Playback:
 
         if self.values is None:
             raise InputError("A random policy has no values.")
-        return value_trace(self.values, self.rewards, self.action_names)
+        return value_trace(self.values, self.rewards, self.starts, self.action_names)
 
     def plot_observations(self) -> "Plot":
         """What the network was given."""
@@ -88,12 +90,14 @@ class _Recorder:
         self._stride, self._ended = 1, True
         self.returns: list[float] = []
         self.rewards: list[float] = []
+        self.starts: list[int] = []
         self.values: list[np.ndarray] = []
         self.obs: dict[int, np.ndarray] = {}
 
     def add(self, timestep: TimeStep, memory: PyTree) -> None:
         if self._ended:
             self.returns.append(0.0)
+            self.starts.append(len(self.rewards))
         self._ended = bool(np.asarray(timestep.last)[0])
         if len(self.rewards) % self._stride == 0:
             self.obs[len(self.rewards)] = np.array(timestep.obs)[0]
@@ -142,6 +146,7 @@ def record(
         fps=env.fps,
         returns=recorder.returns,
         rewards=np.array(recorder.rewards),
+        starts=recorder.starts,
         values=values,
         action_names=env.action_names() if np.ndim(values) == 2 else (),
         obs=recorder.obs,

@@ -12,8 +12,10 @@ _MOST_LINES = 12
 _MOST_MOMENTS = 4
 
 
-def value_trace(values: np.ndarray, rewards: np.ndarray, names: Sequence[str]) -> Plot:
-    """`values [T, A]` or `[T]` above the running sum of `rewards [T]`."""
+def value_trace(
+    values: np.ndarray, rewards: np.ndarray, starts: Sequence[int], names: Sequence[str]
+) -> Plot:
+    """`values [T, A]` or `[T]` above each episode's running sum of `rewards [T]`."""
     with new_plot(7.5, 4.2) as plot:
         upper, lower = plot.subplots(2, sharex=True, height_ratios=[3, 1])
         lines = upper.plot(values, lw=1)
@@ -22,7 +24,10 @@ def value_trace(values: np.ndarray, rewards: np.ndarray, names: Sequence[str]) -
         if names:
             plot.legend(lines, names, loc="outside right upper", fontsize=8)
         upper.set_ylabel("action value" if names else "state value")
-        lower.plot(np.cumsum(rewards), color="0.3", lw=1, drawstyle="steps-post")
+        for start in starts[1:]:
+            upper.axvline(start, color="0.45", lw=0.8, ls=":")
+        scores = np.concatenate([np.cumsum(part) for part in np.split(rewards, starts[1:])])
+        lower.plot(scores, color="0.3", lw=1, drawstyle="steps-post")
         lower.set(xlabel="step", ylabel="score", xlim=(0, max(len(values) - 1, 1)))
         plot.align_ylabels()
     return plot

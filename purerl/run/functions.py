@@ -12,7 +12,9 @@ from purerl.run.run import Callbacks, Run, as_callbacks
 from purerl.settings import SettingError
 from purerl.store.config import Config, Which
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, names, reopen
+from purerl.store.layers import names
+from purerl.store.resolve import Source
+from purerl.store.revise import reopen
 from purerl.training.driver import Callback
 from purerl.training.fitting import closing_words
 from purerl.training.ledger import Ledger

@@ -14,9 +14,9 @@ from purerl.settings import Count, Settings
 from purerl.store import policy
 from purerl.store.config import Config, Which, title
 from purerl.store.folder import RunFolder
-from purerl.store.resolve import Source, follow, refuse_changes, reopen, resolve
+from purerl.store.resolve import Source, resolve
+from purerl.store.revise import follow, refuse_changes, reopen
 from purerl.store.saved import open_saved
-from purerl.training import hosts
 from purerl.training.driver import Callback
 from purerl.training.fitting import fit
 from purerl.training.ledger import Ledger
@@ -148,12 +148,12 @@ class Keeper:
             live.change(plan(live.config, live.ledger))
             self.config, self._state, self._which, self._fitting = live.config, None, None, True
             try:
-                hosts.exchange(live.trainer.devices, 0)  # all have read the folder
-                if live.leads:
-                    with live.leading():
+                live.team.meet()  # all have read the folder
+                if live.team.leads:
+                    with live.team.leading():
                         fit(live, folder, interrupted, callbacks, self._progress)
                 else:
-                    live.follow(folder)
+                    live.state = live.team.follow(live.state, folder)
             except BaseException:
                 self._fitting = False
                 self.close()  # its train states are whole, though its replay may be spent
@@ -201,10 +201,10 @@ def _begin(config: Config, new_folder: Callable[[], RunFolder]) -> tuple[LiveRun
     with _closed_on_error(config) as live:
         live.start()
         folder = new_folder()
-        hosts.exchange(live.trainer.devices, 0)  # all have seen that the folder is free
-        if live.leads:
+        live.team.meet()  # all have seen that the folder is free
+        if live.team.leads:
             folder.create(live.config)
-        hosts.exchange(live.trainer.devices, 0)
+        live.team.meet()
     return live, folder
 
 

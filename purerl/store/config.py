@@ -1,7 +1,6 @@
 """The keys of a config. An agent's keys are the fields of its class."""
 
 import dataclasses
-import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,9 +11,9 @@ import pydantic
 
 from purerl import envs
 from purerl.agents import Agent
+from purerl.agents.registry import agent_class, algorithms
 from purerl.envs.gym import Copies
 from purerl.envs.registry import AtariProtocol, SimulatorName
-from purerl.errors import suggest
 from purerl.loops.trainer import LoopName
 from purerl.settings import Count, Positive, Real, SettingError, Settings, Unsaved, Whole
 from purerl.types import MAX_STEPS
@@ -132,7 +131,11 @@ class Config(Settings):
         try:
             agent = kind.from_config(data.get("agent", {}))
         except SettingError as error:
-            raise error.under("agent") from None
+            # In a sweep over algorithms, the key may be right for another.
+            whose = f" (The algorithm is {data['algorithm']}.)" * error.problem.startswith(
+                "unknown"
+            )
+            raise SettingError(error.key, error.problem + whose).under("agent") from None
         return super().from_config({**data, "agent": agent})
 
     @classmethod
@@ -203,15 +206,6 @@ def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> Non
             refuse_unsaved(value, f"{parents}{key}.")
 
 
-def flatten(data: Mapping[str, Any], parents: str = "") -> dict[str, Any]:
-    """A config, as plain data, by dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in data.items():
-        nested = isinstance(value, Mapping)
-        flat |= flatten(value, f"{parents}{key}.") if nested else {f"{parents}{key}": value}
-    return flat
-
-
 def env_name(config: Mapping[str, Any]) -> str:
     """What a config, as plain data, calls its environment."""
     env = Unsaved.read(config.get("env"))
@@ -223,32 +217,3 @@ def title(config: Mapping[str, Any]) -> str:
     name = str(config.get("algorithm"))
     kind = Agent.kinds().get(name)
     return f"{kind.__name__ if kind else name} on {env_name(config)}"
-
-
-def algorithms() -> Mapping[str, type[Agent]]:
-    """Every agent class defined so far, users' own included, by its name in a config."""
-    return {name: kind for name, kind in Agent.kinds().items() if not vars(kind).get("abstract")}
-
-
-def agent_class(name: Any) -> type[Agent]:
-    """By its name in a config, or as `module:Class`."""
-    if isinstance(name, str) and ":" in name:
-        return _import_agent(name)
-    if not isinstance(name, str) or name not in algorithms():
-        problem = "is missing." if name is None else f"'{name}' is unknown."
-        raise SettingError("algorithm", problem + suggest(name, algorithms()))
-    return algorithms()[name]
-
-
-def _import_agent(name: str) -> type[Agent]:
-    module, _, attribute = name.partition(":")
-    try:
-        names = vars(importlib.import_module(module))
-    except Exception as error:
-        problem = f"the module '{module}' cannot be imported: {type(error).__name__}: {error}"
-        raise SettingError("algorithm", problem) from error
-    kinds = {k: v for k, v in names.items() if isinstance(v, type) and issubclass(v, Agent)}
-    if attribute not in kinds:
-        problem = f"'{module}' has no agent class '{attribute}'."
-        raise SettingError("algorithm", problem + suggest(attribute, kinds))
-    return kinds[attribute]

@@ -53,6 +53,9 @@ class _Loader(yaml.SafeLoader):
             _refuse_repeats(node)
         return node
 
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        return self.construct_scalar(node)
+
     def construct_number(self, node: yaml.ScalarNode) -> Any:
         if ":" in (text := self.construct_scalar(node)):
             return text
@@ -89,9 +92,7 @@ for _class in (_Loader, _Dumper):
     _class.add_implicit_resolver("tag:yaml.org,2002:int", _PADDED, list("-+0"))
 for _kind in ("int", "float"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
-_Loader.add_constructor(
-    "tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_scalar(node)
-)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 _Dumper.add_representer(list, _Dumper.represent_list)
 
 

@@ -47,7 +47,8 @@ def fit(
         rounds = next(run)
         while True:
             try:
-                (state, metrics), seconds = timed(functools.partial(live.step, rounds), compiling)
+                step = functools.partial(live.team.step, live.state, rounds)
+                (state, metrics), seconds = timed(step, compiling)
             except Exception as error:
                 rounds = run.throw(error)
             else:

@@ -3,27 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
 
 from purerl.agents import TrainState
 from purerl.envs import Env
-from purerl.errors import InputError, RunError
+from purerl.errors import InputError
 from purerl.loops import LoopState, Trainer
 from purerl.loops.vitals import held_out_states
 from purerl.report.screens import check_can_watch
-from purerl.store import blocks, checkpoints, policy
+from purerl.store import checkpoints, policy
 from purerl.store.checkpoints import Best, Checkpoint
 from purerl.store.config import Config, Which, refuse_unsaved
 from purerl.store.files import Damaged
 from purerl.store.folder import RunFolder
 from purerl.store.saved import open_saved
-from purerl.training import hosts, seeds
-from purerl.training.hosts import Order
+from purerl.training import seeds
+from purerl.training.hosts import Team
 from purerl.training.ledger import Ledger
-from purerl.types import Metrics, PyTree
 
 
 class LiveRun:
@@ -39,6 +37,7 @@ class LiveRun:
     config: Config
     state: LoopState
     trainer: Trainer
+    team: Team
     eval_env: Env
     batched = False
 
@@ -47,13 +46,7 @@ class LiveRun:
         self.ledger = Ledger(eval_limit=config.eval_limit)
         self._envs = contextlib.ExitStack()
         self._saved_as: Path | None = None
-        self._in_step = True
         self._build(config, like)
-
-    @property
-    def leads(self) -> bool:
-        """Whether this is the host that decides, evaluates and writes."""
-        return self.trainer.devices.host == 0
 
     @property
     def train(self) -> TrainState:
@@ -110,56 +103,14 @@ class LiveRun:
         if not self.trainer.env.pure:
             self.state = self.trainer.restart(self.state)
 
-    def step(self, rounds: int) -> tuple[LoopState, Metrics]:
-        """What follows `state`, whose replay is spent."""
-        self._tell(Order.STEP, rounds)
-        self._in_step = False  # should this fail, the other hosts may be anywhere in it
-        result = self.trainer.step(self.state, rounds)
-        self._in_step = True
-        return result
-
     def save(self, folder: RunFolder, replay: bool = True) -> None:
-        def write_replay(path: Path, replay: PyTree) -> None:
-            self._tell(Order.WRITE)
-            self._write_replay(path, replay)
-
         self.ledger.log_sizes = folder.log_sizes()
-        self._tell(Order.GATHER)
         kept = self.whole_state().replay if replay and self.config.checkpoint.replay else None
-        loop, agreed = self._gather()
-        if not agreed:
-            raise RunError(
-                f"The devices' copies of {type(self.config.agent).__name__} have drifted apart. "
-                "Take its gradient steps through update or descend, which average over devices."
-            )
-        state = loop.replace(train=self.train, replay=kept)
+        state = self.team.gather(self.state).replace(train=self.train, replay=kept)
         pure, progress = self.trainer.env.pure, dataclasses.asdict(self.ledger)
-        self._saved_as = checkpoints.save(folder, state, pure, self.best, progress, write_replay)
-
-    def follow(self, folder: RunFolder) -> None:
-        """On any host but the first: take part in its steps and checkpoints until it is done."""
-        while (heard := hosts.hear(self.trainer.devices))[0] != Order.END:
-            order, rounds = heard
-            if order == Order.STEP:
-                self.state, _ = self.trainer.step(self.state, rounds)
-            elif order == Order.GATHER:
-                self._gather()
-            else:
-                with contextlib.suppress(OSError):  # the first host reports it
-                    self._write_replay(folder.draft / "replay", self.state.replay)
-        if heard[1]:
-            raise RunError("The run has failed. Host 0 has the cause.")
-
-    @contextlib.contextmanager
-    def leading(self) -> Iterator[None]:
-        """Let the other hosts go when the block ends."""
-        failed = True
-        try:
-            yield
-            failed = False
-        finally:
-            if self._in_step:
-                self._tell(Order.END, failed)
+        self._saved_as = checkpoints.save(
+            folder, state, pure, self.best, progress, self.team.write_replay
+        )
 
     @functools.cached_property
     def held_out(self) -> jax.Array:
@@ -172,30 +123,6 @@ class LiveRun:
 
     def close(self) -> None:
         self._envs.close()
-
-    def _tell(self, order: Order, number: int = 0) -> None:
-        if not self._in_step and self.trainer.devices.hosts > 1:
-            raise RunError("A step has failed, so the hosts can no longer work together.")
-        hosts.tell(self.trainer.devices, order, number)
-
-    def _gather(self) -> tuple[LoopState, bool]:
-        devices, loop = (
-            self.trainer.devices,
-            checkpoints.loop_part(self.state, self.trainer.env.pure),
-        )
-        return devices.gather(loop), devices.agree(self.state.train)
-
-    def _write_replay(self, path: Path, replay: PyTree) -> None:
-        """Each host writes the shares of its own devices."""
-        devices, failure = self.trainer.devices, None
-        try:
-            for name, share in devices.shares(replay).items():
-                blocks.write(path / name, share)
-        except OSError as error:
-            failure = error
-        failed = hosts.exchange(devices, failure is not None)
-        if failed.any():
-            raise failure or OSError(f"host {failed.argmax()} could not write its replay")
 
     def _build(self, config: Config, like: "LiveRun | None" = None) -> None:
         refuse_unsaved(config)
@@ -219,6 +146,7 @@ class LiveRun:
             self.trainer = Trainer(
                 config.agent, env, loop=config.loop, lag=config.lag, devices=config.devices
             )
+            self.team = Team(self.trainer)
             self.config = config.replace(loop=self.trainer.loop, lag=self.trainer.lag)
             self.eval_env, self.video_env = eval_env, video_env
             self._envs.close()

@@ -18,7 +18,7 @@ from purerl.report.playback import Playback
 from purerl.report.video import check_format
 from purerl.settings import Count, Positive, Settings, Whole
 from purerl.store.config import Config, title
-from purerl.store.resolve import with_env
+from purerl.store.revise import with_env
 from purerl.store.snapshots import Milestones, load_snapshot
 from purerl.training import seeds
 from purerl.types import Spec

@@ -10,9 +10,9 @@ import pytest
 
 import purerl
 from purerl import A2C, A3C, DQN, PPO, PQN, SAC, Rainbow, RecurrentPPO, Trainer, envs
+from purerl.agents.registry import algorithms
 from purerl.envs.registry import TASKS
 from purerl.schedules import Piecewise
-from purerl.store.config import algorithms
 from tests.helpers import KEY, logs
 
 STEPS, ENVS = 96_000, 32

@@ -101,6 +101,16 @@ def test_healthy_environments_have_no_finding(env):
     assert ids(env) == []
 
 
+def test_a_wider_dtype_within_a_dict_is_harmless_and_a_passed_bound_is_not():
+    def nested(bound):
+        space = gymnasium.spaces.Dict(a=gymnasium.spaces.Box(-bound, bound, (4,)))
+        inner = gymnasium.make("CartPole-v1")
+        return wrappers.TransformObservation(inner, lambda obs: {"a": np.float64(obs)}, space)
+
+    assert ids(lambda: nested(99)) == []
+    assert ids(lambda: nested(0.1)) == ["observation-outside-space"]
+
+
 def test_an_end_that_the_observation_shows_is_part_of_the_task():
     def with_clock():
         return wrappers.TimeAwareObservation(wrappers.TimeLimit(Faulty("limit"), 99))

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import purerl
 from purerl import InputError, RunError, envs
-from purerl.store.config import algorithms
+from purerl.agents.registry import algorithms
 from tests.helpers import KEY, SMALL, Counter, contents, play
 
 

@@ -38,7 +38,8 @@ def test_old_spellings_of_control_tasks():
     [
         ("Cartpol-v1", {}, "Did you mean 'CartPole-v1'"),
         ("purerl/Catsh-v0", {}, "Did you mean 'purerl/Catch-v0'"),
-        ("no_such_module:Thing-v0", {}, "cannot be imported"),
+        ("no_such_module:Thing-v0", {}, "cannot be imported.*PYTHONPATH"),
+        ("tests.thermostat:Thermostat", {}, "Did you mean 'tests.thermostat:Thermostat-v0'"),
         ("CartPole-v1", {"num_envs": 0}, "num_envs"),
         ("CartPole-v1", {"simulator": "gym"}, "Unknown simulator"),
         ("Pong-v5", {"options": {"frameskip": 2}}, "Did you mean 'frame_skip'"),

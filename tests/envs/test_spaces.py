@@ -6,9 +6,9 @@ from gymnasium import spaces
 
 import purerl
 from purerl import InputError, RunError, Trainer, envs
+from purerl.agents.registry import algorithms
 from purerl.envs.spaces import pack, spec_from_spaces
 from purerl.report.traces import observations
-from purerl.store.config import algorithms
 from tests.helpers import KEY, SMALL, play
 
 NESTED = spaces.Dict(

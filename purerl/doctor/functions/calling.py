@@ -150,6 +150,7 @@ def callers(
         shapes = ", ".join(f"{name} {list(np.shape(arguments[name]))}" for name in names.values())
         causes = "".join(f"\n  {name}: {type(e).__name__}: {e}" for name, e in errors.items())
         raise InputError(
-            f"The function failed on every kind of array, with shapes {shapes}.{causes}"
+            f"The function failed on every kind of array, with shapes {shapes}. If it wants an "
+            f"axis for environments, call it on x[:, None] of each.{causes}"
         ) from errors[frameworks[0]]
     return list(found.values())
