@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from purerl.returns import gae, n_step_returns, n_step_window
+from purerl.returns import gae, lambda_returns, n_step_returns, n_step_window
 
 T = 9
 numbers = st.lists(st.floats(-10, 10, width=32), min_size=T, max_size=T).map(np.float32)
@@ -59,6 +59,17 @@ def test_gae_matches_a_plain_loop(rewards, values, next_values, kinds, lam):
             if last[t]:
                 break
     result = jax.jit(gae)(rewards, discounts, values, next_values, last, lam)
+    np.testing.assert_allclose(result, expected, atol=1e-4)
+
+
+@given(numbers, numbers, ends, st.floats(0, 1))
+def test_lambda_returns_match_their_recursion(rewards, next_values, kinds, lam):
+    discounts, last = flags(kinds)
+    expected = np.zeros(T)
+    for t in reversed(range(T)):
+        later = next_values[t] if last[t] or t == T - 1 else expected[t + 1]
+        expected[t] = rewards[t] + discounts[t] * ((1 - lam) * next_values[t] + lam * later)
+    result = jax.jit(lambda_returns)(rewards, discounts, next_values, last, lam)
     np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
