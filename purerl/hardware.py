@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+_CGROUP = Path("/sys/fs/cgroup")
+
 
 def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
@@ -27,7 +29,7 @@ def free_memory() -> int:
 
 def _limit(name: str) -> list[int]:
     try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
     except (OSError, ValueError):  # no cgroup, or "max"
         return []
 

@@ -3,10 +3,10 @@
 import math
 
 import jax
-import psutil
 
 from purerl.control import current_device
 from purerl.errors import InputError
+from purerl.hardware import free_memory
 from purerl.types import PyTree
 
 
@@ -23,7 +23,7 @@ def check_fits(
     if device.platform != "cpu" and "bytes_limit" in stats:
         free = stats["bytes_limit"] - stats.get("bytes_in_use", 0)
     else:
-        free = psutil.virtual_memory().available
+        free = free_memory()
     if needed > free:
         raise InputError(
             f"{what} needs {needed / 1e9:,.1f} GB, but the {device.platform.upper()} has "

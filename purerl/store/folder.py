@@ -70,8 +70,9 @@ class RunFolder:
         return folder
 
     def refuse_if_taken(self) -> None:
+        """A run that failed before its first step has nothing to lose, and gives way."""
         files = self.config, self.metrics, self.episodes, self.summary, self.curve, self.checkpoints
-        if taken := [path.name for path in files if path.exists()]:
+        if (taken := [path.name for path in files if path.exists()]) and not self._never_began():
             raise InputError(
                 f"{self.path} already holds a run ({taken[0]} is there). Choose another folder, "
                 "or resume that run."
@@ -84,6 +85,8 @@ class RunFolder:
             self.root.mkdir(parents=True, exist_ok=True)
             with self.locked():
                 self.refuse_if_taken()
+                for log in (self.metrics, self.episodes, self.curve, self.summary):
+                    log.unlink(missing_ok=True)
                 write_text(self.marker, to_json({"format": FORMAT, "id": os.urandom(8).hex()}))
                 self.write_config(config)
 
@@ -190,6 +193,13 @@ class RunFolder:
     def finished(self) -> bool:
         """Whether the run has reached the end that its config sets, and has its result."""
         return self.read_summary().get("stopped_by") in _ENDS
+
+    def _never_began(self) -> bool:
+        with contextlib.suppress(InputError):
+            summary = read_json(self.summary) if self.summary.exists() else {}
+            failed = summary.get("stopped_by") == "error" and summary.get("steps") == 0
+            return failed and not self.was_saved
+        return False
 
     @contextlib.contextmanager
     def _writable(self) -> Iterator[None]:

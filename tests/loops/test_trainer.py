@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purerl import DQN, InputError, RunError, Trainer, envs, evaluate
+from purerl import DQN, InputError, RunError, Trainer, envs, evaluate, hardware
 from purerl.loops import state as shared
 from purerl.loops.memory import size_in_bytes
 from purerl.optimizers import SGD
@@ -197,6 +197,15 @@ def test_refusals_come_before_any_compilation(compilations):
     with pytest.raises(InputError, match=r"needs 7,07\d\.\d GB, but the \w+ has [\d.,]+ GB free"):
         Trainer(DQN(capacity=10**9), envs.make("Pong-v5"))
     assert not compilations
+
+
+def test_a_replay_has_to_fit_the_containers_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "_CGROUP", tmp_path)
+    (tmp_path / "memory.max").write_text("100000000\n")
+    with pytest.raises(InputError, match=r"needs 0\.\d GB, but the CPU has 0\.1 GB free"):
+        Trainer(DQN(capacity=10**7), envs.make("CartPole-v1"))
+    (tmp_path / "memory.max").write_text("max\n")
+    assert hardware.free_memory() > 1e8
 
 
 def test_the_pixel_task_is_learnt_through_the_pipelined_loop():

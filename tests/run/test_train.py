@@ -70,6 +70,17 @@ def test_a_folder_that_holds_a_run_is_left_alone(run):
     assert contents(run.path) == before
 
 
+def test_a_failed_run_gives_up_its_folder_only_if_it_never_took_a_step():
+    for out, at in (("at once", 0), ("later", 20)):
+        with pytest.raises(purerl.RunError, match="the sensor fell off"):
+            small(Counter, out=out, env_options={"fault": "raise", "at": at})
+    with pytest.raises(purerl.InputError, match="already holds a run"):
+        small(Counter, out="later")
+    mended = small(Counter, out="at once")
+    assert (mended.summary["stopped_by"], logs(mended)[0]["steps"]) == ("steps", 64)
+    assert purerl.load("at once", env=Counter).config.env_options == {}
+
+
 @pytest.mark.parametrize(
     ("stop", "steps"),
     [({"episodes": 17}, 192), ({"return_mean": 5, "window": 9}, 128), ({"eval_return": 5}, 704)],
