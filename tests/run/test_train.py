@@ -78,7 +78,7 @@ def test_a_failed_run_gives_up_its_folder_only_if_it_never_took_a_step():
         small(Counter, out="later")
     mended = small(Counter, out="at once")
     assert (mended.summary["stopped_by"], logs(mended)[0]["steps"]) == ("steps", 64)
-    assert purerl.load("at once", env=Counter).config.env_options == {}
+    assert purerl.load("at once", env=Counter).config["env_options"] == {}
 
 
 @pytest.mark.parametrize(
