@@ -53,8 +53,9 @@ def config_of(content, name="my.yaml"):
         CLEAN.replace("1000000", "1_000_000"),
         CLEAN.replace("seed: 10", "seed: 010"),
         CLEAN.replace("agent:\n  ", "agent."),
+        CLEAN.replace(" ", "\xa0"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_config_as_people_save_it_is_the_clean_one(content):
     assert config_of(content, "mes expériences/a b.yaml") == config_of(CLEAN)

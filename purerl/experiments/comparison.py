@@ -59,13 +59,9 @@ class Improvement(NamedTuple):
     def verdict(self) -> str:
         if self.seeds < FEWEST_SEEDS:
             return "too few seeds to tell"
-        return (
-            "better"
-            if self.chance.low > 0.5
-            else "worse"
-            if self.chance.high < 0.5
-            else "no clear difference"
-        )
+        if self.chance.low > 0.5:
+            return "better"
+        return "worse" if self.chance.high < 0.5 else "no clear difference"
 
 
 class Comparison(NamedTuple):

@@ -17,6 +17,7 @@ MOST_VALUES = 20_000  # with each alias counted as all that it stands for
 # PyYAML follows YAML 1.1, to which 1e-4 is a string, 010 is 8 and 1:30 is 90.
 _EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
 _PADDED = re.compile(r"[-+]?0[\d_]+$")
+_BEFORE_VALUE = re.compile(r"^\s*([\w.]+:\s*)?")
 _NO_TEXT = re.compile("[\ud800-\udfff]")
 
 
@@ -109,17 +110,16 @@ def read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as that.") from error
-    data = parse_value("\n".join(line.rstrip() for line in text.splitlines()), str(path))
+    data = parse_value("\n".join(map(_tidy, text.splitlines())), str(path))
     if not isinstance(data, dict):
-        found = (
-            "is empty"
-            if data is None
-            else "holds a list"
-            if isinstance(data, list)
-            else "is one value"
-        )
+        found = {type(None): "is empty", list: "holds a list"}.get(type(data), "is one value")
         raise InputError(f"{path} {found}, where lines of 'key: value' are expected.")
     return data
+
+
+def _tidy(line: str) -> str:
+    """Web pages set code with no-break spaces. Those within a value are the user's own."""
+    return _BEFORE_VALUE.sub(lambda start: start[0].replace("\xa0", " "), line.rstrip())
 
 
 def dump(data: Mapping[str, Any]) -> str:
