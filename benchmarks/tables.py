@@ -147,7 +147,8 @@ def draw_ratios(path: Path) -> None:
                 *((i, b[0]) for i, b in enumerate(bars) if b[2] == side), strict=True
             )
             drawn = axes.barh(rows, ratios, color=f"C{number}", label=PEERS[side])
-            axes.bar_label(drawn, fmt="{:.1f}×", padding=3, fontsize=9)
+            clear = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # of the line at 1
+            axes.bar_label(drawn, fmt="{:.2f}×", padding=3, fontsize=9, bbox=clear)
         axes.axvline(1, color="0.2", lw=1, ls="--", zorder=0)
         axes.set_yticks(range(len(bars)), [title for _, title, _ in bars], fontsize=9)
         axes.set_xlabel("the peer's time over purerl's, on two CPU cores")
