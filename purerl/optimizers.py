@@ -4,16 +4,19 @@ Agents take a factory because a ready-built optimiser would silently ignore a sc
 learning rate. Any other factory does too, such as `optax.lion`.
 """
 
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar
 
+import jax
+import jax.numpy as jnp
 import optax
 import pydantic
 
 from purerl.settings import Fraction, Positive, SettingError, Settings, Static
-from purerl.types import Array
+from purerl.types import Array, PyTree
 
-__all__ = ["SGD", "Adam", "RAdam", "RMSProp"]
+__all__ = ["SGD", "Adam", "Muon", "RAdam", "RMSProp"]
 
 Decay = Annotated[Fraction, pydantic.Field(lt=1)]
 
@@ -41,6 +44,53 @@ class RAdam(Adam):
 
     def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
         return optax.radam(learning_rate, self.b1, self.b2, self.eps)
+
+
+class Muon(Adam):
+    """Muon (Jordan et al., 2024): each matrix moves along its momentum with all singular values
+    brought near 1, so that rare features are learnt as fast as common ones.
+
+    A convolution's kernel is a matrix from patches to features. Steps have Adam's usual size (Liu
+    et al., 2025), so the rates that suit Adam are a fair start. Vectors, and matrices with a side
+    under 16, such as most heads, are left to Adam. Both have the momentum `b1`.
+    """
+
+    def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
+        def kinds(params: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: "matrix" if _is_large_matrix(x) else "other", params)
+
+        matrices = optax.chain(
+            optax.trace(self.b1, nesterov=True),
+            optax.stateless_with_tree_map(lambda momentum, _: _orthogonalize(momentum)),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+        others = optax.adam(learning_rate, self.b1, self.b2, self.eps)
+        return optax.partition({"matrix": matrices, "other": others}, kinds)
+
+
+def _is_large_matrix(x: Array) -> bool:
+    return x.ndim > 1 and min(x.shape[-1], math.prod(x.shape[:-1])) >= 16
+
+
+def _orthogonalize(momentum: Array) -> Array:
+    """Five Newton–Schulz steps, scaled to a root mean square near 0.2.
+
+    Each step multiplies by a polynomial in the Gram matrix. So all are taken on that small square,
+    and the large matrix is multiplied only once.
+    """
+    matrix = momentum.reshape(-1, momentum.shape[-1])
+    tall = matrix.shape[0] > matrix.shape[1]
+    matrix = matrix if tall else matrix.T
+    matrix /= jnp.linalg.norm(matrix) + 1e-20
+    with jax.default_matmul_precision("highest"):  # the square spans twice as many magnitudes
+        gram, identity = matrix.T @ matrix, jnp.eye(matrix.shape[1])
+        whole = None
+        for _ in range(5):
+            step = 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram
+            whole = step if whole is None else whole @ step
+            gram = step @ gram @ step
+        matrix = matrix @ (0.2 * math.sqrt(len(matrix)) * whole)
+    return (matrix if tall else matrix.T).reshape(momentum.shape)
 
 
 class RMSProp(Optimizer):

@@ -65,6 +65,7 @@ RANKED = (
     "values-collapsed",
     "actions-saturated",
     "policy-collapsed",
+    "evaluation-disagrees",
     "not-improving",
 )
 _WIDTH = 100

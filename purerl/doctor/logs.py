@@ -17,6 +17,7 @@ _MOST_BYTES = 500e6
 # By the part of a tag after its last slash.
 _NAMES = {
     "ep_rew_mean": "return_mean",
+    "mean_reward": "eval_return_mean",
     "episodic_return": "episode_return",
     "r": "episode_return",
     "td_loss": "loss",

@@ -29,7 +29,7 @@ class _Norm(NamedTuple):
 
 
 def _adaptive(facts: Facts) -> bool:
-    return str(facts.get("optimizer")).startswith(("adam", "radam", "rmsprop"))
+    return str(facts.get("optimizer")).startswith(("adam", "muon", "radam", "rmsprop"))
 
 
 _NORMS = (

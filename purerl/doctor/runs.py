@@ -33,6 +33,10 @@ def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
         facts["advantage_rows"] = rows
     if "epochs" in agent:
         facts["updates_per_rollout"] = agent["epochs"] * math.ceil(rollout / rows)
+    facts["random_evaluation"] = agent.get("eval_policy") == "sampled" or facts.get("eval_epsilon")
+    limit = (config.get("eval") or {}).get("max_episode_steps")
+    if limit and limit < (config.get("max_episode_steps") or math.inf):
+        facts["shorter_evaluation"] = limit
     facts |= {"steps": config.get("steps"), "images": images, "pretrained": config.get("init_from")}
     return {name: value for name, value in facts.items() if value is not None}
 
@@ -48,6 +52,7 @@ def check(folder: RunFolder) -> Diagnosis:
     with contextlib.suppress(InputError):  # there may be no checkpoint, or no whole one
         images = checkpoints.open_newest(folder, lambda newest: newest.spec.has_images)
     facts = facts_of(folder.read_config(), images) | {"finished": bool(summary.get("episodes"))}
+    facts["final_return"] = summary.get("return_mean")
     if "NaN or infinite" in summary.get("error", ""):
         facts["fault"] = summary["error"].partition(". ")[0].rstrip(".") + "."
     return diagnose(str(folder.path), folder.read_metrics(), facts)

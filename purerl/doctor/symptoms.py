@@ -6,6 +6,8 @@ from purerl.doctor.arrays import show
 from purerl.doctor.findings import Finding
 from purerl.doctor.signs import Lacks, Rule, Signs
 
+_EVALUATIONS = 3  # in a row; one poor evaluation is common while a policy is changing
+
 
 def _value_bounds(signs: Signs) -> Finding | None:
     values, gamma = signs.recent("value_mean"), signs.facts.get("gamma")
@@ -141,6 +143,42 @@ def _policy_collapsed(signs: Signs) -> Finding | None:
     )
 
 
+def _evaluation_disagrees(signs: Signs) -> Finding | None:
+    if not signs.improved:
+        return None
+    training, result = signs.series["return_mean"], signs.facts.get("final_return")
+    periodic = signs.series.get("eval_return_mean")
+    if result is not None:
+        scores, since = np.array([result]), training.steps[-1]
+    elif periodic is not None and len(periodic.steps) >= _EVALUATIONS:
+        scores, since = periodic.values[-_EVALUATIONS:], periodic.steps[-_EVALUATIONS]
+    else:
+        return None
+    first = signs.whole("return_mean")[0]
+    trained = training.values[training.steps >= min(since, training.steps[-1])].min()
+    if not (trained > first and scores.max() < first + (trained - first) / 3):
+        return None
+    cause = (
+        "Evaluation acts greedily, and training does not. Where the environment is deterministic, "
+        "a greedy policy repeats one mistake for ever, or never presses the button that serves."
+    )
+    fix = "Evaluate as the agent trains: eval_policy=sampled, or an eval_epsilon such as 0.05."
+    if signs.facts.get("random_evaluation"):
+        cause = "Evaluation's environment, or its amount of randomness, is not that of training."
+        fix = "Compare the two environments and their time limits, and watch an episode."
+    if limit := signs.facts.get("shorter_evaluation"):
+        cause = f"Evaluation cuts episodes off after {limit:,} steps, sooner than training may."
+        fix = "Raise eval.max_episode_steps. If that changes nothing, watch an episode."
+    return Finding(
+        "evaluation-disagrees",
+        "Evaluation scores far less than training does.",
+        f"Training returns rose from {show(first)} to {show(trained)}, but evaluation gives "
+        f"{', '.join(map(show, scores))}.",
+        cause,
+        fix,
+    )
+
+
 def _not_improving(signs: Signs) -> Finding | None:
     returns, recent = signs.whole("return_mean"), signs.recent("return_mean")
     first = returns[: max(len(returns) // 10, 1)].mean()
@@ -167,5 +205,6 @@ RULES: dict[str, Rule] = {
     "collapsed values": _values_collapsed,
     "saturated actions": _saturated,
     "a collapsed policy": _policy_collapsed,
+    "evaluation against training": _evaluation_disagrees,
     "progress": _not_improving,
 }

@@ -7,9 +7,10 @@ from typing import Any
 
 import ale_py
 import numpy as np
+import scipy.sparse
 from ale_py import roms
 
-from purerl.envs.games import Game
+from purerl.envs.games import Game, Resize
 from purerl.envs.host import HostEnv, HostState
 from purerl.errors import InputError, suggest
 from purerl.types import Spec, TimeStep
@@ -57,16 +58,21 @@ def action_names(rom: str, full: bool) -> tuple[str, ...]:
 
 
 @functools.cache
-def _taps(length: int) -> tuple[np.ndarray, np.ndarray]:
-    position = (np.arange(SIZE) + 0.5) * length / SIZE - 0.5
-    return position.astype(int), (position % 1).astype(np.float32)
+def _resize_weights(length: int, resize: Resize) -> scipy.sparse.csr_array:
+    """`[84, length]`: how much each of a side's pixels counts toward each resized one."""
+    scale, pixel = length / SIZE, np.arange(length) + 0.5
+    distance = np.abs((np.arange(SIZE)[:, None] + 0.5) * scale - pixel)
+    if resize == "area":  # the part of a pixel that the larger, resized one covers
+        weights = np.clip((scale + 1) / 2 - distance, 0, 1) / scale
+    else:
+        weights = np.maximum(1 - distance, 0)
+    return scipy.sparse.csr_array(weights.astype(np.float32))
 
 
-def _shrink(screen: np.ndarray) -> np.ndarray:
-    """`[H, W]` → `[84, 84]`, bilinear without the antialiasing that Pillow's would add."""
+def _shrink(screen: np.ndarray, resize: Resize) -> np.ndarray:
+    """`[H, W]` → `[84, 84]`, as OpenCV does it. Pillow's filters weigh pixels otherwise."""
     for _ in range(2):
-        first, share = _taps(screen.shape[1])
-        screen = (screen[:, first] * (1 - share) + screen[:, first + 1] * share).T
+        screen = _resize_weights(screen.shape[1], resize) @ screen.T
     return np.rint(screen).astype(np.uint8)
 
 
@@ -84,7 +90,8 @@ class Player:
         if origin is None:
             for _ in range(1 + self._random.integers(self._env.options["noop_max"])):
                 ale.act(ale_py.Action.NOOP)
-            self.obs, self.score = np.stack([_shrink(ale.getScreenGrayscale())] * FRAMES), 0.0
+            frame = _shrink(ale.getScreenGrayscale(), self._env.game.resize)
+            self.obs, self.score = np.stack([frame] * FRAMES), 0.0
         else:
             ale.restoreState(ale_py.ALEState(origin.emulator.tobytes()))
             self.obs, self.score = origin.obs, origin.score
@@ -102,7 +109,8 @@ class Player:
                 screens.append(ale.getScreenGrayscale())
             if over:
                 break
-        self.obs = np.concatenate([self.obs[1:], _shrink(np.max(screens, axis=0))[None]])
+        newest = _shrink(np.max(screens, axis=0), self._env.game.resize)
+        self.obs = np.concatenate([self.obs[1:], newest[None]])
         self.score, self._elapsed = self.score + reward, self._elapsed + 1
         self._ended = over or self._elapsed >= self._env.options["max_episode_steps"]
         lost = self._env.protocol == "nature" and ale.lives() < lives
@@ -124,6 +132,7 @@ class Games:
     """The simulator."""
 
     def __init__(self, env: "Ale", seeds: list[int]) -> None:
+        self._game = env.game
         self.games = [Player(env, seed) for seed in seeds]
         self._results = [game.start() for game in self.games]
 
@@ -133,7 +142,8 @@ class Games:
     def recv(self) -> TimeStep:
         reward, discount, last = np.array(self._results, np.float32).T
         obs: Any = np.stack([game.obs for game in self.games])
-        return TimeStep(obs, reward.clip(-1, 1), discount, last > 0, {"raw_reward": reward})
+        to_learn = self._game.reward_to_learn(reward)
+        return TimeStep(obs, to_learn, discount, last > 0, {"raw_reward": reward})
 
     def render(self) -> np.ndarray:
         return self.games[0].screen()
@@ -150,14 +160,14 @@ class Ale(HostEnv):
     origin: Snapshot | None = None
 
     def __init__(self, game: Game, num_envs: int, options: Mapping[str, Any]) -> None:
-        task, rom, protocol = game
+        task, rom, protocol = game.task, game.rom, game.protocol
         for key in options:
             if key not in _OPTIONS:
                 raise InputError(
                     f"On ale-py, {task} has no option '{key}'.{suggest(key, _OPTIONS)}"
                 )
         self.name, self.rom, self.protocol, self.num_envs = task, rom, protocol, num_envs
-        self.options = _DEFAULTS | game.settings(options)
+        self.game, self.options = game, _DEFAULTS | game.settings(options)
         self.simulator = f"ale-py, {protocol} protocol"
         shape, actions = (FRAMES, SIZE, SIZE), len(self.action_names())
         self.spec = Spec.with_choices(actions, obs_shape=shape, obs_dtype="uint8", frames=FRAMES)

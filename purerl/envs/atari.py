@@ -6,24 +6,24 @@ from typing import Any
 from purerl.envs import ale
 from purerl.envs.games import Game
 from purerl.envs.pool import EnvPool, Pool
+from purerl.errors import InputError
 from purerl.types import Spec, TimeStep
-
-_AS_PUBLISHED = {"use_fire_reset": False, "use_inter_area_resize": False}
 
 
 class AtariPool(Pool):
-    def __init__(self, pool: Any, spec: Spec, life_signal: bool) -> None:
+    def __init__(self, pool: Any, spec: Spec, game: Game) -> None:
         super().__init__(pool, spec)
-        self._life_signal, self._lives = life_signal, 0
+        self._game, self._lives = game, 0
 
     def convert(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> TimeStep:
         timestep = super().convert(obs, reward, terminated, truncated, info)
-        lost = (info["lives"] < self._lives) & (info["elapsed_step"] > 0) & self._life_signal
+        lost = (info["lives"] < self._lives) & (info["elapsed_step"] > 0)
+        lost &= self._game.protocol == "nature"
         self._lives = info["lives"].copy()
         return timestep._replace(
-            reward=timestep.reward.clip(-1, 1),
+            reward=self._game.reward_to_learn(timestep.reward),
             discount=timestep.discount * ~lost,
             info={"raw_reward": info["reward"]},
         )
@@ -35,15 +35,20 @@ class Atari(EnvPool):
     def __init__(
         self, game: Game, num_envs: int, options: Mapping[str, Any], render: bool = False
     ) -> None:
-        super().__init__(game.task, num_envs, _AS_PUBLISHED | game.settings(options), render)
-        self._rom, self.protocol = game.rom, game.protocol
+        if game.resize == "bilinear" and options.get("use_inter_area_resize"):
+            raise InputError("atari_resize is bilinear, but use_inter_area_resize asks for areas.")
+        if game.rewards == "raw" and options.get("reward_clip"):
+            raise InputError("atari_rewards is raw, but reward_clip asks for clipped ones.")
+        defaults = {"use_fire_reset": False, "use_inter_area_resize": game.resize == "area"}
+        super().__init__(game.task, num_envs, defaults | game.settings(options), render)
+        self._game, self.protocol = game, game.protocol
         self.simulator = f"envpool, {game.protocol} protocol"
 
     def action_names(self) -> tuple[str, ...]:
-        return ale.action_names(self._rom, self._options.get("full_action_space", False))
+        return ale.action_names(self._game.rom, self._options.get("full_action_space", False))
 
     def _frames(self, config: Any) -> int:
         return config.stack_num if config.gray_scale else 1
 
     def _wrap(self, pool: Any) -> Pool:
-        return AtariPool(pool, self.spec, life_signal=self.protocol == "nature")
+        return AtariPool(pool, self.spec, self._game)

@@ -1,14 +1,17 @@
 """Atari's ids and its two published protocols, whichever simulator plays them.
 
-Both give stacks of four 84×84 luminance frames, repeat each action four times, clip rewards to
-±1 for learning only, and end an episode only when the game is over or 30 minutes have passed.
+Both give stacks of four 84×84 luminance frames, repeat each action four times, and end an episode
+only when the game is over or 30 minutes have passed.
 """
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from purerl.errors import InputError
+
+Resize = Literal["area", "bilinear"]
+Rewards = Literal["clipped", "raw"]
 
 _PROTOCOLS: dict[str, dict[str, Any]] = {
     # Mnih et al. (2015): up to 30 no-ops, and discount 0 on a lost life, with no reset.
@@ -20,11 +23,23 @@ _SPELLING = re.compile(r"(ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v([045])")
 
 
 class Game(NamedTuple):
-    """`task` is envpool's id, such as `BankHeist-v5`, and `rom` ale-py's, `bank_heist`."""
+    """A game, and how it is played.
+
+    Attributes:
+        task: envpool's id, such as `BankHeist-v5`.
+        rom: ale-py's name, such as `bank_heist`.
+        resize: How a screen becomes 84×84. The papers average areas.
+        rewards: What agents learn from. The papers clip to ±1. Scores are never clipped.
+    """
 
     task: str
     rom: str
     protocol: str
+    resize: Resize = "area"
+    rewards: Rewards = "clipped"
+
+    def reward_to_learn(self, reward: Any) -> Any:
+        return reward.clip(-1, 1) if self.rewards == "clipped" else reward
 
     def settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The protocol's, under envpool's names. `options` override them."""

@@ -13,7 +13,7 @@ from purerl.envs import probes
 from purerl.envs.base import Env
 from purerl.envs.cartpole import CartPole
 from purerl.envs.catch import Catch
-from purerl.envs.games import Game, find_game
+from purerl.envs.games import Game, Resize, Rewards, find_game
 from purerl.envs.gym import Copies, Gymnasium, drawing
 from purerl.envs.gymnax_task import PREFIX, Gymnax
 from purerl.envs.in_jax import JaxEnv, Task
@@ -51,6 +51,8 @@ def make(
     simulator: SimulatorName = "auto",
     processes: int = 0,
     atari: AtariProtocol = "auto",
+    atari_resize: Resize | None = None,
+    atari_rewards: Rewards | None = None,
     max_episode_steps: int | None = None,
     options: Mapping[str, Any] | None = None,
     render: bool = False,
@@ -67,6 +69,10 @@ def make(
             `num_envs` of them, each environment has its own.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
             `…-v0`) and `"nature"` for the others.
+        atari_resize: By default frames average `"area"`s, as in the papers. `"bilinear"` skips
+            a fifth of the screen's rows, and is for policies that were trained on it.
+        atari_rewards: By default agents learn from rewards `"clipped"` to ±1, as in the papers.
+            `"raw"` gives them the game's own. Scores are never clipped.
         max_episode_steps: Replaces the time limit. One that a factory applies itself still holds.
         options: Keyword arguments for the simulator, factory or task.
         render: Whether `render` is to be called.
@@ -77,6 +83,8 @@ def make(
     for key, choice, kind in (
         ("simulator", simulator, SimulatorName),
         ("atari", atari, AtariProtocol),
+        ("atari_resize", atari_resize or "area", Resize),
+        ("atari_rewards", atari_rewards or "clipped", Rewards),
     ):
         if choice not in (known := get_args(kind)):
             raise InputError(f"Unknown {key} '{choice}'.{suggest(choice, known)}")
@@ -90,6 +98,12 @@ def make(
         "max_episode_steps": max_episode_steps,
         "options": dict(options or {}),
     }
+    # Only those that were given, so that a stored run which is handed this keeps its own.
+    for key, given in (("atari_resize", atari_resize), ("atari_rewards", atari_rewards)):
+        if given:
+            if not atari_game(env):
+                raise InputError(f"{key} is for Atari games, named by an id such as Breakout-v5.")
+            recipe[key] = given
     made = _build(**recipe, render=render)
     made.recipe = recipe
     return made
@@ -104,6 +118,8 @@ def _build(
     max_episode_steps: int | None,
     options: dict[str, Any],
     render: bool,
+    atari_resize: Resize = "area",
+    atari_rewards: Rewards = "clipped",
 ) -> Env:
     def on_gymnasium(name: str, factory: Callable[..., Any], limit: int | None) -> Env:
         factory = functools.partial(drawing, factory) if render else factory
@@ -130,7 +146,8 @@ def _build(
         problem = f"has no environment '{env}'.{suggest(env, known)}"
         raise InputError(f"envpool {problem if known else 'cannot be imported here.'}")
     if game := atari_game(env):
-        game = game if atari == "auto" else game._replace(protocol=atari)
+        protocol = game.protocol if atari == "auto" else atari
+        game = game._replace(protocol=protocol, resize=atari_resize, rewards=atari_rewards)
         return _atari(game, num_envs, simulator, options | limit, render)
     if simulator == "ale":
         raise InputError(_NOT_ATARI)
@@ -183,8 +200,9 @@ def best_on_envpool(name: str) -> bool:
     return family is not None and not (family == "toy_text" and name in gymnasium.registry)
 
 
-def atari_game(name: str) -> Game | None:
-    return None if _registered_by_user(name) else find_game(name)
+def atari_game(env: Any) -> Game | None:
+    """The game that `env` names, if it is an Atari id."""
+    return find_game(env) if isinstance(env, str) and not _registered_by_user(env) else None
 
 
 def _registered_by_user(name: str) -> bool:

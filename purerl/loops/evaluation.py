@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from purerl.agents.base import Agent, TrainState, values_with
+from purerl.agents.base import Agent, Mode, TrainState, values_with
 from purerl.envs.base import Env
 from purerl.errors import InputError, RunError
 from purerl.loops.state import forget
@@ -78,9 +78,15 @@ def evaluate(
     return result
 
 
-@jax.jit
-def greedy_actions(
-    agent: Agent, state: TrainState, obs: Array, memory: PyTree, starts: Array
+@functools.partial(jax.jit, static_argnames="mode")
+def choose_actions(
+    agent: Agent,
+    state: TrainState,
+    obs: Array,
+    memory: PyTree,
+    starts: Array,
+    key: Array,
+    mode: Mode,
 ) -> tuple[Array, PyTree]:
     """Raw observations `[B, ...]` → actions in the environment's units, and the new memory.
 
@@ -88,7 +94,7 @@ def greedy_actions(
     """
     fresh = agent.init_memory(state.spec, len(obs))
     memory = fresh if memory is None else forget(agent, state.spec, memory, starts)
-    action, memory, _ = agent.act(state, obs, jax.random.key(0), memory, "greedy")
+    action, memory, _ = agent.act(state, obs, key, memory, mode)
     return state.spec.to_env(action), memory
 
 

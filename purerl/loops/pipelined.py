@@ -29,6 +29,7 @@ class _Tape(NamedTuple):
         answers: The actions and extras, `[T, B, ...]`.
         keys: `[T]`, one for each action.
         row: The newest row written.
+        newest: That row of `obs`. A program that read it there would first copy all the rows.
         last: That row's `last`.
     """
 
@@ -36,6 +37,7 @@ class _Tape(NamedTuple):
     answers: PyTree
     keys: Array
     row: Array
+    newest: Array
     last: Array
     memory: PyTree
 
@@ -96,7 +98,7 @@ def _begin(agent: Agent, train: TrainState, actor: Actor) -> tuple[_Tape, Array]
     action, _, extras = jax.eval_shape(agent.act, train, obs, keys[0], actor.memory)
     answers = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), (action, extras))
     rows = jnp.broadcast_to(obs, (length + 1, *obs.shape))
-    tape = _Tape(rows, answers, keys, jnp.int32(0), actor.timestep.last, actor.memory)
+    tape = _Tape(rows, answers, keys, jnp.int32(0), obs, actor.timestep.last, actor.memory)
     return _act(agent, train, tape, obs)
 
 
@@ -108,7 +110,7 @@ def _continue(
     return _act(agent, train, tape._replace(last=last), obs)
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnames="tape")
 def _finish(
     train: TrainState, actor: Actor, faults: Array, tape: _Tape, frame: Array, later: TimeStep
 ) -> tuple[Collected, Rollout]:
@@ -125,8 +127,8 @@ def _without_obs(timestep: Any) -> TimeStep:
 
 
 def _observe(train: TrainState, tape: _Tape, frame: Array) -> tuple[_Tape, Array]:
-    obs = train.spec.push_frame(tape.obs[tape.row], frame, tape.last)
-    return tape._replace(obs=tape.obs.at[tape.row + 1].set(obs), row=tape.row + 1), obs
+    obs = train.spec.push_frame(tape.newest, frame, tape.last)
+    return tape._replace(obs=tape.obs.at[tape.row + 1].set(obs), row=tape.row + 1, newest=obs), obs
 
 
 def _act(agent: Agent, train: TrainState, tape: _Tape, obs: Array) -> tuple[_Tape, Array]:

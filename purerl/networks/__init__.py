@@ -5,12 +5,13 @@ from purerl.networks.heads import ActionCritic, ActorCritic, PolicyHead, QNetwor
 from purerl.networks.initializers import orthogonal
 from purerl.networks.noisy import DistributionalQNetwork, NoisyDense
 from purerl.networks.recurrent import RecurrentActorCritic
-from purerl.networks.torsos import MLP, ImpalaCNN, NatureCNN, SmallCNN
+from purerl.networks.torsos import MLP, CompactCNN, ImpalaCNN, NatureCNN, SmallCNN
 
 __all__ = [
     "MLP",
     "ActionCritic",
     "ActorCritic",
+    "CompactCNN",
     "Conv",
     "DistributionalQNetwork",
     "ImpalaCNN",

@@ -1,23 +1,19 @@
 """An unpadded convolution, written in the form that each kind of device runs fastest."""
 
 import functools
-from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from purerl.control import current_device
+from purerl.kernels import convolution
 from purerl.types import Array
-
-_CACHED_IMAGES = 32
 
 
 class Conv(nn.Module):
     """`flax.linen.Conv` with a square kernel and VALID padding: `[B, H, W, C] → [B, H', W', F]`.
 
-    Inside a compiled loop on a CPU, XLA's own convolution is many times slower than the same sum
-    as a matrix product, so that is what a CPU gets. The parameters are those of `linen.Conv`.
+    The parameters are those of `linen.Conv`. uint8 input is scaled to [0, 1].
     """
 
     features: int
@@ -30,28 +26,44 @@ class Conv(nn.Module):
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        return bias + jax.lax.platform_dependent(
-            x,
-            kernel,
-            cpu=lambda x, kernel: as_matrix_product(x, kernel, self.stride),
-            default=lambda x, kernel: as_convolution(x, kernel, self.stride),
-        )
+        return bias + convolve(x, self.effective_kernel(kernel), self.stride)
+
+    @nn.nowrap
+    def effective_kernel(self, kernel: Array) -> Array:
+        return kernel
 
 
-def in_parts(layers: Callable[[nn.Module, Array], Array], module: nn.Module, x: Array) -> Array:
-    """`layers(module, x)`, which treats each row of `x [B, ...]` alone. A CPU takes a few rows at
-    a time, so that they stay in its cache from one layer to the next.
+class MotionConv(Conv):
+    """A `Conv` on a stack of frames, oldest first. It sees the newest as it is, and each older one
+    as `gain` times its difference from that, so what moves stands out from the first update on.
     """
-    several = len(x) > _CACHED_IMAGES and len(x) % _CACHED_IMAGES == 0
-    if not several or module.is_initializing() or current_device().platform != "cpu":
-        return layers(module, x)
-    scan = nn.scan(
-        lambda module, _, part: (None, layers(module, part)),
-        variable_broadcast="params",
-        split_rngs={"params": False},
+
+    gain: float = 4.0
+
+    @nn.nowrap
+    def effective_kernel(self, kernel: Array) -> Array:
+        # Differences are linear, so taking them in the kernel saves a pass over the frames.
+        older = self.gain * kernel[:, :, :-1]
+        return jnp.concatenate([older, kernel[:, :, -1:] - older.sum(2, keepdims=True)], axis=2)
+
+
+def convolve(x: Array, kernel: Array, stride: int) -> Array:
+    """On a CPU, XLA's own convolution is many times slower than purerl's kernels, and within a
+    compiled loop than a matrix product too.
+    """
+    scale = 1 / 255 if x.dtype == jnp.uint8 else 1
+
+    def floats(x: Array) -> Array:
+        return x.astype(kernel.dtype) * scale if x.dtype == jnp.uint8 else x
+
+    def on_cpu(x: Array, kernel: Array) -> Array:
+        if convolution.suits(x, kernel):
+            return convolution.convolve(x, scale * kernel, stride, plain=as_matrix_product)
+        return as_matrix_product(floats(x), kernel, stride)
+
+    return jax.lax.platform_dependent(
+        x, kernel, cpu=on_cpu, default=lambda x, kernel: as_convolution(floats(x), kernel, stride)
     )
-    rows = scan(module, None, x.reshape(-1, _CACHED_IMAGES, *x.shape[1:]))[1]
-    return rows.reshape(len(x), *rows.shape[2:])
 
 
 def as_convolution(x: Array, kernel: Array, stride: int) -> Array:

@@ -8,12 +8,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from purerl.errors import InputError
-from purerl.networks.conv import Conv, in_parts
+from purerl.networks.conv import Conv, MotionConv
 from purerl.networks.initializers import FAN_IN_UNIFORM
 from purerl.types import Array, Part, Spec
 
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
-TorsoName = Literal["auto", "mlp", "small", "nature", "impala"]
+TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala"]
 
 _LARGEST_SIDE = 256
 
@@ -23,6 +23,8 @@ class MLP(nn.Module):
 
     With `layer_norm`, each layer is normalised before its activation (Ba et al., 2016).
     """
+
+    normalize_dense: ClassVar[bool] = False  # whatever `layer_norm` says
 
     widths: tuple[int, ...] = (64, 64)
     activation: Callable[[Array], Array] = nn.relu
@@ -45,6 +47,12 @@ class MLP(nn.Module):
         """A torso of another kind or size, with layers like this one's."""
         return kind(widths, self.activation, self.kernel_init, self.layer_norm, **fields)
 
+    @nn.nowrap
+    def dense(self, widths: tuple[int, ...]) -> "MLP":
+        """Dense layers like this torso's own."""
+        normalize = self.layer_norm or self.normalize_dense
+        return MLP(widths, self.activation, self.kernel_init, normalize)
+
 
 class CNN(MLP):
     """Convolutions, which a subclass gives, and then dense layers.
@@ -62,11 +70,11 @@ class CNN(MLP):
                 f"The torso {type(self).__name__} needs images of at least {side}×{side} pixels, "
                 f"but observations have shape {obs.shape[1:]}."
             )
-        features = in_parts(lambda _, part: self.convolve(_as_image(part, side)), self, obs)
-        return self.like(MLP, self.widths)(features)
+        return self.dense(self.widths)(self.convolve(_as_image(obs, side)))
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
+        """Of `[B, H, W, C]`. Pixels are still uint8, which `Conv` scales as it reads them."""
         raise NotImplementedError
 
 
@@ -79,6 +87,28 @@ class SmallCNN(CNN):
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
         return self.activate(Conv(16, 3, 1, self.kernel_init)(x))
+
+
+class CompactCNN(CNN):
+    """For Atari on a CPU: 2 million multiply-adds for 4×84×84 frames, where Nature's has 9.
+
+    Its dense layers are always normalised. `layer_norm` adds that to the convolutions.
+
+    Attributes:
+        motion: Whether the channels are a stack of frames, to be seen as `MotionConv` sees them.
+    """
+
+    smallest_side: ClassVar[int] = 32
+    normalize_dense: ClassVar[bool] = True
+    widths: tuple[int, ...] = (256,)
+    motion: bool = True
+
+    @nn.nowrap
+    def convolve(self, x: Array) -> Array:
+        first = MotionConv if self.motion else Conv
+        x = self.activate(first(16, 4, 4, self.kernel_init)(x))
+        x = self.activate(Conv(32, 4, 2, self.kernel_init)(x))
+        return self.activate(Conv(32, 3, 1, self.kernel_init)(x))
 
 
 class NatureCNN(CNN):
@@ -126,12 +156,19 @@ class Mixed(MLP):
         for part in self.parts:
             x, start = obs[:, start : start + part.size], start + part.size
             if part.is_image:
-                x = self.like(_kind(self.images, part), ())(x.reshape(len(obs), *part.shape))
+                kind = _kind(self.images, part)
+                x = self.like(kind, (), **_fields(kind, 1))(x.reshape(len(obs), *part.shape))
             features.append(x)
         return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
 
 
-_KINDS = {"mlp": MLP, "small": SmallCNN, "nature": NatureCNN, "impala": ImpalaCNN}
+_KINDS = {
+    "mlp": MLP,
+    "small": SmallCNN,
+    "compact": CompactCNN,
+    "nature": NatureCNN,
+    "impala": ImpalaCNN,
+}
 
 
 def build_torso(
@@ -152,6 +189,7 @@ def build_torso(
         fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
     else:
         kind = _kind(name, Part((), spec.obs_shape) if spec.parts else spec.layout[0])
+        fields |= _fields(kind, spec.frames)
     function = getattr(nn, activation or (usual if kind is MLP else "relu"))
     return kind(activation=function, kernel_init=kernel_init, layer_norm=layer_norm, **fields)
 
@@ -163,7 +201,7 @@ def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module,
     if not isinstance(torso, MLP):
         return torso, MLP((256,))
     kept = torso.widths[:-layers] if layers else ()
-    return torso.clone(widths=kept), torso.like(MLP, torso.widths[len(kept) :])
+    return torso.clone(widths=kept), torso.dense(torso.widths[len(kept) :])
 
 
 def _kind(name: TorsoName, part: Part) -> type[MLP]:
@@ -172,12 +210,17 @@ def _kind(name: TorsoName, part: Part) -> type[MLP]:
     return NatureCNN if part.side >= NatureCNN.smallest_side else SmallCNN if part.is_image else MLP
 
 
+def _fields(kind: type[MLP], frames: int) -> dict[str, Any]:
+    """What a kind of torso has to know of its images."""
+    return {"motion": frames > 1} if kind is CompactCNN else {}
+
+
 def _as_image(obs: Array, smallest_side: int) -> Array:
-    """`[B, H, W, C]` floats."""
+    """`[B, H, W, C]`."""
     x = obs[..., None] if obs.ndim == 3 else obs
-    x = _as_float(jnp.moveaxis(x, 1, -1) if x.shape[1] < x.shape[-1] else x)
+    x = jnp.moveaxis(x, 1, -1) if x.shape[1] < x.shape[-1] else x
     block = min(math.ceil(max(x.shape[1:3]) / _LARGEST_SIDE), min(x.shape[1:3]) // smallest_side)
-    return nn.avg_pool(x, (block, block), (block, block)) if block > 1 else x
+    return nn.avg_pool(_as_float(x), (block, block), (block, block)) if block > 1 else x
 
 
 def _as_float(obs: Array) -> Array:

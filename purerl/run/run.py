@@ -1,24 +1,25 @@
 """The object that a notebook or a script holds."""
 
 import functools
+import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import jax
 import numpy as np
 
 from purerl.agents import Agent, TrainState
 from purerl.envs.spaces import pack
-from purerl.errors import InputError
-from purerl.loops.evaluation import greedy_actions, values_of
+from purerl.errors import InputError, suggest
+from purerl.loops.evaluation import choose_actions, values_of
 from purerl.report.history import History, Table
 from purerl.report.playback import Playback
 from purerl.run.keeper import Keeper, Length
 from purerl.store import policy
 from purerl.store.resolve import Source
-from purerl.training import playing
+from purerl.training import playing, seeds
 from purerl.training.driver import Callback
 from purerl.types import PyTree, Spec
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 Callbacks = Callback | Iterable[Callback]
+ActMode = Literal["greedy", "eval"]
 
 
 class Run:
@@ -59,6 +61,11 @@ class Run:
         run = object.__new__(cls)
         run._keeper = keeper
         return run
+
+    @functools.cached_property
+    def _act_keys(self) -> Iterator[jax.Array]:
+        key_for = functools.partial(seeds.key_for, self._keeper.config.seed, seeds.ACT)
+        return map(key_for, itertools.count())  # unlike a generator, threads can share it
 
     @property
     def path(self) -> Path:
@@ -117,12 +124,16 @@ class Run:
         self._keeper.fit(functools.partial(length.added_to, self._keeper.planned), functions)
         return self
 
-    def act(self, obs: Any) -> np.ndarray:
-        """Raw observations `[B, ...]` → greedy actions `[B, ...]`, ready for `env.step`.
+    def act(self, obs: Any, mode: ActMode = "greedy") -> np.ndarray:
+        """Raw observations `[B, ...]` → actions `[B, ...]`, ready for `env.step`.
 
         Those of a `Dict` or `Tuple` space are a dict or tuple of such arrays.
+
+        Args:
+            mode: `"greedy"` is deterministic. `"eval"` is the policy whose score is reported. It
+                may sample or take random actions, and draws afresh at each call.
         """
-        actions, memory = self.act_with_memory(obs)
+        actions, memory = self.act_with_memory(obs, mode=mode)
         if memory is not None:
             raise InputError(
                 f"{type(self.agent).__name__} has a memory, which act would drop. Call "
@@ -131,7 +142,7 @@ class Run:
         return actions
 
     def act_with_memory(
-        self, obs: Any, memory: PyTree = None, starts: Any = False
+        self, obs: Any, memory: PyTree = None, starts: Any = False, mode: ActMode = "greedy"
     ) -> tuple[np.ndarray, PyTree]:
         """As `act`, for any agent. Also returns the memory to pass with the next observations.
 
@@ -139,13 +150,18 @@ class Run:
             memory: None at the start of an episode.
             starts: `[B]`, which observations are the first of a new episode.
         """
+        if mode not in (modes := get_args(ActMode)):
+            raise InputError(f"Unknown mode '{mode}'.{suggest(mode, modes)}")
         batch = _batch(obs, self.state.spec)
         _check_memory(memory, len(batch))
         if np.shape(starts) not in ((), (len(batch),)):
             raise InputError(f"starts should have shape [{len(batch)}], not {np.shape(starts)}.")
         starts = np.broadcast_to(np.asarray(starts, bool), len(batch))
         with jax.default_device(self._keeper.device):
-            actions, memory = greedy_actions(self.agent, self.state, batch, memory, starts)
+            key = next(self._act_keys) if mode == "eval" else jax.random.key(0)
+            actions, memory = choose_actions(
+                self.agent, self.state, batch, memory, starts, key, mode
+            )
         return np.asarray(actions), memory
 
     def values(self, obs: Any, memory: PyTree = None) -> np.ndarray:

@@ -12,8 +12,9 @@ import pydantic
 from purerl import envs
 from purerl.agents import Agent
 from purerl.agents.registry import agent_class, algorithms
+from purerl.envs.games import Resize, Rewards
 from purerl.envs.gym import Copies
-from purerl.envs.registry import AtariProtocol, SimulatorName
+from purerl.envs.registry import AtariProtocol, SimulatorName, atari_game
 from purerl.loops.trainer import LoopName
 from purerl.settings import Count, Positive, Real, SettingError, Settings, Unsaved, Whole
 from purerl.types import MAX_STEPS
@@ -104,6 +105,8 @@ class Config(Settings):
     simulator: SimulatorName = "auto"
     processes: Whole = 0
     atari: AtariProtocol = "auto"
+    atari_resize: Resize | None = None
+    atari_rewards: Rewards | None = None
     max_episode_steps: Count | None = None
     num_envs: Count = 8
     steps: Count = 100_000
@@ -167,9 +170,10 @@ class Config(Settings):
             raise SettingError("stop.eval_return", "needs evaluations, but eval.every is 0.")
 
     def absolute(self) -> Self:
-        """This config with every length that depends on `steps` written out."""
+        """This config with the lengths that depend on `steps`, and Atari's frames, written out."""
         every = max(self.steps // 10, 1) if self.eval.every is None else self.eval.every
         return self.replace(
+            atari_resize=self.atari_resize or ("area" if atari_game(self.env) else None),
             agent=self.agent.absolute(self.steps),
             log_every=self.log_every or max(self.steps // 200, 1),
             eval=self.eval.replace(every=every),
@@ -182,6 +186,8 @@ class Config(Settings):
             "simulator": self.simulator,
             "processes": self.processes,
             "atari": self.atari,
+            "atari_resize": self.atari_resize,
+            "atari_rewards": self.atari_rewards,
             "max_episode_steps": self.max_episode_steps,
             "options": self.env_options,
         }

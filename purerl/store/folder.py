@@ -20,6 +20,7 @@ from purerl.loops.episodes import Episodes
 from purerl.store import yaml_io
 from purerl.store.config import Config
 from purerl.store.files import FORMAT, Damaged, read_json, sync, to_json, write_text
+from purerl.store.migrations import migrate
 
 EPISODE_COLUMNS = ("episode", "steps", "seconds", "return", "length")
 _ENDS = ("steps", "episodes", "return_mean", "eval_return")
@@ -121,7 +122,7 @@ class RunFolder:
             write_text(self.marker, to_json(read_json(self.marker) | {"saved": True}))
 
     def read_config(self) -> dict[str, Any]:
-        return yaml_io.read(self.config)
+        return migrate(yaml_io.read(self.config))
 
     def write_config(self, config: Config) -> None:
         write_text(self.config, yaml_io.dump(config.to_config()))

@@ -16,6 +16,7 @@ from purerl.optimizers import SGD
 from purerl.settings import Unsaved
 from purerl.store import files, trees
 from purerl.store.config import Config
+from purerl.store.migrations import migrate
 from purerl.types import Spec
 
 
@@ -41,7 +42,7 @@ def export(path: str | os.PathLike[str], config: Config, state: TrainState, half
 
 def read(path: Path) -> Policy:
     facts, arrays = files.read_archive(path, "policy")
-    return Policy(facts["config"], trees.spec_from_json(facts["spec"]), arrays)
+    return Policy(migrate(facts["config"]), trees.spec_from_json(facts["spec"]), arrays)
 
 
 def restore(

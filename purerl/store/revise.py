@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from purerl.agents import Agent
+from purerl.envs.registry import atari_game
 from purerl.settings import SettingError, Unsaved
 from purerl.store.config import Config
 from purerl.store.layers import merge, nest
@@ -27,9 +28,12 @@ def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
 
 
 def with_env(config: Config, env: Any) -> Config:
-    """`config` for another environment, without the settings that belonged to its own."""
-    plain = {"env_options": {}, "simulator": "auto", "atari": "auto"}
+    """`config` for another environment, without the settings that belonged to its own. An Atari
+    game is still resized as the policy has learnt to see it.
+    """
+    plain = {"env_options": {}, "simulator": "auto", "atari": "auto", "atari_rewards": None}
     keys = plain | nest({"env": env})
+    keys.setdefault("atari_resize", config.atari_resize if atari_game(keys["env"]) else None)
     keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps
     return config.replace(**keys, eval=config.eval.replace(snapshot_every=None))
 

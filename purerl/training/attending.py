@@ -21,9 +21,10 @@ class Attending:
         self._rows.append(dict(row))
         return self.look() if self._pacer.due else []
 
-    def look(self, finished: bool = False) -> list[Finding]:
+    def look(self, finished: bool = False, final_return: float | None = None) -> list[Finding]:
         with self._pacer.timing():
-            diagnosis = runs.diagnose("", self._rows, self._facts | {"finished": finished})
+            facts = self._facts | {"finished": finished, "final_return": final_return}
+            diagnosis = runs.diagnose("", self._rows, facts)
         new = [finding for finding in diagnosis.findings if finding.id not in self._told]
         self._told += [finding.id for finding in new]
         return new

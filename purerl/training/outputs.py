@@ -64,9 +64,9 @@ class Outputs:
         if self._doctor:
             self._report(self._doctor.add(row))
 
-    def consult_doctor(self, finished: bool = False) -> None:
+    def consult_doctor(self, finished: bool = False, final_return: float | None = None) -> None:
         if self._doctor:
-            self._report(self._doctor.look(finished))
+            self._report(self._doctor.look(finished, final_return))
 
     def flush(self) -> None:
         self._loggers.flush()

@@ -5,7 +5,7 @@ import numpy as np
 
 from purerl.types import Array
 
-TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY, VITALS = range(5)
+TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY, VITALS, ACT = range(6)
 
 
 def key_for(seed: int, purpose: int, steps: int = 0) -> Array:

@@ -1,4 +1,5 @@
-import chex
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 from purerl import InputError, Spec
+from purerl.agents.registry import algorithms
 from purerl.networks import MLP, Conv, ImpalaCNN, NatureCNN, QNetwork, SmallCNN, conv, orthogonal
 from purerl.networks.torsos import build_torso
 from tests.helpers import KEY
@@ -36,20 +38,33 @@ def test_conv_has_the_parameters_of_flax():
     np.testing.assert_allclose(Conv(3, 4, 2).apply(params, x), y, atol=1e-2)
 
 
-def test_a_batch_in_parts_gives_the_gradient_of_the_whole(monkeypatch):
-    obs = np.random.default_rng(0).integers(256, size=(64, 2, 36, 36), dtype=np.uint8)
-    network = NatureCNN((4,))
-    params = jax.jit(network.init)(KEY, obs)
+def test_the_compact_torso_sees_older_frames_as_differences_from_the_newest():
+    frames = np.random.default_rng(0).integers(256, size=(3, 12, 12, 4), dtype=np.uint8)
+    y, params = jax.jit(conv.MotionConv(8, 4, 4).init_with_output)(KEY, frames)
+    seen = frames / np.float32(255)
+    seen[..., :3] = 4 * (seen[..., :3] - seen[..., 3:])
+    plain = nn.Conv(8, (4, 4), 4, padding="VALID", precision="highest")
+    np.testing.assert_allclose(y, plain.apply(params, seen), atol=1e-4)
 
-    def results():
-        weights = jnp.arange(64)[:, None] / 64  # so that rows out of order would show
-        return jax.jit(jax.value_and_grad(lambda p: (weights * network.apply(p, obs)).sum()))(
-            params
-        )
 
-    in_parts = results()
-    monkeypatch.setattr(conv, "_CACHED_IMAGES", 64)
-    chex.assert_trees_all_close(in_parts, results(), rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize(("shape", "frames"), [((4, 84, 84), 4), ((84, 84, 3), 1)])
+def test_the_compact_torso_takes_differences_of_frames_but_not_of_colours(shape, frames):
+    spec = Spec.with_choices(2, obs_shape=shape, obs_dtype="uint8", frames=frames)
+    torso = build_torso("compact", spec, None, None)
+    params = jax.eval_shape(torso.init, KEY, spec.blank_obs())["params"]
+    assert ("MotionConv_0" in params) == (frames > 1)
+    assert params["MLP_0"]["Dense_0"]["kernel"].shape == (7 * 7 * 32, 256)
+    assert "LayerNorm_0" in params["MLP_0"]
+
+
+@pytest.mark.parametrize("name", ["a2c", "a3c", "dqn", "ppo", "pqn", "rainbow", "sac"])
+def test_every_agent_without_a_memory_takes_the_compact_torso(name):
+    spec = Spec.with_choices(3, obs_shape=(4, 84, 84), obs_dtype="uint8", frames=4)
+    if name == "sac":
+        spec = dataclasses.replace(spec, discrete=False, action_shape=(1,))
+    agent = algorithms()[name](torso="compact")
+    params = jax.eval_shape(lambda: agent.init(KEY, spec)).params
+    assert (3, 3, 32, 32) in [leaf.shape for leaf in jax.tree.leaves(params)]
 
 
 @pytest.mark.parametrize("shape", [(4, 84, 84), (84, 84, 4)])
