@@ -1,6 +1,8 @@
 """Small array and loop helpers that the layers above share."""
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import chex
@@ -11,33 +13,7 @@ from purerl.types import Array, PyTree
 
 Carry = TypeVar("Carry")
 
-
-def current_device() -> Any:
-    """The device on which new arrays and programs are placed."""
-    device = jax.default_device.value
-    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
-
-
-def staged() -> bool:
-    """Whether operations are being gathered into a program, as under `jit`, and not run."""
-    return isinstance(jnp.add(0, 0), jax.core.Tracer)
-
-
-class Program:
-    """`jax.jit(function, **options)`, which a CPU compiles with less `effort` than XLA's usual.
-
-    Effort 1 compiles a fifth sooner, and runs as fast. 0 is for what is small and runs once.
-    Within another program, that one's effort holds.
-    """
-
-    def __init__(self, function: Callable[..., Any], effort: int = 1, **options: Any) -> None:
-        self.usual = jax.jit(function, **options)
-        level = {"xla_backend_optimization_level": effort}
-        self._hasty = jax.jit(function, compiler_options=level, **options)
-
-    def __call__(self, *arguments: Any) -> Any:
-        hasty = current_device().platform == "cpu" and not staged()
-        return (self._hasty if hasty else self.usual)(*arguments)
+_update_scan: contextvars.ContextVar[Any] = contextvars.ContextVar("scan", default=jax.lax.scan)
 
 
 def zeros_like(shapes: PyTree) -> PyTree:
@@ -59,7 +35,26 @@ def repeat(
         return carry, jax.tree.map(jnp.add, state[1], outputs)
 
     totals = zeros_like(jax.eval_shape(body, jnp.int32(0), carry)[1])
+    if isinstance(count, int):  # a scan, whose number of turns the compiler knows
+        turns = jnp.arange(count, dtype=jnp.int32)
+        return jax.lax.scan(lambda state, i: (step(i, state), None), (carry, totals), turns)[0]
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, (carry, totals))
+
+
+def update_scan(
+    body: Callable[[Carry, Array], tuple[Carry, Any]], carry: Carry, rows: Array
+) -> tuple[Carry, Any]:
+    """`jax.lax.scan` over a round's updates. A loop may run it in slices, with acting between."""
+    return _update_scan.get()(body, carry, rows)
+
+
+@contextlib.contextmanager
+def replacing_update_scan(scan: Callable[..., Any]) -> Iterator[None]:
+    token = _update_scan.set(scan)
+    try:
+        yield
+    finally:
+        _update_scan.reset(token)
 
 
 def permutation(key: Array, count: int) -> Array:

@@ -20,6 +20,8 @@ __all__ = ["SGD", "Adam", "Muon", "RAdam", "RMSProp"]
 
 Decay = Annotated[Fraction, pydantic.Field(lt=1)]
 
+_LEFT_TO_ADAM = ("actions", "value", "policy", "head", "kernel_sigma")  # names in the parameters
+
 
 class Optimizer(Settings):
     tagged: ClassVar[bool] = True
@@ -51,13 +53,15 @@ class Muon(Adam):
     brought near 1, so that rare features are learnt as fast as common ones.
 
     A convolution's kernel is a matrix from patches to features. Steps have Adam's usual size (Liu
-    et al., 2025), so the rates that suit Adam are a fair start. Vectors, and matrices with a side
-    under 16, such as most heads, are left to Adam. Both have the momentum `b1`.
+    et al., 2025), so the rates that suit Adam are a fair start. Adam keeps the vectors, matrices
+    with a side under 16, output layers and the sizes of noise. Both have the momentum `b1`.
     """
 
     def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
         def kinds(params: PyTree) -> PyTree:
-            return jax.tree.map(lambda x: "matrix" if _is_large_matrix(x) else "other", params)
+            return jax.tree.map_with_path(
+                lambda path, x: "matrix" if _is_hidden_matrix(path, x) else "other", params
+            )
 
         matrices = optax.chain(
             optax.trace(self.b1, nesterov=True),
@@ -68,8 +72,9 @@ class Muon(Adam):
         return optax.partition({"matrix": matrices, "other": others}, kinds)
 
 
-def _is_large_matrix(x: Array) -> bool:
-    return x.ndim > 1 and min(x.shape[-1], math.prod(x.shape[:-1])) >= 16
+def _is_hidden_matrix(path: tuple[Any, ...], x: Array) -> bool:
+    large = x.ndim > 1 and min(x.shape[-1], math.prod(x.shape[:-1])) >= 16
+    return large and not any(getattr(part, "key", None) in _LEFT_TO_ADAM for part in path)
 
 
 def _orthogonalize(momentum: Array) -> Array:

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from purerl.control import Program, permutation
+from purerl.control import permutation
+from purerl.programs import Program
 from tests.helpers import KEY
 
 

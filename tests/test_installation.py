@@ -6,12 +6,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import jax
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from purerl import DQN, Trainer, envs
 from purerl.store import presets
-from purerl.training.process import gpu_hint
+from purerl.training.device import device_note
 from tests.helpers import KEY
 
 ROOT = Path(__file__).parent.parent
@@ -65,4 +66,4 @@ def test_an_nvidia_gpu_that_jax_cannot_use_gets_a_hint(monkeypatch):
     for listing, hinted in (("No devices were found", False), ("GPU 0: NVIDIA H100", True)):
         Path("nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
         Path("nvidia-smi").chmod(0o755)
-        assert ("pip install 'jax[cuda13]'" in (gpu_hint() or "")) == hinted
+        assert ("jax[cuda13]" in (device_note(jax.devices("cpu")[0]) or "")) == hinted

@@ -26,6 +26,7 @@ def test_muon_takes_the_steps_of_the_newton_schulz_iteration(shape):
 
 
 def test_muon_leaves_vectors_and_heads_to_adam_and_a_zero_gradient_alone():
-    grads = {"bias": jnp.arange(32.0), "head": jnp.ones((32, 4)), "still": jnp.zeros((16, 16))}
+    grads = {"bias": jnp.arange(32.0), "narrow": jnp.ones((32, 4)), "still": jnp.zeros((16, 16))}
+    grads["actions"] = {"kernel": jnp.ones((32, 18))}
     found, adams = (first_step(each(0.1), grads) for each in (Muon(), optax.adam))
     jax.tree.map(np.testing.assert_allclose, found, adams)

@@ -95,6 +95,8 @@ class Agent(Settings):
         widths: The torso's dense layers; by default (64, 64), or one after convolutions.
         activation: By default ReLU after convolutions, and the algorithm's usual one in an MLP.
         layer_norm: Whether the torso normalises each layer before its activation.
+        compute_dtype: The type in which the torso computes. Parameters, the optimiser, the
+            output layers and the losses stay float32.
         network: A Flax module that replaces torso and head together.
     """
 
@@ -111,7 +113,15 @@ class Agent(Settings):
     widths: Static[tuple[Count, ...] | None] = None
     activation: Activation | None = None
     layer_norm: bool = False
+    compute_dtype: Literal["float32", "bfloat16"] = "float32"
     network: Network | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        own_module = self.network is not None or not isinstance(self.torso, str)
+        if own_module and self.compute_dtype != "float32":
+            problem = "is for the built-in torsos. Give the layers of your module a dtype instead."
+            raise SettingError("compute_dtype", problem)
 
     @property
     def rollout_length(self) -> int:
@@ -210,7 +220,8 @@ class Agent(Settings):
         """The module that `torso`, `widths` and `activation` describe."""
         if not isinstance(self.torso, str):
             return self.torso.clone()  # each use gets parameters of its own
-        layers = self.widths, self.activation, kernel_init, usual, self.layer_norm
+        dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
+        layers = self.widths, self.activation, kernel_init, usual, self.layer_norm, dtype
         return build_torso(self.torso, spec, *layers)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:

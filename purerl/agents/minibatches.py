@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from purerl.agents.base import Agent, State, descended, valid_count
-from purerl.control import device_count, permutation
+from purerl.control import device_count, permutation, update_scan
 from purerl.types import Array, Metrics
 
 
@@ -63,6 +63,6 @@ def run_epochs(
         return (descended(new), going), jax.tree.map(lambda x: jnp.where(made, x, 0), metrics)
 
     order = jax.lax.map(shuffle, jax.random.split(key, epochs)).reshape(-1, size)
-    (learnt, _), metrics = jax.lax.scan(step, (descended(state), jnp.bool(True)), order)
+    (learnt, _), metrics = update_scan(step, (descended(state), jnp.bool(True)), order)
     updates = jnp.maximum(learnt["updates"] - state.updates, 1)
     return state.replace(**learnt), jax.tree.map(lambda x: x.sum() / updates, metrics)

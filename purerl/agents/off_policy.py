@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 import pydantic
 
+from purerl import fast_paths
 from purerl.agents import vitals
 from purerl.agents.base import Agent, TrainState, descended
-from purerl.control import current_device, device_count, own_share, repeat
+from purerl.control import device_count, own_share, repeat
+from purerl.programs import current_device
 from purerl.replay import Replay
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
@@ -165,25 +167,30 @@ class OffPolicyAgent(Agent):
         earning = jnp.clip(added - self.warmup, 0, steps)
         owed = state.owed + earning * jnp.maximum(self.now(self.updates_per_step, state), 0)
         blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
+        steady = self._steady_updates(steps) // block
 
         def learn_block(i: Array, carry: Any) -> tuple[Any, Metrics]:
             current = replay.replace(priorities=carry[1]) if self.prioritized else replay
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, i * block + jnp.arange(block))
             batches = jax.vmap(lambda key: self.sample(state, current, key))(keys)
+            if steady:
+                batches = batches._replace(valid=batches.valid & (i < blocks))
             targets = jax.vmap(lambda batch: self.targets(state, batch))(batches)
             learnt, metrics = jax.lax.scan(learn_batch, carry[0], (batches, targets))
             errors = metrics.pop("td_error")
             if self.prioritized:
                 batch = jax.tree.map(lambda array: array[0], batches)
                 carry = learnt, self.reprioritize(current, batch, errors[0]).priorities
-            return (learnt, carry[1]), jax.tree.map(jnp.mean, metrics)
+            means = jax.tree.map(lambda x: jnp.where(i < blocks, x.mean(), 0), metrics)
+            return (learnt, carry[1]), means
 
         def learn_batch(learnt: dict[str, Any], data: Any) -> tuple[dict[str, Any], Metrics]:
             new, metrics = self._update(state.replace(**learnt), *data)
             return descended(new), metrics
 
         priorities = replay.priorities if self.prioritized else None
-        (learnt, priorities), sums = repeat(blocks, learn_block, (descended(state), priorities))
+        carry = descended(state), priorities
+        (learnt, priorities), sums = repeat(steady or blocks, learn_block, carry)
         return (
             state.replace(owed=owed - blocks * block, **learnt),
             replay.replace(priorities=priorities) if self.prioritized else replay,
@@ -224,6 +231,18 @@ class OffPolicyAgent(Agent):
             return 1
         updates = self.updates_per_step * steps
         return max((n for n in range(1, _LARGEST_BLOCK + 1) if updates % n == 0), default=1)
+
+    def _steady_updates(self, steps: int) -> int:
+        """The updates in each round of `steps` after the warm-up, if a static count pays; else 0.
+
+        The host has to ask a GPU for a traced count at each turn of a loop. With a static one, the
+        warm-up's rounds go through their updates too, with no valid row.
+        """
+        pays = current_device().platform != "cpu" and fast_paths.enabled("static_counts")
+        if not (pays and isinstance(self.updates_per_step, float)):
+            return 0
+        updates = self.updates_per_step * steps
+        return int(updates) if updates.is_integer() else 0
 
     def _batch_sizes(self) -> tuple[Any, ...]:
         size = self.batch_size

@@ -1,6 +1,6 @@
 """PQN (Gallici et al., 2025): Q(λ) from many environments, with no replay or target network."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 
@@ -35,6 +35,9 @@ class PQN(ActionValueAgent):
         rollout_length: Steps that each environment takes between rounds of learning.
         batch_size: The most rows in a minibatch. A rollout is split into equal ones.
     """
+
+    # The returns then bootstrap from values that are one round old, as from a target network.
+    max_lag: ClassVar[int] = 1
 
     learning_rate: Scheduled[NonNegative] = 2.5e-4
     optimizer: OptimizerFactory = RAdam()

@@ -12,6 +12,7 @@ from purerl.agents.action_values import ActionValueAgent
 from purerl.agents.base import TrainState
 from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
 from purerl.networks import DistributionalQNetwork
+from purerl.networks.heads import CategoricalQNetwork
 from purerl.networks.torsos import split_torso
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Scheduled
@@ -28,6 +29,8 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
     Attributes:
         atoms: The returns that have a probability, evenly spaced from `min_return` to
             `max_return`. The true discounted returns have to lie between those.
+        noisy: Without noisy layers, explore with `epsilon`. The streams then share the torso's
+            dense layers, as DQN's do.
         initial_noise: σ₀ of the noisy layers.
         double_q: The online network picks the next action.
         dueling: Separate streams for the state's value and the advantages.
@@ -42,12 +45,15 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
     atoms: Static[Annotated[Count, pydantic.Field(ge=2)]] = 51
     min_return: Real = -10.0
     max_return: Real = 10.0
+    noisy: bool = True
     initial_noise: Static[NonNegative] = 0.5
     double_q: bool = True
     dueling: bool = True
 
     def validate(self) -> None:
         super().validate()
+        if not self.noisy and self.initial_noise != Rainbow.initial_noise:
+            raise SettingError("initial_noise", "is for noisy layers, but noisy is false.")
         low, high = self.min_return, self.max_return
         if isinstance(low, float) and isinstance(high, float) and low >= high:
             raise SettingError("max_return", f"should be above min_return, {low:g}, not {high:g}.")
@@ -57,6 +63,9 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
         return jnp.linspace(self.min_return, self.max_return, self.atoms)
 
     def make_network(self, spec: Spec) -> nn.Module:
+        if not self.noisy:
+            parts = self.make_torso(spec), spec.choices[0], self.atoms, self.dueling
+            return self.network or CategoricalQNetwork(*parts)
         torso, stream = split_torso(self.make_torso(spec), 1)
         return self.network or DistributionalQNetwork(
             torso, stream, spec.choices[0], self.atoms, self.dueling, self.initial_noise

@@ -20,6 +20,7 @@ class Env:
             a step can be replayed. Other environments are stepped as a side effect.
         cheap: Whether a step is so quick inside a compiled program that the fused loop is best.
         time_limited: Whether every episode is known to end.
+        groups: Equal parts of the batch that can be stepped apart, with `send_group`.
         fps: Steps a second at which a picture of them moves at its natural pace.
         recipe: The arguments with which `make` gives more of them, as evaluation needs.
         failure: What a step raised inside a compiled program, of which JAX keeps only the text.
@@ -32,6 +33,7 @@ class Env:
     pure: bool = False
     cheap: bool = False
     time_limited: bool = True
+    groups: int = 1
     fps: float = 30
     recipe: Mapping[str, Any] | None = None
     failure: Exception | None = None
@@ -46,6 +48,10 @@ class Env:
 
     def send(self, state: PyTree, action: Array) -> Wait:
         """Start a step from the host, and return the function that waits for its result."""
+        raise NotImplementedError
+
+    def send_group(self, state: PyTree, group: int, action: Array) -> Wait:
+        """`send` for the rows of one of several `groups`."""
         raise NotImplementedError
 
     def render(self, state: PyTree) -> np.ndarray:

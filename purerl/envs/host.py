@@ -1,5 +1,7 @@
 """What environments that run outside JAX share: specs, seeds, action checks and the callback."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import jax
@@ -8,11 +10,11 @@ from flax import struct
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
-from purerl.control import current_device, staged
 from purerl.envs import staging
 from purerl.envs.base import Env, Wait
 from purerl.envs.spaces import pack
 from purerl.errors import InputError
+from purerl.programs import current_device, staged
 from purerl.types import Array, Spec, TimeStep
 
 _ACTION_NAMES = {
@@ -31,6 +33,28 @@ class Simulator(Protocol):
     def recv(self) -> TimeStep: ...
 
     def render(self) -> np.ndarray: ...
+
+
+class Groups:
+    """Several simulators as one. Each has an equal share of the rows, in order."""
+
+    def __init__(self, simulators: list[Simulator]) -> None:
+        self.simulators = simulators
+
+    def send(self, action: np.ndarray) -> None:
+        shares = np.split(action, len(self.simulators))
+        for simulator, share in zip(self.simulators, shares, strict=True):
+            simulator.send(share)
+
+    def recv(self) -> TimeStep:
+        return _concatenate([simulator.recv() for simulator in self.simulators])
+
+    def render(self) -> np.ndarray:
+        return self.simulators[0].render()
+
+
+def _concatenate(timesteps: Iterable[TimeStep]) -> TimeStep:
+    return jax.tree.map(lambda *rows: np.concatenate(rows), *timesteps)
 
 
 class HostState(struct.PyTreeNode):
@@ -55,7 +79,12 @@ class HostEnv(Env):
         # Hashed, not counted up from a seed: neighbouring runs must not share streams.
         entropy = np.random.SeedSequence(np.asarray(jax.random.key_data(key)).tolist())
         seeds = entropy.generate_state(self.num_envs) >> 1
-        state, timestep = self._start(seeds[self.rows or slice(None)].tolist())
+        shares = np.split(seeds[self.rows or slice(None)], self.groups)
+        states, timesteps = zip(*(self._start(share.tolist()) for share in shares), strict=True)
+        state, timestep = states[0], timesteps[0]
+        if self.groups > 1:
+            state = HostState(Groups([each.simulator for each in states]))
+            timestep = _concatenate(timesteps)
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), timestep)
         return state, timestep
 
@@ -69,6 +98,11 @@ class HostEnv(Env):
     def send(self, state: HostState, action: Any) -> Wait:
         state.simulator.send(self._checked(np.asarray(action)))
         return lambda: (state, state.simulator.recv())
+
+    def send_group(self, state: Any, group: int, action: Any) -> Wait:
+        simulator = state.simulator.simulators[group]
+        simulator.send(self._checked(np.asarray(action), self.groups))
+        return lambda: (state, simulator.recv())
 
     def render(self, state: HostState) -> np.ndarray:
         return state.simulator.render()
@@ -105,16 +139,19 @@ class HostEnv(Env):
         handle, timestep = staging.stage(step, state.handle, action)
         return state.replace(handle=handle), timestep
 
-    def _check_shape(self, action: Any) -> None:
-        if action.shape != (
-            shape := (len(self.rows or ()) or self.num_envs, *self.spec.action_shape)
-        ):
+    @functools.cached_property
+    def _action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.spec.action_bounds
+
+    def _check_shape(self, action: Any, groups: int = 1) -> None:
+        rows = (len(self.rows or ()) or self.num_envs) // groups
+        if action.shape != (shape := (rows, *self.spec.action_shape)):
             raise InputError(f"{self.name} takes actions of shape {shape}, not {action.shape}.")
 
-    def _checked(self, action: np.ndarray) -> np.ndarray:
+    def _checked(self, action: np.ndarray, groups: int = 1) -> np.ndarray:
         """envpool checks nothing: an action out of range can crash the process."""
-        self._check_shape(action)
-        low, high = self.spec.action_bounds
+        self._check_shape(action, groups)
+        low, high = self._action_bounds
         safe = np.minimum(np.maximum(action, low), high)
         if not self.spec.discrete:
             if np.isfinite(safe).all():

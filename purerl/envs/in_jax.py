@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl.control import Program
 from purerl.envs.base import Env, Wait
 from purerl.errors import InputError
+from purerl.programs import Program
 from purerl.types import Array, PyTree, Spec, TimeStep, where_rows
 
 

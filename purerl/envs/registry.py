@@ -50,6 +50,7 @@ def make(
     *,
     simulator: SimulatorName = "auto",
     processes: int = 0,
+    env_groups: int = 1,
     atari: AtariProtocol = "auto",
     atari_resize: Resize | None = None,
     atari_rewards: Rewards | None = None,
@@ -67,6 +68,8 @@ def make(
             `"ale"` runs Atari on ale-py, which is slower and can take snapshots.
         processes: Subprocesses that share Gymnasium environments with this one. With
             `num_envs` of them, each environment has its own.
+        env_groups: envpool's environments as so many pools, which the pipelined loop lets take
+            turns: one steps while the device chooses the next one's actions.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
             `…-v0`) and `"nature"` for the others.
         atari_resize: By default frames average `"area"`s, as in the papers. `"bilinear"` skips
@@ -77,7 +80,8 @@ def make(
         options: Keyword arguments for the simulator, factory or task.
         render: Whether `render` is to be called.
     """
-    for key, value, least in (("num_envs", num_envs, 1), ("processes", processes, 0)):
+    counts = ("num_envs", num_envs, 1), ("processes", processes, 0), ("env_groups", env_groups, 1)
+    for key, value, least in counts:
         if not isinstance(value, int) or value < least:
             raise InputError(f"{key} should be an integer of at least {least}, not {value!r}.")
     for key, choice, kind in (
@@ -105,8 +109,22 @@ def make(
                 raise InputError(f"{key} is for Atari games, named by an id such as Breakout-v5.")
             recipe[key] = given
     made = _build(**recipe, render=render)
+    if env_groups > 1:
+        _split(made, env_groups)
+        recipe["env_groups"] = env_groups
     made.recipe = recipe
     return made
+
+
+def _split(env: Env, groups: int) -> None:
+    if not env.simulator.startswith("envpool"):
+        env.close()
+        raise InputError(f"env_groups is for envpool, but {env.name} runs on {env.simulator}.")
+    if env.num_envs % groups:
+        raise InputError(
+            f"num_envs should be a multiple of env_groups, {groups}, not {env.num_envs}."
+        )
+    env.groups, env.cheap = groups, False
 
 
 def _build(

@@ -24,7 +24,9 @@ class Slot(NamedTuple):
     def environment(self) -> dict[str, str]:
         if not self.gpus:
             return {**os.environ, "JAX_PLATFORMS": "cpu"}
-        share = {"XLA_PYTHON_CLIENT_MEM_FRACTION": f"{0.75 * self.memory:.3f}"}
+        # With its deprecated twin also set, JAX would fall back to the CPU.
+        own = "XLA_PYTHON_CLIENT_MEM_FRACTION" in os.environ
+        share = {} if own else {"XLA_CLIENT_MEM_FRACTION": f"{0.75 * self.memory:.3f}"}
         return share | {**os.environ, "CUDA_VISIBLE_DEVICES": ",".join(self.gpus)}
 
 

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from llvmlite import ir
 
+from purerl import fast_paths
 from purerl.kernels import handlers
 from purerl.kernels.loops import BYTE, FLOAT, INT, Builder, Product
 from purerl.types import Array
@@ -60,7 +61,12 @@ def suits(x: Array, kernel: Array) -> bool:
     """Whether `convolve` takes these. Work on a mesh is left to XLA, which knows how it lies."""
     dtypes = x.dtype in (jnp.float32, jnp.uint8) and kernel.dtype == jnp.float32
     fits = len(x) > 0 and min(x.shape[1:3]) >= len(kernel) and kernel.shape[-1] % 8 == 0
-    return dtypes and fits and jax.sharding.get_abstract_mesh().empty
+    return (
+        fast_paths.enabled("cpu_kernels")
+        and dtypes
+        and fits
+        and jax.sharding.get_abstract_mesh().empty
+    )
 
 
 def convolve(x: Array, kernel: Array, stride: int, plain: Plain) -> Array:
@@ -203,9 +209,15 @@ def _batch(operands: Any, axes: Any, *, wanted: str, **parameters: Any) -> tuple
     return result.reshape(*rows.shape[:2], *result.shape[1:]), 0
 
 
+def _run_alone(*operands: Array, **parameters: Any) -> Array:
+    with jax.disable_jit(False):  # a kernel only exists compiled
+        return _compiled(*operands, **parameters)
+
+
 _convolution = Primitive("convolution")
+_compiled = jax.jit(_convolution.bind, static_argnames=("wanted", "geometry", "plain"))
 _convolution.def_abstract_eval(_result)
-_convolution.def_impl(jax.jit(_convolution.bind, static_argnames=("wanted", "geometry", "plain")))
+_convolution.def_impl(_run_alone)
 mlir.register_lowering(_convolution, _lower)
 ad.defjvp(
     _convolution,

@@ -158,7 +158,14 @@ def _define_handler(module: ir.Module, inputs: int, outputs: int, work: ir.Funct
         for i in range(count)
     ]
     rows, parts = (code.load(_field(code, buffers[i], "Buffer.dims"), typ=INT) for i in (0, -1))
-    slots = [INT(0), INT(0), INT(1), parts, rows, *(_field(code, b, "Buffer.data") for b in buffers)]
+    slots = [
+        INT(0),
+        INT(0),
+        INT(1),
+        parts,
+        rows,
+        *(_field(code, b, "Buffer.data") for b in buffers),
+    ]
     job = code.call_named("malloc", POINTER, INT(8 * len(slots)))
     for slot, value in enumerate(slots):
         code.store(value, code.at(job, slot, INT))
@@ -189,7 +196,9 @@ def _answer_version_query(code: Builder, frame: ir.Value, api: ir.Value) -> None
         with code.if_then(code.icmp_signed("==", kind, INT32(_METADATA_EXTENSION))):
             metadata = _field(code, extension, "Metadata_Extension.metadata")
             version = _field(code, api, "Api.api_version.major_version", INT)  # and the minor
-            code.store(version, code.at(metadata, OFFSETS["Metadata.api_version.major_version"], BYTE))
+            code.store(
+                version, code.at(metadata, OFFSETS["Metadata.api_version.major_version"], BYTE)
+            )
             code.ret(POINTER(None))
 
 

@@ -96,7 +96,9 @@ class Builder(ir.IRBuilder):
             # The last vector overlaps the one before it, so that none is left over.
             start = self.mul(index, INT(width))
             start = self.call_named("llvm.smin.i64", INT, start, INT(count - width))
-            values = self.load(self.at(source, start, BYTE), typ=ir.VectorType(BYTE, width), align=1)
+            values = self.load(
+                self.at(source, start, BYTE), typ=ir.VectorType(BYTE, width), align=1
+            )
             floats = self.uitofp(values, ir.VectorType(FLOAT, width))
             self.store(floats, self.at(target, start), align=4)
 

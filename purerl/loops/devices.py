@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from purerl.control import current_device
 from purerl.errors import InputError
 from purerl.loops.state import LoopState
+from purerl.programs import current_device
 from purerl.types import Array, PyTree, Rollout
 
 AXIS = "devices"

@@ -11,6 +11,7 @@ from purerl.agents.base import Agent, Mode, TrainState, values_with
 from purerl.envs.base import Env
 from purerl.errors import InputError, RunError
 from purerl.loops.state import forget
+from purerl.programs import Program
 from purerl.types import Array, PyTree, TimeStep
 
 Watch = Callable[[PyTree, TimeStep, PyTree], None]
@@ -107,7 +108,7 @@ def _start(agent: Agent, state: TrainState, key: Array, count: int) -> tuple[Arr
     return env_key, key, agent.init_memory(state.spec, count)
 
 
-@jax.jit
+@Program
 def _act(
     agent: Agent, state: TrainState, obs: Array, last: Array, memory: PyTree, key: Array
 ) -> tuple[Array, PyTree, Array]:

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import Program, repeat
+from purerl.control import repeat
 from purerl.envs.base import Env
 from purerl.loops import state as shared
 from purerl.loops.state import Actor, Collected, Learnt, LoopState
+from purerl.programs import Program
 from purerl.types import Array, PyTree, Rollout
 
 
@@ -71,5 +72,5 @@ class Fused:
         )
         timesteps = jax.tree.map(lambda row, rows: jnp.concatenate([row[None], rows]), first, later)
         rollout = Rollout(timesteps, action, extras, actor.memory)
-        actor = actor._replace(env=env_state)
-        return shared.account(train, actor, faults, rollout, memory), rollout
+        before = Collected(actor._replace(env=env_state), faults, train.steps, train.episodes)
+        return shared.account(before, rollout, memory), rollout

@@ -4,9 +4,9 @@ import math
 
 import jax
 
-from purerl.control import current_device
 from purerl.errors import InputError
 from purerl.hardware import free_memory
+from purerl.programs import current_device
 from purerl.types import PyTree
 
 

@@ -9,8 +9,8 @@ import optax
 from flax import struct
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import Program, zeros_like
 from purerl.loops.episodes import EpisodeLog, step_counts
+from purerl.programs import Program
 from purerl.types import MAX_STEPS, Array, Metrics, PyTree, Rollout, Spec, TimeStep, where_rows
 
 ACTING, LEARNING = 0, 1
@@ -102,19 +102,18 @@ def forget(agent: Agent, spec: Spec, memory: PyTree, last: Array) -> PyTree:
     return where_rows(last, agent.init_memory(spec, len(last)), memory)
 
 
-def account(
-    train: TrainState, actor: Actor, faults: Array, rollout: Rollout, memory: PyTree
-) -> Collected:
+def account(before: Collected, rollout: Rollout, memory: PyTree) -> Collected:
     """Move the actor and the counters past a rollout."""
-    log, episodes = actor.episodes.record(rollout, train.steps, train.episodes)
-    timesteps, counts = rollout.timesteps, step_counts(rollout, train.steps)
+    actor, faults, steps, episodes = before
+    log, episodes = actor.episodes.record(rollout, steps, episodes)
+    timesteps, counts = rollout.timesteps, step_counts(rollout, steps)
 
     def first_fault(values: Array) -> Array:
         """Of `[T + 1, B, ...]`. Row 0 is new only in a run's first round."""
         finite = jnp.isfinite(values).reshape(*values.shape[:2], -1).all(axis=-1)
-        return jnp.where(finite[0].all(), jnp.where(finite[1:], NEVER, counts).min(), train.steps)
+        return jnp.where(finite[0].all(), jnp.where(finite[1:], NEVER, counts).min(), steps)
 
-    overflow = jnp.where(train.steps >= NEVER - rollout.steps, NEVER - rollout.steps, NEVER)
+    overflow = jnp.where(steps >= NEVER - rollout.steps, NEVER - rollout.steps, NEVER)
     found = jnp.stack(
         [overflow, first_fault(timesteps.obs), first_fault(timesteps.raw_reward), NEVER]
     )
@@ -125,7 +124,7 @@ def account(
         episodes=log,
         rewards=jnp.stack([rewards.min(), rewards.max()]),
     )
-    return Collected(actor, jnp.minimum(faults, found), train.steps + rollout.steps, episodes)
+    return Collected(actor, jnp.minimum(faults, found), steps + rollout.steps, episodes)
 
 
 def learn(
@@ -140,23 +139,15 @@ def learn(
     return new, replay, faults, Learnt(sums | {"update_norm": moved}, updates)
 
 
-_learn_in_place = Program(learn, donate_argnames="replay")
+learn_program = Program(learn, donate_argnames="replay")
 
 
 def dispatch_learn(agent: Agent, state: LoopState, rollout: Rollout) -> tuple[LoopState, Learnt]:
     """Set `learn` going as a program of its own, which the compilation cache can keep."""
-    train, replay, faults, learnt = _learn_in_place(
+    train, replay, faults, learnt = learn_program(
         agent, state.train, state.replay, rollout, state.actor.key, state.faults
     )
     return state.replace(train=train, replay=replay, faults=faults), learnt
-
-
-def nothing_learnt(agent: Agent, state: LoopState, rollout: Rollout) -> Learnt:
-    """Zeros in the shape of what `dispatch_learn` returns."""
-    shapes = _learn_in_place.usual.eval_shape(
-        agent, state.train, state.replay, rollout, state.actor.key, state.faults
-    )
-    return zeros_like(shapes[-1])
 
 
 @jax.jit

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from purerl.control import Program
 from purerl.loops.memory import check_fits
 from purerl.loops.state import LoopState
 from purerl.loops.trainer import Trainer
+from purerl.programs import Program
 from purerl.types import Array, Metrics, PyTree
 
 

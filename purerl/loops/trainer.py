@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl.agents.base import Agent, TrainState
-from purerl.control import Program, current_device
 from purerl.envs.base import Env
 from purerl.envs.host import HostEnv
 from purerl.errors import InputError, RunError, suggest
@@ -20,6 +19,7 @@ from purerl.loops.memory import check_fits, size_in_bytes
 from purerl.loops.pipelined import Pipelined
 from purerl.loops.sharded import Sharded
 from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState, dispatch_learn, restart_key
+from purerl.programs import Program, current_device, repeatable
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 LoopName = Literal["auto", "fused", "pipelined"]
@@ -37,9 +37,11 @@ class Trainer:
     Args:
         loop: `"auto"` is fused for in-JAX and cheap envpool tasks, and pipelined for the rest.
         lag: Rounds by which acting trails learning in the pipelined loop, so that the two can
-            overlap: 0 or 1. By default 1 where the agent allows it and a rollout is one step.
+            overlap: 0 or 1. By default 1 where the agent allows it, but on a CPU, whose cores the
+            two would share, only if a rollout is one step.
         devices: How many share the environments, the replay and each batch, over all the hosts of
             `jax.distributed`. Every host makes the same calls.
+        deterministic: Whether a seed has to fix every bit on a GPU too, which is slower.
 
     Attributes:
         steps_per_round: `agent.rollout_length * env.num_envs`.
@@ -55,21 +57,24 @@ class Trainer:
         loop: LoopName = "auto",
         lag: int | None = None,
         devices: int = 1,
+        deterministic: bool = False,
     ) -> None:
         if loop not in (names := ("auto", "fused", "pipelined")):
             raise InputError(f"Unknown loop '{loop}'.{suggest(loop, names)}")
         agent.check(env.spec, env.num_envs)
         _check_schedules(agent)
-        self.agent, self.env = agent, env
+        self.agent, self.env, self.deterministic = agent, env, deterministic
         self.devices = Devices() if devices == 1 else _several(devices, agent, env, loop)
         fusing = env.cheap if devices == 1 else env.pure
         self.loop = ("fused" if fusing else "pipelined") if loop == "auto" else loop
         most = 0 if self.loop == "fused" else min(agent.max_lag, 1)
-        # Later actions of a rollout would queue behind the learner, so a lag would buy nothing.
-        self.lag = (most if agent.rollout_length == 1 else 0) if lag is None else lag
+        pays = agent.rollout_length == 1 or (devices == 1 and current_device().platform != "cpu")
+        self.lag = (most if pays else 0) if lag is None else lag
         if not 0 <= self.lag <= most:
             who = "The fused loop" if self.loop == "fused" else type(agent).__name__
             raise InputError(f"lag: {who} allows a lag of at most {most}, not {lag}.")
+        if env.groups > 1 and (self.loop == "fused" or devices > 1):
+            raise InputError("env_groups take turns only in the pipelined loop, on one device.")
 
         self.steps_per_round = agent.rollout_length * env.num_envs
         # Each episode takes a reset step too.
@@ -89,7 +94,8 @@ class Trainer:
     def init(self, key: Array) -> LoopState:
         """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
         fresh = _start if self._small else _start.usual
-        train, replay, actor, faults, env_key = fresh(self._agent, key, *self._sizes)
+        with repeatable(self.deterministic):
+            train, replay, actor, faults, env_key = fresh(self._agent, key, *self._sizes)
         return self._reset(LoopState(train, replay, actor, faults), env_key)
 
     def step(self, state: LoopState, rounds: int = 1) -> tuple[LoopState, Metrics]:
@@ -107,7 +113,8 @@ class Trainer:
         return self.step_with(self._agent, state, rounds)
 
     def step_with(self, agent: Agent, state: LoopState, rounds: Any) -> tuple[LoopState, Metrics]:
-        state, learnt = self._loop.step(agent, state, rounds)
+        with repeatable(self.deterministic):
+            state, learnt = self._loop.step(agent, state, rounds)
         state = self.devices.place(state, self.env.pure)
         return state, _metrics(agent, state.train, state.actor.episodes, learnt)
 
@@ -118,7 +125,8 @@ class Trainer:
         episodes are not logged.
         """
         if state.pending is not None:
-            state, _ = dispatch_learn(self._agent, state, state.pending)
+            with repeatable(self.deterministic):
+                state, _ = dispatch_learn(self._agent, state, state.pending)
         memory = self.agent.init_memory(self.env.spec, self.env.num_envs)
         actor = state.actor._replace(
             memory=memory, episodes=state.actor.episodes.without_under_way()
@@ -129,7 +137,8 @@ class Trainer:
 
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
         """Act for one rollout and advance the counters, without storing or learning."""
-        return self._loop.collect(self._agent, state)
+        with repeatable(self.deterministic):
+            return self._loop.collect(self._agent, state)
 
     def episodes(self, state: LoopState, since: int = 0) -> Episodes:
         """Finished episodes from number `since` on; of a long run, the last 4,096 or more."""

@@ -1,6 +1,7 @@
 """An unpadded convolution, written in the form that each kind of device runs fastest."""
 
 import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,20 +14,27 @@ from purerl.types import Array
 class Conv(nn.Module):
     """`flax.linen.Conv` with a square kernel and VALID padding: `[B, H, W, C] → [B, H', W', F]`.
 
-    The parameters are those of `linen.Conv`. uint8 input is scaled to [0, 1].
+    The parameters are those of `linen.Conv`. uint8 input is scaled to [0, 1]. With a `dtype`,
+    the sums and the result have that type, and the parameters stay float32.
     """
 
     features: int
     size: int
     stride: int = 1
     kernel_init: nn.initializers.Initializer = nn.initializers.lecun_normal()
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        return bias + convolve(x, self.effective_kernel(kernel), self.stride)
+        kernel = self.effective_kernel(kernel)
+        if x.dtype == jnp.uint8:  # bytes are exact in any float, so the kernel takes the scale
+            kernel /= 255
+        if self.dtype is not None:
+            kernel, bias = kernel.astype(self.dtype), bias.astype(self.dtype)
+        return bias + convolve(x, kernel, self.stride)
 
     @nn.nowrap
     def effective_kernel(self, kernel: Array) -> Array:
@@ -38,7 +46,7 @@ class MotionConv(Conv):
     as `gain` times its difference from that, so what moves stands out from the first update on.
     """
 
-    gain: float = 4.0
+    gain: float = 12.0
 
     @nn.nowrap
     def effective_kernel(self, kernel: Array) -> Array:
@@ -51,19 +59,16 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
     """On a CPU, XLA's own convolution is many times slower than purerl's kernels, and within a
     compiled loop than a matrix product too.
     """
-    scale = 1 / 255 if x.dtype == jnp.uint8 else 1
-
-    def floats(x: Array) -> Array:
-        return x.astype(kernel.dtype) * scale if x.dtype == jnp.uint8 else x
 
     def on_cpu(x: Array, kernel: Array) -> Array:
         if convolution.suits(x, kernel):
-            return convolution.convolve(x, scale * kernel, stride, plain=as_matrix_product)
-        return as_matrix_product(floats(x), kernel, stride)
+            return convolution.convolve(x, kernel, stride, plain=as_matrix_product)
+        return as_matrix_product(x.astype(kernel.dtype), kernel, stride)
 
-    return jax.lax.platform_dependent(
-        x, kernel, cpu=on_cpu, default=lambda x, kernel: as_convolution(floats(x), kernel, stride)
-    )
+    def elsewhere(x: Array, kernel: Array) -> Array:
+        return as_convolution(x.astype(kernel.dtype), kernel, stride)
+
+    return jax.lax.platform_dependent(x, kernel, cpu=on_cpu, default=elsewhere)
 
 
 def as_convolution(x: Array, kernel: Array, stride: int) -> Array:

@@ -42,6 +42,28 @@ class QNetwork(nn.Module):
         return dueling_sum(q, value)
 
 
+class CategoricalQNetwork(nn.Module):
+    """Observations `[B, ...]` → logits `[B, actions, atoms]` of each action's return (Bellemare et
+    al., 2017). It is called as `DistributionalQNetwork` is, and has no noise to draw.
+    """
+
+    torso: nn.Module
+    actions: int
+    atoms: int
+    dueling: bool = False
+
+    @nn.compact
+    def __call__(self, obs: Array, key: Array | None = None, draws: int = 1) -> Array:
+        features = self.torso(obs)
+
+        def logits(rows: int, name: str) -> Array:
+            layer = nn.Dense(rows * self.atoms, kernel_init=FAN_IN_UNIFORM, name=name)
+            return layer(features).reshape(len(obs), rows, self.atoms)
+
+        advantages = logits(self.actions, "actions")
+        return dueling_sum(advantages, logits(1, "value")) if self.dueling else advantages
+
+
 def dueling_sum(advantages: Array, value: Array) -> Array:
     """Of `[B, A, ...]` and `[B, 1, ...]`."""
     return value + advantages - advantages.mean(axis=1, keepdims=True)

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
-from purerl.control import current_device
+from purerl.programs import current_device
 from purerl.types import Array
 
 # Uniform within ±1/√fan_in, as in Torch, in which the DQN papers' networks were built.

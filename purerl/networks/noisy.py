@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -18,11 +19,13 @@ class NoisyDense(nn.Module):
     """A dense layer `[B, I] → [B, F]` whose weights have factorised noise of a learnt size.
 
     That size starts at `sigma / √I`. `noise` is standard normal: `[1, I + F]` for one draw of the
-    weights, `[B, I + F]` for a draw for each row, or None for their means.
+    weights, `[B, I + F]` for a draw for each row, or None for their means. With a
+    `dtype`, the products are computed in it.
     """
 
     features: int
     sigma: float = 0.5
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, x: Array, noise: Array | None = None) -> Array:
@@ -30,11 +33,11 @@ class NoisyDense(nn.Module):
         start = nn.initializers.constant(self.sigma / math.sqrt(inputs))
         kernel = self.param("kernel_sigma", start, (inputs, self.features))
         bias = self.param("bias_sigma", start, (self.features,))
-        y = nn.Dense(self.features, kernel_init=FAN_IN_UNIFORM, name="mean")(x)
+        y = nn.Dense(self.features, dtype=self.dtype, kernel_init=FAN_IN_UNIFORM, name="mean")(x)
         if noise is None:
             return y
         before, after = jnp.split(jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)), [inputs], axis=-1)
-        return y + ((x * before) @ kernel + bias) * after
+        return y + ((x * before).astype(y.dtype) @ kernel.astype(y.dtype) + bias) * after
 
 
 class DistributionalQNetwork(nn.Module):
@@ -66,7 +69,8 @@ class DistributionalQNetwork(nn.Module):
         for _, *hidden, end in streams:
             x = features
             for width in hidden:
-                x = self.stream.activate(NoisyDense(width, self.sigma)(x, next(noises)))
+                layer = NoisyDense(width, self.sigma, self.stream.dtype)
+                x = self.stream.activate(layer(x, next(noises)))
             x = NoisyDense(end, self.sigma)(x, next(noises))
             outputs.append(x.reshape(len(obs), -1, self.atoms))
         return dueling_sum(*outputs) if self.dueling else outputs[0]

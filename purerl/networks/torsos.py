@@ -22,6 +22,7 @@ class MLP(nn.Module):
     """Dense layers on the flattened observation. uint8 input is scaled to [0, 1].
 
     With `layer_norm`, each layer is normalised before its activation (Ba et al., 2016).
+    With a `dtype` such as bfloat16, layers compute in it. Parameters and features stay float32.
     """
 
     normalize_dense: ClassVar[bool] = False  # whatever `layer_norm` says
@@ -30,28 +31,31 @@ class MLP(nn.Module):
     activation: Callable[[Array], Array] = nn.relu
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
     layer_norm: bool = False
+    dtype: Any = None
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         x = _as_float(obs).reshape(len(obs), -1)
         for width in self.widths:
-            x = self.activate(nn.Dense(width, kernel_init=self.kernel_init)(x))
-        return x
+            x = self.activate(nn.Dense(width, dtype=self.dtype, kernel_init=self.kernel_init)(x))
+        return x if self.dtype is None else x.astype(jnp.float32)
 
     @nn.nowrap
     def activate(self, x: Array) -> Array:
-        return self.activation(nn.LayerNorm()(x) if self.layer_norm else x)
+        return self.activation(nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x)
 
     @nn.nowrap
     def like(self, kind: type["MLP"], widths: tuple[int, ...], **fields: Any) -> "MLP":
         """A torso of another kind or size, with layers like this one's."""
-        return kind(widths, self.activation, self.kernel_init, self.layer_norm, **fields)
+        return kind(
+            widths, self.activation, self.kernel_init, self.layer_norm, self.dtype, **fields
+        )
 
     @nn.nowrap
     def dense(self, widths: tuple[int, ...]) -> "MLP":
         """Dense layers like this torso's own."""
         normalize = self.layer_norm or self.normalize_dense
-        return MLP(widths, self.activation, self.kernel_init, normalize)
+        return MLP(widths, self.activation, self.kernel_init, normalize, self.dtype)
 
 
 class CNN(MLP):
@@ -86,7 +90,7 @@ class SmallCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        return self.activate(Conv(16, 3, 1, self.kernel_init)(x))
+        return self.activate(Conv(16, 3, 1, self.kernel_init, self.dtype)(x))
 
 
 class CompactCNN(CNN):
@@ -106,9 +110,9 @@ class CompactCNN(CNN):
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
         first = MotionConv if self.motion else Conv
-        x = self.activate(first(16, 4, 4, self.kernel_init)(x))
-        x = self.activate(Conv(32, 4, 2, self.kernel_init)(x))
-        return self.activate(Conv(32, 3, 1, self.kernel_init)(x))
+        x = self.activate(first(16, 4, 4, self.kernel_init, self.dtype)(x))
+        x = self.activate(Conv(32, 4, 2, self.kernel_init, self.dtype)(x))
+        return self.activate(Conv(32, 3, 1, self.kernel_init, self.dtype)(x))
 
 
 class NatureCNN(CNN):
@@ -120,7 +124,7 @@ class NatureCNN(CNN):
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
         for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
-            x = self.activate(Conv(features, size, stride, self.kernel_init)(x))
+            x = self.activate(Conv(features, size, stride, self.kernel_init, self.dtype)(x))
         return x
 
 
@@ -133,7 +137,7 @@ class ImpalaCNN(CNN):
     def convolve(self, x: Array) -> Array:
         def padded(x: Array, features: int) -> Array:
             x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-            return Conv(features, 3, 1, self.kernel_init)(x)
+            return Conv(features, 3, 1, self.kernel_init, self.dtype)(x)
 
         for features in (16, 32, 32):
             x = nn.max_pool(padded(x, features), (3, 3), (2, 2), "SAME")
@@ -179,6 +183,7 @@ def build_torso(
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM,
     usual: Activation = "relu",
     layer_norm: bool = False,
+    dtype: Any = None,
 ) -> nn.Module:
     """The torso of that name. `"auto"` is the larger of Nature's and the small one that fits an
     image, and otherwise an MLP. With no `activation`, an MLP has the `usual` one and others ReLU.
@@ -191,7 +196,9 @@ def build_torso(
         kind = _kind(name, Part((), spec.obs_shape) if spec.parts else spec.layout[0])
         fields |= _fields(kind, spec.frames)
     function = getattr(nn, activation or (usual if kind is MLP else "relu"))
-    return kind(activation=function, kernel_init=kernel_init, layer_norm=layer_norm, **fields)
+    return kind(
+        activation=function, kernel_init=kernel_init, layer_norm=layer_norm, dtype=dtype, **fields
+    )
 
 
 def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:

@@ -15,6 +15,7 @@ from purerl.store.folder import RunFolder
 from purerl.store.layers import names
 from purerl.store.resolve import Source
 from purerl.store.revise import reopen
+from purerl.training.device import training_device
 from purerl.training.driver import Callback
 from purerl.training.fitting import closing_words
 from purerl.training.ledger import Ledger
@@ -96,7 +97,7 @@ def resume_with(
     folder = RunFolder.existing(path)
     saved = folder.read_config()
     config = reopen(saved, overrides)
-    keeper = Keeper(config, folder, config.device, progress)
+    keeper = Keeper(config, folder, training_device(config), progress)
     if config.to_config() == reopen(saved, {}).to_config() and folder.finished:
         hint = "This run has finished. To train on, resume it with a larger steps=N."
         Display(None, progress).say(f"{closing_words(folder)}\n{hint}")

@@ -17,11 +17,12 @@ from purerl.store.folder import RunFolder
 from purerl.store.resolve import Source, resolve
 from purerl.store.revise import follow, refuse_changes, reopen
 from purerl.store.saved import open_saved
+from purerl.training.device import choose_device, training_device
 from purerl.training.driver import Callback
 from purerl.training.fitting import fit
 from purerl.training.ledger import Ledger
 from purerl.training.live import LiveRun
-from purerl.training.process import choose_device, deferred_signals
+from purerl.training.process import deferred_signals
 
 Plan = Callable[[Config, Ledger], Config]
 
@@ -77,14 +78,15 @@ class Keeper:
     ) -> Self:
         """A new run. Its folder is written last, once nothing else can be refused."""
         config = resolve(source, overrides)
+        device = training_device(config)  # first, since asking for the hosts starts JAX
         if out is not None:
             RunFolder(out).refuse_if_taken()
         elif jax.process_count() > 1:
             raise InputError("Several hosts need --out, a folder on storage that they share.")
         name = Path(source).stem if isinstance(source, str | Path) else config.algorithm
-        with jax.default_device(choose_device(config.device)):
+        with jax.default_device(choose_device(device)):
             live, folder = _begin(config, lambda: RunFolder(out) if out else RunFolder.unused(name))
-        keeper = cls(live.config, folder, config.device, progress)
+        keeper = cls(live.config, folder, device, progress)
         keeper._live = live
         return keeper
 

@@ -104,6 +104,7 @@ class Config(Settings):
     env_options: dict[str, Any] = dataclasses.field(default_factory=dict)
     simulator: SimulatorName = "auto"
     processes: Whole = 0
+    env_groups: Count = 1
     atari: AtariProtocol = "auto"
     atari_resize: Resize | None = None
     atari_rewards: Rewards | None = None
@@ -113,6 +114,7 @@ class Config(Settings):
     seed: Whole = 0
     device: Device = "auto"
     devices: Count = 1
+    deterministic: bool = False
     loop: LoopName = "auto"
     lag: Whole | None = None
     init_from: Annotated[str | None, pydantic.BeforeValidator(_absolute_path)] = None
@@ -185,6 +187,7 @@ class Config(Settings):
             "num_envs": self.num_envs,
             "simulator": self.simulator,
             "processes": self.processes,
+            "env_groups": self.env_groups,
             "atari": self.atari,
             "atari_resize": self.atari_resize,
             "atari_rewards": self.atari_rewards,
@@ -196,7 +199,7 @@ class Config(Settings):
     def make_eval_env(self, **changes: Any) -> envs.Env:
         count = min(self.eval.num_envs, max(self.eval.episodes, self.eval.final_episodes))
         simulator = "ale" if self.eval.snapshot_every else self.simulator
-        changes = {"num_envs": count, "simulator": simulator} | changes
+        changes = {"num_envs": count, "env_groups": 1, "simulator": simulator} | changes
         env = self.make_env(max_episode_steps=self.eval_limit, **changes)
         if self.eval_limit is None and not env.time_limited:
             env = self.make_env(max_episode_steps=LONGEST_EVALUATION_EPISODE, **changes)

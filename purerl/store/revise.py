@@ -12,7 +12,7 @@ from purerl.store.layers import merge, nest
 # What a resume may change: nothing that gives the saved state its shape or its meaning.
 _REVISABLE = (
     *("steps", "stop", "eval", "checkpoint", "log_every", "loggers", "render", "doctor"),
-    *("device", "processes", "agent.learning_rate"),
+    *("device", "deterministic", "processes", "agent.learning_rate"),
 )
 
 

@@ -11,12 +11,14 @@ import jax
 
 from purerl.loops import LoopState
 from purerl.loops.together import Together
+from purerl.programs import repeatable
 from purerl.store.config import Config
 from purerl.store.folder import RunFolder
+from purerl.training.device import choose_device
 from purerl.training.driver import Chunk, Stepping, saving_pacer, timed
 from purerl.training.fitting import stretch
 from purerl.training.live import LiveRun
-from purerl.training.process import CompileClock, choose_device, deferred_signals
+from purerl.training.process import CompileClock, deferred_signals
 from purerl.types import PyTree
 
 
@@ -40,6 +42,7 @@ def fit_together(folders: Sequence[RunFolder]) -> dict[RunFolder, Exception]:
                 stack.enter_context(folder.locked())
                 config = Config.from_config(folder.read_config())
                 stack.enter_context(jax.default_device(choose_device(config.device)))
+                stack.enter_context(repeatable(config.deterministic))
                 member = _Member(config, like=next(iter(members.values()), None))
                 stack.callback(member.close)
                 member.restore(folder)

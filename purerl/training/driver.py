@@ -13,6 +13,7 @@ import numpy as np
 from purerl.agents import TrainState
 from purerl.loops import Evaluation, LoopState, evaluate
 from purerl.loops.vitals import vital_signs
+from purerl.programs import repeatable
 from purerl.store import trees
 from purerl.store.checkpoints import Best, paths
 from purerl.store.folder import RunFolder
@@ -123,7 +124,8 @@ class Driver:
             if milestones:
                 milestones(env_state, timestep, memory)
 
-        return evaluate(self._config.agent, state, self._live.eval_env, key, episodes, watch)
+        with repeatable(self._config.deterministic):
+            return evaluate(self._config.agent, state, self._live.eval_env, key, episodes, watch)
 
     def read_clocks(self) -> None:
         self._ledger.seconds = time.perf_counter() - self._started

@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from purerl.control import current_device
 from purerl.errors import RunError
+from purerl.programs import current_device
 from purerl.schedules import Schedule
 from purerl.store.config import title
 from purerl.store.folder import RunFolder
 from purerl.training import seeds
+from purerl.training.device import device_note
 from purerl.training.driver import (
     FROM_CALLBACK,
     Callback,
@@ -25,7 +26,7 @@ from purerl.training.driver import (
 )
 from purerl.training.live import LiveRun
 from purerl.training.outputs import Outputs
-from purerl.training.process import CompileClock, gpu_hint, importing
+from purerl.training.process import CompileClock, importing
 from purerl.version import __version__
 
 _NO_RESULT = dict.fromkeys(("return_mean", "return_std", "episodes"))
@@ -68,8 +69,8 @@ def stretch(
         live.take_over(folder)
         with Outputs(live, folder, visible) as outputs, CompileClock() as compiling:
             outputs.display.say(_opening(live))
-            if visible and live.config.device == "auto" and (hint := gpu_hint()):
-                outputs.display.say(hint)
+            if visible and live.config.device == "auto" and (note := device_note(current_device())):
+                outputs.display.say(note)
             outputs.consult_doctor()
             driver = Driver(live, folder, outputs, compiling, interrupted, callbacks)
 

@@ -144,7 +144,12 @@ class LiveRun:
                 check_can_watch()
                 _try_drawing(env)
             self.trainer = Trainer(
-                config.agent, env, loop=config.loop, lag=config.lag, devices=config.devices
+                config.agent,
+                env,
+                loop=config.loop,
+                lag=config.lag,
+                devices=config.devices,
+                deterministic=config.deterministic,
             )
             self.team = Team(self.trainer)
             self.config = config.replace(loop=self.trainer.loop, lag=self.trainer.lag)

@@ -12,6 +12,7 @@ from purerl.envs import Env
 from purerl.envs.ale import Ale, Snapshot
 from purerl.errors import InputError
 from purerl.loops import evaluate
+from purerl.programs import repeatable
 from purerl.report import playback, screens
 from purerl.report.notebook import in_notebook
 from purerl.report.playback import Playback
@@ -46,7 +47,7 @@ def score(config: Config, state: TrainState, options: Options, snapshots: Path) 
         config = config.replace(eval=config.eval.replace(final_episodes=options.episodes))
     key = seeds.key_for(config.seed, seeds.FINAL_EVALUATION)
     watch = milestones(state, options.snapshot_every, snapshots)
-    with _environment(config, state.spec, options) as env:
+    with _environment(config, state.spec, options) as env, repeatable(config.deterministic):
         return evaluate(config.agent, state, env, key, config.eval.final_episodes, watch).summary()
 
 

@@ -1,4 +1,4 @@
-"""What a run needs of its process: a device, clocks, and a gentle Ctrl-C."""
+"""What a run needs of its process: clocks, and a gentle Ctrl-C."""
 
 import contextlib
 import importlib
@@ -10,28 +10,6 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
-
-from purerl.errors import InputError, suggest
-from purerl.hardware import nvidia_gpus
-
-
-def choose_device(name: str) -> Any:
-    """The first device of that kind. `"auto"` is JAX's default: a GPU where there is one."""
-    if name not in (names := ("auto", "cpu", "gpu")):
-        raise InputError(f"Unknown device '{name}'.{suggest(name, names)}")
-    try:
-        return jax.local_devices(backend=None if name == "auto" else name)[0]
-    except RuntimeError as error:
-        raise InputError(
-            "device: JAX finds no GPU. For an NVIDIA one, install purerl's 'cuda' extra."
-        ) from error
-
-
-def gpu_hint() -> str | None:
-    """For a machine whose NVIDIA GPU JAX cannot use, unless JAX was told to keep to the CPU."""
-    if jax.default_backend() != "cpu" or jax.config.jax_platforms == "cpu" or not nvidia_gpus():  # type: ignore[attr-defined]
-        return None
-    return "This machine has an NVIDIA GPU that JAX cannot use. Try: pip install 'jax[cuda13]'"
 
 
 class CompileClock:

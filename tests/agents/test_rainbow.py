@@ -60,6 +60,17 @@ def test_noise_differs_between_environments_and_updates_and_is_off_in_evaluation
     assert first[1]["loss"] != second[1]["loss"]
 
 
+def test_without_noisy_layers_the_streams_share_the_torso_and_only_epsilon_explores():
+    agent = Rainbow(widths=[8], warmup=0, noisy=False, atoms=5)
+    state, obs = jax.jit(agent.init, static_argnums=1)(KEY, SPEC), jnp.ones((200, 1))
+    layers = state.params["params"]
+    assert set(layers) == {"torso", "actions", "value"}
+    assert (layers["actions"]["kernel"].shape, layers["value"]["kernel"].shape) == ((8, 10), (8, 5))
+    assert np.ptp(jax.jit(agent.act)(state, obs, KEY)[0]) == 0
+    with pytest.raises(InputError, match="initial_noise: is for noisy layers"):
+        agent.replace(initial_noise=0.1)
+
+
 @pytest.mark.parametrize(("value", "found"), [(9.5, True), (-9.9, True), (8, False)])
 def test_the_doctor_sees_values_that_are_pressed_against_the_support(value, found):
     rows = [{"steps": 1_000 * n, "value_mean": value} for n in range(1, 20)]

@@ -10,6 +10,7 @@ import pytest
 
 import purerl
 from purerl import check
+from purerl.doctor import runs
 from purerl.doctor.findings import RANKED
 from tests.helpers import KEY, SPEC, Counter, invoke, small
 
@@ -57,6 +58,43 @@ def test_the_doctor_changes_no_parameter_and_can_be_turned_off():
     jax.tree.map(np.testing.assert_array_equal, on.state, off.state)
     assert ("value_spread" in on.history, "value_spread" in off.history) == (True, False)
     assert "Without value_spread" in invoke("doctor", off.path)
+
+
+def evaluation_findings(evaluations, final=None, **agent):
+    """Of a run whose training returns on Pong rise from −21 to 17."""
+    rows = [{"steps": 10_000 * i, "return_mean": min(-25 + 4 * i, 17)} for i in range(1, 21)]
+    for row, score in zip(rows[::-1], evaluations[::-1], strict=False):
+        row["eval_return_mean"] = score
+    facts = runs.facts_of({"agent": agent}, images=True) | {"final_return": final}
+    return runs.diagnose("", rows, facts).findings
+
+
+def test_an_evaluation_far_below_training_is_a_finding():
+    (finding,) = evaluation_findings([], final=-21.0, eval_policy="greedy")
+    assert finding.id == "evaluation-disagrees"
+    assert "from -21 to 17, but evaluation gives -21" in finding.evidence
+    assert "eval_policy=sampled" in finding.fix
+    (finding,) = evaluation_findings([-21, -20, -12], eval_epsilon=0.05)
+    assert "greed" not in finding.cause
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "final"), [([-21, -21], None), ([-21, 15, -21], None), ([-21] * 3, 16), ([], 0)]
+)
+def test_a_passing_or_small_gap_to_training_is_none(evaluations, final):
+    assert not evaluation_findings(evaluations, final)
+
+
+def test_a_run_hears_that_its_final_evaluation_disagrees(capsys):
+    class Stubborn(purerl.PPO):
+        def act(self, state, obs, key, memory=None, mode="train"):
+            action, memory, extras = super().act(state, obs, key, memory, mode)
+            return action if mode == "train" else 0 * action, memory, extras
+
+    keys = {"steps": 30_000, "eval": {"every": 0, "final_episodes": 5}}
+    run = purerl.train(Stubborn(learning_rate=3e-3), env="purerl/CartPole-v1", **keys)
+    assert "[evaluation-disagrees]" in capsys.readouterr().out
+    assert ids(run.path) == ["evaluation-disagrees"]
 
 
 def test_every_finding_has_its_section_in_order():

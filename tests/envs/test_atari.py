@@ -30,7 +30,10 @@ def test_frames_are_those_of_gymnasiums_preprocessing(simulator):
     expected = np.stack([wrapped.step(action)[0] for action in actions[:, 0]])
 
     def difference(**resize):
-        env, rest = envs.make("Breakout-v5", simulator=simulator, options=NO_NOOPS, **resize), iter(actions)
+        env, rest = (
+            envs.make("Breakout-v5", simulator=simulator, options=NO_NOOPS, **resize),
+            iter(actions),
+        )
         frames = play(env, len(actions), lambda _: next(rest)).obs[1:, 0, -1]
         return np.abs(frames.astype(int) - expected).max()
 
@@ -88,9 +91,12 @@ def test_what_was_stored_before_areas_keeps_its_pixels(name):
     assert with_env(config, "ALE/Breakout-v5").atari_resize == "bilinear"
     assert with_env(config, envs.make("Breakout-v5")).atari_resize == "bilinear"
     assert np.abs(frames(config, atari_resize="area") - stored).max() > 20
-    np.testing.assert_allclose(run.values(np.stack([stored] * 4)[None]), np.load("values.npy"), atol=1e-5)
+    np.testing.assert_allclose(
+        run.values(np.stack([stored] * 4)[None]), np.load("values.npy"), atol=1e-5
+    )
 
 
+@pytest.mark.filterwarnings("ignore:.*learning_rate")
 def test_a_resumed_run_keeps_its_pixels_and_cannot_change_them():
     shutil.unpack_archive(STORED)
     with pytest.raises(InputError, match="atari_resize: was 'bilinear'"):

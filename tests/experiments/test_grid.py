@@ -76,7 +76,9 @@ def test_slots_share_out_the_cores_and_gpus(monkeypatch):
     assert [s.cores for s in lent(slots.on_this_machine(99, 3, 0))] == [(0, 1, 2), (3, 4, 5)]
     halves = [slot.environment() for slot in lent(slots.on_this_machine(99, None, 0.5))]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in halves] == ["2", "5", "2", "5"]
-    assert halves[0]["XLA_PYTHON_CLIENT_MEM_FRACTION"] == "0.375"
+    assert halves[0]["XLA_CLIENT_MEM_FRACTION"] == "0.375"
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.1")  # JAX refuses the two together
+    assert "XLA_CLIENT_MEM_FRACTION" not in slots.Slot(gpus=("2",)).environment()
     assert [slot.gpus for slot in lent(slots.on_this_machine(99, None, 2))] == [("2", "5")]
     with pytest.raises(InputError, match="needs 4 GPUs, but there are 2"):
         slots.on_this_machine(1, None, 4)

@@ -117,7 +117,7 @@ def test_learning_never_copies_a_large_replay(prioritized):
     rollout = jax.eval_shape(trainer.collect, state)[1]
     arguments = agent, state.train, state.replay, rollout, KEY, state.faults
     if prioritized:
-        program = shared._learn_in_place.usual.lower(*arguments)
+        program = shared.learn_program.usual.lower(*arguments)
     else:
         program = trainer._loop._chunk.usual.lower(
             agent, state.replace(replay=None), state.replay, 1

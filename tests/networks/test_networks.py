@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import flax.linen as nn
 import jax
@@ -42,7 +43,7 @@ def test_the_compact_torso_sees_older_frames_as_differences_from_the_newest():
     frames = np.random.default_rng(0).integers(256, size=(3, 12, 12, 4), dtype=np.uint8)
     y, params = jax.jit(conv.MotionConv(8, 4, 4).init_with_output)(KEY, frames)
     seen = frames / np.float32(255)
-    seen[..., :3] = 4 * (seen[..., :3] - seen[..., 3:])
+    seen[..., :3] = 12 * (seen[..., :3] - seen[..., 3:])
     plain = nn.Conv(8, (4, 4), 4, padding="VALID", precision="highest")
     np.testing.assert_allclose(y, plain.apply(params, seen), atol=1e-4)
 
@@ -132,3 +133,25 @@ def test_impalas_network_has_fifteen_convolutions_and_skips_over_twelve():
     for name in ("Conv_0", "Conv_5", "Conv_10"):
         params["params"][name]["kernel"][1, 1, 0, 0] = 1
     assert jax.jit(ImpalaCNN(()).apply)(params, obs).max() == obs.max()
+
+
+@pytest.mark.parametrize("name", ["dqn", "ppo", "pqn", "rainbow"])
+def test_bfloat16_computes_in_it_and_keeps_parameters_and_values_in_float32(name):
+    spec = Spec.with_choices(3, obs_shape=(2, 36, 36), obs_dtype="uint8", frames=2)
+    obs = np.random.default_rng(0).integers(256, size=(4, *spec.obs_shape), dtype=np.uint8)
+    agent = algorithms()[name](widths=[16], compute_dtype="bfloat16")
+    state = jax.jit(agent.init, static_argnums=1)(KEY, spec)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
+    lowered = jax.jit(agent.values).lower(state, obs)
+    products = re.findall(r"dot_general.*-> tensor<.*x(\w+)>", lowered.as_text())
+    assert products[:4] == ["bf16"] * 4  # the convolutions and the hidden layer
+    assert products[-1] == "f32"
+    exact = jax.jit(agent.replace(compute_dtype="float32").values)(state, obs)
+    values = lowered.compile()(state, obs)
+    assert values.dtype == np.float32
+    np.testing.assert_allclose(values, exact, atol=0.05 * np.abs(exact).max() + 1e-3)
+
+
+def test_bfloat16_is_refused_for_a_module_that_it_could_not_reach():
+    with pytest.raises(InputError, match="compute_dtype: is for the built-in torsos"):
+        algorithms()["dqn"](torso=MLP(), compute_dtype="bfloat16")

@@ -12,7 +12,7 @@ import purerl
 from purerl.store import presets
 from purerl.store.folder import RunFolder
 from purerl.training import driver
-from tests.helpers import Counter, contents, logs, small
+from tests.helpers import SMALL, Counter, contents, logs, small
 
 
 @pytest.fixture(scope="module")
@@ -171,3 +171,15 @@ def test_parameters_that_do_not_fit_are_refused_before_anything_is_written(run):
     with pytest.raises(purerl.InputError, match=r"does not fit this agent.*\(8, 2\).*\(9, 2\)"):
         purerl.Run("dqn", "CartPole-v1", agent={"widths": [9]}, init_from=run.path)
     assert not Path("runs").exists()
+
+
+def test_act_is_greedy_unless_the_evaluations_policy_is_asked_for():
+    run = small(steps=200, agent=SMALL["agent"] | {"eval_epsilon": 0.5})
+    obs = np.zeros((400, 4))
+    greedy, first, second = run.act(obs), run.act(obs, mode="eval"), run.act(obs, mode="eval")
+    assert len(set(greedy)) == 1
+    assert (first != greedy).mean() == pytest.approx(0.25, abs=0.07)
+    assert (first != second).any()
+    np.testing.assert_array_equal(purerl.load(run.path).act(obs, mode="eval"), first)
+    with pytest.raises(purerl.InputError, match="Unknown mode 'evaluation'"):
+        run.act(obs, mode="evaluation")

@@ -1,0 +1,82 @@
+"""Compiled programs, with the compiler options that suit each kind of device."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from purerl import fast_paths
+
+# By default XLA leaves convolutions and loops out of CUDA graphs, so the host launches each.
+_CUDA_GRAPHS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,CONVOLUTION,WHILE"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+_deterministic = contextvars.ContextVar("deterministic", default=False)
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def current_device() -> Any:
+    """The device on which new arrays and programs are placed."""
+    device = jax.default_device.value
+    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
+
+
+def transformed() -> bool:
+    """Whether this runs under any of JAX's transformations."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
+def staged() -> bool:
+    """Whether operations are being gathered into a program, as under `jit`, and not run."""
+    return transformed() and isinstance(jnp.add(0, 0), jax.core.Tracer)
+
+
+@contextlib.contextmanager
+def repeatable(wanted: bool = True) -> Iterator[None]:
+    """If `wanted`, each `Program` in the block gives the same bits on a GPU every time."""
+    token = _deterministic.set(wanted or _deterministic.get())
+    try:
+        yield
+    finally:
+        _deterministic.reset(token)
+
+
+def compiler_options(platform: str, effort: int = 1) -> dict[str, Any]:
+    if platform == "cpu":
+        return {"xla_backend_optimization_level": effort}
+    options = dict(_CUDA_GRAPHS) if platform == "gpu" and fast_paths.enabled("cuda_graphs") else {}
+    return options | ({"xla_gpu_deterministic_ops": True} if _deterministic.get() else {})
+
+
+class Program:
+    """`jax.jit(function, **options)`, with the `compiler_options` of the device in use.
+
+    On a CPU, `effort` 1 compiles a fifth sooner than XLA's usual, and runs as fast. 0 is for what
+    is small and runs once. Within another program, that one's options hold.
+    """
+
+    def __init__(self, function: Callable[..., Any], effort: int = 1, **options: Any) -> None:
+        self.usual, self._effort = jax.jit(function, **options), effort
+        self._with_options = functools.cache(
+            lambda items: jax.jit(function, compiler_options=dict(items), **options)
+        )
+
+    def jitted(self) -> Any:
+        """The function to call here and now. A loop can look it up once."""
+        if staged():
+            return self.usual
+        options = compiler_options(current_device().platform, self._effort)
+        return self._with_options(tuple(options.items()))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.jitted()(*arguments)

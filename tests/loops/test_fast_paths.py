@@ -1,0 +1,149 @@
+"""Each of the pipelined loop's and the GPU's fast paths computes what its plain form does."""
+
+import types
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purerl import DQN, PPO, PQN, InputError, TimeStep, Trainer, envs, fast_paths, programs
+from purerl.agents import off_policy
+from purerl.loops import learners
+from purerl.loops.packing import Rows, pack, unpack
+from tests.helpers import KEY, play, small
+
+DQN_ = DQN(widths=[8], warmup=16, capacity=400, rollout_length=4, batch_size=8, target_period=50)
+LONG = {"widths": [8], "rollout_length": 4, "epochs": 2, "batch_size": 4}
+GPU = types.SimpleNamespace(platform="gpu")
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    def train(agent, disabled="", chunks=(5,), **arguments):
+        monkeypatch.setenv(fast_paths.VARIABLE, disabled)
+        trainer = Trainer(agent, envs.make("CartPole-v1", 4, **arguments), loop="pipelined", lag=1)
+        state = trainer.init(KEY)
+        for rounds in chunks:
+            state, metrics = trainer.step(state, rounds)
+        return state.train, state.replay, state.actor.episodes, state.pending, metrics
+
+    return train
+
+
+def test_packing_keeps_every_leaf_and_copies_no_large_one():
+    tree = {
+        "floats": [jnp.arange(6.0).reshape(2, 3), jnp.float32(7), jnp.zeros((0, 2))],
+        "others": (jnp.arange(3), jnp.array([True, False]), None),
+        "apart": [jnp.ones(10_000), jnp.asarray(0.5), KEY],
+    }
+    (packed,) = pack(tree)
+    assert (len(packed.joined), len(packed.apart)) == (3, 3)
+    assert pack(tree)[0].layout is packed.layout
+    (back,) = unpack(packed)
+    assert all(a is b for a, b in zip(back["apart"], tree["apart"], strict=True))
+    chex.assert_trees_all_equal(*({**each, "apart": None} for each in (back, tree)), strict=True)
+
+
+def test_a_time_step_survives_as_bytes():
+    random = np.random.default_rng(0)
+    frame = random.integers(256, size=(3, 2, 5, 3), dtype=np.uint8)[:, -1]
+    reward = random.normal(size=3).astype(np.float32)
+    timestep = TimeStep(frame, reward, -reward, reward > 0, {"lives": np.int32([[1, -2]] * 3)})
+    rows = Rows(timestep)
+    chex.assert_trees_all_equal(jax.jit(rows.from_bytes)(rows.to_bytes(timestep)), timestep)
+
+
+def test_packing_changes_no_result(trained):
+    chex.assert_trees_all_close(trained(DQN_), trained(DQN_, "packing"), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "agent", [PPO(**LONG, normalize_rewards=True), PQN(**LONG)], ids=["ppo", "pqn"]
+)
+def test_learning_beside_a_long_rollout_gives_what_learning_at_once_does(
+    agent, trained, monkeypatch
+):
+    calls, scan_slice = [], learners.scan_slice
+    monkeypatch.setattr(learners, "scan_slice", lambda *x: calls.append(1) or scan_slice(*x))
+    plain = trained(agent, "learner_thread,slices")
+    assert plain[0].updates == 4 * 8
+    chex.assert_trees_all_close(trained(agent), plain, rtol=0)
+    assert not calls
+    sliced = trained(agent, "learner_thread")
+    assert len(calls) == 4 * 4
+    chex.assert_trees_all_close(sliced, plain, atol=1e-5)
+    chex.assert_trees_all_equal(trained(agent, "learner_thread", (1, 3, 1))[0], sliced[0])
+
+
+def test_an_agent_with_no_scan_to_slice_learns_at_once(trained):
+    chex.assert_trees_all_equal(trained(DQN_, "learner_thread")[:2], trained(DQN_)[:2])
+
+
+def test_groups_that_take_turns_step_the_same_environments(trained):
+    whole, split = (play(envs.make("CartPole-v1", 4, env_groups=n), 30) for n in (1, 2))
+    chex.assert_trees_all_equal(whole, split)
+    greedy = DQN_.replace(epsilon=0, warmup=0)  # so that the groups' own keys change nothing
+    chex.assert_trees_all_close(trained(greedy, env_groups=2), trained(greedy), atol=1e-6)
+
+
+def test_each_group_draws_its_own_actions(trained):
+    actions = trained(DQN_.replace(epsilon=1, warmup=0), env_groups=2)[1].action[:16]
+    assert (actions[:, :2] != actions[:, 2:]).any()
+
+
+def test_groups_are_refused_where_they_could_not_take_turns():
+    with pytest.raises(InputError, match="env_groups is for envpool"):
+        envs.make("purerl/CartPole-v1", 4, env_groups=2)
+    with pytest.raises(InputError, match="multiple of env_groups"):
+        envs.make("CartPole-v1", 3, env_groups=2)
+    with pytest.raises(InputError, match="only in the pipelined loop"):
+        Trainer(DQN_, envs.make("CartPole-v1", 4, env_groups=2), loop="fused")
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_static_counts_make_the_updates_that_traced_ones_do(prioritized, monkeypatch):
+    agent = DQN_.replace(warmup=25, prioritized=prioritized)  # it ends within the second round
+    trainer = Trainer(agent, envs.make("purerl/CartPole-v1", 4))
+    start, rollout = trainer.collect(trainer.init(KEY))
+
+    def rounds():
+        learn = jax.jit(lambda *arguments: agent.learn(*arguments))
+        results = [(start.train, start.replay, None)]
+        for _ in range(4):
+            results.append(learn(*results[-1][:2], rollout, KEY))
+        return results[1:], str(learn.trace(start.train, start.replay, rollout, KEY).jaxpr)
+
+    traced, traced_program = rounds()
+    monkeypatch.setattr(off_policy, "current_device", lambda: GPU)
+    static, static_program = rounds()
+    assert [int(train.updates) for train, *_ in static][::3] == [0, 9 if prioritized else 8]
+    assert static_program.count("while[") == traced_program.count("while[") - 1
+    chex.assert_trees_all_close(static, traced, atol=1e-6)
+
+
+def test_a_gpus_options_are_known_to_this_xla_and_follow_the_switches(monkeypatch):
+    with programs.repeatable():
+        options = programs.compiler_options("gpu")
+    assert options["xla_gpu_deterministic_ops"]
+    assert "WHILE" in options["xla_gpu_enable_command_buffer"]
+    assert jax.jit(jnp.sin, compiler_options=options)(0.0) == 0  # an unknown one is an error
+    monkeypatch.setenv(fast_paths.VARIABLE, "packing, cuda_graphs")
+    assert programs.compiler_options("gpu") == {}
+    monkeypatch.setenv(fast_paths.VARIABLE, "graphs")
+    with pytest.raises(InputError, match="no fast path 'graphs'"):
+        programs.compiler_options("gpu")
+
+
+def test_deterministic_reaches_every_program_of_a_run(monkeypatch):
+    asked, options = [], programs.compiler_options
+
+    def record(platform, effort):
+        asked.append("xla_gpu_deterministic_ops" in options("gpu"))
+        return options(platform, effort)
+
+    monkeypatch.setattr(programs, "compiler_options", record)
+    small(steps=200, deterministic=True).evaluate(1)
+    assert asked
+    assert all(asked)
