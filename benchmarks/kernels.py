@@ -17,9 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import rlax
 from common import write
-from flashbax.buffers import sum_tree
 
 from purerl import losses, returns
 from purerl.replay import Priorities
@@ -38,11 +36,14 @@ def race(sides: dict[str, tuple[Callable[[], Any], int]]) -> dict[str, Any]:
             jax.block_until_ready(function())
             times[name].append((time.perf_counter() - start) / calls * 1e6)
     medians = {name: round(statistics.median(turns[1:]), 2) for name, turns in times.items()}
-    best_peer = min(value for name, value in medians.items() if name != "purerl")
-    return {"microseconds": medians, "ratio": round(best_peer / medians["purerl"], 2)}
+    peers = [value for name, value in medians.items() if name != "purerl"]
+    ratio = {"ratio": round(min(peers) / medians["purerl"], 2)} if peers else {}
+    return {"microseconds": medians, **ratio}
 
 
 def array_kernels() -> Iterator[tuple[str, Sides, list[Any]]]:
+    import rlax
+
     random = np.random.default_rng(0)
 
     def normal(*shape: int) -> Any:
@@ -93,7 +94,7 @@ def race_arrays(sides: Sides, arguments: list[Any]) -> dict[str, Any]:
     return race({name: (loop, CALLS) for name, loop in loops.items()})
 
 
-def race_priorities(rows: int) -> dict[str, Any]:
+def race_priorities(rows: int, alone: bool = False) -> dict[str, Any]:
     """Draw 32 rows with their probabilities, and give them new priorities.
 
     Those depend on the draw, as in training. Otherwise Flashbax's tree would be copied each time.
@@ -124,11 +125,16 @@ def race_priorities(rows: int) -> dict[str, Any]:
         return call, calls
 
     priorities = jax.random.uniform(jax.random.key(0), (rows,), minval=0.01)
+    own = {"purerl": looped(ours, jax.jit(Priorities.create)(priorities, 0.6), CALLS)}
+    if alone:
+        return race(own)
+    from flashbax.buffers import sum_tree
+
     full = jax.jit(lambda p: sum_tree.set_batch_bincount(sum_tree.init(rows), jnp.arange(rows), p))
     few = max(1, min(CALLS, 10**6 // rows))  # this mode passes over the whole tree
     return race(
         {
-            "purerl": looped(ours, jax.jit(Priorities.create)(priorities, 0.6), CALLS),
+            **own,
             "Flashbax, scan": looped(
                 functools.partial(theirs, sum_tree.set_batch_scan), full(priorities**0.6), CALLS
             ),

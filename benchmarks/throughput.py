@@ -44,6 +44,15 @@ def rate(work: Callable[[], Any], units: float) -> float:
     return calls * units / (time.perf_counter() - start)
 
 
+def rounds_per_call(trainer: Trainer, state: Any) -> tuple[Any, int]:
+    """The state two rounds on, and as many rounds as take a third of a turn. A run, too, asks for
+    many rounds in each call.
+    """
+    start = time.perf_counter()
+    state, _ = jax.block_until_ready(trainer.step(state, 2))
+    return state, max(1, round(2 * TURN_SECONDS / 3 / (time.perf_counter() - start)))
+
+
 def product_flops(jaxpr: Any) -> float:
     """The arithmetic in a program's matrix products and convolutions."""
     flops = 0.0
@@ -55,6 +64,10 @@ def product_flops(jaxpr: Any) -> float:
             kernel = step.invars[1].aval
             features = kernel.shape[step.params["dimension_numbers"].rhs_spec[0]]
             flops += 2.0 * step.outvars[0].aval.size * kernel.size / features
+        elif step.primitive.name == "convolution":  # one of purerl's CPU kernels
+            geometry, arrays = step.params["geometry"], (*step.invars, *step.outvars)
+            images = arrays[-1 if step.params["wanted"] == "images" else 0].aval.shape[0]
+            flops += 2.0 * np.prod(geometry.shape("outputs", images)) * len(geometry.offsets()[1])
         inner_flops = [product_flops(inner) for inner in jaxprs_in_params(step.params)]
         flops += min(inner_flops, default=0) * step.params.get("length", 1)  # of a cond, the least
     return flops
@@ -77,6 +90,7 @@ def measure(config: Config) -> dict[str, Any]:
         trainer = Trainer(config.agent, env, loop=config.loop, lag=config.lag)
         state, _ = jax.block_until_ready(trainer.step(trainer.init(jax.random.key(0)), 2))
         compile_seconds = compiling.seconds
+        state, rounds = rounds_per_call(trainer, state)
         state, rollout = trainer.collect(state)
         actions = np.asarray(env.spec.to_env(rollout.action))
         simulator, _ = alone.reset(jax.random.key(1))
@@ -101,7 +115,7 @@ def measure(config: Config) -> dict[str, Any]:
 
         def loop() -> Any:
             nonlocal state
-            state, _ = trainer.step(state)
+            state, _ = trainer.step(state, rounds)
             return state.train
 
         stepper = jax.jit(step_each) if trainer.loop == "fused" else step_each
@@ -110,6 +124,7 @@ def measure(config: Config) -> dict[str, Any]:
         product, matrix = jax.jit(jnp.dot), jnp.ones((_MATRIX, _MATRIX))
         parts = {"simulator": simulate, "learner": learn, "loop": loop}
         works = {name: (work, rollout.steps) for name, work in parts.items()}
+        works["loop"] = loop, rounds * rollout.steps
         works["peak"] = lambda: product(matrix, matrix), 2 * _MATRIX**3
         turns = [{name: rate(*work) for name, work in works.items()} for _ in range(TURNS)]
         rates = {name: statistics.median(turn[name] for turn in turns) for name in works}

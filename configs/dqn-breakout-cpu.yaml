@@ -3,7 +3,7 @@ algorithm: rainbow
 env: Breakout-v5
 atari: nature
 max_episode_steps: 4_500  # five minutes, in training too: a ball caught in a loop teaches nothing
-steps: 3_600_000
+steps: 3_000_000
 num_envs: 64
 log_every: 20_000
 agent:
@@ -27,7 +27,7 @@ agent:
   epsilon: {type: piecewise, points: [[0, 1], [40_000, 0.02], [1_000_000, 0.005]]}
   eval_epsilon: 0.005
 eval:
-  every: 600_000
+  every: 500_000
   episodes: 6
   final_episodes: 30
   num_envs: 6

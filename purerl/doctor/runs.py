@@ -34,11 +34,20 @@ def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
     if "epochs" in agent:
         facts["updates_per_rollout"] = agent["epochs"] * math.ceil(rollout / rows)
     facts["random_evaluation"] = agent.get("eval_policy") == "sampled" or facts.get("eval_epsilon")
+    facts["evaluation_episodes"] = (config.get("eval") or {}).get("episodes")
     limit = (config.get("eval") or {}).get("max_episode_steps")
     if limit and limit < (config.get("max_episode_steps") or math.inf):
         facts["shorter_evaluation"] = limit
     facts |= {"steps": config.get("steps"), "images": images, "pretrained": config.get("init_from")}
     return {name: value for name, value in facts.items() if value is not None}
+
+
+def facts_of_result(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """The final evaluation's mean and standard error, if there has been one."""
+    if not summary.get("episodes"):
+        return {"finished": False}
+    error = summary["return_std"] / math.sqrt(summary["episodes"])
+    return {"finished": True, "final_return": summary["return_mean"], "final_error": error}
 
 
 def diagnose(
@@ -51,8 +60,7 @@ def check(folder: RunFolder) -> Diagnosis:
     summary, images = folder.read_summary(), False
     with contextlib.suppress(InputError):  # there may be no checkpoint, or no whole one
         images = checkpoints.open_newest(folder, lambda newest: newest.spec.has_images)
-    facts = facts_of(folder.read_config(), images) | {"finished": bool(summary.get("episodes"))}
-    facts["final_return"] = summary.get("return_mean")
+    facts = facts_of(folder.read_config(), images) | facts_of_result(summary)
     if "NaN or infinite" in summary.get("error", ""):
         facts["fault"] = summary["error"].partition(". ")[0].rstrip(".") + "."
     return diagnose(str(folder.path), folder.read_metrics(), facts)

@@ -150,13 +150,17 @@ def _evaluation_disagrees(signs: Signs) -> Finding | None:
     periodic = signs.series.get("eval_return_mean")
     if result is not None:
         scores, since = np.array([result]), training.steps[-1]
+        error = signs.facts.get("final_error", 0)
     elif periodic is not None and len(periodic.steps) >= _EVALUATIONS:
         scores, since = periodic.values[-_EVALUATIONS:], periodic.steps[-_EVALUATIONS]
+        spread = signs.series.get("eval_return_std")
+        episodes = _EVALUATIONS * signs.facts.get("evaluation_episodes", 1)
+        error = spread.values[-_EVALUATIONS:].mean() / episodes**0.5 if spread else 0
     else:
         return None
     first = signs.whole("return_mean")[0]
     trained = training.values[training.steps >= min(since, training.steps[-1])].min()
-    if not (trained > first and scores.max() < first + (trained - first) / 3):
+    if not (trained > first and scores.max() + 3 * error < first + (trained - first) / 3):
         return None
     cause = (
         "Evaluation acts greedily, and training does not. Where the environment is deterministic, "

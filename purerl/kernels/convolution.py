@@ -6,55 +6,19 @@ which is told the role that is wanted, has derivatives of every order.
 """
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from llvmlite import ir
 
 from purerl import fast_paths
-from purerl.kernels import handlers
-from purerl.kernels.loops import BYTE, FLOAT, INT, Builder, Product
+from purerl.kernels.geometry import ROLES, Geometry
 from purerl.types import Array
 
-ROLES = ("images", "kernel", "outputs")
-
 Plain = Callable[[Array, Array, int], Array]
-
-
-class Geometry(NamedTuple):
-    """Of one image and its convolution. Images `in_bytes` are uint8, and lie as `[C, H, W]`."""
-
-    height: int
-    width: int
-    channels: int
-    size: int
-    stride: int
-    features: int
-    in_bytes: bool
-
-    def shape(self, role: str, batch: int) -> tuple[int, ...]:
-        if role == "kernel":
-            return self.size, self.size, self.channels, self.features
-        if role == "images":
-            return batch, self.height, self.width, self.channels
-        sides = ((side - self.size) // self.stride + 1 for side in (self.height, self.width))
-        return batch, *sides, self.features
-
-    def offsets(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each patch starts in an image, and where each of its values lies from there."""
-        index = np.arange(self.height * self.width * self.channels)
-        if self.in_bytes:
-            index = index.reshape(self.channels, self.height, self.width).transpose(1, 2, 0)
-        index = index.reshape(self.height, self.width, self.channels)
-        _, rows, columns, _ = self.shape("outputs", 1)
-        starts = index[:: self.stride, :: self.stride, 0][:rows, :columns]
-        return starts.reshape(-1), index[: self.size, : self.size].reshape(-1)
 
 
 def suits(x: Array, kernel: Array) -> bool:
@@ -74,7 +38,9 @@ def convolve(x: Array, kernel: Array, stride: int, plain: Plain) -> Array:
 
     uint8 images count as the numbers that they hold.
     """
-    geometry = Geometry(*x.shape[1:], len(kernel), stride, kernel.shape[-1], x.dtype == jnp.uint8)  # type: ignore[call-arg, arg-type]
+    _, height, width, channels = x.shape
+    size, features = len(kernel), kernel.shape[-1]
+    geometry = Geometry(height, width, channels, size, stride, features, x.dtype == jnp.uint8)
     return _convolution.bind(x, kernel, wanted="outputs", geometry=geometry, plain=plain)
 
 
@@ -88,78 +54,10 @@ def _result(*operands: Any, wanted: str, geometry: Geometry, plain: Plain) -> An
     return jax.core.ShapedArray(geometry.shape(wanted, batch), jnp.float32)
 
 
-def _product(wanted: str, geometry: Geometry) -> Product:
-    """What one image adds to the result."""
-    patches, values = geometry.offsets()
-    features = geometry.features
-    output_rows = features * np.arange(len(patches))
-    if wanted == "images":  # outputs @ kernel.T, added to the patches
-        tile = handlers.tile_for(geometry.size * geometry.channels)
-        blocks = np.arange(0, len(values), tile.columns)
-        a = output_rows, np.arange(features)
-        return Product(tile, *a, tile.columns, blocks * features, patches, values[blocks], True)
-    tile = handlers.tile_for(features)
-    blocks = np.arange(0, features, tile.columns)
-    if wanted == "kernel":  # patches.T @ outputs
-        kernel_rows = features * np.arange(len(values))
-        return Product(tile, values, patches, features, blocks, kernel_rows, blocks, True)
-    b = tile.columns, blocks * len(values)  # patches @ kernel
-    return Product(tile, patches, values, *b, output_rows, blocks, False)
-
-
-def _write_part(
-    wanted: str,
-    geometry: Geometry,
-    code: Builder,
-    buffers: list[ir.Value],
-    part: ir.Value,
-    start: ir.Value,
-    stop: ir.Value,
-) -> None:
-    """The code for the images from `start` to `stop`. Each part sums a kernel of its own."""
-    a, b, result, scratch = buffers
-    sizes = {role: math.prod(geometry.shape(role, 1)) for role in ROLES}
-
-    def row(array: ir.Value, index: ir.Value, role: str, kind: ir.Type = FLOAT) -> ir.Value:
-        return code.at(array, code.mul(index, INT(sizes[role])), kind)
-
-    if wanted == "kernel":
-        c = row(result, part, "kernel")
-        code.fill_with_zeros(c, sizes["kernel"])
-    with code.loop(start, stop) as image:
-        if wanted == "kernel":
-            b = row(b, image, "outputs")
-        else:
-            c = row(result, image, wanted)
-        if wanted == "images":
-            a = row(a, image, "outputs")
-            code.fill_with_zeros(c, sizes["images"])
-        elif geometry.in_bytes:
-            pixels, a = row(a, image, "images", BYTE), row(scratch, part, "images")
-            code.bytes_to_floats(pixels, a, sizes["images"])
-        else:
-            a = row(a, image, "images")
-        code.multiply(_product(wanted, geometry), a, b, c)
-
-
 def _with_kernels(*operands: Array, wanted: str, geometry: Geometry, plain: Plain) -> Array:
-    name = "_".join(map(str, ["purerl_convolution", wanted, *geometry]))
-    handlers.register(name, 2, 2, functools.partial(_write_part, wanted, geometry))
-    a, b = operands[::-1] if wanted == "images" else operands
-    if wanted != "kernel":  # each block of the kernel's columns in one piece, for the cache
-        matrix = b.reshape(-1, geometry.features)
-        matrix = matrix.T if wanted == "images" else matrix
-        b = matrix.reshape(len(matrix), -1, _product(wanted, geometry).tile.columns).swapaxes(0, 1)
-    if geometry.in_bytes:  # for a stack of frames, this only undoes the torso's move
-        a = jnp.moveaxis(a, -1, 1)
-    parts = min(len(a), max(8, len(a) // 16))
-    shape = geometry.shape(wanted, len(a))
-    results = (
-        jax.ShapeDtypeStruct((parts, *shape) if wanted == "kernel" else shape, jnp.float32),
-        jax.ShapeDtypeStruct((parts, a[0].size if geometry.in_bytes else 1), jnp.float32),
-    )
-    result, _ = jax.ffi.ffi_call(name, results)(a, b)
-    return functools.reduce(jnp.add, result) if wanted == "kernel" else result
+    from purerl.kernels import products  # no other device or network has a need of LLVM
+
+    return products.call(wanted, geometry, *operands)
 
 
 def _with_xla(*operands: Array, wanted: str, geometry: Geometry, plain: Plain) -> Array:

@@ -1,6 +1,7 @@
 """The doctor beside a run under way."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from purerl.doctor import runs
 from purerl.doctor.findings import Finding
@@ -21,9 +22,11 @@ class Attending:
         self._rows.append(dict(row))
         return self.look() if self._pacer.due else []
 
-    def look(self, finished: bool = False, final_return: float | None = None) -> list[Finding]:
+    def look(
+        self, finished: bool = False, result: Mapping[str, Any] | None = None
+    ) -> list[Finding]:
         with self._pacer.timing():
-            facts = self._facts | {"finished": finished, "final_return": final_return}
+            facts = self._facts | runs.facts_of_result(result or {}) | {"finished": finished}
             diagnosis = runs.diagnose("", self._rows, facts)
         new = [finding for finding in diagnosis.findings if finding.id not in self._told]
         self._told += [finding.id for finding in new]

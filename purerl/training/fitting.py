@@ -82,7 +82,7 @@ def stretch(
 
             try:
                 outcome = {"stopped_by": (yield from driver.train())} | _result(live, driver)
-                outputs.consult_doctor(finished=True, final_return=outcome["return_mean"])
+                outputs.consult_doctor(finished=True, result=outcome)
             except Interrupted:
                 outcome = {"stopped_by": "interrupt"}
             except Exception as error:

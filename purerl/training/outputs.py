@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 from purerl.agents import TrainState
 from purerl.doctor.findings import Finding
@@ -64,9 +64,11 @@ class Outputs:
         if self._doctor:
             self._report(self._doctor.add(row))
 
-    def consult_doctor(self, finished: bool = False, final_return: float | None = None) -> None:
+    def consult_doctor(
+        self, finished: bool = False, result: Mapping[str, Any] | None = None
+    ) -> None:
         if self._doctor:
-            self._report(self._doctor.look(finished, final_return))
+            self._report(self._doctor.look(finished, result))
 
     def flush(self) -> None:
         self._loggers.flush()

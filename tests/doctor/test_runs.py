@@ -60,12 +60,14 @@ def test_the_doctor_changes_no_parameter_and_can_be_turned_off():
     assert "Without value_spread" in invoke("doctor", off.path)
 
 
-def evaluation_findings(evaluations, final=None, **agent):
+def evaluation_findings(evaluations, final=None, std=0, **agent):
     """Of a run whose training returns on Pong rise from −21 to 17."""
     rows = [{"steps": 10_000 * i, "return_mean": min(-25 + 4 * i, 17)} for i in range(1, 21)]
     for row, score in zip(rows[::-1], evaluations[::-1], strict=False):
-        row["eval_return_mean"] = score
-    facts = runs.facts_of({"agent": agent}, images=True) | {"final_return": final}
+        row |= {"eval_return_mean": score, "eval_return_std": std}
+    facts = runs.facts_of({"agent": agent, "eval": {"episodes": 4}}, images=True)
+    if final is not None:
+        facts |= runs.facts_of_result({"return_mean": final, "return_std": std, "episodes": 4})
     return runs.diagnose("", rows, facts).findings
 
 
@@ -83,6 +85,12 @@ def test_an_evaluation_far_below_training_is_a_finding():
 )
 def test_a_passing_or_small_gap_to_training_is_none(evaluations, final):
     assert not evaluation_findings(evaluations, final)
+
+
+@pytest.mark.parametrize(("evaluations", "final"), [([-15] * 3, None), ([], -15)])
+def test_a_gap_to_training_has_to_stand_clear_of_the_evaluations_noise(evaluations, final):
+    assert evaluation_findings(evaluations, final, std=2)
+    assert not evaluation_findings(evaluations, final, std=12)
 
 
 def test_a_run_hears_that_its_final_evaluation_disagrees(capsys):

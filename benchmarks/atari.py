@@ -1,0 +1,108 @@
+"""Keep a trained Atari policy with its config and curves, and score it in other ways.
+
+    python benchmarks/atari.py keep pong pong-cpu runs/pong-0 runs/pong-1 --cores 1
+    python benchmarks/atari.py score pong
+    python benchmarks/atari.py rate pong
+
+All three add to `benchmarks/policies/NAME.json`. Take the rate on the machine that trained the
+runs, while it is idle.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import envpool
+import numpy as np
+import plain_gymnasium
+from common import read, write
+
+import purerl
+
+POLICIES = Path(__file__).parent / "policies"
+GAMES, POINTS = 30, 100
+
+
+def keep(policy: Path, preset: str, folders: list[Path], cores: int) -> dict[str, Any]:
+    """Every run's result and curve, and the policy of the lowest seed, whatever its score."""
+    runs = sorted(map(purerl.load, folders), key=lambda run: run.config["seed"])
+    runs[0].export(policy)
+    shutil.copy(runs[0].path / "config.yaml", policy.with_suffix(".yaml"))
+
+    def record(run: purerl.Run) -> dict[str, Any]:
+        rows = list(map(json.loads, (run.path / "metrics.jsonl").read_text().splitlines()))
+        keys = "steps", "seconds", "return_mean"
+        rows = [row for row in rows[:: -max(len(rows) // POINTS, 1)] if row[keys[-1]] is not None]
+        findings = purerl.check.run(run.path, raises=False).findings
+        return {
+            "seed": run.config["seed"],
+            **run.summary,
+            "findings": [finding.id for finding in findings],
+            "curve": {key: [round(row[key], 1) for row in reversed(rows)] for key in keys},
+        }
+
+    epsilon = runs[0].config["agent"]["eval_epsilon"]
+    facts = {"preset": preset, "cores": cores, "eval_epsilon": epsilon}
+    return facts | {"runs": list(map(record, runs))}
+
+
+def score(policy: Path, way: str) -> dict[str, Any]:
+    run = purerl.load(policy)
+    game = run.config["env"].removesuffix("-v5")
+    if way == "gymnasium":
+        scores = plain_gymnasium.play(lambda obs: run.act(obs, mode="eval"), game, GAMES)
+        result = {"return_mean": scores.mean(), "return_std": scores.std()}
+    elif way == "epsilon":
+        result = purerl.load(policy, agent=run.agent.replace(eval_epsilon=0.05)).evaluate(GAMES)
+    else:
+        result = run.evaluate(GAMES, env=f"ALE/{game}-v5" if way == "sticky" else None)
+    return {way: {key: round(float(result[key]), 1) for key in ("return_mean", "return_std")}}
+
+
+def simulator_rate() -> int:
+    """Steps a second of envpool alone on Breakout, with 32 environments and every core."""
+    pool, random = envpool.make_gymnasium("Breakout-v5", num_envs=32), np.random.default_rng(0)
+    pool.reset()
+
+    def turn() -> float:
+        start = time.perf_counter()
+        for _ in range(50):
+            pool.step(random.integers(4, size=32))
+        return 50 * 32 / (time.perf_counter() - start)
+
+    return round(statistics.median(turn() for _ in range(7)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    commands = parser.add_subparsers(dest="command", required=True)
+    keeping, scoring, rating = map(commands.add_parser, ("keep", "score", "rate"))
+    for each in (keeping, scoring, rating):
+        each.add_argument("name", help="of the policy's files")
+    keeping.add_argument("preset")
+    keeping.add_argument("runs", nargs="+", type=Path)
+    keeping.add_argument("--cores", type=int, default=os.cpu_count(), help="that each run had")
+    ways = ["purerl", "gymnasium", "sticky", "epsilon"]
+    scoring.add_argument("--ways", nargs="+", choices=ways, default=ways)
+    options = parser.parse_args()
+    policy, path = (POLICIES / f"{options.name}.{suffix}" for suffix in ("npz", "json"))
+    if options.command == "keep":
+        POLICIES.mkdir(exist_ok=True)
+        write(path, "atari.py", keep(policy, options.preset, options.runs, options.cores))
+    elif options.command == "rate":
+        rate = simulator_rate()
+        write(path, "atari.py", read(path) | {"envpool_steps_per_second": rate})
+    else:
+        for way in options.ways:
+            print(result := score(policy, way), flush=True)
+            kept = read(path)
+            write(path, "atari.py", kept | {"scores": kept.get("scores", {}) | result})
+
+
+if __name__ == "__main__":
+    main()

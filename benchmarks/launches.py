@@ -1,0 +1,180 @@
+"""What the host has to launch and wait for on a GPU, from compiling the Atari presets for an H100.
+
+    pip install ".[cuda]"
+    python benchmarks/launches.py [PRESET...] --json result.json
+
+It needs no GPU. Nothing runs, so it gives counts and memory, and no times.
+"""
+
+import argparse
+import os
+import tempfile
+import types
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from common import read, write
+from jax.experimental import topologies
+from thunks import Counts, count, known_turns, parse
+
+from purerl import TimeStep, Trainer, fast_paths, programs
+from purerl.envs.base import Env
+from purerl.envs.registry import atari_game
+from purerl.loops import collecting, learners
+from purerl.loops.devices import Devices
+from purerl.loops.pipelined import Pipelined
+from purerl.store import presets, yaml_io
+from purerl.store.resolve import resolve
+
+# An H100 SXM, from NVIDIA's data sheet, as XLA's `GpuTargetConfigProto`.
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100"
+dnn_version_info { major: 9 minor: 19 }
+runtime_version { major: 13 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  dnn_version: "9.19.0"
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  device_memory_size: 85000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+}
+"""
+# What purerl asks of the device in use.
+_GPU = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 85 * 10**9})
+
+
+class Compiler:
+    """Compiles each different program once."""
+
+    def __init__(self) -> None:
+        machine = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
+        self.device, self._known = machine.devices[0], {}
+
+    def __call__(self, program: programs.Program, *arguments: Any) -> tuple[Any, Counts]:
+        """The shapes of the program's results, and its counts. `bytes` is all that it holds."""
+        there = jax.sharding.SingleDeviceSharding(self.device)
+
+        def placed(x: Any) -> Any:
+            if not isinstance(x, jax.ShapeDtypeStruct):
+                return x
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=there, weak_type=x.weak_type)
+
+        lowered = program.usual.lower(*jax.tree.map(placed, arguments))
+        options = programs.compiler_options("gpu") | {"xla_gpu_autotune_level": 0}
+        if (key := (lowered.as_text(), *options)) not in self._known:
+            with tempfile.TemporaryDirectory() as dump:
+                compiled = lowered.compile(options | {"xla_dump_to": dump})
+                # The last by name is the listing after the passes that make graphs, if any ran.
+                listing, metadata = (
+                    max(Path(dump).glob(f"*.thunk_{name}*.txt")).read_text()
+                    for name in ("sequence", "metadata")
+                )
+            counts = count(parse(listing), known_turns(metadata, compiled.as_text()))
+            memory = compiled.memory_analysis()
+            held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+            counts["bytes"] = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
+            counts["arrays"] = len(jax.tree.leaves((lowered.args_info, lowered.out_info)))
+            self._known[key] = counts
+        return lowered.out_info, self._known[key]
+
+
+def learning_calls(
+    build: Compiler, length: int, agent: Any, learning: learners.Learning, *rest: Any
+) -> list[Counts]:
+    """The counts of each call that a round's learning makes, for a rollout of that `length`."""
+    arguments = agent, learning._replace(replay=None), learning.replay, *rest
+    if length == 1 or learners.before_scan.usual.eval_shape(*arguments) is None:
+        return [build(learners.learn, *arguments)[1]]
+    scan, before = build(learners.before_scan, *arguments)
+    _, each = build(learners.scan_slice, scan.replace(progress=None), scan.progress)
+    return [before, *[each] * scan.slices, build(learners.after_scan, *arguments, scan.progress)[1]]
+
+
+def measure(preset: str, build: Compiler) -> dict[str, Any]:
+    config = resolve(preset, {})
+    agent, length = config.agent, config.agent.rollout_length
+    with config.make_env() as env:
+        spec, shapes = env.spec, Silent(env)
+    # From here on, whatever asks for the device in use is told of the H100.
+    with mock.patch.object(jax, "local_devices", return_value=[_GPU]):
+        trainer = Trainer(agent, shapes, lag=config.lag)
+        state = jax.eval_shape(trainer.init, jax.random.key(0))
+        learning, collected = jax.eval_shape(lambda s: packed(s, agent, shapes), state)
+        on_device = jax.eval_shape(lambda: jax.device_put(agent))
+        acting = on_device, learning.train, collected
+        (buffer, _), begin = build(collecting.begin, *acting, 0, 1)
+        rows = collecting.rows_for(spec, shapes.timestep)
+        step = rows.to_bytes(collecting.newest_only(spec, shapes.timestep))
+        step = jax.ShapeDtypeStruct(step.shape, step.dtype)
+        later = [build(collecting.go_on, *acting, buffer, step)[1] for _ in range(length - 1)]
+        (_, rollout), finish = build(collecting.finish, spec, collected, [buffer], [step])
+        learner = build, length * trainer.lag or 1, on_device, learning, collected, rollout
+        calls = learning_calls(*learner)
+        with mock.patch.dict(os.environ, {fast_paths.VARIABLE: "cuda_graphs"}):
+            plain = sum(learning_calls(*learner), Counts())
+    learnt, acted = sum(calls, Counts()), sum(later, begin + finish)
+    steps = trainer.steps_per_round
+    if hasattr(agent, "epochs"):
+        updates = agent.epochs * -(-steps // agent.batch_size)
+    else:
+        updates = round(agent.updates_per_step * steps)
+    return {
+        "steps": steps,
+        "updates": updates,
+        "learning": {name: learnt[name] for name in ("launches", "waits")},
+        "learning_without_graphs": {name: plain[name] for name in ("launches", "waits")},
+        "acting": {name: acted[name] for name in ("launches", "waits")},
+        "calls": len(calls) + length + 1,
+        "arrays": learnt["arrays"] + acted["arrays"],
+        "megabytes": round(max(each["bytes"] for each in (*calls, *later, begin, finish)) / 1e6),
+    }
+
+
+class Silent(Env):
+    """The shapes of a game's time steps, with no emulator behind them."""
+
+    def __init__(self, env: Env) -> None:
+        self.name, self.spec, self.num_envs = env.name, env.spec, env.num_envs
+        zeros = np.zeros(env.num_envs, np.float32)
+        obs = np.zeros((env.num_envs, *env.spec.obs_shape), env.spec.obs_dtype)
+        self.timestep = TimeStep(obs, zeros, zeros, zeros > 0, {"raw_reward": zeros})
+
+    def reset(self, key: Any) -> tuple[None, TimeStep]:
+        return None, self.timestep
+
+    def step(self, state: Any, action: Any) -> tuple[None, TimeStep]:
+        return None, self.timestep
+
+
+def packed(state: Any, agent: Any, env: Env) -> Any:
+    return Pipelined(env, 1, Devices()).packed(agent, state)[:2]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("presets", nargs="*", help="by default, all of Atari's")
+    parser.add_argument("--json", type=Path, help="where to write; other presets stay in the file")
+    options = parser.parse_args()
+    os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # they would ask a driver for its version
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)  # a program from there dumps nothing
+    files = presets.presets().items()
+    atari = [name for name, path in files if atari_game(yaml_io.read(path)["env"])]
+    build, results = Compiler(), read(options.json).get("presets", {})
+    for preset in options.presets or atari:
+        results[preset] = measure(preset, build)
+        print(preset, results[preset], flush=True)
+        if options.json:
+            write(options.json, "launches.py", {"presets": results})
+
+
+if __name__ == "__main__":
+    main()

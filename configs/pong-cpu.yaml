@@ -1,0 +1,34 @@
+# Pong on a CPU, for wall-clock time: Rainbow with the compact torso and Muon, and no noisy layers
+algorithm: rainbow
+env: Pong-v5
+atari: nature
+steps: 300_000
+num_envs: 32
+log_every: 5_000
+agent:
+  torso: compact
+  widths: [128]
+  optimizer: {type: muon, eps: 1e-5}
+  learning_rate: {type: linear, start: 1.5e-3, end: 0, over: 1, unit: run}
+  gamma: 0.98
+  capacity: 100_000
+  warmup: 5_000
+  rollout_length: 1
+  batch_size: 96
+  updates_per_step: 0.03125
+  n_step: 8
+  target_period: 500
+  double_q: false
+  noisy: false
+  atoms: 21
+  min_return: -2
+  max_return: 2
+  beta: 0.5
+  epsilon: {type: piecewise, points: [[0, 1], [30_000, 0.03], [200_000, 0.003]]}
+  eval_epsilon: 0.001
+eval:
+  every: 0
+  final_episodes: 30
+  num_envs: 6
+  max_episode_steps: 4_500
+  checkpoint: latest

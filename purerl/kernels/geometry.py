@@ -1,0 +1,37 @@
+"""The shapes of a convolution's three arrays, and where its patches lie."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+ROLES = ("images", "kernel", "outputs")
+
+
+class Geometry(NamedTuple):
+    """Of one image and its convolution. Images `in_bytes` are uint8, and lie as `[C, H, W]`."""
+
+    height: int
+    width: int
+    channels: int
+    size: int
+    stride: int
+    features: int
+    in_bytes: bool
+
+    def shape(self, role: str, batch: int) -> tuple[int, ...]:
+        if role == "kernel":
+            return self.size, self.size, self.channels, self.features
+        if role == "images":
+            return batch, self.height, self.width, self.channels
+        sides = ((side - self.size) // self.stride + 1 for side in (self.height, self.width))
+        return batch, *sides, self.features
+
+    def offsets(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each patch starts in an image, and where each of its values lies from there."""
+        index = np.arange(self.height * self.width * self.channels)
+        if self.in_bytes:
+            index = index.reshape(self.channels, self.height, self.width).transpose(1, 2, 0)
+        index = index.reshape(self.height, self.width, self.channels)
+        _, rows, columns, _ = self.shape("outputs", 1)
+        starts = index[:: self.stride, :: self.stride, 0][:rows, :columns]
+        return starts.reshape(-1), index[: self.size, : self.size].reshape(-1)

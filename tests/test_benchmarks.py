@@ -1,0 +1,102 @@
+"""What the GPU's benchmarks do around their measurements."""
+
+import importlib
+import json
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parent.parent / "benchmarks"
+# In place of the real rows: one ends well, one raises, and one hangs the first time.
+ROWS = """
+import json, pathlib, sys, time
+name, out = sys.argv[1], pathlib.Path(sys.argv[2])
+with open(out / "calls", "a") as calls:
+    print(name, file=calls)
+path = out / f"{name}.json"
+if name == "broken":
+    raise RuntimeError("out of memory")
+if name == "slow" and not path.exists():
+    path.write_text(json.dumps({"rehearsal": True, "status": "unfinished", "loop": 7}))
+    time.sleep(600)
+path.write_text(json.dumps({"rehearsal": True, "status": "done"}))
+"""
+LISTING = """
+001: kCopy         [source       | next=002 (1)] kCopy
+002: kWhile        [prev=001 (1) | next=012 (1)]
+condition:
+    003: kCustomKernel [source | sink] kernel=compare
+  body:
+    004: kConvolution [source | sink]
+    005: kCommandBuffer [source | sink]
+        006: kCustomKernel [source | sink] kernel=add
+        007: kConditional [source | sink]
+          true_branch:
+            008: kCopy [source | sink]
+012: kConditional  [prev=002 (1) | sink]
+  false_branch:
+    009: kCopy [source | sink]
+  true_branch:
+    010: kCopy [source | sink]
+    011: kCopy [source | sink]
+"""
+
+
+@pytest.fixture
+def benchmark(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    return importlib.import_module
+
+
+def result(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(
+    benchmark, monkeypatch
+):
+    gpu, here = benchmark("gpu"), Path.cwd()
+    Path("gpu_rows.py").write_text(ROWS)
+    monkeypatch.setattr(gpu, "HERE", here)
+    monkeypatch.setattr(gpu, "ROWS", {"broken": 1, "slow": 3 / 60, "sound": 1})
+    assert gpu.measure(here, minutes=5, rehearse=True) == ["broken"]
+    assert "RuntimeError: out of memory" in result("broken.json")["note"]
+    assert (result("slow.json")["status"], result("slow.json")["loop"]) == ("unfinished", 7)
+    with tarfile.open("results.tar.gz") as tar:
+        assert {"sound.json", "broken.log"} <= set(tar.getnames())
+    gpu.measure(here, minutes=0.1, rehearse=True)  # too little to begin a row
+    gpu.measure(here, minutes=5, rehearse=True)
+    assert Path("calls").read_text().split() == ["broken", "slow", "sound", "slow", "broken"]
+
+
+def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results(benchmark):
+    measured = benchmark("gpu").run_row("priorities", Path.cwd(), 300, rehearse=True)
+    assert measured["status"] == "done"
+    assert ("ratio" in measured) != ("skipped" in measured.get("note", ""))
+
+    def cells():
+        return [row[2] for row in benchmark("gpu_tables").gpu(Path.cwd())][1:]
+
+    assert set(cells()) == {"not measured"}
+    line = [sys.executable, FOLDER / "gpu.py", "--out", "."]
+    assert "has rehearsed results" in subprocess.run(line, capture_output=True, text=True).stderr
+    Path("priorities.json").write_text(json.dumps(measured | {"rehearsal": False}))
+    assert sum("µs" in cell for cell in cells()) == 1
+
+
+def test_every_row_has_its_code_and_its_line_in_the_table(benchmark):
+    rows = list(benchmark("gpu").ROWS)
+    assert rows == list(benchmark("gpu_rows").ROWS) == list(benchmark("gpu_tables")._ROWS)
+
+
+def test_launches_and_waits_are_counted_through_loops_branches_and_graphs(benchmark):
+    thunks = benchmark("thunks")
+    tree = thunks.parse(LISTING)
+    metadata = 'thunk_info {\n  profile_annotation: "while.4"\n  thunk_id: 2\n}'
+    program = '%while.4 = (s32[]) while(%t), backend_config={"known_trip_count":{"n":"7"}}'
+    turns = thunks.known_turns(metadata, program)
+    assert thunks.count(tree, turns) == {"launches": 1 + 7 * 2 + 2, "waits": 1}
+    assert thunks.count(tree, {}) == {"launches": 1 + (2 + 2) + 2, "waits": 2 + 1}
