@@ -20,11 +20,10 @@ from typing import Any
 import envpool
 import numpy as np
 import plain_gymnasium
-from common import read, write
+from common import POLICIES, read, write
 
 import purerl
 
-POLICIES = Path(__file__).parent / "policies"
 GAMES, POINTS = 30, 100
 
 
@@ -46,8 +45,9 @@ def keep(policy: Path, preset: str, folders: list[Path], cores: int) -> dict[str
             "curve": {key: [round(row[key], 1) for row in reversed(rows)] for key in keys},
         }
 
-    epsilon = runs[0].config["agent"]["eval_epsilon"]
-    facts = {"preset": preset, "cores": cores, "eval_epsilon": epsilon}
+    agent = runs[0].config["agent"]
+    acts = agent.get("eval_policy") or f"with ε {agent['eval_epsilon']}"
+    facts = {"preset": preset, "cores": cores, "evaluation_policy": acts}
     return facts | {"runs": list(map(record, runs))}
 
 
@@ -57,7 +57,7 @@ def score(policy: Path, way: str) -> dict[str, Any]:
     if way == "gymnasium":
         scores = plain_gymnasium.play(lambda obs: run.act(obs, mode="eval"), game, GAMES)
         result = {"return_mean": scores.mean(), "return_std": scores.std()}
-    elif way == "epsilon":
+    elif way == "epsilon":  # for an agent that has one
         result = purerl.load(policy, agent=run.agent.replace(eval_epsilon=0.05)).evaluate(GAMES)
     else:
         result = run.evaluate(GAMES, env=f"ALE/{game}-v5" if way == "sticky" else None)

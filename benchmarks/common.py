@@ -1,20 +1,25 @@
 """What the benchmarks share: where they ran, and how a result is written."""
 
+import functools
 import importlib.metadata
 import json
 import os
 import platform
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+RESULTS, POLICIES = (Path(__file__).parent / name for name in ("results", "policies"))
+Rows = Iterator[Iterable[Any]]  # of a table, its head first
 PACKAGES = (
     *("purerl", "jax", "flax", "envpool", "gymnasium"),
     *("stable-baselines3", "torch", "sbx-rl", "rejax", "rlax", "flashbax"),
 )
 
 
+@functools.cache
 def machine() -> dict[str, Any]:
     """The hardware, and the versions of those `PACKAGES` that are installed."""
     cpuinfo = Path("/proc/cpuinfo")
@@ -33,6 +38,11 @@ def machine() -> dict[str, Any]:
 
 def read(path: Path | None) -> dict[str, Any]:
     return json.loads(path.read_text()) if path and path.exists() else {}
+
+
+def load(name: str) -> dict[str, Any]:
+    """A result that the project keeps."""
+    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def write(path: Path, command: str, results: dict[str, Any]) -> None:

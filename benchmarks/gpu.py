@@ -8,12 +8,15 @@ in `DIR/runs`. `DIR/results.tar.gz` has the JSON, the policies and the profiles.
 """
 
 import argparse
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +42,8 @@ try:
 except purerl.InputError as error:
     sys.exit(f"{error}\\nTo try every row on a CPU, add --rehearse.")
 """
+_started: list[subprocess.Popen[bytes]] = []
+_ASKED_TO_STOP = -signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGTERM
 
 
 def run_row(name: str, out: Path, seconds: float, rehearse: bool) -> dict[str, Any]:
@@ -47,23 +52,23 @@ def run_row(name: str, out: Path, seconds: float, rehearse: bool) -> dict[str, A
     variables = {"JAX_COMPILATION_CACHE_DIR": str(out / "cache")}
     if rehearse:  # with no thread for the learner, a CPU takes a GPU's way through the loop
         variables |= {"JAX_PLATFORMS": "cpu", "PURERL_DISABLE": "learner_thread"}
-    log, path, late = out / f"{name}.log", out / f"{name}.json", False
+    log, path = out / f"{name}.log", out / f"{name}.json"
     with log.open("w") as output:
         process = subprocess.Popen(
             command, env=os.environ | variables, stdout=output, stderr=subprocess.STDOUT
         )
-        try:
-            process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            late = True
-        finally:
-            stop(process)
+    _started.append(process)
+    try:
+        late = process.wait(seconds) in _ASKED_TO_STOP
+    except subprocess.TimeoutExpired:
+        late = True
+        stop(process)
     result = read(path) or {"rehearsal": rehearse}
     if result.get("status") != "done":
         last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
         failure = f"It ended with status {process.returncode}: {last_line}"
         result["status"] = "unfinished" if late else "failed"
-        result["note"] = "Its time ran out. A second call goes on." if late else failure
+        result["note"] = "It was stopped. A second call goes on." if late else failure
         path.write_text(json.dumps(result, indent=1) + "\n")
     return result
 
@@ -84,23 +89,33 @@ def archive(out: Path) -> None:
                 tar.add(path, path.name)
 
 
-def measure(out: Path, minutes: float, rehearse: bool) -> list[str]:
+def measure(out: Path, minutes: float, rehearse: bool, at_once: int = 1) -> list[str]:
     """Run the rows that are not done, and return those that failed."""
-    deadline, failed = time.monotonic() + 60 * minutes, []
-    status = {name: read(out / f"{name}.json").get("status") for name in ROWS}
-    # What failed before may well fail again, so it comes last.
-    for name in sorted(ROWS, key=lambda name: status[name] == "failed"):
+    deadline = time.monotonic() + 60 * minutes
+    before = {name: read(out / f"{name}.json").get("status") for name in ROWS}
+
+    def failed(name: str) -> bool:
         start = time.monotonic()
         left = deadline - start - SECONDS_TO_SAVE
-        if status[name] == "done" or left <= 0:
-            print(f"{name}: {'done before' if status[name] == 'done' else 'no time left'}")
-            continue
+        if before[name] == "done" or left <= 0:
+            print(f"{name}: {'done before' if before[name] == 'done' else 'no time left'}")
+            return False
         result = run_row(name, out, min(left, 60 * ROWS[name]), rehearse)
         took = f"{name}: {result['status']} after {time.monotonic() - start:.0f} s."
         print(took, result.get("note", ""), flush=True)
-        failed += [name] * (result["status"] == "failed")
+        return result["status"] == "failed"
+
+    # What failed before may well fail again, so it comes last.
+    names = sorted(ROWS, key=lambda name: before[name] == "failed")
+    threads = ThreadPoolExecutor(at_once)
+    try:
+        return list(itertools.compress(names, threads.map(failed, names)))
+    finally:  # after Ctrl-C or SIGTERM too, no row outlives the command
+        threads.shutdown(wait=False, cancel_futures=True)
+        for process in _started:
+            stop(process)
+        threads.shutdown()
         archive(out)
-    return failed
 
 
 def main() -> None:
@@ -120,7 +135,10 @@ def main() -> None:
     if not options.rehearse and subprocess.call([sys.executable, "-c", _FIND_GPU]):
         sys.exit(2)
     out.mkdir(parents=True, exist_ok=True)
-    failed = measure(out, options.minutes - (time.monotonic() - start) / 60, options.rehearse)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    at_once = (os.cpu_count() or 1) if options.rehearse else 1  # a rehearsal's times mean nothing
+    minutes = options.minutes - (time.monotonic() - start) / 60
+    failed = measure(out, minutes, options.rehearse, at_once)
     print(f"The results are in {out}")
     sys.exit(f"These failed, and have their logs there: {', '.join(failed)}" if failed else 0)
 

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from purerl import fast_paths
-from purerl.agents.off_policy import OffPolicy
-from purerl.store.config import Config
+from purerl.agents.off_policy import OffPolicyAgent
+from purerl.agents.registry import agent_class
+from purerl.store.resolve import read, resolve
 
 # Each names the way that is not the default.
 _FOR_BOTH = "two groups", "twice the environments", "two cores reserved", "bfloat16"
@@ -18,9 +19,9 @@ CHOICES = {
 _DISABLED_AT_START = os.environ.get(fast_paths.VARIABLE, "")
 
 
-def family(config: Config) -> str:
-    """Whose choices suit this run."""
-    return "dqn" if isinstance(config.agent, OffPolicy) else "ppo"
+def family(preset: str) -> str:
+    """Whose choices suit this preset."""
+    return "dqn" if issubclass(agent_class(read(preset)["algorithm"]), OffPolicyAgent) else "ppo"
 
 
 def disable(names: list[str]) -> None:
@@ -32,12 +33,15 @@ def disable(names: list[str]) -> None:
         jax.clear_caches()
 
 
-def apply(choices: list[str], config: Config) -> dict[str, Any]:
-    """Switch the fast paths as the `choices` say, and return their overrides of `config`."""
+def apply(choices: list[str], preset: str, own: dict[str, Any]) -> dict[str, Any]:
+    """Switch the fast paths as the `choices` say, and return `own` overrides with theirs."""
     disable([name[3:] for name in choices if name.startswith("no ") and name != "no lag"])
-    more = {"num_envs": 2 * config.num_envs}
-    if (length := config.agent.rollout_length) % 2 == 0:  # so that a round keeps its size
-        more["agent.rollout_length"] = length // 2
+    more = {}
+    if "twice the environments" in choices:
+        config = resolve(preset, own)
+        more["num_envs"] = 2 * config.num_envs
+        if (length := config.agent.rollout_length) % 2 == 0:  # so that a round keeps its size
+            more["agent.rollout_length"] = length // 2
     overrides = {
         "no lag": {"lag": 0},
         "two groups": {"env_groups": 2},
@@ -45,4 +49,4 @@ def apply(choices: list[str], config: Config) -> dict[str, Any]:
         "two cores reserved": {"env_options.num_threads": max((os.cpu_count() or 1) - 2, 1)},
         "bfloat16": {"agent.compute_dtype": "bfloat16"},
     }
-    return {key: value for name in choices for key, value in overrides.get(name, {}).items()}
+    return own | {key: value for each in choices for key, value in overrides.get(each, {}).items()}

@@ -24,23 +24,26 @@ from jax.flatten_util import ravel_pytree
 from sides.works import LARGE_WORKS
 
 import purerl
-from purerl import fast_paths
+from purerl import fast_paths, programs
 from purerl.store.config import Config
 from purerl.store.resolve import resolve
 from purerl.training.device import choose_device
 
 Results = Iterator[dict[str, Any]]
-TOLERANCE = 0.02  # of the change in the parameters. One update in eight gone astray gives over 0.1
+TOLERANCE = 0.02  # of the change in the parameters
 _PRESETS = {
     "dqn": ("dqn-breakout-nature", {"agent.warmup": 0}),
     "ppo": ("ppo-breakout", {"num_envs": 128, "agent.rollout_length": 32, "lag": 1}),
 }
 _FEW = {
-    "dqn": {"num_envs": 2, "agent.capacity": 200, "agent.warmup": 4, "agent.batch_size": 4},
+    "dqn": {
+        **{"num_envs": 2, "agent.capacity": 200, "agent.warmup": 4},
+        **{"agent.batch_size": 4, "agent.updates_per_step": 1},
+    },
     "ppo": {"num_envs": 2, "agent.rollout_length": 4, "agent.epochs": 1, "agent.batch_size": 4},
 }
 _TINY = {
-    **{"agent.torso": "compact", "agent.widths": [16], "steps": 48, "max_episode_steps": 12},
+    **{"agent.torso": "mlp", "agent.widths": [4], "steps": 48, "max_episode_steps": 12},
     **{"eval.every": 24, "eval.episodes": 1, "eval.final_episodes": 1, "eval.num_envs": 1},
     "eval.max_episode_steps": 12,
 }
@@ -57,8 +60,8 @@ class Session:
     def overrides(self, preset: str, own: dict[str, Any], choices: list[str]) -> dict[str, Any]:
         """The row's `own`, a rehearsal's sizes, and what the `choices` make of those."""
         if self.rehearsal:
-            own = own | _FEW[gpu_choices.family(resolve(preset, {}))] | _TINY
-        return own | gpu_choices.apply(choices, resolve(preset, own))
+            own = own | _FEW[gpu_choices.family(preset)] | _TINY
+        return gpu_choices.apply(choices, preset, own)
 
 
 def agreement(session: Session) -> Results:
@@ -78,8 +81,8 @@ def agreement(session: Session) -> Results:
     differences = {}
     for name, (preset, own) in _PRESETS.items():
         own = own | _FEW[name] | {"agent.optimizer": {"type": "sgd"}, "agent.learning_rate": 0.01}
-        own |= {"agent.updates_per_step": 1} if name == "dqn" else {}
-        config = resolve(preset, session.overrides(preset, own, []))
+        config = resolve(preset, own | {"agent.widths": [16]} if session.rehearsal else own)
+        gpu_choices.disable([])
         fast = change(config)
         gpu_choices.disable(list(get_args(fast_paths.Name)))
         with jax.default_device(jax.devices("cpu")[0]):
@@ -161,8 +164,8 @@ def in_jax(session: Session) -> Results:
 def learning(name: str, preset: str, own: dict[str, Any], session: Session) -> Results:
     """One seed, from an empty compilation cache, with the quicker choices. Keeps the policy."""
     jax.config.update("jax_enable_compilation_cache", False)
-    folder, config = session.out / "runs" / name, resolve(preset, own)
-    timed = session.earlier(f"{gpu_choices.family(config)}-throughput")
+    folder = session.out / "runs" / name
+    timed = session.earlier(f"{gpu_choices.family(preset)}-throughput")
     chosen = session.earlier(name).get("chosen", timed.get("chosen", []))
     overrides = session.overrides(preset, own, chosen)
     yield {"preset": preset, "overrides": overrides, "chosen": chosen}
@@ -191,11 +194,19 @@ ROWS: dict[str, Callable[[Session], Results]] = {
 }
 
 
+def compile_in_haste() -> None:
+    """Compiling takes nearly all of a rehearsal's time."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    usual = programs.compiler_options
+    programs.compiler_options = lambda platform, effort: usual(platform, 0)
+
+
 def main(name: str, out: str, rehearse: str = "") -> None:
     session = Session(Path(out), bool(rehearse))
     choose_device("cpu" if session.rehearsal else "gpu")
     if session.rehearsal:
         throughput.TURN_SECONDS = 0.02
+        compile_in_haste()
     results: dict[str, Any] = {"rehearsal": session.rehearsal, "status": "unfinished"}
     path = session.out / f"{name}.json"
     for more in ROWS[name](session):

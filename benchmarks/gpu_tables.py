@@ -1,18 +1,13 @@
 """The tables about the GPU's path, for `tables.py`."""
 
-import json
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-RESULTS = Path(__file__).parent / "results"
-Rows = Iterator[Iterable[Any]]
+from common import RESULTS, Rows, load, read
+
 Result = dict[str, Any]
-
-
-def load(name: str) -> Result:
-    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def _agreement(result: Result) -> str:
@@ -62,8 +57,7 @@ def gpu(folder: Path = RESULTS / "gpu") -> Rows:
     """A rehearsal's results count as none."""
     yield "Work", "Target on an H100 with 16 cores", "Result", "On"
     for name, (work, target, words) in _ROWS.items():
-        path = folder / f"{name}.json"
-        result = json.loads(path.read_text()) if path.exists() else {}
+        result = read(folder / f"{name}.json")
         status = None if result.get("rehearsal", True) else result["status"]
         if status == "done":
             yield work, target, words(result), "{device}, {cores} cores".format(**result["machine"])

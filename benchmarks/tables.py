@@ -5,17 +5,19 @@
 A table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
 """
 
-import json
 import re
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import atari_tables
+import gpu_tables
+from common import RESULTS, Rows, load
 
 from purerl.report.figures import new_plot
 from purerl.store.presets import presets
 
-RESULTS = Path(__file__).parent / "results"
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 PEERS = {
     "sb3": "Stable-Baselines3",
@@ -23,11 +25,6 @@ PEERS = {
     "rejax": "Rejax",
     "sb3-gymnasium": "Stable-Baselines3 on Gymnasium's simulator",
 }
-Rows = Iterator[Iterable[Any]]
-
-
-def load(name: str) -> dict[str, Any]:
-    return json.loads((RESULTS / f"{name}.json").read_text())
 
 
 def mean(runs: list[dict[str, Any]], key: str, digits: int = 1) -> str:
@@ -126,6 +123,8 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "scores": scores,
     "batch": batch,
     "intervals": intervals,
+    **atari_tables.TABLES,
+    **gpu_tables.TABLES,
 }
 
 
@@ -177,3 +176,4 @@ if __name__ == "__main__":
     PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     draw_ratios(PAGE.parent / "images" / "peers.png")
     draw_curves(PAGE.parent / "images" / "time-to-score.png")
+    atari_tables.draw_curves(PAGE.parent / "images" / "atari.png")

@@ -1,33 +1,25 @@
-# Breakout on a GPU, for wall-clock time: dqn-breakout-cpu's agent, until it passes Nature's score
-algorithm: rainbow
+# Breakout on a GPU, for wall-clock time: PPO after rl_games, until it passes the Nature score
+algorithm: ppo
 env: Breakout-v5
 atari: nature
+atari_rewards: raw  # in training only: the upper bricks are worth up to 7, and lead to the tunnel
 max_episode_steps: 4_500  # five minutes, in training too: a ball caught in a loop teaches nothing
-steps: 10_000_000
+steps: 15_000_000
 num_envs: 128
 log_every: 20_000
 agent:
-  torso: compact
-  optimizer: {type: muon, eps: 1e-5}
-  learning_rate: {type: linear, start: 1e-3, end: 0, over: 1, unit: run}
-  gamma: 0.995
-  capacity: 1_000_000
-  warmup: 20_000
-  # Each step is learnt from four times, in batches of 256, as in Clark et al. (2025).
-  rollout_length: 1
-  batch_size: 256
-  updates_per_step: 0.015625
-  n_step: 6
-  target_period: 2_000
-  double_q: false
-  noisy: false
-  min_return: -5
-  max_return: 20
-  beta: 0.5
-  epsilon: {type: piecewise, points: [[0, 1], [40_000, 0.02], [1_000_000, 0.005]]}
-  eval_epsilon: 0.005
+  torso: nature
+  learning_rate: {type: linear, start: 8e-4, end: 0, over: 1, unit: run}
+  gamma: 0.999
+  normalize_rewards: true
+  entropy_weight: 0.01
+  rollout_length: 64
+  epochs: 2
+  batch_size: 1_024
+  clip_range: 0.2
+  eval_policy: sampled
 eval:
-  every: 1_000_000
+  every: 1_500_000
   episodes: 30
   num_envs: 30
 stop:

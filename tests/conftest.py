@@ -5,6 +5,7 @@ import sys
 import tempfile
 
 import jax
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -38,6 +39,14 @@ def pytest_configure(config):
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         jax.config.update("jax_compilation_cache_dir", cache.name)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_more_programs():
+    """Each compiled kernel maps memory. XLA crashes at Linux's limit of 65,530 mappings."""
+    if len(psutil.Process().memory_maps(grouped=False)) > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

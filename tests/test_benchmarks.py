@@ -1,13 +1,15 @@
 """What the GPU's benchmarks do around their measurements."""
 
-import importlib
 import json
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
 
-import pytest
+import gpu
+import gpu_rows
+import gpu_tables
+import thunks
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 # In place of the real rows: one ends well, one raises, and one hangs the first time.
@@ -45,20 +47,12 @@ condition:
 """
 
 
-@pytest.fixture
-def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(FOLDER)
-    return importlib.import_module
-
-
 def result(path):
     return json.loads(Path(path).read_text())
 
 
-def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(
-    benchmark, monkeypatch
-):
-    gpu, here = benchmark("gpu"), Path.cwd()
+def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(monkeypatch):
+    here = Path.cwd()
     Path("gpu_rows.py").write_text(ROWS)
     monkeypatch.setattr(gpu, "HERE", here)
     monkeypatch.setattr(gpu, "ROWS", {"broken": 1, "slow": 3 / 60, "sound": 1})
@@ -72,13 +66,13 @@ def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(
     assert Path("calls").read_text().split() == ["broken", "slow", "sound", "slow", "broken"]
 
 
-def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results(benchmark):
-    measured = benchmark("gpu").run_row("priorities", Path.cwd(), 300, rehearse=True)
+def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results():
+    measured = gpu.run_row("priorities", Path.cwd(), 300, rehearse=True)
     assert measured["status"] == "done"
     assert ("ratio" in measured) != ("skipped" in measured.get("note", ""))
 
     def cells():
-        return [row[2] for row in benchmark("gpu_tables").gpu(Path.cwd())][1:]
+        return [row[2] for row in gpu_tables.gpu(Path.cwd())][1:]
 
     assert set(cells()) == {"not measured"}
     line = [sys.executable, FOLDER / "gpu.py", "--out", "."]
@@ -87,13 +81,12 @@ def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results(benchmark
     assert sum("µs" in cell for cell in cells()) == 1
 
 
-def test_every_row_has_its_code_and_its_line_in_the_table(benchmark):
-    rows = list(benchmark("gpu").ROWS)
-    assert rows == list(benchmark("gpu_rows").ROWS) == list(benchmark("gpu_tables")._ROWS)
+def test_every_row_has_its_code_and_its_line_in_the_table():
+    rows = list(gpu.ROWS)
+    assert rows == list(gpu_rows.ROWS) == list(gpu_tables._ROWS)
 
 
-def test_launches_and_waits_are_counted_through_loops_branches_and_graphs(benchmark):
-    thunks = benchmark("thunks")
+def test_launches_and_waits_are_counted_through_loops_branches_and_graphs():
     tree = thunks.parse(LISTING)
     metadata = 'thunk_info {\n  profile_annotation: "while.4"\n  thunk_id: 2\n}'
     program = '%while.4 = (s32[]) while(%t), backend_config={"known_trip_count":{"n":"7"}}'

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import dask
 import pytest
+from tables import with_tables
 
-from benchmarks.tables import with_tables
 from purerl.agents.registry import algorithms
 from purerl.store import presets, yaml_io
 from purerl.store.config import Checkpointing, Config, Eval, Stop

@@ -102,6 +102,8 @@ def _train(library: ModuleType, work: Work, seed: int, simulator: str, threads: 
     start = time.perf_counter()
     env = _environments(work, simulator, seed)
     model = _model(library, work, env, seed)
+    if work.atari:  # the layout in which PyTorch's convolutions are quickest on a CPU
+        model.policy.to(memory_format=torch.channels_last)
     if work.warm_steps:
         model.learn(work.warm_steps)
         start = time.perf_counter()

@@ -1,6 +1,7 @@
 """envpool's simulators."""
 
 import contextlib
+import functools
 import importlib
 import sys
 import warnings
@@ -42,6 +43,11 @@ def _quietly() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")
         yield
+
+
+@functools.cache  # an Atari game's spec takes a third of a second
+def _option_names(task: str) -> frozenset[str]:
+    return frozenset(envpool.make_spec(task).config._fields) - _RESERVED
 
 
 def _render_options(task: str) -> dict[str, Any]:
@@ -86,7 +92,7 @@ class EnvPool(HostEnv):
         self, task: str, num_envs: int, options: Mapping[str, Any], render: bool = False
     ) -> None:
         self.name, self.num_envs, self._options = task, num_envs, dict(options)
-        known = set(envpool.make_spec(task).config._fields) - _RESERVED
+        known = _option_names(task)
         for key in options:
             if key not in known:
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
