@@ -60,7 +60,7 @@ class Compiler:
 
     def __call__(self, program: programs.Program, *arguments: Any) -> tuple[Any, Counts]:
         """The shapes of the program's results, and its counts. `bytes` is all that it holds."""
-        there = jax.sharding.SingleDeviceSharding(self.device)
+        there = jax.sharding.make_single_device_sharding(self.device)
 
         def placed(x: Any) -> Any:
             if not isinstance(x, jax.ShapeDtypeStruct):

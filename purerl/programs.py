@@ -18,6 +18,8 @@ _CUDA_GRAPHS = {
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,CONVOLUTION,WHILE"
     ),
     "xla_gpu_graph_min_graph_size": 1,
+    # It turns a scan's slices into copies that the host has to aim, so the loop is in no graph.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
 }
 
 _deterministic = contextvars.ContextVar("deterministic", default=False)
