@@ -10,7 +10,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from common import write
+from common import read, write
 
 import purerl
 
@@ -30,14 +30,16 @@ def run_once(preset: str, lag: int, seed: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--lags", nargs="+", type=int, default=[0, 1], help="other rows stay")
     options = parser.parse_args()
-    results = []
+    results = [row for row in read(options.json).get("rows", []) if row["lag"] not in options.lags]
     for preset in PRESETS:
-        for lag in (0, 1):
+        for lag in options.lags:
             runs = [run_once(preset, lag, seed) for seed in range(SEEDS)]
             results.append({"preset": preset, "lag": lag, "runs": runs})
             print(results[-1], flush=True)
     if options.json:
+        results.sort(key=lambda row: (row["preset"], row["lag"]))
         write(options.json, "lag.py", {"steps": STEPS, "rows": results})
 
 

@@ -90,12 +90,17 @@ def learning_calls(
     build: Compiler, length: int, agent: Any, learning: learners.Learning, *rest: Any
 ) -> list[Counts]:
     """The counts of each call that a round's learning makes, for a rollout of that `length`."""
-    arguments = agent, learning._replace(replay=None), learning.replay, *rest
+    (collected, rollout), calls = rest, []
+    if length > 1 and learners.refreshes(agent):
+        rollout, counts = build(learners.refresh, agent, learning.train, rollout)
+        calls.append(counts)
+    arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
     if length == 1 or learners.before_scan.usual.eval_shape(*arguments) is None:
-        return [build(learners.learn, *arguments)[1]]
+        return [*calls, build(learners.learn, *arguments)[1]]
     scan, before = build(learners.before_scan, *arguments)
     _, each = build(learners.scan_slice, scan.replace(progress=None), scan.progress)
-    return [before, *[each] * scan.slices, build(learners.after_scan, *arguments, scan.progress)[1]]
+    _, after = build(learners.after_scan, *arguments, scan.progress)
+    return [*calls, before, *[each] * scan.slices, after]
 
 
 def measure(preset: str, build: Compiler) -> dict[str, Any]:

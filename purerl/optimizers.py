@@ -89,10 +89,10 @@ def _orthogonalize(momentum: Array) -> Array:
     matrix /= jnp.linalg.norm(matrix) + 1e-20
     with jax.default_matmul_precision("highest"):  # the square spans twice as many magnitudes
         gram, identity = matrix.T @ matrix, jnp.eye(matrix.shape[1])
-        whole = None
-        for _ in range(5):
+        whole = identity
+        for turn in range(5):
             step = 3.4445 * identity - 4.775 * gram + 2.0315 * gram @ gram
-            whole = step if whole is None else whole @ step
+            whole = whole @ step if turn else step
             gram = step @ gram @ step
         matrix = matrix @ (0.2 * math.sqrt(len(matrix)) * whole)
     return (matrix if tall else matrix.T).reshape(momentum.shape)

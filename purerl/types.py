@@ -269,6 +269,8 @@ class PolicyBatch(NamedTuple):
         valid: Which rows count, or None for all.
         memory: A recurrent policy's, `[B, ...]`, before the first row. The rows are then T steps
             of B environments in order of time, and one that is not valid ends an episode.
+        proximal_log_prob: Of the action, under the policy that the updates start from. None
+            where that policy took it, as it does without a lag.
     """
 
     obs: Array
@@ -279,6 +281,7 @@ class PolicyBatch(NamedTuple):
     target: Array
     valid: Array | None = None
     memory: PyTree = None
+    proximal_log_prob: Array | None = None
 
 
 def where_rows(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:

@@ -185,6 +185,13 @@ class Agent(Settings):
         """
         raise NotImplementedError
 
+    def refresh_rollout(self, state: Any, rollout: Rollout) -> Rollout:
+        """A rollout that older parameters collected, with its extras brought up to date.
+
+        A loop with a lag calls it before `learn`.
+        """
+        return rollout
+
     def vitals(self, state: Any, replay: PyTree, obs: Array) -> Metrics:
         """Scalars that tell a healthy agent from a sick one, on varied observations `[B, ...]`."""
         memory = self.init_memory(state.spec, len(obs))

@@ -172,7 +172,7 @@ class OffPolicyAgent(Agent):
         def learn_block(i: Array, carry: Any) -> tuple[Any, Metrics]:
             current = replay.replace(priorities=carry[1]) if self.prioritized else replay
             keys = jax.vmap(jax.random.fold_in, (None, 0))(key, i * block + jnp.arange(block))
-            batches = jax.vmap(lambda key: self.sample(state, current, key))(keys)
+            batches: Any = jax.vmap(lambda key: self.sample(state, current, key))(keys)
             if steady:
                 batches = batches._replace(valid=batches.valid & (i < blocks))
             targets = jax.vmap(lambda batch: self.targets(state, batch))(batches)

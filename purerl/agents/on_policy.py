@@ -161,6 +161,7 @@ class OnPolicyAgent(Agent):
         )
         log_prob, target = steps.extras["log_prob"], advantage + value
         rows = PolicyBatch(steps.obs, steps.action, log_prob, value, advantage, target, steps.valid)
+        rows = rows._replace(proximal_log_prob=steps.extras.get("proximal_log_prob"))
         return flatten_time(rows)._replace(memory=rollout.memory)
 
     def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from purerl import losses
 from purerl.agents.minibatches import run_epochs
 from purerl.agents.on_policy import OnPolicyAgent, OnPolicyState
-from purerl.control import masked_mean, total
+from purerl.control import flatten_time, masked_mean, total
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
-from purerl.types import Array, Metrics, PolicyBatch
+from purerl.types import Array, Metrics, PolicyBatch, Rollout
 
 
 class PPO(OnPolicyAgent):
@@ -27,7 +27,6 @@ class PPO(OnPolicyAgent):
         max_kl: A round's updates stop at the first minibatch whose approximate KL is above this.
     """
 
-    # The ratio is taken against the policy that really acted, however old that is.
     max_lag: ClassVar[int] = 1
 
     learning_rate: Scheduled[NonNegative] = 3e-4
@@ -41,14 +40,29 @@ class PPO(OnPolicyAgent):
     value_clip_range: Positive | None = None
     max_kl: Positive | None = None
 
+    def refresh_rollout(self, state: OnPolicyState, rollout: Rollout) -> Rollout:
+        """Present values, and the present policy as the one to stay near (Hilton et al., 2022).
+
+        Clipping around the older policy that acted would undo much of the last round's progress.
+        """
+        steps = rollout.transitions()
+        obs, action, valid = flatten_time((steps.obs, steps.action, steps.valid))
+        policy, value = self.policy(state, obs, rollout.memory, valid)
+        log_prob = policy.log_prob(action.reshape(policy.mode().shape))
+        shape = steps.valid.shape
+        fresh = {"value": value.reshape(shape), "proximal_log_prob": log_prob.reshape(shape)}
+        return rollout._replace(extras=rollout.extras | fresh)
+
     def policy_loss(
         self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
     ) -> tuple[Array, Metrics]:
         clip_range = self.now(self.clip_range, state)
-        loss = losses.clipped_surrogate_loss(
-            log_prob, batch.log_prob, batch.advantage, clip_range, batch.valid
-        )
-        log_ratio = log_prob - batch.log_prob
+        proximal, advantage = batch.log_prob, batch.advantage
+        if batch.proximal_log_prob is not None:
+            proximal = batch.proximal_log_prob
+            advantage *= jnp.exp(proximal - batch.log_prob)  # the importance weight
+        loss = losses.clipped_surrogate_loss(log_prob, proximal, advantage, clip_range, batch.valid)
+        log_ratio = log_prob - proximal
         change = jnp.expm1(log_ratio)  # the ratio less 1; its mean is 0, and it steadies the KL
         return loss, {
             "approx_kl": masked_mean(change - log_ratio, batch.valid),  # unbiased, never negative

@@ -50,7 +50,7 @@ def _given(wanted: str, operands: tuple[Any, ...]) -> dict[str, Any]:
 
 def _result(*operands: Any, wanted: str, geometry: Geometry, plain: Plain) -> Any:
     given = _given(wanted, operands)
-    batch = given.get("images", given.get("outputs")).shape[0]
+    batch = given["outputs" if wanted == "images" else "images"].shape[0]
     return jax.core.ShapedArray(geometry.shape(wanted, batch), jnp.float32)
 
 

@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
 
     def offsets(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each patch starts in an image, and where each of its values lies from there."""
-        index = np.arange(self.height * self.width * self.channels)
+        index: np.ndarray = np.arange(self.height * self.width * self.channels)
         if self.in_bytes:
             index = index.reshape(self.channels, self.height, self.width).transpose(1, 2, 0)
         index = index.reshape(self.height, self.width, self.channels)

@@ -25,7 +25,7 @@ OFFSETS = {
     "CallFrame.rets.rets": 112,
     "Buffer.data": 24,
     "Buffer.dims": 40,
-    "Extension_Base.type": 8,
+    "Metadata_Extension.extension_base.type": 8,
     "Metadata_Extension.metadata": 24,
     "Metadata.api_version.major_version": 24,
     "Api.api_version.major_version": 32,
@@ -192,7 +192,7 @@ def _answer_version_query(code: Builder, frame: ir.Value, api: ir.Value) -> None
     """On registration, XLA calls a handler only to ask which version of its interface it needs."""
     extension = _field(code, frame, "CallFrame.extension_start")
     with code.if_then(code.icmp_unsigned("!=", extension, POINTER(None))):
-        kind = _field(code, extension, "Extension_Base.type", INT32)
+        kind = _field(code, extension, "Metadata_Extension.extension_base.type", INT32)
         with code.if_then(code.icmp_signed("==", kind, INT32(_METADATA_EXTENSION))):
             metadata = _field(code, extension, "Metadata_Extension.metadata")
             version = _field(code, api, "Api.api_version.major_version", INT)  # and the minor

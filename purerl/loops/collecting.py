@@ -45,7 +45,8 @@ def newest_only(spec: Spec, timestep: TimeStep) -> TimeStep:
 
 def rows_for(spec: Spec, timestep: TimeStep) -> Rows:
     """How `newest_only` of such a time step is sent to the device."""
-    frame = jax.ShapeDtypeStruct((len(timestep.last), *spec.frame_shape), timestep.obs.dtype)
+    shape = len(timestep.last), *spec.frame_shape
+    frame: Any = jax.ShapeDtypeStruct(shape, timestep.obs.dtype)
     return Rows(timestep._replace(obs=frame))
 
 
@@ -92,7 +93,8 @@ def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]
         trees = (getattr(part, name) for part in parts)
         return jax.tree.map(lambda *rows: jnp.concatenate(rows, axis), *trees)
 
-    rollout = Rollout(joined("timesteps", 1), *joined("answers", 1), collected.actor.memory)
+    action, extras = joined("answers", 1)
+    rollout = Rollout(joined("timesteps", 1), action, extras, collected.actor.memory)
     collected = shared.account(collected, rollout, joined("memory", 0))
     return pack(collected, rollout, join=packed.joins)
 

@@ -51,10 +51,21 @@ def _learn(
         agent, with_counters(train, collected), replay, rollout, collected.actor.key, faults
     )
     totals = faults, jax.tree.map(jnp.add, total, learnt)
-    return Learning(*pack(train, totals, join=packed.joins), replay)  # type: ignore[call-arg]
+    packed_train, packed_totals = pack(train, totals, join=packed.joins)
+    return Learning(packed_train, packed_totals, replay)
 
 
 learn = Program(_learn, donate_argnames="replay")
+
+
+@Program
+def refresh(agent: Agent, train: Packed, rollout: Packed) -> Packed:
+    return pack(agent.refresh_rollout(*unpack(train, rollout)), join=rollout.joins)[0]
+
+
+def refreshes(agent: Agent) -> bool:
+    """Whether `refresh` would change anything, and so is worth a launch."""
+    return type(agent).refresh_rollout is not Agent.refresh_rollout
 
 
 class AtOnce:
@@ -133,12 +144,13 @@ class _Scan(struct.PyTreeNode):
 
 def _learn_with(scan: Callable[..., Any], *arguments: Any) -> Learning:
     """`_learn`, with `scan` for the first `update_scan` that is not within a loop or a `jit`."""
-    level, used = get_opaque_trace_state(), []
+    level, used = get_opaque_trace_state(), False
 
     def once(*inputs: Any) -> Any:
+        nonlocal used
         if used or get_opaque_trace_state() != level:
             return jax.lax.scan(*inputs)
-        used.append(True)
+        used = True
         return scan(*inputs)
 
     with replacing_update_scan(once):

@@ -47,6 +47,8 @@ class Pipelined:
             elif pending is None:
                 collected, pending = collector.rollout(learning.train, collected)
             else:
+                if learners.refreshes(agent):
+                    pending = learners.refresh(agent, learning.train, pending)
                 work = learner(agent, learning, collected, pending)
                 collected, pending = collector.rollout(learning.train, collected, work.advance)
                 learning = work.finish()
@@ -65,7 +67,8 @@ class Pipelined:
         train, totals, packed, pending = pack(
             state.train, (state.faults, self._zeros), collected, state.pending, join=self._join
         )
-        return Learning(train, totals, state.replay), packed, state.pending and pending
+        learning = Learning(train, totals, state.replay)
+        return learning, packed, None if state.pending is None else pending
 
 
 class _Collector:
@@ -82,7 +85,8 @@ class _Collector:
     ) -> list[Packed]:
         """The new `Collected`, and the `Rollout`. `meanwhile` is called once in each step."""
         agent, groups = self._agent, range(self._env.groups)
-        buffers, waits = {}, {}
+        buffers: dict[int, Packed] = {}
+        waits: dict[int, Any] = {}
         for t in range(agent.rollout_length):
             for group in groups:
                 if t == 0:

@@ -31,7 +31,12 @@ def with_env(config: Config, env: Any) -> Config:
     """`config` for another environment, without the settings that belonged to its own. An Atari
     game is still resized as the policy has learnt to see it.
     """
-    plain = {"env_options": {}, "simulator": "auto", "atari": "auto", "atari_rewards": None}
+    plain: dict[str, Any] = {
+        "env_options": {},
+        "simulator": "auto",
+        "atari": "auto",
+        "atari_rewards": None,
+    }
     keys = plain | nest({"env": env})
     keys.setdefault("atari_resize", config.atari_resize if atari_game(keys["env"]) else None)
     keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps

@@ -108,15 +108,6 @@ def test_the_kl_stop_and_what_ppo_reports():
     np.testing.assert_allclose(reported, [(1 - np.log(2)) / 2, 0.5, np.log(2)], rtol=1e-5)
 
 
-@pytest.mark.parametrize("lag", [0, 1])
-def test_the_ratio_is_against_the_policy_that_really_acted(lag):
-    agent = PPO(widths=[8], rollout_length=8, epochs=1, learning_rate=0.05, normalize_obs=True)
-    trainer = Trainer(agent, envs.make("Pendulum-v1", 4), loop="pipelined", lag=lag)
-    _, metrics = trainer.step(trainer.step(trainer.init(KEY), 3)[0])
-    # With one update a round, the learner differs from the actor only through the lag.
-    assert metrics["approx_kl"] > 1e-3 if lag else metrics["approx_kl"] < 1e-9
-
-
 def test_the_log_probability_is_that_of_the_unclipped_action():
     agent = PPO(widths=[], initial_std=3, rollout_length=20)
     box = spaces.Box(0, 10, (1,))

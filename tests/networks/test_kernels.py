@@ -80,7 +80,7 @@ def test_the_tiles_of_wider_registers_give_the_same(monkeypatch):
     tiles = {columns: handlers.tile_for(columns) for columns in (128, 96)}
     assert tiles == {128: Tile(6, 64), 96: Tile(10, 32)}
     monkeypatch.undo()
-    monkeypatch.setattr(convolution.handlers, "tile_for", tiles.get)
+    monkeypatch.setattr(handlers, "tile_for", tiles.get)
     agree(with_gradients(), normal(2, 11, 13, 32), normal(3, 3, 32, 128))
 
 
