@@ -93,14 +93,14 @@ def overlap() -> Rows:
 
 
 def lag() -> Rows:
-    yield "Preset", "`lag`", "Seeds", "Final evaluation", "Mean of the training curve"
+    yield "Preset", "Steps", "`lag`", "Seeds", "Final evaluation", "Mean of the training curve"
     for row in load("lag")["rows"]:
         columns = ([run[key] for run in row["runs"]] for key in ("final", "curve"))
         cells = (
             f"{statistics.mean(each):.0f} ± {statistics.stdev(each) / len(each) ** 0.5:.0f}"
             for each in columns
         )
-        yield f"`{row['preset']}`", row["lag"], len(row["runs"]), *cells
+        yield f"`{row['preset']}`", f"{row['steps']:,}", row["lag"], len(row["runs"]), *cells
 
 
 TABLES: dict[str, Callable[[], Rows]] = {

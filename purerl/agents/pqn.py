@@ -36,6 +36,8 @@ class PQN(ActionValueAgent):
         batch_size: The most rows in a minibatch. A rollout is split into equal ones.
     """
 
+    # The returns then bootstrap from values that are one round old, as from a target network.
+    # Refreshing them made learning on LunarLander slower.
     max_lag: ClassVar[int] = 1
 
     learning_rate: Scheduled[NonNegative] = 2.5e-4
@@ -53,13 +55,6 @@ class PQN(ActionValueAgent):
     def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
         q = self.values(state, obs)
         return q, {"value": q.max(axis=-1)}
-
-    def refresh_rollout(self, state: TrainState, rollout: Rollout) -> Rollout:
-        """From the acting parameters' values, a reward would spread back only half as fast."""
-        value = self.values(state, flatten_time(rollout.timesteps.obs[:-1])).max(axis=-1)
-        return rollout._replace(
-            extras=rollout.extras | {"value": value.reshape(rollout.action.shape[:2])}
-        )
 
     def batch(self, state: TrainState, rollout: Rollout) -> TargetBatch:
         """A rollout's λ-returns, as `[T * B, ...]` rows in order of time."""

@@ -6,22 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purerl import PPO, PQN, PolicyBatch, RecurrentPPO, Trainer, envs
+from purerl import PPO, PolicyBatch, RecurrentPPO, Trainer, envs
 from tests.helpers import KEY, SPEC
 
 
-@pytest.mark.parametrize(
-    ("kind", "env"), [(PPO, "Pendulum-v1"), (RecurrentPPO, "CartPole-v1"), (PQN, "CartPole-v1")]
-)
+@pytest.mark.parametrize(("kind", "env"), [(PPO, "Pendulum-v1"), (RecurrentPPO, "CartPole-v1")])
 def test_a_refreshed_rollout_has_what_the_present_parameters_would_have_stored(kind, env):
     agent = kind(widths=[8], rollout_length=6)
     trainer = Trainer(agent, envs.make(env, 3, max_episode_steps=4), loop="pipelined")
     state, rollout = trainer.collect(trainer.collect(trainer.init(KEY))[0])
     stale = rollout._replace(extras=jax.tree.map(jnp.ones_like, rollout.extras))
     fresh = jax.jit(agent.refresh_rollout)(state.train, stale).extras
-    expected = {"value": rollout.extras["value"]}
-    if kind is not PQN:
-        expected["proximal_log_prob"] = rollout.extras["log_prob"]
+    expected = {"value": rollout.extras["value"], "proximal_log_prob": rollout.extras["log_prob"]}
     chex.assert_trees_all_close(fresh, stale.extras | expected, atol=1e-5)
 
 
