@@ -2,7 +2,7 @@
 algorithm: rainbow
 env: Pong-v5
 atari: nature
-steps: 300_000
+steps: 450_000
 num_envs: 32
 log_every: 5_000
 agent:

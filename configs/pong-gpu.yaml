@@ -2,7 +2,7 @@
 algorithm: rainbow
 env: Pong-v5
 atari: nature
-steps: 450_000
+steps: 600_000
 num_envs: 64
 log_every: 10_000
 agent:
