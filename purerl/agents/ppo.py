@@ -41,7 +41,7 @@ class PPO(OnPolicyAgent):
     max_kl: Positive | None = None
 
     def refresh_rollout(self, state: OnPolicyState, rollout: Rollout) -> Rollout:
-        """Present values, and the present policy as the one to stay near (Hilton et al., 2022).
+        """Present values, and the present policy as the one to stay near (Hilton et al., 2021).
 
         Clipping around the older policy that acted would undo much of the last round's progress.
         """
