@@ -5,7 +5,7 @@
 There are 128 environments. With no waits, the calling thread's time is the host's own. With waits,
 a loop that overlaps the two parts well is almost as quick as the slower one alone.
 
-The learner waits on the device's queue, once in each update. Without `learner_thread`, a CPU has
+The learner waits on the device's queue, once for each step. Without `learner_thread`, a CPU has
 one queue for acting and learning, as a GPU has.
 """
 
@@ -34,7 +34,7 @@ from purerl.envs.host import HostEnv, HostState
 from purerl.optimizers import RMSProp
 from purerl.types import Array, Spec, TimeStep
 
-ENVS, UPDATES, TURNS, RATIOS = 128, 32, 5, (0.5, 1, 2)
+ENVS, TURNS, RATIOS = 128, 5, (0.5, 1, 2)
 STEP_SECONDS = 0.0064  # envpool's on 16 cores
 
 
@@ -78,32 +78,37 @@ class Blind(nn.Module):
 
 
 class Sleeper:
-    """An update's wait, which adds up how long it really took."""
+    """The learner's wait, which adds up how long it really took."""
 
     seconds = total = 0.0
 
-    def __call__(self, context: Any, result: Any, norm: Any, updates: Any) -> None:
+    def __call__(self, context: Any, result: Any, updates: Any, row: Any) -> None:
         start = time.perf_counter()
         time.sleep(self.seconds)
-        np.asarray(result)[...] = np.asarray(norm)
+        np.asarray(result)[...] = np.asarray(updates)
         self.total += time.perf_counter() - start
 
 
-def agent_for(name: str, sleeper: Sleeper | None) -> purerl.Agent:
-    """Both make `UPDATES` in a round."""
+def dqn(kind: type[purerl.DQN] = purerl.DQN) -> purerl.DQN:
+    nature = {"optimizer": RMSProp(centered=True), "batch_size": 32}
+    return kind(network=Blind(False), capacity=1024, warmup=0, **nature)
+
+
+def waiting_agent(name: str, sleeper: Sleeper) -> purerl.Agent:
+    """Its learning is a scan of waits, one for each step of a rollout, and no arithmetic."""
 
     class Slow({"dqn": purerl.DQN, "ppo": purerl.PPO}[name]):
-        def descend(self, state: Any, grads: Any, count: Array) -> Any:
-            state, norm = super().descend(state, grads, count)
-            if sleeper:
-                call = buffer_callback(sleeper, jax.ShapeDtypeStruct((), norm.dtype))
-                norm = staging.stage(call, norm, state.updates)
-            return state, norm
+        def learn(self, state: Any, replay: Any, rollout: Any, key: Array) -> Any:
+            from purerl.control import update_scan  # an earlier release has none
 
-    if name == "ppo":
-        return Slow(network=Blind(True), rollout_length=32, epochs=4, batch_size=512)
-    nature = {"optimizer": RMSProp(centered=True), "batch_size": 32}
-    return Slow(network=Blind(False), capacity=1024, warmup=0, **nature)
+            def wait(updates: Array, row: Array) -> tuple[Array, Array]:
+                call = buffer_callback(sleeper, jax.ShapeDtypeStruct((), updates.dtype))
+                return staging.stage(call, updates, row) + 1, row
+
+            updates, _ = update_scan(wait, state.updates, jnp.arange(self.rollout_length))
+            return state.replace(updates=updates), replay, {}
+
+    return Slow(network=Blind(True), rollout_length=32) if name == "ppo" else dqn(Slow)
 
 
 def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:
@@ -121,7 +126,7 @@ def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:
 
 def host_milliseconds() -> dict[str, float]:
     """The calling thread's own time for a round of DQN, by the rounds in a call to `step`."""
-    step = running(agent_for("dqn", None), Waiting(0, side=84))
+    step = running(dqn(), Waiting(0, side=84))
 
     def turn(rounds: int) -> float:
         start = time.thread_time()
@@ -137,10 +142,10 @@ def shares(name: str) -> dict[str, float]:
     steps, rounds = (32, 2) if name == "ppo" else (1, 50)
     sleeper = Sleeper()
     # Frames of 4 × 4 leave the CPU, which stands in for the device, nothing to copy.
-    step = running(agent_for(name, sleeper), Waiting(STEP_SECONDS, side=4))
+    step = running(waiting_agent(name, sleeper), Waiting(STEP_SECONDS, side=4))
 
     def turn(ratio: float) -> float:
-        sleeper.seconds, sleeper.total = ratio * steps * STEP_SECONDS / UPDATES, 0
+        sleeper.seconds, sleeper.total = ratio * STEP_SECONDS, 0
         start = time.perf_counter()
         step(rounds)
         return max(rounds * steps * STEP_SECONDS, sleeper.total) / (time.perf_counter() - start)

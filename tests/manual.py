@@ -30,7 +30,7 @@ SHORTER = {
     "play": ["--max-steps", "5"],
 }
 # These need a cluster, GPUs or a trained Atari agent. Other tests run the like of each.
-ONLY_PARSED = "--scheduler", "--coordinator", "devices=", "-gpu", "runs/breakout"
+ONLY_PARSED = "--scheduler", "--coordinator", "devices=", "-gpu", "runs/breakout", "/policies/"
 OTHER_PROGRAMS = "tensorboard --logdir", "python -m venv"
 
 

@@ -1,0 +1,89 @@
+algorithm: rainbow
+env: Pong-v5
+env_options: {}
+simulator: auto
+processes: 0
+env_groups: 1
+atari: nature
+atari_resize: area
+atari_rewards: null
+max_episode_steps: null
+num_envs: 32
+steps: 450000
+seed: 3
+device: auto
+devices: 1
+deterministic: false
+loop: pipelined
+lag: 1
+init_from: null
+log_every: 5000
+loggers: []
+render: false
+doctor: true
+agent:
+  gamma: 0.98
+  learning_rate:
+    type: linear
+    unit: steps
+    start: 0.0015
+    end: 0.0
+    over: 450000.0
+  optimizer:
+    type: muon
+    b1: 0.9
+    b2: 0.999
+    eps: 1.0e-05
+  max_grad_norm: 10.0
+  torso: compact
+  widths: [128]
+  activation: null
+  layer_norm: false
+  compute_dtype: float32
+  network: null
+  rollout_length: 1
+  capacity: 100000
+  warmup: 5000
+  batch_size: 96
+  max_batch_size: null
+  updates_per_step: 0.03125
+  n_step: 8
+  target_period: 500
+  tau: 1.0
+  prioritized: true
+  alpha: 0.5
+  beta: 0.5
+  priority_offset: 1.0e-06
+  new_priority: largest
+  epsilon:
+    type: piecewise
+    unit: steps
+    points: [[0.0, 1.0], [30000.0, 0.03], [200000.0, 0.003]]
+    interpolate: true
+  eval_epsilon: 0.001
+  atoms: 21
+  min_return: -2.0
+  max_return: 2.0
+  noisy: false
+  initial_noise: 0.5
+  double_q: false
+  dueling: true
+eval:
+  every: 0
+  episodes: 10
+  final_episodes: 30
+  num_envs: 6
+  max_episode_steps: 4500
+  checkpoint: latest
+  video: false
+  video_steps: 2000
+  snapshot_every: null
+stop:
+  episodes: null
+  return_mean: null
+  window: 100
+  eval_return: null
+checkpoint:
+  seconds: null
+  every: null
+  replay: true

@@ -1,0 +1,26 @@
+"""Each kept Atari policy plays a short game on Gymnasium's own wrappers."""
+
+import plain_gymnasium
+import pytest
+from common import POLICIES
+
+import purerl
+from purerl.store import yaml_io
+from purerl.store.resolve import resolve
+
+STEPS = 600
+LEAST = {"pong": 3}  # in so many steps, a random player loses about 13 points
+
+
+@pytest.mark.parametrize("path", sorted(POLICIES.glob("*.npz")), ids=lambda path: path.stem)
+def test_a_kept_policy_plays_well_and_has_its_config(path):
+    run = purerl.load(path)
+    game = run.config["env"].removesuffix("-v5")
+    (score,) = plain_gymnasium.play(lambda obs: run.act(obs, mode="eval"), game, 1, STEPS)
+    assert score >= LEAST[path.stem]
+    assert path.stat().st_size < 4e6
+    assert resolve(yaml_io.read(path.with_suffix(".yaml")), {}).agent == run.agent
+
+
+def test_every_policy_is_there():
+    assert {path.stem for path in POLICIES.glob("*.npz")} == set(LEAST)
