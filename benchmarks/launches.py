@@ -25,6 +25,7 @@ from purerl.envs.base import Env
 from purerl.envs.registry import atari_game
 from purerl.loops import collecting, learners
 from purerl.loops.devices import Devices
+from purerl.loops.packing import unpack
 from purerl.loops.pipelined import Pipelined
 from purerl.store import presets, yaml_io
 from purerl.store.resolve import resolve
@@ -91,7 +92,7 @@ def learning_calls(
 ) -> list[Counts]:
     """The counts of each call that a round's learning makes, for a rollout of that `length`."""
     (collected, rollout), calls = rest, []
-    if length > 1 and learners.refreshes(agent):
+    if length > 1 and learners.refreshes(jax.eval_shape(unpack, agent)[0]):
         rollout, counts = build(learners.refresh, agent, learning.train, rollout)
         calls.append(counts)
     arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
@@ -112,20 +113,18 @@ def measure(preset: str, build: Compiler) -> dict[str, Any]:
     with mock.patch.object(jax, "local_devices", return_value=[_GPU]):
         trainer = Trainer(agent, shapes, lag=config.lag)
         state = jax.eval_shape(trainer.init, jax.random.key(0))
-        learning, collected = jax.eval_shape(lambda s: packed(s, agent, shapes), state)
-        on_device = jax.eval_shape(lambda: jax.device_put(agent))
-        acting = on_device, learning.train, collected
-        (buffer, _), begin = build(collecting.begin, *acting, 0, 1)
-        rows = collecting.rows_for(spec, shapes.timestep)
-        step = rows.to_bytes(collecting.newest_only(spec, shapes.timestep))
+        own, learning, collected = jax.eval_shape(lambda *x: packed(*x, shapes), agent, state)
+        acting = own, learning.train, collected
+        (buffer, _), _ = build(collecting.begin, *acting, 0, 1)
+        step, _ = collecting.rows_for(spec, shapes.timestep).blank(shapes.num_envs)
         step = jax.ShapeDtypeStruct(step.shape, step.dtype)
         later = [build(collecting.go_on, *acting, buffer, step)[1] for _ in range(length - 1)]
-        (_, rollout), finish = build(collecting.finish, spec, collected, [buffer], [step])
-        learner = build, length * trainer.lag or 1, on_device, learning, collected, rollout
+        ((_, rollout), _), turn = build(collecting.finish_and_begin, *acting, [buffer], [step])
+        learner = build, length * trainer.lag or 1, own, learning, collected, rollout
         calls = learning_calls(*learner)
         with mock.patch.dict(os.environ, {fast_paths.VARIABLE: "cuda_graphs"}):
             plain = sum(learning_calls(*learner), Counts())
-    learnt, acted = sum(calls, Counts()), sum(later, begin + finish)
+    learnt, acted = sum(calls, Counts()), sum(later, turn)
     steps = trainer.steps_per_round
     if hasattr(agent, "epochs"):
         updates = agent.epochs * -(-steps // agent.batch_size)
@@ -137,9 +136,9 @@ def measure(preset: str, build: Compiler) -> dict[str, Any]:
         "learning": {name: learnt[name] for name in ("launches", "waits")},
         "learning_without_graphs": {name: plain[name] for name in ("launches", "waits")},
         "acting": {name: acted[name] for name in ("launches", "waits")},
-        "calls": len(calls) + length + 1,
+        "calls": len(calls) + length,
         "arrays": learnt["arrays"] + acted["arrays"],
-        "megabytes": round(max(each["bytes"] for each in (*calls, *later, begin, finish)) / 1e6),
+        "megabytes": round(max(each["bytes"] for each in (*calls, *later, turn)) / 1e6),
     }
 
 
@@ -159,8 +158,10 @@ class Silent(Env):
         return None, self.timestep
 
 
-def packed(state: Any, agent: Any, env: Env) -> Any:
-    return Pipelined(env, 1, Devices()).packed(agent, state)[:2]
+def packed(agent: Any, state: Any, env: Env) -> Any:
+    loop = Pipelined(env, 1, Devices())
+    own, train, collected, _ = loop.carried(agent, state)
+    return own, learners.Learning(train, loop.no_totals(agent, state), state.replay), collected
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,11 +26,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from common import write
-from jax.experimental.buffer_callback import buffer_callback
 
 import purerl
 from purerl.distributions import Categorical
-from purerl.envs import staging
 from purerl.envs.host import HostEnv, HostState
 from purerl.optimizers import RMSProp
 from purerl.types import Array, Spec, TimeStep
@@ -77,16 +76,22 @@ class Blind(nn.Module):
         return (Categorical(x), x[:, 0]) if self.policy else x
 
 
-class Sleeper:
-    """The learner's wait, which adds up how long it really took."""
+def device_wait(microseconds: Array) -> Array:
+    """Holds the device's queue for a scalar's time, and gives the scalar back.
 
-    seconds = total = 0.0
+    A GPU never holds up the calling thread. A CPU does if a program calls back to Python, or has
+    under 1,000 operations, so this sleeps in C and then compares 2,000 numbers.
+    """
+    from purerl.kernels import handlers, loops  # an earlier release has none
 
-    def __call__(self, context: Any, result: Any, updates: Any, row: Any) -> None:
-        start = time.perf_counter()
-        time.sleep(self.seconds)
-        np.asarray(result)[...] = np.asarray(updates)
-        self.total += time.perf_counter() - start
+    def body(code: loops.Builder, buffers: list[Any], *_: Any) -> None:
+        duration = code.load(buffers[0], typ=loops.INT32)
+        code.call_named("usleep", loops.INT32, duration)
+        code.store(duration, buffers[1])
+
+    handlers.register("wait", 1, 1, body)
+    waited = jax.ffi.ffi_call("wait", jax.ShapeDtypeStruct((1,), jnp.int32))(microseconds[None])
+    return jnp.maximum(waited, jnp.arange(-2000, 0)).max()
 
 
 def dqn(kind: type[purerl.DQN] = purerl.DQN) -> purerl.DQN:
@@ -94,19 +99,21 @@ def dqn(kind: type[purerl.DQN] = purerl.DQN) -> purerl.DQN:
     return kind(network=Blind(False), capacity=1024, warmup=0, **nature)
 
 
-def waiting_agent(name: str, sleeper: Sleeper) -> purerl.Agent:
+def waiting_agent(name: str) -> purerl.Agent:
     """Its learning is a scan of waits, one for each step of a rollout, and no arithmetic."""
 
     class Slow({"dqn": purerl.DQN, "ppo": purerl.PPO}[name]):
+        microseconds: int = 0
+
         def learn(self, state: Any, replay: Any, rollout: Any, key: Array) -> Any:
             from purerl.control import update_scan  # an earlier release has none
 
-            def wait(updates: Array, row: Array) -> tuple[Array, Array]:
-                call = buffer_callback(sleeper, jax.ShapeDtypeStruct((), updates.dtype))
-                return staging.stage(call, updates, row) + 1, row
+            def wait(duration: Array, row: Array) -> tuple[Array, Array]:
+                return device_wait(duration), row
 
-            updates, _ = update_scan(wait, state.updates, jnp.arange(self.rollout_length))
-            return state.replace(updates=updates), replay, {}
+            duration = jnp.int32(self.microseconds)
+            duration, _ = update_scan(wait, duration, jnp.arange(self.rollout_length))
+            return state.replace(updates=state.updates + jnp.sign(duration)), replay, {}
 
     return Slow(network=Blind(True), rollout_length=32) if name == "ppo" else dqn(Slow)
 
@@ -121,6 +128,7 @@ def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:
         state, _ = jax.block_until_ready(trainer.step(state, rounds))
 
     step(3)
+    step(3)  # only now does a call begin with a rollout pending
     return step
 
 
@@ -140,17 +148,16 @@ def host_milliseconds() -> dict[str, float]:
 def shares(name: str) -> dict[str, float]:
     """The slower part's time over the loop's, by the learner's time over the simulator's."""
     steps, rounds = (32, 2) if name == "ppo" else (1, 50)
-    sleeper = Sleeper()
-    # Frames of 4 × 4 leave the CPU, which stands in for the device, nothing to copy.
-    step = running(waiting_agent(name, sleeper), Waiting(STEP_SECONDS, side=4))
+    agent = waiting_agent(name)
 
-    def turn(ratio: float) -> float:
-        sleeper.seconds, sleeper.total = ratio * STEP_SECONDS, 0
-        start = time.perf_counter()
-        step(rounds)
-        return max(rounds * steps * STEP_SECONDS, sleeper.total) / (time.perf_counter() - start)
+    def share(ratio: float) -> float:
+        slowed = agent.replace(microseconds=round(ratio * STEP_SECONDS * 1e6))
+        # Frames of 4 × 4 leave the CPU, which stands in for the device, nothing to copy.
+        step = running(slowed, Waiting(STEP_SECONDS, side=4))
+        seconds = statistics.median(timeit.repeat(lambda: step(rounds), number=1, repeat=TURNS))
+        return rounds * steps * STEP_SECONDS * max(ratio, 1) / seconds
 
-    return {str(r): round(statistics.median(turn(r) for _ in range(TURNS)), 3) for r in RATIOS}
+    return {str(ratio): round(share(ratio), 3) for ratio in RATIOS}
 
 
 def in_a_process(what: str, **variables: str) -> dict[str, float]:

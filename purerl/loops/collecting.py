@@ -39,12 +39,8 @@ class _Buffer(NamedTuple):
     memory: PyTree
 
 
-def newest_only(spec: Spec, timestep: TimeStep) -> TimeStep:
-    return timestep._replace(obs=spec.newest_frame(timestep.obs))
-
-
 def rows_for(spec: Spec, timestep: TimeStep) -> Rows:
-    """How `newest_only` of such a time step is sent to the device."""
+    """How such a time step is sent to the device, with only the newest frame of each stack."""
     shape = len(timestep.last), *spec.frame_shape
     frame: Any = jax.ShapeDtypeStruct(shape, timestep.obs.dtype)
     return Rows(timestep._replace(obs=frame))
@@ -56,10 +52,10 @@ def with_counters(train: TrainState, collected: Collected) -> TrainState:
 
 @functools.partial(Program, static_argnums=(3, 4))
 def begin(
-    agent: Agent, packed_train: Packed, packed: Packed, group: int, groups: int
+    packed_agent: Packed, packed_train: Packed, packed: Packed, group: int, groups: int
 ) -> tuple[Packed, Array]:
     """A new buffer for one of several equal `groups`, and that group's first actions."""
-    train, collected = unpack(packed_train, packed)
+    agent, train, collected = unpack(packed_agent, packed_train, packed)
     train, actor, length = with_counters(train, collected), collected.actor, agent.rollout_length
     first, memory = jax.tree.map(
         lambda rows: jnp.split(rows, groups)[group], (actor.timestep, actor.memory)
@@ -75,10 +71,10 @@ def begin(
 
 @functools.partial(Program, donate_argnames="packed_buffer")
 def go_on(
-    agent: Agent, packed_train: Packed, packed: Packed, packed_buffer: Packed, step: Array
+    packed_agent: Packed, packed_train: Packed, packed: Packed, packed_buffer: Packed, step: Array
 ) -> tuple[Packed, Array]:
     """The buffer with one more `step` of the simulator, and the actions that answer it."""
-    train, collected, buffer = unpack(packed_train, packed, packed_buffer)
+    agent, train, collected, buffer = unpack(packed_agent, packed_train, packed, packed_buffer)
     buffer = _observe(train.spec, buffer, step)
     return _act(agent, with_counters(train, collected), buffer, packed.joins)
 
@@ -97,6 +93,15 @@ def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]
     rollout = Rollout(joined("timesteps", 1), action, extras, collected.actor.memory)
     collected = shared.account(collected, rollout, joined("memory", 0))
     return pack(collected, rollout, join=packed.joins)
+
+
+@Program
+def finish_and_begin(
+    agent: Packed, train: Packed, packed: Packed, buffers: list[Packed], steps: list[Array]
+) -> tuple[list[Packed], tuple[Packed, Array]]:
+    """`finish` a rollout and `begin` the next for the first group, in one call."""
+    finished = finish(unpack(train)[0].spec, packed, buffers, steps)
+    return finished, begin(agent, train, finished[0], 0, len(buffers))
 
 
 def _observe(spec: Spec, buffer: _Buffer, step: Array) -> _Buffer:

@@ -39,7 +39,7 @@ class Learning(NamedTuple):
 
 
 def _learn(
-    agent: Agent,
+    agent: Packed,
     kept: Learning,
     replay: PyTree,
     packed: Packed,
@@ -48,7 +48,12 @@ def _learn(
 ) -> Learning:
     train, (faults, total), collected, rollout = unpack(*kept[:2], packed, packed_rollout)
     train, replay, faults, learnt = function(
-        agent, with_counters(train, collected), replay, rollout, collected.actor.key, faults
+        *unpack(agent),
+        with_counters(train, collected),
+        replay,
+        rollout,
+        collected.actor.key,
+        faults,
     )
     totals = faults, jax.tree.map(jnp.add, total, learnt)
     packed_train, packed_totals = pack(train, totals, join=packed.joins)
@@ -59,8 +64,9 @@ learn = Program(_learn, donate_argnames="replay")
 
 
 @Program
-def refresh(agent: Agent, train: Packed, rollout: Packed) -> Packed:
-    return pack(agent.refresh_rollout(*unpack(train, rollout)), join=rollout.joins)[0]
+def refresh(packed_agent: Packed, train: Packed, rollout: Packed) -> Packed:
+    agent, *arguments = unpack(packed_agent, train, rollout)
+    return pack(agent.refresh_rollout(*arguments), join=rollout.joins)[0]
 
 
 def refreshes(agent: Agent) -> bool:
@@ -72,7 +78,7 @@ class AtOnce:
     """One round's learning, on a packed `Collected` and `Rollout`, as one program."""
 
     def __init__(
-        self, agent: Agent, learning: Learning, collected: Packed, rollout: Packed
+        self, agent: Packed, learning: Learning, collected: Packed, rollout: Packed
     ) -> None:
         self._arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
         self._result: Any = None
@@ -158,13 +164,13 @@ def _learn_with(scan: Callable[..., Any], *arguments: Any) -> Learning:
 
 
 @Program
-def before_scan(agent: Agent, kept: Learning, *rest: Any) -> _Scan | None:
+def before_scan(agent: Packed, kept: Learning, *rest: Any) -> _Scan | None:
     """All that leads up to the scan. Nothing else is returned, so the compiler drops the rest."""
-    found = []
+    found, length = [], unpack(agent)[0].rollout_length
 
     def record(body: Callable[..., Any], carry: PyTree, rows: Array) -> tuple[PyTree, PyTree]:
         traced, (_, output) = jax.make_jaxpr(body, return_shape=True)(carry, rows[0])
-        slices = max(n for n in range(1, agent.rollout_length + 1) if len(rows) % n == 0)
+        slices = max(n for n in range(1, length + 1) if len(rows) % n == 0)
         rows = rows.reshape(slices, -1, *rows.shape[1:])
         outputs = jax.tree.map(lambda x: jnp.zeros((*rows.shape[:2], *x.shape), x.dtype), output)
         parts = (traced.consts, rows), (jnp.int32(0), carry, outputs)
@@ -192,7 +198,7 @@ def scan_slice(scan: _Scan, progress: Packed) -> Packed:
 
 @functools.partial(Program, donate_argnames="replay")
 def after_scan(
-    agent: Agent, kept: Learning, replay: PyTree, packed: Packed, rollout: Packed, progress: Packed
+    agent: Packed, kept: Learning, replay: PyTree, packed: Packed, rollout: Packed, progress: Packed
 ) -> Learning:
     """`learn`, given the scan's results. The little that it needs from before is computed again."""
     ((_, carry, outputs),) = unpack(progress)

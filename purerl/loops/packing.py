@@ -13,11 +13,15 @@ from purerl.programs import Program
 from purerl.types import Array, PyTree
 
 _LARGEST_JOINED = 8192  # elements; copying a larger array would cost more than passing it
+_JOINED_TYPES = frozenset(map(np.dtype, ["bool", "uint8", "int32", "uint32", "float32"]))
+_ALIGNMENT = 64  # bytes; on a CPU, XLA uses an array that starts at a multiple without a copy
 
 
 class _Leaf(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
+    weak: bool
+    impl: Any  # of a key, and otherwise None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,15 +42,15 @@ _layout = functools.lru_cache(256)(_Layout)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A pytree whose small leaves lie end to end, in one array for each dtype."""
+    """A pytree whose small leaves lie end to end, in one array of 32-bit words."""
 
-    joined: tuple[Array, ...]
+    joined: Array | None
     apart: tuple[Any, ...]
     layout: _Layout = dataclasses.field(metadata={"static": True})
 
     @property
     def joins(self) -> bool:
-        return bool(self.joined)
+        return self.joined is not None
 
 
 def pack(*trees: PyTree, join: bool = True) -> list[Packed]:
@@ -54,18 +58,18 @@ def pack(*trees: PyTree, join: bool = True) -> list[Packed]:
     layouts, small, apart = [], [], []
     for tree in trees:
         leaves, structure = jax.tree.flatten(tree)
-        kinds = tuple(_Leaf(x.shape, x.dtype) if join and _is_small(x) else None for x in leaves)
+        kinds = tuple(_kind(leaf) if join else None for leaf in leaves)
         layouts.append(_layout(structure, kinds))
         small.append([x for x, kind in zip(leaves, kinds, strict=True) if kind])
         apart.append(tuple(x for x, kind in zip(leaves, kinds, strict=True) if not kind))
-    joined = _join(small) if any(small) else [()] * len(trees)
+    joined = _join(small) if any(small) else [None] * len(trees)
     return list(map(Packed, joined, apart, layouts))
 
 
 def unpack(*packed: Packed) -> list[PyTree]:
     """Undo `pack`."""
     joined, layouts = [each.joined for each in packed], tuple(each.layout for each in packed)
-    small = _split(joined, layouts) if any(joined) else [()] * len(packed)
+    small = _split(joined, layouts) if any(each.joins for each in packed) else [()] * len(packed)
     trees = []
     for each, layout, own in zip(packed, layouts, map(iter, small), strict=True):
         apart = iter(each.apart)
@@ -74,42 +78,49 @@ def unpack(*packed: Packed) -> list[PyTree]:
     return trees
 
 
-def _is_small(leaf: Any) -> bool:
-    """Keys and weakly typed numbers stay apart, since a slice of an array would be neither."""
-    if not isinstance(leaf, jax.Array | np.ndarray) or not isinstance(leaf.dtype, np.dtype):
-        return False
-    return leaf.size <= _LARGEST_JOINED and not getattr(leaf, "weak_type", False)
+def _kind(leaf: Any) -> _Leaf | None:
+    """None for a leaf that stays apart."""
+    if not isinstance(leaf, jax.Array | np.ndarray):
+        return None
+    shape, dtype, weak = leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
+    # Only a scalar can be made weakly typed again.
+    if math.prod(shape) > _LARGEST_JOINED or (weak and shape):
+        return None
+    if not isinstance(dtype, np.dtype):
+        return _Leaf(shape, dtype, weak, jax.random.key_impl(leaf))
+    return _Leaf(shape, dtype, weak, None) if dtype in _JOINED_TYPES else None
 
 
-def _by_dtype(leaves: list[Any]) -> list[list[int]]:
-    dtypes = dict.fromkeys(leaf.dtype for leaf in leaves)
-    return [[i for i, leaf in enumerate(leaves) if leaf.dtype == dtype] for dtype in dtypes]
+def _to_words(leaf: Array) -> Array:
+    """A word for each element, with its very bits, or several for each key."""
+    if not isinstance(leaf.dtype, np.dtype):
+        leaf = jax.random.key_data(leaf)
+    return leaf.view(f"uint{8 * leaf.itemsize}").astype(jnp.uint32).reshape(-1)
+
+
+def _from_words(words: Array, kind: _Leaf) -> Array:
+    if kind.impl:
+        return jax.random.wrap_key_data(
+            words.reshape(*kind.shape, kind.dtype.itemsize // 4), impl=kind.impl
+        )
+    leaf = words.astype(f"uint{8 * kind.dtype.itemsize}").view(kind.dtype).reshape(kind.shape)
+    return jax.lax.full_like(kind.dtype.type(0).item(), leaf) if kind.weak else leaf
 
 
 @functools.partial(Program, effort=0)
-def _join(trees: list[list[Array]]) -> list[tuple[Array, ...]]:
-    return [
-        tuple(
-            jnp.concatenate([leaves[i].reshape(-1) for i in group]) for group in _by_dtype(leaves)
-        )
-        for leaves in trees
-    ]
+def _join(trees: list[list[Array]]) -> list[Array | None]:
+    return [jnp.concatenate(list(map(_to_words, leaves))) if leaves else None for leaves in trees]
 
 
 @functools.partial(Program, effort=0, static_argnums=1)
-def _split(trees: list[tuple[Array, ...]], layouts: tuple[_Layout, ...]) -> list[list[Array]]:
-    results = []
+def _split(trees: list[Array], layouts: tuple[_Layout, ...]) -> list[list[Array]]:
+    results: list[list[Array]] = []
     for joined, layout in zip(trees, layouts, strict=True):
-        kinds, leaves = [kind for kind in layout.leaves if kind], {}
-        for array, group in zip(joined, _by_dtype(kinds), strict=True):
-            start = 0
-            for i in group:
-                stop = start + math.prod(kinds[i].shape)
-                leaves[i], start = (
-                    jax.lax.slice(array, [start], [stop]).reshape(kinds[i].shape),
-                    stop,
-                )
-        results.append([leaves[i] for i in range(len(kinds))])
+        results.append([])
+        stop = 0
+        for kind in filter(None, layout.leaves):
+            start, stop = stop, stop + math.prod(kind.shape) * max(kind.dtype.itemsize // 4, 1)
+            results[-1].append(_from_words(jax.lax.slice(joined, [start], [stop]), kind))
     return results
 
 
@@ -120,12 +131,14 @@ class Rows:
         leaves, self._structure = jax.tree.flatten(like)
         self._row = np.dtype([(str(i), x.dtype, x.shape[1:]) for i, x in enumerate(leaves)])
 
-    def to_bytes(self, tree: PyTree) -> np.ndarray:
-        leaves = jax.tree.leaves(tree)
-        rows = np.empty(len(leaves[0]), self._row)
-        for name, leaf in zip(self._row.names or (), leaves, strict=True):
-            rows[name] = leaf
-        return rows.view(np.uint8).reshape(len(rows), -1)
+    def blank(self, count: int) -> tuple[np.ndarray, list[np.ndarray]]:
+        """New bytes for `count` rows, and a view of them to copy each of the leaves into."""
+        size = count * self._row.itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -memory.ctypes.data % _ALIGNMENT
+        memory = memory[start : start + size]
+        rows = memory.view(self._row)
+        return memory.reshape(count, -1), [rows[name] for name in self._row.names or ()]
 
     def from_bytes(self, rows: Array) -> PyTree:
         """Within a program."""

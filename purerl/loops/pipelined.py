@@ -4,8 +4,9 @@ With a lag of 1, a round acts with the parameters that it began with, and learns
 round's rollout while it waits for the simulator. The lag is fixed, so a seed still fixes the run.
 """
 
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,23 @@ import numpy as np
 
 from purerl import fast_paths
 from purerl.agents.base import Agent
-from purerl.envs.base import Env
+from purerl.envs.base import Env, Wait
 from purerl.loops import collecting, learners
 from purerl.loops import state as shared
 from purerl.loops.devices import Devices
 from purerl.loops.learners import Learning
 from purerl.loops.packing import Packed, pack, unpack
-from purerl.loops.state import Actor, Collected, Learnt, LoopState
-from purerl.types import Rollout
+from purerl.loops.state import FAULTS, NEVER, Actor, Collected, Learnt, LoopState
+from purerl.types import Array, Rollout
+
+
+class Carried(NamedTuple):
+    """A `LoopState` and its agent, as the programs take them. The replay is not packed."""
+
+    agent: Packed
+    train: Packed
+    collected: Packed
+    pending: Packed | None
 
 
 class Pipelined:
@@ -28,93 +38,134 @@ class Pipelined:
         self._env, self._lag, self._devices = env, lag, devices
         # On several devices, leaves that lie differently cannot be joined.
         self._join = devices.count == 1 and fast_paths.enabled("packing")
-        self._zeros: Learnt | None = None
+        self._zeros: Packed | None = None
+        # What the last `step` returned, so that the next need not pack it again.
+        self._last: tuple[list[Any], Any, Carried] | None = None
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
-        collector = _Collector(agent, self._env, state.actor, self._devices)
-        train, collected = pack(state.train, _collected(state), join=self._join)
-        collected, rollout = unpack(*collector.rollout(train, collected))
-        return collector.into(state, collected), rollout
+        own, train, collected = pack(agent, state.train, _collected(state), join=self._join)
+        collector = _Collector(own, agent.rollout_length, self._env, state.actor, self._devices)
+        unpacked, rollout = unpack(*collector.rollout(train, collected))
+        return collector.into(state, unpacked), rollout
 
     def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:
-        collector = _Collector(agent, self._env, state.actor, self._devices)
+        own, train, collected, pending = self.carried(agent, state)
+        learning = Learning(train, self.no_totals(agent, state), state.replay)
+        collector = _Collector(own, agent.rollout_length, self._env, state.actor, self._devices)
         learner = learners.choose(self._lag > 0 and agent.rollout_length > 1, self._devices.count)
-        learning, collected, pending = self.packed(agent, state)
-        for _ in range(rounds):
+        refreshes = learners.refreshes(agent)
+        for left in reversed(range(rounds)):
             if self._lag == 0:
                 collected, rollout = collector.rollout(learning.train, collected)
-                learning = learner(agent, learning, collected, rollout).finish()
-            elif pending is None:
-                collected, pending = collector.rollout(learning.train, collected)
+                learning = learner(own, learning, collected, rollout).finish()
+                continue
+            if pending is None:
+                collector.run(learning.train, collected)
             else:
-                if learners.refreshes(agent):
-                    pending = learners.refresh(agent, learning.train, pending)
-                work = learner(agent, learning, collected, pending)
-                collected, pending = collector.rollout(learning.train, collected, work.advance)
+                if refreshes:
+                    pending = learners.refresh(own, learning.train, pending)
+                work = learner(own, learning, collected, pending)
+                collector.run(learning.train, collected, work.advance)
                 learning = work.finish()
+            collected, pending = collector.finish(collected, learning.train if left else None)
         train, (faults, learnt), unpacked, pending_rollout = unpack(
             learning.train, learning.totals, collected, pending or pack(None)[0]
         )
+        unpacked = unpacked._replace(faults=_earliest(state.faults, unpacked.faults, faults))
         state = state.replace(train=train, replay=learning.replay, pending=pending_rollout)
         state = collector.into(state, unpacked)
-        return state.replace(faults=jnp.minimum(faults, state.faults)), learnt
+        self._last = *_flatten(agent, state), Carried(own, learning.train, collected, pending)
+        return state, learnt
 
-    def packed(self, agent: Agent, state: LoopState) -> tuple[Learning, Packed, Packed | None]:
-        """What rounds carry: the `Learning`, the `Collected` and the rollout that is pending."""
-        collected = _collected(state)
-        if self._zeros is None:
-            self._zeros = _nothing_learnt(agent, state.replace(actor=collected.actor, pending=None))
-        train, totals, packed, pending = pack(
-            state.train, (state.faults, self._zeros), collected, state.pending, join=self._join
+    def carried(self, agent: Agent, state: LoopState) -> Carried:
+        leaves, structure = _flatten(agent, state)
+        if self._last:
+            old_leaves, old_structure, carried = self._last
+            if structure == old_structure and all(map(operator.is_, leaves, old_leaves)):
+                return carried
+        *packed, pending = pack(
+            agent, state.train, _collected(state), state.pending, join=self._join
         )
-        learning = Learning(train, totals, state.replay)
-        return learning, packed, None if state.pending is None else pending
+        return Carried(*packed, None if state.pending is None else pending)
+
+    def no_totals(self, agent: Agent, state: LoopState) -> Packed:
+        """The `totals` of a `Learning` that has seen no fault and made no update."""
+        if self._zeros is None:
+            state = state.replace(actor=_collected(state).actor, pending=None)
+            rollout = shared.rollout_shapes(agent, state)
+            arguments = agent, state.train, state.replay, rollout, state.actor.key, state.faults
+            shapes = shared.learn_program.usual.eval_shape(*arguments)[-1]
+            zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+            totals = np.full(len(FAULTS), NEVER, np.int32), zeros
+            (self._zeros,) = pack(jax.device_put(totals), join=self._join)
+        return self._zeros
 
 
 class _Collector:
     """Steps the simulator through whole rollouts. Its groups of environments take turns."""
 
-    def __init__(self, agent: Agent, env: Env, actor: Actor, devices: Devices) -> None:
+    def __init__(
+        self, agent: Packed, length: int, env: Env, actor: Actor, devices: Devices
+    ) -> None:
         self._agent, self._env, self._env_state, self._devices = agent, env, actor.env, devices
-        self._rows = collecting.rows_for(env.spec, actor.timestep)
+        self._length, self._rows = length, collecting.rows_for(env.spec, actor.timestep)
+        self._count = env.num_envs // devices.hosts // env.groups
         self._begin, self._go_on = collecting.begin.jitted(), collecting.go_on.jitted()
-        self._finish = collecting.finish.jitted()
+        self._finish_and_begin = collecting.finish_and_begin.jitted()
+        # For each group that has begun the rollout under way.
+        self._buffers: list[Packed] = []
+        self._waits: list[Wait] = []
 
-    def rollout(
+    def rollout(self, train: Packed, collected: Packed) -> list[Packed]:
+        self.run(train, collected)
+        return self.finish(collected)
+
+    def run(
         self, train: Packed, collected: Packed, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Packed]:
-        """The new `Collected`, and the `Rollout`. `meanwhile` is called once in each step."""
-        agent, groups = self._agent, range(self._env.groups)
-        buffers: dict[int, Packed] = {}
-        waits: dict[int, Any] = {}
-        for t in range(agent.rollout_length):
-            for group in groups:
-                if t == 0:
-                    buffers[group], action = self._begin(
-                        agent, train, collected, group, len(groups)
-                    )
-                else:
-                    step = self._receive(waits[group])
-                    buffers[group], action = self._go_on(
-                        agent, train, collected, buffers[group], step
-                    )
-                waits[group] = self._send(group, self._devices.download(action))
+    ) -> None:
+        """Send all of a rollout's actions. `meanwhile` is called once in each step."""
+        agent, groups = self._agent, self._env.groups
+        buffers, waits = self._buffers, self._waits
+        for group in range(len(buffers), groups):
+            buffer, action = self._begin(agent, train, collected, group, groups)
+            buffers.append(buffer)
+            waits.append(self._send(group, action))
+        meanwhile()
+        for _ in range(self._length - 1):
+            for group in range(groups):
+                step = self._receive(waits[group])
+                buffers[group], action = self._go_on(agent, train, collected, buffers[group], step)
+                waits[group] = self._send(group, action)
             meanwhile()
-        steps = [self._receive(wait) for wait in waits.values()]
-        return self._finish(self._env.spec, collected, list(buffers.values()), steps)
+
+    def finish(self, collected: Packed, next_train: Packed | None = None) -> list[Packed]:
+        """The new `Collected`, and the `Rollout`. Given the train state of a `run` that follows,
+        the same call chooses that one's first actions, which are sent at once.
+        """
+        last = collected, self._buffers, [self._receive(wait) for wait in self._waits]
+        self._buffers, self._waits = [], []
+        if next_train is None:
+            return collecting.finish(self._env.spec, *last)
+        finished, (buffer, action) = self._finish_and_begin(self._agent, next_train, *last)
+        self._buffers, self._waits = [buffer], [self._send(0, action)]
+        return finished
 
     def into(self, state: LoopState, collected: Collected) -> LoopState:
         return collected._replace(actor=collected.actor._replace(env=self._env_state)).into(state)
 
-    def _send(self, group: int, action: Any) -> Any:
+    def _send(self, group: int, action: Any) -> Wait:
+        action = self._devices.download(action)
         if self._env.groups == 1:
             return self._env.send(self._env_state, action)
         return self._env.send_group(self._env_state, group, action)
 
-    def _receive(self, wait: Any) -> Any:
+    def _receive(self, wait: Wait) -> Any:
+        step, views = self._rows.blank(self._count)  # first, since the simulator idles afterwards
         self._env_state, timestep = wait()
-        timestep = collecting.newest_only(self._env.spec, timestep)
-        return self._devices.upload(self._rows.to_bytes(timestep))
+        obs, *rest = jax.tree.leaves(timestep)
+        for view, leaf in zip(views, (self._env.spec.newest_frame(obs), *rest), strict=True):
+            view[...] = leaf
+        return self._devices.upload(step)
 
 
 def _collected(state: LoopState) -> Collected:
@@ -123,9 +174,10 @@ def _collected(state: LoopState) -> Collected:
     )
 
 
-def _nothing_learnt(agent: Agent, state: LoopState) -> Learnt:
-    """Zeros in the shape of what a round's learning gives."""
-    rollout = shared.rollout_shapes(agent, state)
-    arguments = agent, state.train, state.replay, rollout, state.actor.key, state.faults
-    shapes = shared.learn_program.usual.eval_shape(*arguments)[-1]
-    return jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), shapes)
+def _flatten(agent: Agent, state: LoopState) -> tuple[list[Any], Any]:
+    return jax.tree.flatten((agent, state.train, _collected(state), state.pending))
+
+
+@jax.jit
+def _earliest(*faults: Array) -> Array:
+    return jnp.stack(faults).min(axis=0)

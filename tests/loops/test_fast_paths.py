@@ -34,16 +34,21 @@ def trained(monkeypatch):
 
 def test_packing_keeps_every_leaf_and_copies_no_large_one():
     tree = {
-        "floats": [jnp.arange(6.0).reshape(2, 3), jnp.float32(7), jnp.zeros((0, 2))],
-        "others": (jnp.arange(3), jnp.array([True, False]), None),
-        "apart": [jnp.ones(10_000), jnp.asarray(0.5), KEY],
+        "floats": [jnp.arange(6.0).reshape(2, 3), jnp.array([-0.0, 1e-42]), jnp.zeros((0, 2))],
+        "others": (jnp.arange(-1, 2), jnp.array([True, False]), jnp.uint8(255), None),
+        "weak": [jnp.asarray(0.5), jnp.asarray(-3)],
+        "keys": [KEY, jax.random.split(KEY, 3), jax.random.key(1, impl="rbg")],
+        "apart": [jnp.ones(10_000), jnp.full(2, 0.5), jnp.ones(2, jnp.bfloat16)],
     }
     (packed,) = pack(tree)
-    assert (len(packed.joined), len(packed.apart)) == (3, 3)
+    assert len(jax.tree.leaves(packed)) == 1 + 3
     assert pack(tree)[0].layout is packed.layout
     (back,) = unpack(packed)
     assert all(a is b for a, b in zip(back["apart"], tree["apart"], strict=True))
-    chex.assert_trees_all_equal(*({**each, "apart": None} for each in (back, tree)), strict=True)
+    assert jax.tree.map(jax.typeof, back) == jax.tree.map(jax.typeof, tree)
+    for each in (back, tree):
+        each["keys"] = list(map(jax.random.key_data, each["keys"]))
+    assert jax.tree.all(jax.tree.map(lambda a, b: a.tobytes() == b.tobytes(), back, tree))
 
 
 def test_a_time_step_survives_as_bytes():
@@ -52,11 +57,20 @@ def test_a_time_step_survives_as_bytes():
     reward = random.normal(size=3).astype(np.float32)
     timestep = TimeStep(frame, reward, -reward, reward > 0, {"lives": np.int32([[1, -2]] * 3)})
     rows = Rows(timestep)
-    chex.assert_trees_all_equal(jax.jit(rows.from_bytes)(rows.to_bytes(timestep)), timestep)
+    step, views = rows.blank(3)
+    for view, leaf in zip(views, jax.tree.leaves(timestep), strict=True):
+        view[...] = leaf
+    chex.assert_trees_all_equal(jax.jit(rows.from_bytes)(step), timestep)
 
 
 def test_packing_changes_no_result(trained):
     chex.assert_trees_all_close(trained(DQN_), trained(DQN_, "packing"), atol=1e-6)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_finishing_and_beginning_in_one_call_changes_no_result(groups, trained):
+    joined, apart = (trained(DQN_, "", chunks, env_groups=groups) for chunks in ([5], [1] * 5))
+    chex.assert_trees_all_equal(joined[:4], apart[:4])
 
 
 @pytest.mark.parametrize(
@@ -75,6 +89,16 @@ def test_learning_beside_a_long_rollout_gives_what_learning_at_once_does(
     assert len(calls) == 4 * 4
     chex.assert_trees_all_close(sliced, plain, atol=1e-5)
     chex.assert_trees_all_equal(trained(agent, "learner_thread", (1, 3, 1))[0], sliced[0])
+
+
+def test_a_state_is_packed_again_only_if_it_was_changed():
+    trainer = Trainer(DQN_.replace(learning_rate=0), envs.make("CartPole-v1", 4), loop="pipelined")
+    state, _ = trainer.step(trainer.init(KEY))
+    first, again = (trainer._loop.carried(trainer._agent, state) for _ in range(2))
+    assert first is again
+    ones = jax.tree.map(jnp.ones_like, state.train.params)
+    state.train.params.update(ones)  # in place, so that the state is still the same object
+    chex.assert_trees_all_equal(trainer.step(state)[0].train.params, ones)
 
 
 def test_an_agent_with_no_scan_to_slice_learns_at_once(trained):
