@@ -16,9 +16,9 @@ import statistics
 import subprocess
 import sys
 import time
-import timeit
 from collections.abc import Callable
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import flax.linen as nn
@@ -33,7 +33,7 @@ from purerl.envs.host import HostEnv, HostState
 from purerl.optimizers import RMSProp
 from purerl.types import Array, Spec, TimeStep
 
-ENVS, TURNS, RATIOS = 128, 5, (0.5, 1, 2)
+ENVS, STEPS, TURNS, RATIOS = 128, 128, 5, (0.5, 1, 2)
 STEP_SECONDS = 0.0064  # envpool's on 16 cores
 
 
@@ -146,18 +146,29 @@ def host_milliseconds() -> dict[str, float]:
 
 
 def shares(name: str) -> dict[str, float]:
-    """The slower part's time over the loop's, by the learner's time over the simulator's."""
-    steps, rounds = (32, 2) if name == "ppo" else (1, 50)
+    """The slower part's time over the loop's, by the learner's time over the simulator's.
+
+    Each part is timed alone too, in turns with the loop, since every sleep overruns a little.
+    """
     agent = waiting_agent(name)
+    # Frames of 4 × 4 leave the CPU, which stands in for the device, nothing to copy.
+    env, actions = Waiting(STEP_SECONDS, side=4), np.zeros(ENVS, np.int32)
+    waits = jax.jit(lambda each: jax.lax.fori_loop(0, STEPS, lambda _, x: device_wait(x), each))
+    waits(0).block_until_ready()
 
     def share(ratio: float) -> float:
-        slowed = agent.replace(microseconds=round(ratio * STEP_SECONDS * 1e6))
-        # Frames of 4 × 4 leave the CPU, which stands in for the device, nothing to copy.
-        step = running(slowed, Waiting(STEP_SECONDS, side=4))
-        seconds = statistics.median(timeit.repeat(lambda: step(rounds), number=1, repeat=TURNS))
-        return rounds * steps * STEP_SECONDS * max(ratio, 1) / seconds
+        microseconds = round(ratio * STEP_SECONDS * 1e6)
+        step = running(agent.replace(microseconds=microseconds), env)
 
-    return {str(ratio): round(share(ratio), 3) for ratio in RATIOS}
+        def turn() -> float:
+            simulator = timeit(lambda: env.send(HostState(env), actions)(), number=STEPS)
+            learner = timeit(lambda: waits(microseconds).block_until_ready(), number=1)
+            loop = timeit(lambda: step(STEPS // agent.rollout_length), number=1)
+            return max(simulator, learner) / loop
+
+        return round(statistics.median(turn() for _ in range(TURNS)), 3)
+
+    return {str(ratio): share(ratio) for ratio in RATIOS}
 
 
 def in_a_process(what: str, **variables: str) -> dict[str, float]:

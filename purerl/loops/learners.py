@@ -75,18 +75,22 @@ def refreshes(agent: Agent) -> bool:
 
 
 class AtOnce:
-    """One round's learning, on a packed `Collected` and `Rollout`, as one program."""
+    """One round's learning, on a packed `Collected` and `Rollout`, as one program.
+
+    That `program` is `learn.jitted()`, which the loop looks up once for all its rounds.
+    """
 
     def __init__(
-        self, agent: Packed, learning: Learning, collected: Packed, rollout: Packed
+        self, program: Any, agent: Packed, learning: Learning, collected: Packed, rollout: Packed
     ) -> None:
         self._arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
+        self._program = program
         self._result: Any = None
 
     def advance(self) -> None:
         """Give the device something to do for one step of the simulator, without waiting."""
         if self._result is None:
-            self._result = learn(*self._arguments)
+            self._result = self._program(*self._arguments)
 
     def finish(self) -> Learning:
         """The result, once `advance` has been called for each step of a rollout, or never."""
@@ -98,7 +102,7 @@ class OnAThread(AtOnce):
     def advance(self) -> None:
         if self._result is None:
             # Compiled here, because JAX's settings, such as the default device, are a thread's own.
-            compiled = learn.jitted().lower(*self._arguments).compile()
+            compiled = self._program.lower(*self._arguments).compile()
             thread = ThreadPoolExecutor(1)
             self._result = thread.submit(lambda: jax.block_until_ready(compiled(*self._arguments)))
             thread.shutdown(wait=False)

@@ -53,18 +53,18 @@ class Pipelined:
         learning = Learning(train, self.no_totals(agent, state), state.replay)
         collector = _Collector(own, agent.rollout_length, self._env, state.actor, self._devices)
         learner = learners.choose(self._lag > 0 and agent.rollout_length > 1, self._devices.count)
-        refreshes = learners.refreshes(agent)
+        learn, refreshes = learners.learn.jitted(), learners.refreshes(agent)
         for left in reversed(range(rounds)):
             if self._lag == 0:
                 collected, rollout = collector.rollout(learning.train, collected)
-                learning = learner(own, learning, collected, rollout).finish()
+                learning = learner(learn, own, learning, collected, rollout).finish()
                 continue
             if pending is None:
                 collector.run(learning.train, collected)
             else:
                 if refreshes:
                     pending = learners.refresh(own, learning.train, pending)
-                work = learner(own, learning, collected, pending)
+                work = learner(learn, own, learning, collected, pending)
                 collector.run(learning.train, collected, work.advance)
                 learning = work.finish()
             collected, pending = collector.finish(collected, learning.train if left else None)
@@ -108,8 +108,10 @@ class _Collector:
         self, agent: Packed, length: int, env: Env, actor: Actor, devices: Devices
     ) -> None:
         self._agent, self._env, self._env_state, self._devices = agent, env, actor.env, devices
-        self._length, self._rows = length, collecting.rows_for(env.spec, actor.timestep)
-        self._count = env.num_envs // devices.hosts // env.groups
+        self._length, rows = length, collecting.rows_for(env.spec, actor.timestep)
+        # Written anew in each step. An action has come back by then, so the device has read them.
+        count = env.num_envs // devices.hosts // env.groups
+        self._bytes = [rows.blank(count) for _ in range(env.groups)]
         self._begin, self._go_on = collecting.begin.jitted(), collecting.go_on.jitted()
         self._finish_and_begin = collecting.finish_and_begin.jitted()
         # For each group that has begun the rollout under way.
@@ -133,7 +135,7 @@ class _Collector:
         meanwhile()
         for _ in range(self._length - 1):
             for group in range(groups):
-                step = self._receive(waits[group])
+                step = self._receive(group)
                 buffers[group], action = self._go_on(agent, train, collected, buffers[group], step)
                 waits[group] = self._send(group, action)
             meanwhile()
@@ -142,7 +144,7 @@ class _Collector:
         """The new `Collected`, and the `Rollout`. Given the train state of a `run` that follows,
         the same call chooses that one's first actions, which are sent at once.
         """
-        last = collected, self._buffers, [self._receive(wait) for wait in self._waits]
+        last = collected, self._buffers, list(map(self._receive, range(self._env.groups)))
         self._buffers, self._waits = [], []
         if next_train is None:
             return collecting.finish(self._env.spec, *last)
@@ -159,9 +161,9 @@ class _Collector:
             return self._env.send(self._env_state, action)
         return self._env.send_group(self._env_state, group, action)
 
-    def _receive(self, wait: Wait) -> Any:
-        step, views = self._rows.blank(self._count)  # first, since the simulator idles afterwards
-        self._env_state, timestep = wait()
+    def _receive(self, group: int) -> Any:
+        step, views = self._bytes[group]
+        self._env_state, timestep = self._waits[group]()
         obs, *rest = jax.tree.leaves(timestep)
         for view, leaf in zip(views, (self._env.spec.newest_frame(obs), *rest), strict=True):
             view[...] = leaf
