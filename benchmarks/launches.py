@@ -119,7 +119,7 @@ def measure(preset: str, build: Compiler) -> dict[str, Any]:
         step, _ = collecting.rows_for(spec, shapes.timestep).blank(shapes.num_envs)
         step = jax.ShapeDtypeStruct(step.shape, step.dtype)
         later = [build(collecting.go_on, *acting, buffer, step)[1] for _ in range(length - 1)]
-        ((_, rollout), _), turn = build(collecting.finish_and_begin, *acting, [buffer], [step])
+        ((_, rollout), _), turn = build(collecting.finish_and_begin, *acting, [step], buffer)
         learner = build, length * trainer.lag or 1, own, learning, collected, rollout
         calls = learning_calls(*learner)
         with mock.patch.dict(os.environ, {fast_paths.VARIABLE: "cuda_graphs"}):

@@ -95,11 +95,12 @@ def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]
     return pack(collected, rollout, join=packed.joins)
 
 
-@Program
+@functools.partial(Program, donate_argnames="first")
 def finish_and_begin(
-    agent: Packed, train: Packed, packed: Packed, buffers: list[Packed], steps: list[Array]
+    agent: Packed, train: Packed, packed: Packed, steps: list[Array], first: Packed, *rest: Packed
 ) -> tuple[list[Packed], tuple[Packed, Array]]:
-    """`finish` a rollout and `begin` the next for the first group, in one call."""
+    """`finish` a rollout and `begin` the next for the `first` group's buffer, in one call."""
+    buffers = [first, *rest]
     finished = finish(unpack(train)[0].spec, packed, buffers, steps)
     return finished, begin(agent, train, finished[0], 0, len(buffers))
 

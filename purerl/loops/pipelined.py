@@ -144,11 +144,13 @@ class _Collector:
         """The new `Collected`, and the `Rollout`. Given the train state of a `run` that follows,
         the same call chooses that one's first actions, which are sent at once.
         """
-        last = collected, self._buffers, list(map(self._receive, range(self._env.groups)))
+        buffers, steps = self._buffers, list(map(self._receive, range(self._env.groups)))
         self._buffers, self._waits = [], []
         if next_train is None:
-            return collecting.finish(self._env.spec, *last)
-        finished, (buffer, action) = self._finish_and_begin(self._agent, next_train, *last)
+            return collecting.finish(self._env.spec, collected, buffers, steps)
+        finished, (buffer, action) = self._finish_and_begin(
+            self._agent, next_train, collected, steps, *buffers
+        )
         self._buffers, self._waits = [buffer], [self._send(0, action)]
         return finished
 
