@@ -81,9 +81,14 @@ def launches() -> Rows:
 
 
 def host_time() -> Rows:
-    yield "The host's ms for a round of DQN", "100 rounds in a call", "One"
+    yield (
+        "The host's ms for a round of DQN",
+        "84 × 84 frames",
+        "4 × 4",
+        "84 × 84, one round in a call",
+    )
     for name, times in load("overlap")["host_milliseconds"].items():
-        yield name, *(f"{times[rounds]:.2f}" for rounds in ("100", "1"))
+        yield name, *(f"{times[case]:.2f}" for case in ("atari", "small", "single"))
 
 
 def overlap() -> Rows:

@@ -93,7 +93,7 @@ def learning_calls(
     """The counts of each call that a round's learning makes, for a rollout of that `length`."""
     (collected, rollout), calls = rest, []
     if length > 1 and learners.refreshes(jax.eval_shape(unpack, agent)[0]):
-        rollout, counts = build(learners.refresh, agent, learning.train, rollout)
+        rollout, counts = build(learners.refresh, agent, learning.train, collected, rollout)
         calls.append(counts)
     arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
     if length == 1 or learners.before_scan.usual.eval_shape(*arguments) is None:

@@ -10,6 +10,8 @@ one queue for acting and learning, as a GPU has.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -35,6 +37,8 @@ from purerl.types import Array, Spec, TimeStep
 
 ENVS, STEPS, TURNS, RATIOS = 128, 128, 5, (0.5, 1, 2)
 STEP_SECONDS = 0.0064  # envpool's on 16 cores
+# The frames' side, and the rounds in a call to `step`.
+CASES = {"atari": (84, 100), "small": (4, 100), "single": (84, 1)}
 
 
 class Waiting(HostEnv):
@@ -132,17 +136,44 @@ def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:
     return step
 
 
-def host_milliseconds() -> dict[str, float]:
-    """The calling thread's own time for a round of DQN, by the rounds in a call to `step`."""
-    step = running(dqn(), Waiting(0, side=84))
-
-    def turn(rounds: int) -> float:
+def serve_host_times() -> None:
+    """For each of `CASES` that is read, print the calling thread's ms for a round of DQN."""
+    steps = {side: running(dqn(), Waiting(0, side)) for side in (84, 4)}
+    print("ready", flush=True)
+    for line in sys.stdin:
+        side, rounds = CASES[line.strip()]
         start = time.thread_time()
         for _ in range(100 // rounds):
-            step(rounds)
-        return (time.thread_time() - start) / 100 * 1e3
+            steps[side](rounds)
+        print((time.thread_time() - start) / 100 * 1e3, flush=True)
 
-    return {str(n): round(statistics.median(turn(n) for _ in range(TURNS)), 3) for n in (100, 1)}
+
+def host_milliseconds(ways: dict[str, dict[str, str]]) -> dict[str, dict[str, float]]:
+    """By the variables of each way's process. They take turns, since a machine's speed drifts."""
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, __file__, "--measure", "host"]
+        servers: dict[str, Any] = {
+            way: stack.enter_context(
+                subprocess.Popen(
+                    command,
+                    env=os.environ | variables,
+                    text=True,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                )
+            )
+            for way, variables in ways.items()
+        }
+        for server in servers.values():
+            server.stdout.readline()
+        times: dict[str, Any] = {way: {case: [] for case in CASES} for way in ways}
+        for _, case, way in itertools.product(range(3 * TURNS), CASES, ways):
+            print(case, file=servers[way].stdin, flush=True)
+            times[way][case].append(float(servers[way].stdout.readline()))
+    return {
+        way: {case: round(statistics.median(turns), 3) for case, turns in cases.items()}
+        for way, cases in times.items()
+    }
 
 
 def shares(name: str) -> dict[str, float]:
@@ -184,15 +215,14 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if what := options.measure:
-        print(json.dumps(host_milliseconds() if what == "host" else shares(what)))
-        return
-    host = {
-        "As it is": in_a_process("host"),
-        "Without `packing`": in_a_process("host", PURERL_DISABLE="packing"),
-    }
+    if options.measure == "host":
+        return serve_host_times()
+    if options.measure:
+        return print(json.dumps(shares(options.measure)))
+    ways = {"As it is": {}, "Without `packing`": {"PURERL_DISABLE": "packing"}}
     if options.earlier:
-        host["The earlier release"] = in_a_process("host", PYTHONPATH=options.earlier)
+        ways["The earlier release"] = {"PYTHONPATH": options.earlier}
+    print(host := host_milliseconds(ways), flush=True)
     loops = {
         "DQN": in_a_process("dqn"),
         "PPO, learning on a thread, as on a CPU": in_a_process("ppo"),

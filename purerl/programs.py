@@ -2,7 +2,10 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
+import os
+import platform
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,11 +56,23 @@ def repeatable(wanted: bool = True) -> Iterator[None]:
         _deterministic.reset(token)
 
 
-def compiler_options(platform: str, effort: int = 1) -> dict[str, Any]:
-    if platform == "cpu":
+def compiler_options(backend: str, effort: int = 1) -> dict[str, Any]:
+    if backend == "cpu":
         return {"xla_backend_optimization_level": effort}
-    options = dict(_CUDA_GRAPHS) if platform == "gpu" and fast_paths.enabled("cuda_graphs") else {}
+    options = dict(_CUDA_GRAPHS) if backend == "gpu" and fast_paths.enabled("cuda_graphs") else {}
     return options | ({"xla_gpu_deterministic_ops": True} if _deterministic.get() else {})
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """XLA allocates a program's working memory anew for each call. glibc would hand blocks of an
+    image batch's size back to the system, and faulting them in again takes a sixth of the time.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 64)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 class Program:

@@ -4,11 +4,9 @@ The offsets below are those of `xla/ffi/api/c_api.h` on a 64-bit machine. Its st
 grow at their ends, and a test compares them with the header that jaxlib ships.
 """
 
-import ctypes
 import functools
 import math
 import os
-import platform
 import threading
 from collections.abc import Callable
 
@@ -16,6 +14,7 @@ import jax
 from llvmlite import binding, ir
 
 from purerl.kernels.loops import BYTE, INT, INT32, POINTER, Builder, Tile
+from purerl.programs import keep_freed_memory
 
 OFFSETS = {
     "CallFrame.extension_start": 8,
@@ -69,24 +68,12 @@ def register(name: str, inputs: int, outputs: int, body: Body) -> None:
     with _compiling:
         if name in _engines:
             return
-        _keep_freed_memory()
+        keep_freed_memory()
         module = ir.Module(name)
         _define_handler(module, inputs, outputs, _define_work(module, inputs + outputs, body))
         _engines[name] = engine = _compile(module)
         handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """XLA allocates a program's working memory anew for each call. glibc would hand blocks of an
-    image batch's size back to the system, and faulting them in again takes a sixth of the time.
-    """
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 64)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def _compile(module: ir.Module) -> binding.ExecutionEngine:

@@ -64,9 +64,11 @@ learn = Program(_learn, donate_argnames="replay")
 
 
 @Program
-def refresh(packed_agent: Packed, train: Packed, rollout: Packed) -> Packed:
-    agent, *arguments = unpack(packed_agent, train, rollout)
-    return pack(agent.refresh_rollout(*arguments), join=rollout.joins)[0]
+def refresh(*packed: Packed) -> Packed:
+    """The agent, its train state, the `Collected` and a `Rollout` → that rollout, refreshed."""
+    agent, train, collected, rollout = unpack(*packed)
+    rollout = agent.refresh_rollout(with_counters(train, collected), rollout)
+    return pack(rollout, join=packed[-1].joins)[0]
 
 
 def refreshes(agent: Agent) -> bool:

@@ -100,9 +100,8 @@ def _to_words(leaf: Array) -> Array:
 
 def _from_words(words: Array, kind: _Leaf) -> Array:
     if kind.impl:
-        return jax.random.wrap_key_data(
-            words.reshape(*kind.shape, kind.dtype.itemsize // 4), impl=kind.impl
-        )
+        words = words.reshape(*kind.shape, kind.dtype.itemsize // 4)
+        return jax.random.wrap_key_data(words, impl=kind.impl)
     leaf = words.astype(f"uint{8 * kind.dtype.itemsize}").view(kind.dtype).reshape(kind.shape)
     return jax.lax.full_like(kind.dtype.type(0).item(), leaf) if kind.weak else leaf
 

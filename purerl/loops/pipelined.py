@@ -21,6 +21,7 @@ from purerl.loops.devices import Devices
 from purerl.loops.learners import Learning
 from purerl.loops.packing import Packed, pack, unpack
 from purerl.loops.state import FAULTS, NEVER, Actor, Collected, Learnt, LoopState
+from purerl.programs import current_device, keep_freed_memory
 from purerl.types import Array, Rollout
 
 
@@ -38,6 +39,8 @@ class Pipelined:
         self._env, self._lag, self._devices = env, lag, devices
         # On several devices, leaves that lie differently cannot be joined.
         self._join = devices.count == 1 and fast_paths.enabled("packing")
+        if env.spec.frames > 1 and current_device().platform == "cpu":
+            keep_freed_memory()
         self._zeros: Packed | None = None
         # What the last `step` returned, so that the next need not pack it again.
         self._last: tuple[list[Any], Any, Carried] | None = None
@@ -63,7 +66,7 @@ class Pipelined:
                 collector.run(learning.train, collected)
             else:
                 if refreshes:
-                    pending = learners.refresh(own, learning.train, pending)
+                    pending = learners.refresh(own, learning.train, collected, pending)
                 work = learner(learn, own, learning, collected, pending)
                 collector.run(learning.train, collected, work.advance)
                 learning = work.finish()
@@ -83,10 +86,10 @@ class Pipelined:
             old_leaves, old_structure, carried = self._last
             if structure == old_structure and all(map(operator.is_, leaves, old_leaves)):
                 return carried
-        *packed, pending = pack(
+        own, train, collected, pending = pack(
             agent, state.train, _collected(state), state.pending, join=self._join
         )
-        return Carried(*packed, None if state.pending is None else pending)
+        return Carried(own, train, collected, None if state.pending is None else pending)
 
     def no_totals(self, agent: Agent, state: LoopState) -> Packed:
         """The `totals` of a `Learning` that has seen no fault and made no update."""
