@@ -21,6 +21,7 @@ from purerl.control import flatten_time, replacing_update_scan
 from purerl.loops import state as shared
 from purerl.loops.collecting import with_counters
 from purerl.loops.packing import Packed, pack, unpack
+from purerl.loops.sharded import Sharded
 from purerl.programs import Program, current_device
 from purerl.types import Array, PyTree
 
@@ -73,6 +74,7 @@ def refresh(*packed: Packed) -> Packed:
 
 def refreshes(agent: Agent) -> bool:
     """Whether `refresh` would change anything, and so is worth a launch."""
+    agent = agent.agent if isinstance(agent, Sharded) else agent
     return type(agent).refresh_rollout is not Agent.refresh_rollout
 
 

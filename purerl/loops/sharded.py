@@ -48,6 +48,10 @@ class Sharded(struct.PyTreeNode):
         arguments = [(obs, BY_ROW), (key, COPIED), (memory, BY_ROW)]
         return self._on_each(share, state, arguments, BY_ROW)
 
+    def refresh_rollout(self, state: TrainState, rollout: Rollout) -> Rollout:
+        share = type(self.agent).refresh_rollout
+        return self._on_each(share, state, [(rollout, ROLLOUT)], ROLLOUT)
+
     def learn(
         self, state: TrainState, replay: PyTree, rollout: Rollout, key: Array
     ) -> tuple[TrainState, PyTree, Metrics]:

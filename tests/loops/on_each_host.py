@@ -75,6 +75,19 @@ def dqn():
     }
 
 
+def lagged():
+    """The updates that PPO and DQN make in three rounds, when each learns a round late."""
+    counts = []
+    for agent in (
+        PPO(widths=[8], rollout_length=4, epochs=1, batch_size=32),
+        DQN(widths=[8], warmup=0, capacity=400, rollout_length=1, updates_per_step=1 / 8),
+    ):
+        env = envs.make("CartPole-v1", 8)
+        trainer = Trainer(agent, env, devices=jax.device_count(), lag=1)
+        counts.append(int(trainer.step(trainer.init(jax.random.key(0)), 3)[1]["updates"]))
+    return counts
+
+
 def whole_runs(ppo_env, dqn_env):
     common = {"devices": jax.device_count(), "max_episode_steps": 200, "doctor": False}
     common |= {"eval": {"every": 4000, "final_episodes": 10}, "progress": False}
@@ -100,5 +113,6 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         hosts.connect(sys.argv[2], int(sys.argv[4]), int(sys.argv[6]))
         both.reverse()
-    print(json.dumps({"ppo": ppo(), "dqn": dqn(), "agree": drift()}), flush=True)
+    found = {"ppo": ppo(), "dqn": dqn(), "agree": drift(), "lagged": lagged()}
+    print(json.dumps(found), flush=True)
     whole_runs(*both)

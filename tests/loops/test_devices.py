@@ -39,6 +39,7 @@ def test_updates_are_those_of_one_device_and_cartpole_is_learnt(hosts, devices):
     assert found["ppo"]["rows"] == [256 // devices, 256]
     assert found["ppo"]["work"] < 1.2 / devices
     assert found["agree"] == [True, False]
+    assert found["lagged"] == [2, 2]
 
     ppo, dqn = purerl.load("ppo"), purerl.load("dqn")  # on one device
     assert ppo.summary["updates"] == 16 * 4 * 2  # as on one device
