@@ -87,13 +87,15 @@ def main() -> None:
     keeping.add_argument("preset")
     keeping.add_argument("runs", nargs="+", type=Path)
     keeping.add_argument("--cores", type=int, default=os.cpu_count(), help="that each run had")
+    keeping.add_argument("--untimed", action="store_true", help="if other work held the runs up")
     ways = ["purerl", "gymnasium", "sticky", "epsilon"]
     scoring.add_argument("--ways", nargs="+", choices=ways, default=ways)
     options = parser.parse_args()
     policy, path = (POLICIES / f"{options.name}.{suffix}" for suffix in ("npz", "json"))
     if options.command == "keep":
         POLICIES.mkdir(exist_ok=True)
-        write(path, "atari.py", keep(policy, options.preset, options.runs, options.cores))
+        kept = keep(policy, options.preset, options.runs, options.cores)
+        write(path, "atari.py", kept | {"untimed": options.untimed})
     elif options.command == "rate":
         rate = simulator_rate()
         write(path, "atari.py", read(path) | {"envpool_steps_per_second": rate})

@@ -19,13 +19,14 @@ def runs() -> Rows:
     for result in kept().values():
         each = result["runs"]
         scores = [run["return_mean"] for run in each]
+        minutes = ", ".join(f"{run['seconds'] / 60:.1f}" for run in each)
         yield (
             f"`{result['preset']}`",
             f"{each[0]['steps']:,}",
             ", ".join(str(run["seed"]) for run in each),
             ", ".join(f"{score:.1f}" for score in scores),
             f"**{statistics.mean(scores):.1f}**",
-            ", ".join(f"{run['seconds'] / 60:.1f}" for run in each),
+            "not timed" if result.get("untimed") else minutes,
             result["cores"],
             f"{result['envpool_steps_per_second']:,}",
         )

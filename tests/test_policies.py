@@ -9,7 +9,8 @@ from purerl.store import yaml_io
 from purerl.store.resolve import resolve
 
 STEPS = 600
-LEAST = {"pong": 3}  # in so many steps, a random player loses about 13 points
+# In so many steps, a random player scores about 1 in Breakout and −13 in Pong.
+LEAST = {"breakout": 8, "pong": 3}
 
 
 @pytest.mark.parametrize("path", sorted(POLICIES.glob("*.npz")), ids=lambda path: path.stem)

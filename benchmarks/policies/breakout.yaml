@@ -1,0 +1,79 @@
+algorithm: ppo
+env: Breakout-v5
+env_options: {}
+simulator: auto
+processes: 0
+env_groups: 1
+atari: nature
+atari_resize: area
+atari_rewards: raw
+max_episode_steps: 4500
+num_envs: 32
+steps: 6000000
+seed: 2
+device: auto
+devices: 1
+deterministic: false
+loop: pipelined
+lag: 0
+init_from: null
+log_every: 20000
+loggers: []
+render: false
+doctor: true
+agent:
+  gamma: 0.995
+  learning_rate:
+    type: linear
+    unit: steps
+    start: 0.0008
+    end: 0.0
+    over: 6000000.0
+  optimizer:
+    type: adam
+    b1: 0.9
+    b2: 0.999
+    eps: 1.0e-05
+  max_grad_norm: 0.5
+  torso: compact
+  widths: null
+  activation: null
+  layer_norm: false
+  compute_dtype: float32
+  network: null
+  lam: 0.9
+  value_weight: 0.5
+  entropy_weight: 0.01
+  shared_torso: null
+  std: parameter
+  initial_std: 1.0
+  bound_weight: 0.0
+  normalize_obs: false
+  normalize_rewards: true
+  normalize_advantages: true
+  eval_policy: sampled
+  rollout_length: 64
+  epochs: 3
+  batch_size: 256
+  clip_range: 0.2
+  value_clip_range: null
+  max_kl: null
+eval:
+  every: 0
+  episodes: 10
+  final_episodes: 30
+  num_envs: 6
+  max_episode_steps: null
+  checkpoint: latest
+  video: false
+  video_steps: 2000
+  snapshot_every: null
+stop:
+  episodes: null
+  return_mean: null
+  window: 100
+  eval_return: null
+checkpoint:
+  seconds: null
+  every: null
+  replay: true
