@@ -81,7 +81,7 @@ def refreshes(agent: Agent) -> bool:
 class AtOnce:
     """One round's learning, on a packed `Collected` and `Rollout`, as one program.
 
-    That `program` is `learn.jitted()`, which the loop looks up once for all its rounds.
+    That `program` is `learn.jitted()`, which `choose` looks up once for all the rounds of a call.
     """
 
     def __init__(
@@ -132,14 +132,15 @@ class InSlices(AtOnce):
             self._result = after_scan(*self._arguments, progress)
 
 
-def choose(overlaps: bool, devices: int) -> type[AtOnce]:
+def choose(overlaps: bool, devices: int) -> Callable[..., AtOnce]:
     """For a loop in which learning `overlaps` a rollout of several steps, or does not."""
+    kind = AtOnce
     if overlaps and devices == 1:
         if current_device().platform == "cpu" and fast_paths.enabled("learner_thread"):
-            return OnAThread
-        if fast_paths.enabled("slices"):
-            return InSlices
-    return AtOnce
+            kind = OnAThread
+        elif fast_paths.enabled("slices"):
+            kind = InSlices
+    return functools.partial(kind, learn.jitted())
 
 
 class _Scan(struct.PyTreeNode):

@@ -56,18 +56,18 @@ class Pipelined:
         learning = Learning(train, self.no_totals(agent, state), state.replay)
         collector = _Collector(own, agent.rollout_length, self._env, state.actor, self._devices)
         learner = learners.choose(self._lag > 0 and agent.rollout_length > 1, self._devices.count)
-        learn, refreshes = learners.learn.jitted(), learners.refreshes(agent)
+        refreshes = learners.refreshes(agent)
         for left in reversed(range(rounds)):
             if self._lag == 0:
                 collected, rollout = collector.rollout(learning.train, collected)
-                learning = learner(learn, own, learning, collected, rollout).finish()
+                learning = learner(own, learning, collected, rollout).finish()
                 continue
             if pending is None:
                 collector.run(learning.train, collected)
             else:
                 if refreshes:
                     pending = learners.refresh(own, learning.train, collected, pending)
-                work = learner(learn, own, learning, collected, pending)
+                work = learner(own, learning, collected, pending)
                 collector.run(learning.train, collected, work.advance)
                 learning = work.finish()
             collected, pending = collector.finish(collected, learning.train if left else None)

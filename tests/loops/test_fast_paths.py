@@ -34,7 +34,8 @@ def trained(monkeypatch):
 
 def test_packing_keeps_every_leaf_and_copies_no_large_one():
     tree = {
-        "floats": [jnp.arange(6.0).reshape(2, 3), jnp.array([-0.0, 1e-42]), jnp.zeros((0, 2))],
+        "floats": [jnp.arange(6.0).reshape(2, 3), jnp.float32(7), jnp.zeros((0, 2))],
+        "fragile": jnp.array([-0.0, 1e-42]),
         "others": (jnp.arange(-1, 2), jnp.array([True, False]), jnp.uint8(255), None),
         "weak": [jnp.asarray(0.5), jnp.asarray(-3)],
         "keys": [KEY, jax.random.split(KEY, 3), jax.random.key(1, impl="rbg")],
