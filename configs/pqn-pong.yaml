@@ -2,7 +2,7 @@
 algorithm: pqn
 env: Pong-v5
 atari: nature
-steps: 5_000_000
+steps: 10_000_000  # ε falls for the first half
 eval:
   every: 250_000
   episodes: 16

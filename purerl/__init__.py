@@ -21,7 +21,22 @@ if TYPE_CHECKING:
         schedules,
         settings,
     )
-    from purerl.agents import A2C, A3C, DQN, PPO, PQN, SAC, Agent, Rainbow, RecurrentPPO, TrainState
+    from purerl.agents import (
+        A2C,
+        A3C,
+        DQN,
+        IQN,
+        PPO,
+        PQN,
+        SAC,
+        TD3,
+        TQC,
+        Agent,
+        CrossQ,
+        Rainbow,
+        RecurrentPPO,
+        TrainState,
+    )
     from purerl.errors import InputError, RunError
     from purerl.experiments.functions import compare, parse_grid, sweep, tune
     from purerl.loops import Trainer, evaluate
@@ -35,11 +50,15 @@ __all__ = [
     "A2C",
     "A3C",
     "DQN",
+    "IQN",
     "PPO",
     "PQN",
     "SAC",
+    "TD3",
+    "TQC",
     "Agent",
     "Batch",
+    "CrossQ",
     "InputError",
     "PolicyBatch",
     "Rainbow",

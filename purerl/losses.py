@@ -21,8 +21,11 @@ __all__ = [
     "double_q_learning_error",
     "entropy_loss",
     "huber_loss",
+    "munchausen_bonus",
     "policy_gradient_loss",
     "q_learning_error",
+    "quantile_huber_error",
+    "soft_quantiles",
     "squared_loss",
     "value_loss",
     "weighted_mean",
@@ -97,6 +100,65 @@ def categorical_q_learning_error(
     returns = reward[..., None] + discount[..., None] * support
     target = stop_gradient(categorical_projection(returns, following, support))
     return optax.kl_divergence(jax.nn.log_softmax(of_action(logits, action)), target)
+
+
+def quantile_huber_error(quantiles: Array, levels: Array, targets: Array) -> Array:
+    """Quantile regression's loss `[...]`, as a mean over pairs (Dabney et al., 2018, equation 3).
+
+    Args:
+        quantiles: `[..., N]`, the estimates.
+        levels: In (0, 1): which quantile each estimate is of. It broadcasts to `[..., N]`.
+        targets: `[..., M]`, samples of the return.
+    """
+    chex.assert_equal_shape_prefix([quantiles, targets], quantiles.ndim - 1)
+    levels = jnp.broadcast_to(levels, quantiles.shape)
+    return _quantile_huber(quantiles, *stop_gradient((levels, targets))).mean(axis=-1)
+
+
+def _huber_and_slope(quantiles: Array, levels: Array, targets: Array) -> tuple[Array, Array]:
+    """Each estimate's mean loss `[..., N]`, and its derivative. No array of pairs is stored."""
+
+    def add(sums: tuple[Array, Array], target: Array) -> tuple[tuple[Array, Array], None]:
+        error = target[..., None] - quantiles
+        clipped = jnp.clip(error, -1, 1)
+        pull = jnp.where(error < 0, 1 - levels, levels) * clipped
+        return (sums[0] + pull * (error - clipped / 2), sums[1] - pull), None
+
+    zeros = jnp.zeros(quantiles.shape, jnp.result_type(quantiles, levels, targets))
+    (loss, slope), _ = jax.lax.scan(add, (zeros, zeros), jnp.moveaxis(targets, -1, 0), unroll=8)
+    return loss / targets.shape[-1], slope / targets.shape[-1]
+
+
+@jax.custom_jvp
+def _quantile_huber(quantiles: Array, levels: Array, targets: Array) -> Array:
+    return _huber_and_slope(quantiles, levels, targets)[0]
+
+
+@_quantile_huber.defjvp
+def _quantile_huber_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    loss, slope = _huber_and_slope(*primals)
+    return loss, slope * tangents[0]
+
+
+def munchausen_bonus(q: Array, action: Array, temperature: Array | float) -> Array:
+    """`temperature * log π(action)`, `[...]`, held to −1 or above (Vieillard et al., 2020).
+
+    π is the softmax of the action values `q [..., A]` at that temperature; −∞ rules one out.
+    """
+    return jnp.maximum(temperature * pick(jax.nn.log_softmax(q / temperature), action), -1)
+
+
+def soft_quantiles(quantiles: Array, q: Array, temperature: Array | float) -> Array:
+    """A state's return `[..., N]` under `munchausen_bonus`'s π, with its entropy as a reward.
+
+    `quantiles [..., A, N]` are of each action's return, and `q [..., A]` sets π.
+    """
+    chex.assert_shape(q, quantiles.shape[:-1])
+    log_p = jax.nn.log_softmax(q / temperature)[..., None]
+    worth = quantiles - temperature * jnp.where(log_p > -jnp.inf, log_p, 0)
+    return jnp.sum(jnp.exp(log_p) * worth, axis=-2)
 
 
 def squared_loss(error: Array, weight: Array | None = None, valid: Array | None = None) -> Array:

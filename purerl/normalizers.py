@@ -10,6 +10,7 @@ from purerl.types import Array, where_rows
 
 __all__ = ["Moments", "standardize"]
 
+OBS_MOMENTS = "obs_moments"  # their name among the parameters of an agent that keeps them there
 LIMIT = 10.0  # standard deviations; a rare outlier must not swamp a network
 
 

@@ -5,7 +5,7 @@ learning rate. Any other factory does too, such as `optax.lion`.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 import jax
@@ -151,21 +151,49 @@ class ParamGroup(Settings):
         )
 
 
+def with_delays(
+    optimizer: optax.GradientTransformation, delays: Mapping[str, int], updates: Array | int
+) -> optax.GradientTransformation:
+    """`optimizer`, by which each named part moves only if its delay divides the `updates` so far.
+
+    The rest is named `"rest"`. In between, a part's momentum and variances stand still too.
+    """
+    if set(delays.values()) <= {1}:
+        return optimizer
+
+    def every(delay: int) -> optax.GradientTransformation:
+        if delay == 1:
+            return optimizer
+        return optax.conditionally_mask(optimizer, lambda _: jnp.asarray(updates % delay == 0))
+
+    parts = {name: every(delay) for name, delay in {"rest": 1, **delays}.items()}
+    return optax.partition(parts, lambda params: _labels(params, set(delays) - {"rest"}))
+
+
+def _names(path: tuple[Any, ...]) -> list[str]:
+    return [jax.tree_util.keystr((part,), simple=True) for part in path]
+
+
+def _labels(params: PyTree, groups: Collection[str]) -> PyTree:
+    longest_first = sorted(groups, key=len, reverse=True)
+
+    def label(path: tuple[Any, ...], _: Array) -> str:
+        found = (
+            g for name in _names(path) for g in longest_first if f"{name}_".startswith(f"{g}_")
+        )
+        return next(found, "rest")
+
+    return jax.tree.map_with_path(label, params)
+
+
 def group_labels(params: PyTree, groups: Collection[str]) -> PyTree:
     """For each array, the group whose name comes first on its path, or else `"rest"`.
 
     A group `critics` also takes `critics_0` and `critics_1`, and `value` takes `value_torso`.
     """
-    seen: set[str] = set()
-
-    def label(path: tuple[Any, ...], _: Array) -> str:
-        seen.update(names := [jax.tree_util.keystr((part,), simple=True) for part in path])
-        longest_first = sorted(groups, key=len, reverse=True)
-        found = (g for name in names for g in longest_first if f"{name}_".startswith(f"{g}_"))
-        return next(found, "rest")
-
-    labels = jax.tree.map_with_path(label, params)
+    labels = _labels(params, groups)
     if empty := set(groups) - set(jax.tree.leaves(labels)):
+        seen = {name for path, _ in jax.tree.leaves_with_path(params) for name in _names(path)}
         problem = f"has no parameters of its own. The names are: {', '.join(sorted(seen))}."
         raise SettingError(f"agent.param_groups.{min(empty)}", problem)
     return labels

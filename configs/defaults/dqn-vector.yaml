@@ -2,10 +2,17 @@
 steps: 200_000
 num_envs: 8
 agent:
-  learning_rate: {type: linear, start: 1e-3, end: 5e-5, over: 1, unit: run}
-  rollout_length: 8
+  gamma: 0.995
+  learning_rate: {type: linear, start: 2e-3, end: 5e-5, over: 1, unit: run}
+  rollout_length: 4
   widths: [128, 128]
+  layer_norm: true
+  normalize_obs: true
+  warmup: 5_000
+  target_period: 100
   n_step: 3
   double_q: true
+  dueling: true
   td_loss: squared
-  epsilon: {type: linear, start: 1, end: 0.05, over: 0.2, unit: run}
+  epsilon: {type: linear, start: 1, end: 0.03, over: 0.3, unit: run}
+  noise_span: 64

@@ -3,7 +3,8 @@ steps: 50_000_000
 num_envs: 128
 log_every: 10_000
 agent:
-  epsilon: {type: linear, start: 1, end: 0.001, over: 0.1, unit: run}
+  weight_init: he
+  epsilon: {type: linear, start: 1, end: 0.001, over: 5_000_000}  # whatever the run's length
   eval_epsilon: 0.001
 eval:
   final_episodes: 30

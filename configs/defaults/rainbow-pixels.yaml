@@ -9,6 +9,8 @@ agent:
   batch_size: 32
   target_period: 8_000
   beta: {type: linear, start: 0.4, end: 1, over: 1, unit: run}
+  initial_noise: 0.1  # this and the next as in DeepMind's dqn_zoo
+  eval_noise: true
   eval_epsilon: 0.001
 eval:
   final_episodes: 30

@@ -3,22 +3,30 @@
 from purerl.agents.a2c import A2C
 from purerl.agents.a3c import A3C
 from purerl.agents.base import Agent
+from purerl.agents.crossq import CrossQ
 from purerl.agents.dqn import DQN
+from purerl.agents.iqn import IQN
 from purerl.agents.ppo import PPO
 from purerl.agents.pqn import PQN
 from purerl.agents.rainbow import Rainbow
 from purerl.agents.recurrent_ppo import RecurrentPPO
 from purerl.agents.sac import SAC
 from purerl.agents.state import TrainState
+from purerl.agents.td3 import TD3
+from purerl.agents.tqc import TQC
 
 __all__ = [
     "A2C",
     "A3C",
     "DQN",
+    "IQN",
     "PPO",
     "PQN",
     "SAC",
+    "TD3",
+    "TQC",
     "Agent",
+    "CrossQ",
     "Rainbow",
     "RecurrentPPO",
     "TrainState",

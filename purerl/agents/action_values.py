@@ -4,16 +4,18 @@ from typing import Any
 
 import chex
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 
 from purerl import masks
 from purerl.agents.base import Agent, Mode, TrainState
+from purerl.agents.exploration import lasting_keys
 from purerl.control import masked_mean
 from purerl.distributions import epsilon_greedy
 from purerl.errors import InputError
 from purerl.networks import QNetwork, modes
 from purerl.schedules import Linear, Scheduled
-from purerl.settings import Fraction
+from purerl.settings import Count, Fraction, Static
 from purerl.types import Array, Metrics, PyTree, Spec
 
 
@@ -25,12 +27,16 @@ class ActionValueAgent(Agent):
     Attributes:
         epsilon: The chance of a random action in training. During a warm-up it is 1.
         eval_epsilon: The same in evaluation; 0.05 in Nature's DQN.
+        noise_span: The most steps for which training keeps to one random choice.
+        normalize_obs: Whether the torso standardises observations by their running moments.
     """
 
     abstract = True
 
     epsilon: Scheduled[Fraction] = Linear(1.0, 0.05, over=10_000)
     eval_epsilon: Fraction = 0.0
+    noise_span: Static[Count] = 1
+    normalize_obs: bool = False
 
     def check(self, spec: Spec, num_envs: int) -> None:
         """Refuse any actions but one discrete choice."""
@@ -46,9 +52,15 @@ class ActionValueAgent(Agent):
         """The module from observations `[B, ...]` to action values `[B, A]`."""
         return self.network or QNetwork(self.make_torso(spec), spec.choices[0])
 
-    def init_params(self, key: Array, spec: Spec, *each_action: int) -> PyTree:
-        """Fresh variables of a network that gives shape `each_action` for each action."""
-        outputs, params = modes.init(self.make_network(spec.seen), key, spec.seen.blank_obs())
+    def init_params(
+        self, key: Array, spec: Spec, *each_action: int, inputs: tuple[Any, ...] = ()
+    ) -> PyTree:
+        """Fresh variables of a network that gives shape `each_action` for each action.
+
+        It is called with one observation, and then any further `inputs`.
+        """
+        network = self.make_network(spec.seen)
+        outputs, params = modes.init(network, key, spec.seen.blank_obs(), *inputs)
         if jnp.shape(outputs) != (wanted := (1, *spec.choices, *each_action)):
             raise InputError(
                 f"The network should give values for each action, shape {wanted} for one "
@@ -90,6 +102,27 @@ class ActionValueAgent(Agent):
             values, extras = self.explore(state, obs, key)
             epsilon = jnp.where(self.warming_up(state), 1.0, self.now(self.epsilon, state))
         else:
-            values, extras, epsilon = self.values(state, obs), None, jnp.asarray(self.eval_epsilon)
+            noisy = self._evaluates_with_noise
+            values = self.explore(state, obs, key)[0] if noisy else self.values(state, obs)
+            extras, epsilon = None, jnp.asarray(self.eval_epsilon)
         _, legal = masks.split(state.spec, obs)
+        if mode == "train" and self.noise_span > 1:
+            keys = lasting_keys(state, key, len(obs), self.noise_span)
+            return (
+                jax.vmap(epsilon_greedy, (0, 0, None, 0))(keys, values, epsilon, legal),
+                memory,
+                extras,
+            )
         return epsilon_greedy(key, values, epsilon, legal), memory, extras
+
+    @property
+    def _torso_normalizes(self) -> bool:
+        return self.normalize_obs
+
+    @property
+    def _evaluates_with_noise(self) -> bool:
+        return False
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused = super()._unused(spec)
+        return unused | ({"normalize_obs": unused["widths"]} if "widths" in unused else {})

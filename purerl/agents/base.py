@@ -13,10 +13,10 @@ from purerl import masks
 from purerl.agents import updates, vitals
 from purerl.agents.state import State, TrainState, weights
 from purerl.errors import InputError
-from purerl.networks.initializers import FAN_IN_UNIFORM
+from purerl.networks.by_name import Activation, TorsoName, build_torso
+from purerl.networks.initializers import BY_NAME, FAN_IN_UNIFORM, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
-from purerl.networks.torsos import Activation, TorsoName, build_torso
 from purerl.optimizers import Adam, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import (
@@ -66,6 +66,7 @@ class Agent(Settings):
         widths: The torso's dense layers; by default (64, 64), or one after convolutions.
         activation: By default ReLU after convolutions, and the algorithm's usual one in an MLP.
         layer_norm: Whether the torso normalises each layer before its activation.
+        weight_init: How the torso's weights start; by default as is usual for the algorithm.
         compute_dtype: The type in which the torso computes. Parameters, the optimiser, the
             output layers and the losses stay float32.
         network: A Flax module that replaces torso and head together.
@@ -87,6 +88,7 @@ class Agent(Settings):
     widths: Static[tuple[Count, ...] | None] = None
     activation: Activation | None = None
     layer_norm: bool = False
+    weight_init: WeightInit | None = None
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     network: Network | None = None
 
@@ -210,8 +212,9 @@ class Agent(Settings):
         if not isinstance(self.torso, str):
             return self.torso.clone()  # each use gets parameters of its own
         dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
+        kernel_init = BY_NAME[self.weight_init] if self.weight_init else kernel_init
         layers = self.widths, self.activation, kernel_init, usual, self.layer_norm, dtype
-        return build_torso(self.torso, spec.seen, *layers)
+        return build_torso(self.torso, spec.seen, *layers, self._torso_normalizes)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
         """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
@@ -252,12 +255,23 @@ class Agent(Settings):
     def _refreshes(self) -> bool:
         return type(self).refresh_rollout is not Agent.refresh_rollout
 
+    @property
+    def _torso_normalizes(self) -> bool:
+        return False
+
+    @property
+    def _delays(self) -> dict[str, int]:
+        """Parts of the parameters, by name, that move only in every so many updates."""
+        return {}
+
     def _unused(self, spec: Spec) -> dict[str, str]:
         """The settings and methods that training never looks at, each with the reason."""
-        layers = "widths", "activation", "layer_norm"
+        layers = "widths", "activation", "layer_norm", "weight_init"
         if self.network is not None:
             names = "torso", "make_torso", *layers
             return dict.fromkeys(names, "agent.network replaces the torso and the head")
+        if self.torso == "simba":
+            return dict.fromkeys(layers[2:], "the torso simba keeps all at unit length")
         own_torso = not isinstance(self.torso, str)
         return dict.fromkeys(layers if own_torso else (), "agent.torso is a module of your own")
 

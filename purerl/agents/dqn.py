@@ -7,6 +7,7 @@ import jax
 
 from purerl import losses, masks
 from purerl.agents.action_values import ActionValueAgent
+from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.agents.state import seed_from
@@ -63,7 +64,7 @@ class DQN(ActionValueAgent, OffPolicyAgent):
 
         Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
         """
-        state = sync_target(self, state)
+        state = sync_target(self, track_observations(state, rollout))
         replay = self.store(state, replay, rollout)
         return learn_from_replay(self, state, replay, rollout.steps, key)
 

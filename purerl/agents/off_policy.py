@@ -9,6 +9,7 @@ import pydantic
 
 from purerl.agents import vitals
 from purerl.agents.base import Agent, TrainState
+from purerl.agents.observations import track_observations
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.agents.state import update_key
 from purerl.agents.updates import gradient_step
@@ -186,7 +187,7 @@ class OffPolicyAgent(Agent):
         self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
     ) -> tuple[OffPolicyState, Replay, Metrics]:
         """For a subclass that gives none: store a rollout `[T, B, ...]`, and learn."""
-        state = sync_target(self, state)
+        state = sync_target(self, track_observations(state, rollout))
         return learn_from_replay(
             self, state, self.store(state, replay, rollout), rollout.steps, key
         )

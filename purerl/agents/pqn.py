@@ -8,6 +8,7 @@ from purerl import losses, masks
 from purerl.agents.action_values import ActionValueAgent
 from purerl.agents.base import TrainState
 from purerl.agents.minibatches import run_epochs
+from purerl.agents.observations import track_observations
 from purerl.agents.state import seed_from
 from purerl.control import flatten_time, pick
 from purerl.networks import modes
@@ -68,7 +69,7 @@ class PQN(ActionValueAgent):
         """λ-returns for a rollout `[T, B, ...]`, and then epochs of `update` on minibatches."""
         batch = self.batch(state, rollout)
         state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
-        return state, replay, metrics
+        return track_observations(state, rollout), replay, metrics
 
     def batch(self, state: TrainState, rollout: Rollout) -> TargetBatch:
         """A rollout's λ-returns, as `[T * B, ...]` rows in order of time."""

@@ -1,6 +1,6 @@
 """Rainbow (Hessel et al., 2018): distributions of returns, and noisy layers in place of ε."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import flax.linen as nn
 import jax
@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import pydantic
 
 from purerl import losses, masks
-from purerl.agents.action_values import ActionValueAgent
 from purerl.agents.base import TrainState
-from purerl.agents.contract import overrides
-from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from purerl.agents.noisy_layers import NoisyAgent
+from purerl.agents.observations import track_observations
+from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.networks import DistributionalQNetwork, modes
+from purerl.networks.by_name import split_torso
 from purerl.networks.heads import CategoricalQNetwork
-from purerl.networks.torsos import split_torso
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.replay import Replay
 from purerl.schedules import Scheduled
@@ -23,23 +23,17 @@ from purerl.settings import Count, Fraction, NonNegative, Real, SettingError, St
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
 
-class Rainbow(ActionValueAgent, OffPolicyAgent):
+class Rainbow(NoisyAgent):
     """Categorical Q-learning (Bellemare et al., 2017), with n-step returns and priorities.
 
-    It also has every setting of `Agent`, `ActionValueAgent` and `OffPolicyAgent`. A `network` of
+    It also has every setting of `Agent`, `ActionValueAgent`, `OffPolicyAgent` and `NoisyAgent`.
+    Without noisy layers, the streams share the torso's dense layers, as DQN's do. A `network` of
     your own is called as `DistributionalQNetwork` is, and brings its own noise and streams.
 
     Attributes:
         atoms: The returns that have a probability, evenly spaced from `min_return` to
             `max_return`. The true discounted returns have to lie between those.
-        noisy: Without noisy layers, explore with `epsilon`. The streams then share the torso's
-            dense layers, as DQN's do.
-        initial_noise: σ₀ of the noisy layers.
-        double_q: The online network picks the next action.
-        dueling: Separate streams for the state's value and the advantages.
     """
-
-    _fixed_at_start: ClassVar[tuple[str, ...]] = ("capacity", "prioritized", "initial_noise")
 
     learning_rate: Scheduled[NonNegative] = 6.25e-5
     optimizer: OptimizerFactory = Adam(eps=1.5e-4)
@@ -51,15 +45,12 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
     min_return: Real = -10.0
     max_return: Real = 10.0
     noisy: bool = True
-    initial_noise: Static[NonNegative] = 0.5
     double_q: bool = True
     dueling: bool = True
 
     def validate(self) -> None:
-        """Refuse noise without noisy layers, and an empty range of returns."""
+        """Refuse an empty range of returns."""
         super().validate()
-        if not self.noisy and self.initial_noise != Rainbow.initial_noise:
-            raise SettingError("initial_noise", "is for noisy layers, but noisy is false.")
         low, high = self.min_return, self.max_return
         if isinstance(low, float) and isinstance(high, float) and low >= high:
             raise SettingError("max_return", f"should be above min_return, {low:g}, not {high:g}.")
@@ -88,18 +79,6 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
         collections = modes.state_collections(params)
         return self.state_with_target(params, spec, noise_key, state_collections=collections)
 
-    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
-        """Raw observations `[B, ...]` → each action's mean return `[B, A]`, without noise."""
-        return self._means(self.outputs(state.params, state.spec, obs))
-
-    def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
-        """Action values `[B, A]` with a draw of noise for each environment, and no extras."""
-        key = jax.random.fold_in(key, 1)  # ε has the key itself
-        noisy = self._means(self.outputs(state.params, state.spec, obs, key, len(obs)))
-        if overrides(self, "values"):  # those, with the same noise
-            noisy += self.values(state, obs) - Rainbow.values(self, state, obs)
-        return noisy, None
-
     def learn(
         self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
     ) -> tuple[OffPolicyState, Replay, Metrics]:
@@ -107,7 +86,7 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
 
         Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
         """
-        state = sync_target(self, state)
+        state = sync_target(self, track_observations(state, rollout))
         replay = self.store(state, replay, rollout)
         return learn_from_replay(self, state, replay, rollout.steps, key)
 
@@ -137,11 +116,8 @@ class Rainbow(ActionValueAgent, OffPolicyAgent):
         q = masks.rule_out(state.spec, batch.obs, self._means(logits))
         return loss, {"td_error": error, **self.value_metrics(q, batch.valid)}
 
-    def _unused(self, spec: Spec) -> dict[str, str]:
-        unused = super()._unused(spec)
-        if self.network is not None:
-            unused |= dict.fromkeys(("noisy", "initial_noise", "dueling"), unused["torso"])
-        return unused
+    def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:
+        return self._means(self.outputs(state.params, state.spec, obs, *noise))
 
     def _means(self, logits: Array) -> Array:
         return jnp.sum(jax.nn.softmax(logits) * self.support, axis=-1)

@@ -20,6 +20,8 @@ _LARGEST_BLOCK = 32
 
 def sync_target(agent: Any, state: Any) -> Any:
     """Make every sync of the target network that has come due, however many steps a round takes."""
+    if state.target_params is None:
+        return state
     period = jnp.maximum(jnp.round(agent.now(agent.target_period, state)), 1).astype(jnp.int32)
     due = (state.steps - state.synced_at) // period
     share = 1 - (1 - jnp.float32(agent.tau)) ** due

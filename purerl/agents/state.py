@@ -10,7 +10,7 @@ from flax import struct
 from purerl.networks import modes
 from purerl.types import Array, PyTree, Spec
 
-_SEEDS, _LOSSES = 2**31, 2**31 + 1  # folded into keys; no count of updates reaches them
+_SEEDS, _LOSSES, _HELD = range(2**31, 2**31 + 3)  # folded into keys; no count of updates gets there
 
 
 class TrainState(struct.PyTreeNode, kw_only=True):
@@ -64,6 +64,11 @@ def update_key(state: TrainState) -> Array:
         key = jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
     key = jax.random.fold_in(key, state.updates)
     return key if state.axis is None else jax.random.fold_in(key, jax.lax.axis_index(state.axis))
+
+
+def held_key(state: TrainState, number: Array) -> Array:
+    """A key that only the run's seed, this device and a `number` decide."""
+    return jax.random.fold_in(update_key(state.replace(updates=jnp.uint32(_HELD))), number)
 
 
 def seed_from(key: Array) -> Array:

@@ -12,8 +12,9 @@ from purerl.agents.contract import NoEffectWarning
 from purerl.agents.state import State, TrainState, update_key, weights
 from purerl.control import total
 from purerl.networks import modes
+from purerl.networks.simba import project
 from purerl.normalizers import Moments
-from purerl.optimizers import group_labels
+from purerl.optimizers import group_labels, with_delays
 from purerl.types import Array, Metrics, PyTree, where_rows
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def optimizer_of(agent: "Agent", state: TrainState | None) -> optax.GradientTran
     """With its groups, at the state's learning rates. Initialising it needs no state."""
 
     def build(factory: Any, rate: Any) -> optax.GradientTransformation:
-        return factory(jnp.float32(0) if state is None else agent.now(rate, state))
+        optimizer = factory(jnp.float32(0) if state is None else agent.now(rate, state))
+        return with_delays(optimizer, agent._delays, 0 if state is None else state.updates)
 
     main = build(agent.optimizer, agent.learning_rate)
     if not (groups := agent.param_groups):
@@ -76,7 +78,7 @@ def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[
     changes, opt_state = optimizer_of(agent, state).update(grads, state.opt_state, params)
     params, opt_state, updates = where_rows(
         jnp.asarray(count > 0),
-        (optax.apply_updates(params, changes), opt_state, state.updates + 1),
+        (project(optax.apply_updates(params, changes)), opt_state, state.updates + 1),
         (params, state.opt_state, state.updates),
     )
     params = modes.combine(params, state.params)

@@ -6,9 +6,10 @@ or file, and the overrides.
 
 import dataclasses
 import inspect
+import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,17 +25,30 @@ from purerl.settings import SettingError, Settings
 from purerl.types import Spec
 
 Source = str | Path | Mapping[str, Any] | Agent
+ConfigOf = Callable[[Any], Mapping[str, Any]]
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers")
+# The defaults that shape a network's parameters, or what it sees.
+_NETWORK_KEYS = (
+    *("torso", "widths", "critic_widths", "activation", "layer_norm", "weight_init"),
+    *("dueling", "normalize_obs"),
+)
 
 
-def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
-    """The config of a preset, YAML file, algorithm's name, mapping or agent. Keys may be dotted."""
+def resolve(
+    source: Source, overrides: Mapping[str, Any], config_of: ConfigOf | None = None
+) -> Config:
+    """The config of a preset, YAML file, algorithm's name, mapping or agent. Keys may be dotted.
+
+    `config_of` reads that of the run which `init_from` names. Its network is then the default.
+    """
     data = read(source)
     own, layer = nest(data), nest(overrides)
     own.pop("search", None)  # the ranges of `purerl tune`
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
     try:
-        config, spec = _resolve([own, layer, *({"algorithm": a.config_name()} for a in agents)])
+        layers = [own, layer, *({"algorithm": a.config_name()} for a in agents)]
+        repeats = _is_runs_config(source) and "algorithm" not in layer
+        config, spec = _resolve(layers, not repeats, config_of)
     except SettingError as error:
         is_file = isinstance(source, str | Path) and Path(source).expanduser().is_file()
         if is_file and not sets(layer, error.key):
@@ -51,7 +65,9 @@ def resolve(source: Source, overrides: Mapping[str, Any]) -> Config:
     return config
 
 
-def _resolve(layers: list[dict[str, Any]]) -> tuple[Config, Spec]:
+def _resolve(
+    layers: list[dict[str, Any]], for_task: bool, config_of: ConfigOf | None
+) -> tuple[Config, Spec]:
     given = merge(*layers)
     Config.refuse_unknown(given)
     refuse_unsaved(given)
@@ -66,7 +82,24 @@ def _resolve(layers: list[dict[str, Any]]) -> tuple[Config, Spec]:
     # Only defaults with parts are needed here, so that one part can be overridden.
     fields = dataclasses.fields(kind)
     defaults = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
-    return Config.from_config(merge(defaults, _task_defaults(kind, task), *layers)).absolute(), spec
+    if for_task and (tuned := _task_defaults(kind, task)):
+        defaults = merge(
+            defaults, tuned | {"agent": _for_network(tuned["agent"], given, config_of)}
+        )
+    return Config.from_config(merge(defaults, *layers)).absolute(), spec
+
+
+def _for_network(
+    defaults: dict[str, Any], given: Mapping[str, Any], config_of: ConfigOf | None
+) -> dict[str, Any]:
+    """An agent's `defaults`, less those that would not fit a network which exists already."""
+    rest = {key: value for key, value in defaults.items() if key not in _NETWORK_KEYS}
+    if isinstance(agent := given.get("agent"), Mapping) and agent.get("network") is not None:
+        return {key: value for key, value in defaults.items() if key in (*rest, "normalize_obs")}
+    if not (config_of and isinstance(path := given.get("init_from"), str | os.PathLike)):
+        return defaults
+    earlier = config_of(path).get("agent") or {}
+    return rest | {key: earlier[key] for key in (defaults.keys() - rest.keys()) & earlier.keys()}
 
 
 def _task_defaults(kind: type[Agent], task: str) -> dict[str, Any]:
@@ -78,6 +111,12 @@ def _task_defaults(kind: type[Agent], task: str) -> dict[str, Any]:
             return data | {"agent": {k: v for k, v in data["agent"].items() if k not in declared}}
         declared |= inspect.get_annotations(base).keys()
     return {}
+
+
+def _is_runs_config(source: Source) -> bool:
+    """Such a file has every setting of its release. Later ones keep the classes' defaults."""
+    path = Path(source).expanduser() if isinstance(source, str | Path) else None
+    return path is not None and path.is_file() and path.with_name("run.json").exists()
 
 
 def read(source: Source) -> Mapping[str, Any]:
@@ -97,7 +136,7 @@ def read(source: Source) -> Mapping[str, Any]:
     path = Path(source).expanduser()
     if path.exists():
         data = yaml_io.read(path)
-        if path.with_name("run.json").exists():  # a run folder's
+        if _is_runs_config(path):
             refuse_strangers_code(path.parent, *code_in(data))
         return data
     if re.fullmatch(r"[\w.]{2,}:\w+", str(source)):

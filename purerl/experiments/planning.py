@@ -17,6 +17,7 @@ from purerl.errors import InputError
 from purerl.experiments import grid, slots
 from purerl.experiments.jobs import Job
 from purerl.store.folder import RunFolder
+from purerl.store.saved import saved_config
 
 LARGEST_BATCH = 64
 
@@ -36,7 +37,7 @@ def configs(source: Source, points: Mapping[str, Mapping[str, Any]], out: Path) 
     for name, overrides in points.items():
         rest = {key: value for key, value in overrides.items() if key != "seed"}
         if (key := repr(rest)) not in resolved:  # it makes an environment, which is slow
-            resolved[key] = resolve(source, rest)
+            resolved[key] = resolve(source, rest, saved_config)
         config = resolved[key].replace(seed=overrides.get("seed", resolved[key].seed))
         planned = flatten(config.to_config())
         folder = by_settings.get(_identity(planned))

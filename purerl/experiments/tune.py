@@ -19,6 +19,7 @@ from purerl.experiments.planning import Runs
 from purerl.experiments.search import Space
 from purerl.run import figures
 from purerl.store.files import output, refuse_links
+from purerl.store.saved import saved_config
 
 _TRIALS_BEFORE_PRUNING = 5
 _SHARE_BEFORE_PRUNING = 0.25  # of a run: early scores say little
@@ -39,11 +40,11 @@ class Search:
         self._section = self._base.pop("search", None)
         self._space, self._out = Space(self._section), out
         self._optuna = import_extra("optuna", "tune", "purerl tune")
-        self._config = resolve(self._base, {})
+        self._config = resolve(self._base, {}, saved_config)
         self._by, self._unit, self._source = by, comparison.unit_of(by), self._curve_of(by)
         for edge in self._space.edges():
             try:
-                settings = flatten(resolve(self._base, edge).to_config())
+                settings = flatten(resolve(self._base, edge, saved_config).to_config())
             except InputError as error:
                 raise InputError(f"search reaches {grid.label(edge)}, but {error}") from error
             self._space.whole |= {key for key in edge if isinstance(settings.get(key), int)}

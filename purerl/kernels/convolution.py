@@ -11,10 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from purerl import fast_paths
+from purerl.kernels import lowering
 from purerl.kernels.geometry import ROLES, Geometry
 from purerl.types import Array
 
@@ -22,15 +21,10 @@ Plain = Callable[[Array, Array, int], Array]
 
 
 def suits(x: Array, kernel: Array) -> bool:
-    """Whether `convolve` takes these. Work on a mesh is left to XLA, which knows how it lies."""
+    """Whether `convolve` takes these."""
     dtypes = x.dtype in (jnp.float32, jnp.uint8) and kernel.dtype == jnp.float32
     fits = len(x) > 0 and min(x.shape[1:3]) >= len(kernel) and kernel.shape[-1] % 8 == 0
-    return (
-        fast_paths.enabled("cpu_kernels")
-        and dtypes
-        and fits
-        and jax.sharding.get_abstract_mesh().empty
-    )
+    return dtypes and fits and lowering.allowed()
 
 
 def convolve(x: Array, kernel: Array, stride: int, plain: Plain) -> Array:
@@ -55,7 +49,7 @@ def _result(*operands: Any, wanted: str, geometry: Geometry, plain: Plain) -> An
 
 
 def _with_kernels(*operands: Array, wanted: str, geometry: Geometry, plain: Plain) -> Array:
-    from purerl.kernels import products  # no other device or network has a need of LLVM
+    from purerl.kernels import products  # no other device has a need of LLVM
 
     return products.call(wanted, geometry, *operands)
 
@@ -71,14 +65,6 @@ def _with_xla(*operands: Array, wanted: str, geometry: Geometry, plain: Plain) -
 
     like = jax.ShapeDtypeStruct(geometry.shape(wanted, len(given["outputs"])), jnp.float32)
     return jax.linear_transpose(outputs, like)(given["outputs"])[0]
-
-
-def _lower(context: Any, *operands: Any, **parameters: Any) -> Any:
-    # The kernels exist only in this process.
-    exporting = context.module_context.lowering_parameters.for_export
-    on_cpu = tuple(context.platforms or context.module_context.platforms) == ("cpu",)
-    form = _with_kernels if on_cpu and not exporting else _with_xla
-    return mlir.lower_fun(form, multiple_results=False)(context, *operands, **parameters)
 
 
 def _transpose(cotangent: Any, *operands: Any, wanted: str, **parameters: Any) -> list[Any]:
@@ -107,16 +93,9 @@ def _batch(operands: Any, axes: Any, *, wanted: str, **parameters: Any) -> tuple
     return result.reshape(*rows.shape[:2], *result.shape[1:]), 0
 
 
-def _run_alone(*operands: Array, **parameters: Any) -> Array:
-    with jax.disable_jit(False):  # a kernel only exists compiled
-        return _compiled(*operands, **parameters)
-
-
-_convolution = Primitive("convolution")
-_compiled = jax.jit(_convolution.bind, static_argnames=("wanted", "geometry", "plain"))
-_convolution.def_abstract_eval(_result)
-_convolution.def_impl(_run_alone)
-mlir.register_lowering(_convolution, _lower)
+_convolution = lowering.primitive(
+    "convolution", _result, _with_kernels, _with_xla, ("wanted", "geometry", "plain")
+)
 ad.defjvp(
     _convolution,
     lambda change, a, b, **parameters: _convolution.bind(change, b, **parameters),

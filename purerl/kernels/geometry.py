@@ -1,6 +1,6 @@
-"""The shapes of a convolution's three arrays, and where its patches lie."""
+"""The shapes that the kernels work on: a convolution's arrays and patches, and a product's plan."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,3 +35,33 @@ class Geometry(NamedTuple):
         _, rows, columns, _ = self.shape("outputs", 1)
         starts = index[:: self.stride, :: self.stride, 0][:rows, :columns]
         return starts.reshape(-1), index[: self.size, : self.size].reshape(-1)
+
+
+BLOCK, PANEL = 256, 32  # a matrix product takes A in square blocks, and B in panels of columns
+
+
+class Plan(NamedTuple):
+    """The integers that tell the kernel of `[G, M, K] @ [G, K, N]` what to do.
+
+    Attributes:
+        a_down: With `a_across`, the strides of A. B has its own.
+        a_limit: A's zeros are skipped if fewer of its samples than this are non-zero.
+        swap: Whether to compute the transpose, whatever the zeros.
+        pieces: Into which each group's result is cut, by `piece_rows` or else by `piece_columns`.
+    """
+
+    groups: Any
+    rows: Any
+    columns: Any
+    depth: Any
+    a_down: Any
+    a_across: Any
+    b_down: Any
+    b_across: Any
+    a_limit: Any
+    b_limit: Any
+    swap: Any
+    parts: Any
+    pieces: Any
+    piece_rows: Any
+    piece_columns: Any

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import jax
 from llvmlite import binding, ir
 
-from purerl.kernels.loops import BYTE, INT, INT32, POINTER, Builder, Tile
+from purerl.kernels.loops import BYTE, INT, INT32, POINTER, Builder, Tile, new_function
 from purerl.programs import keep_freed_memory
 
 OFFSETS = {
@@ -95,12 +95,8 @@ def _compile(module: ir.Module) -> binding.ExecutionEngine:
 
 def _function(module: ir.Module, name: str, result: ir.Type) -> tuple[Builder, ir.Value]:
     """A new function of one pointer."""
-    function = ir.Function(module, ir.FunctionType(result, [POINTER]), name)
-    code = Builder(function.append_basic_block())
-    body = function.append_basic_block()
-    code.branch(body)
-    code.position_at_end(body)
-    return code, function.args[0]
+    code = new_function(module, name, result, POINTER)
+    return code, code.function.args[0]
 
 
 def _define_work(module: ir.Module, buffers: int, body: Body) -> ir.Function:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -37,13 +37,87 @@ class Product(NamedTuple):
     add_to_c: bool
 
 
+class Int:
+    """An integer that is known only as the code runs. Its operators append instructions."""
+
+    def __init__(self, code: "Builder", value: Any) -> None:
+        self.code, self.value = code, raw(value)
+
+    def __add__(self, other: Any) -> "Int":
+        return Int(self.code, self.code.add(self.value, raw(other), flags=["nsw"]))
+
+    def __sub__(self, other: Any) -> "Int":
+        return Int(self.code, self.code.sub(self.value, raw(other), flags=["nsw"]))
+
+    def __mul__(self, other: Any) -> "Int":
+        return Int(self.code, self.code.mul(self.value, raw(other), flags=["nsw"]))
+
+    def __floordiv__(self, other: Any) -> "Int":
+        return Int(self.code, self.code.udiv(self.value, raw(other)))
+
+    def __mod__(self, other: Any) -> "Int":
+        return Int(self.code, self.code.urem(self.value, raw(other)))
+
+    def __lt__(self, other: Any) -> ir.Value:
+        return self.code.icmp_signed("<", self.value, raw(other))
+
+    def __gt__(self, other: Any) -> ir.Value:
+        return self.code.icmp_signed(">", self.value, raw(other))
+
+    def equals(self, other: Any) -> ir.Value:
+        return self.code.icmp_signed("==", self.value, raw(other))
+
+    def at_most(self, other: Any) -> "Int":
+        return Int(self.code, self.code.call_named("llvm.smin.i64", INT, self.value, raw(other)))
+
+
+def raw(value: Any) -> ir.Value:
+    """An `Int` or a Python integer as LLVM's value. Any other is one already."""
+    if isinstance(value, int | np.integer):
+        return INT(int(value))
+    return value.value if isinstance(value, Int) else value
+
+
+def new_function(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Type) -> "Builder":
+    """A builder at the start of a new function, whose first block is kept for variables."""
+    function = ir.Function(module, ir.FunctionType(result, arguments), name)
+    code = Builder(function.append_basic_block())
+    body = function.append_basic_block()
+    code.branch(body)
+    code.position_at_end(body)
+    return code
+
+
 class Builder(ir.IRBuilder):
     """Appends instructions to one function."""
 
-    def at(self, array: ir.Value, offset: ir.Value | int, kind: ir.Type = FLOAT) -> ir.Value:
+    def at(self, array: ir.Value, offset: Any, kind: ir.Type = FLOAT) -> ir.Value:
         """The address of an element."""
-        index = INT(int(offset)) if isinstance(offset, int | np.integer) else offset
-        return self.gep(array, [index], inbounds=True, source_etype=kind)
+        return self.gep(array, [raw(offset)], inbounds=True, source_etype=kind)
+
+    def either(self, condition: ir.Value, first: Any, second: Any) -> Any:
+        """`first if condition else second`, of integers, addresses, or named tuples of them."""
+        if isinstance(first, tuple):
+            pairs = zip(first, second, strict=True)
+            return type(first)(*(self.either(condition, *pair) for pair in pairs))
+        chosen = self.select(condition, raw(first), raw(second))
+        return Int(self, chosen) if chosen.type == INT else chosen
+
+    def spread(self, value: ir.Value, width: int) -> ir.Value:
+        """A vector with `value` in each lane."""
+        lanes = self.insert_element(ir.VectorType(value.type, width)(None), value, INT32(0))
+        return self.shuffle_vector(lanes, lanes, ir.VectorType(INT32, width)(None))
+
+    def add_product(self, total: ir.Value, value: ir.Value, vector: ir.Value) -> None:
+        """Add `value * vector` to the variable `total`."""
+        name, lanes = f"llvm.fmuladd.v{vector.type.count}f32", self.spread(value, vector.type.count)
+        self.store(self.call_named(name, vector.type, lanes, vector, self.load(total)), total)
+
+    @contextlib.contextmanager
+    def steps(self, start: Any, stop: Any, step: int = 1) -> Iterator[Int]:
+        """`for index in range(start, stop, step)`."""
+        with self.loop(start, stop, step) as index:
+            yield Int(self, index)
 
     def call_named(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
         """Call an intrinsic of LLVM's, or a function of the C library."""
@@ -59,9 +133,9 @@ class Builder(ir.IRBuilder):
         return address
 
     @contextlib.contextmanager
-    def loop(self, start: ir.Value | int, stop: ir.Value | int) -> Iterator[ir.Value]:
-        """`for index in range(start, stop)`."""
-        start, stop = (INT(end) if isinstance(end, int) else end for end in (start, stop))
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[ir.Value]:
+        """`steps`, with LLVM's own value as the index."""
+        start, stop = raw(start), raw(stop)
         counter = self.variable(start)
         test, body, after = (self.append_basic_block() for _ in range(3))
         self.branch(test)
@@ -70,7 +144,7 @@ class Builder(ir.IRBuilder):
         self.cbranch(self.icmp_signed("<", index, stop), body, after)
         self.position_at_end(body)
         yield index
-        self.store(self.add(index, INT(1), flags=["nsw"]), counter)
+        self.store(self.add(index, INT(step), flags=["nsw"]), counter)
         self.branch(test)
         self.position_at_end(after)
 
@@ -86,8 +160,8 @@ class Builder(ir.IRBuilder):
     def look_up(self, table: ir.Value, index: ir.Value) -> ir.Value:
         return self.sext(self.load(self.at(table, index, INT32), typ=INT32), INT)
 
-    def fill_with_zeros(self, array: ir.Value, count: int) -> None:
-        size, volatile = INT(4 * count), ir.IntType(1)(0)
+    def fill_with_zeros(self, array: ir.Value, count: Any) -> None:
+        size, volatile = raw(count * 4), ir.IntType(1)(0)
         self.call_named("llvm.memset.p0.i64", ir.VoidType(), array, BYTE(0), size, volatile)
 
     def bytes_to_floats(self, source: ir.Value, target: ir.Value, count: int) -> None:
@@ -131,8 +205,7 @@ class Builder(ir.IRBuilder):
         self, product: Product, a_rows: list[ir.Value], a_columns: ir.Value, b: ir.Value
     ) -> list[ir.Value]:
         """For each row of A, the vector of its products with one block of B's columns."""
-        width = product.tile.columns
-        vector = ir.VectorType(FLOAT, width)
+        vector = ir.VectorType(FLOAT, product.tile.columns)
         sums = [self.variable(vector(None)) for _ in a_rows]
         run = _run_length(product.a_columns)
         with self.loop(0, len(product.a_columns) // run) as index:
@@ -144,10 +217,7 @@ class Builder(ir.IRBuilder):
                 step = product.a_columns[k] - product.a_columns[0]
                 for a_row, total in zip(a_rows, sums, strict=True):
                     value = self.load(self.at(self.at(a_row, offset), step), typ=FLOAT)
-                    lanes = self.insert_element(vector(None), value, INT32(0))
-                    lanes = self.shuffle_vector(lanes, lanes, ir.VectorType(INT32, width)(None))
-                    name = f"llvm.fmuladd.v{width}f32"
-                    self.store(self.call_named(name, vector, lanes, b_row, self.load(total)), total)
+                    self.add_product(total, value, b_row)
         return [self.load(total) for total in sums]
 
 

@@ -1,9 +1,6 @@
 """An unpadded convolution, written in the form that each kind of device runs fastest."""
 
-import contextlib
-import contextvars
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -12,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl.kernels import convolution
+from purerl.kernels.lowering import is_portable
 from purerl.types import Array
-
-_portable = contextvars.ContextVar("portable", default=False)
 
 
 class Conv(nn.Module):
@@ -62,19 +58,27 @@ class MotionConv(Conv):
         return jnp.concatenate([older, kernel[:, :, -1:] - older.sum(2, keepdims=True)], axis=2)
 
 
-@contextlib.contextmanager
-def portable() -> Iterator[None]:
-    """What is traced within the block has only operations that an ONNX converter knows."""
-    token = _portable.set(True)
-    try:
-        yield
-    finally:
-        _portable.reset(token)
+class SpectralConv(Conv):
+    """A `Conv` whose kernel, as a matrix, has a largest singular value of 1 (Miyato et al., 2018).
+
+    Each call finds that value from a high power of the Gram matrix, so there is no state.
+    """
+
+    @nn.nowrap
+    def effective_kernel(self, kernel: Array) -> Array:
+        matrix = kernel.reshape(-1, self.features)
+        fixed = jax.lax.stop_gradient(matrix)
+        power = fixed.T @ fixed
+        for _ in range(3):  # the 64th power
+            power /= jnp.sqrt(jnp.sum(power**2))
+            power = jnp.linalg.matrix_power(power, 4)
+        direction = power.sum(axis=1)
+        return kernel * jnp.sqrt(jnp.sum(direction**2) / jnp.sum((matrix @ direction) ** 2))
 
 
 def with_border(x: Array) -> Array:
     """`[B, H, W, C]` → `[B, H + 2, W + 2, C]`, with zeros around."""
-    if not _portable.get():
+    if not is_portable():
         return jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
     for axis in (1, 2):  # jax2onnx 0.17 cannot pad a batch of any size
         edge = jnp.zeros_like(jax.lax.slice_in_dim(x, 0, 1, axis=axis))
@@ -84,13 +88,27 @@ def with_border(x: Array) -> Array:
 
 def max_pool(x: Array) -> Array:
     """Over 3 × 3 windows at a stride of 2, padded as `SAME` is."""
-    if not _portable.get():
+    if not is_portable():
         return nn.max_pool(x, (3, 3), (2, 2), "SAME")
     for axis in (1, 2):  # ONNX pools no batch of two axes. A repeated edge changes no maximum.
         size = x.shape[axis]
         starts = np.arange(0, size, 2) - size % 2
         rows = (np.clip(starts + shift, 0, size - 1) for shift in range(3))
         x = functools.reduce(jnp.maximum, (jnp.take(x, each, axis, mode="clip") for each in rows))
+    return x
+
+
+def pool_to(x: Array, side: int) -> Array:
+    """`[B, H, W, C]`, with each longer side cut into `side` windows, of which the maxima stay."""
+    for axis in (1, 2):
+        if (size := x.shape[axis]) > side:
+            starts, stops = (
+                np.arange(side) * size // side,
+                -(-np.arange(1, side + 1) * size // side),
+            )
+            rows = (np.minimum(starts + i, stops - 1) for i in range(max(stops - starts)))
+            taken = (jnp.take(x, each, axis, mode="clip") for each in rows)
+            x = functools.reduce(jnp.maximum, taken)
     return x
 
 
@@ -107,7 +125,7 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
     def elsewhere(x: Array, kernel: Array) -> Array:
         return as_convolution(x.astype(kernel.dtype), kernel, stride)
 
-    if _portable.get():
+    if is_portable():
         return _plain(x.astype(kernel.dtype), kernel, stride)
     return jax.lax.platform_dependent(x, kernel, cpu=on_cpu, default=elsewhere)
 

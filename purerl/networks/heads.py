@@ -16,7 +16,8 @@ from purerl.distributions import (
     soft_bound,
 )
 from purerl.errors import InputError
-from purerl.networks.initializers import FAN_IN_UNIFORM, orthogonal
+from purerl.networks.dense import dense
+from purerl.networks.initializers import orthogonal
 from purerl.networks.nnx import Container
 from purerl.types import Array, Spec
 
@@ -37,10 +38,10 @@ class QNetwork(Container):
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         features = self.torso(obs)
-        q = nn.Dense(self.actions, kernel_init=FAN_IN_UNIFORM, name="actions")(features)
+        q = dense(self.actions, name="actions")(features)
         if not self.dueling:
             return q
-        value = nn.Dense(1, kernel_init=FAN_IN_UNIFORM, name="value")(features)
+        value = dense(1, name="value")(features)
         return dueling_sum(q, value)
 
 
@@ -59,7 +60,7 @@ class CategoricalQNetwork(Container):
         features = self.torso(obs)
 
         def logits(rows: int, name: str) -> Array:
-            layer = nn.Dense(rows * self.atoms, kernel_init=FAN_IN_UNIFORM, name=name)
+            layer = dense(rows * self.atoms, name=name)
             return layer(features).reshape(len(obs), rows, self.atoms)
 
         advantages = logits(self.actions, "actions")
@@ -73,7 +74,7 @@ def dueling_sum(advantages: Array, value: Array) -> Array:
 
 def state_values(features: Array) -> Array:
     """A layer of the calling module: `[B, F]` → `[B]`."""
-    return nn.Dense(1, kernel_init=orthogonal(), name="value")(features)[:, 0]
+    return dense(1, kernel_init=orthogonal(), name="value")(features)[:, 0]
 
 
 class PolicyHead(nn.Module):
@@ -89,21 +90,21 @@ class PolicyHead(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array) -> Distribution:
-        def dense(size: int, name: str) -> Array:
+        def layer(size: int, name: str) -> Array:
             # Small, so that a new policy is the same wide one in every state.
-            return nn.Dense(size, kernel_init=orthogonal(0.01), name=name)(features)
+            return dense(size, kernel_init=orthogonal(0.01), name=name)(features)
 
         size = math.prod(self.spec.action_shape)
         if self.spec.discrete:
             choices = np.array(self.spec.choices)
-            logits = dense(size * int(choices.max()), "logits")
+            logits = layer(size * int(choices.max()), "logits")
             if not self.spec.action_shape:
                 return Categorical(logits)
             exists = np.arange(choices.max()) < choices[:, None]
             return MultiCategorical(jnp.where(exists, logits.reshape(-1, *exists.shape), -jnp.inf))
-        mean = dense(size, "mean")
+        mean = layer(size, "mean")
         if self.std == "state":
-            spread = dense(size, "spread")
+            spread = layer(size, "spread")
         else:
             spread = self.param("spread", nn.initializers.zeros, (size,))
         log_std = soft_bound(spread, *LOG_STD_BOUNDS, at_zero=math.log(self.initial_std))
@@ -130,16 +131,19 @@ class ActorCritic(Container):
 class ActionCritic(Container):
     """Observations `[B, ...]` and continuous actions `[B, ...]` → their values `[B]`.
 
-    The actions join the `torso`'s features, and both go through `layers`.
+    The actions join the `torso`'s features, and both go through `layers`. With `quantiles`, each
+    value is that many quantiles of the return, `[B, quantiles]`.
     """
 
     torso: nn.Module
     layers: nn.Module
+    quantiles: int | None = None
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
         both = jnp.concatenate([self.torso(obs), action.reshape(len(obs), -1)], axis=-1)
-        return nn.Dense(1, kernel_init=FAN_IN_UNIFORM, name="value")(self.layers(both))[:, 0]
+        values = dense(self.quantiles or 1, name="value")(self.layers(both))
+        return values if self.quantiles else values[:, 0]
 
 
 class SoftActorCritic(Container):
@@ -162,3 +166,32 @@ class SoftActorCritic(Container):
         if wrong := [value.shape for value in values if value.shape[1:] not in ((), (1,))]:
             raise InputError(f"A critic should give one value for each row, not shape {wrong[0]}.")
         return jnp.stack([value.reshape(len(obs)) for value in values])
+
+
+class QuantileActorCritic(SoftActorCritic):
+    """A `SoftActorCritic` whose critics each give quantiles `[B, M]` of the return."""
+
+    def q(self, obs: Array, action: Array) -> Array:
+        """Each critic's quantiles, `[critics, B, M]`. It gets flat actions."""
+        return jnp.stack([critic(obs, action.reshape(len(obs), -1)) for critic in self.critics])
+
+
+class DeterministicActorCritic(SoftActorCritic):
+    """A policy that is the tanh of its `head`, and critics as in `SoftActorCritic`."""
+
+    def __call__(self, obs: Array) -> Array:
+        return self.q(obs, self.policy(obs))
+
+    def policy(self, obs: Array) -> Array:  # type: ignore[override]
+        """Observations `[B, ...]` → flat actions `[B, D]` in [−1, 1]."""
+        return jnp.tanh(self.head(self.torso(obs)))
+
+
+class Chain(Container):
+    """Observations `[B, ...]` → features `[B, F]`, through `torso` and then `layers`."""
+
+    torso: nn.Module
+    layers: nn.Module
+
+    def __call__(self, obs: Array) -> Array:
+        return self.layers(self.torso(obs))

@@ -1,6 +1,7 @@
 """How weights start."""
 
-from typing import Any
+import math
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -25,3 +26,12 @@ def orthogonal(scale: float = 1.0) -> Any:
         return (sequential_vmap(one) if current_device().platform == "cpu" else one)(key)
 
     return initialize
+
+
+WeightInit = Literal["uniform", "lecun", "he", "orthogonal"]
+BY_NAME = {
+    "uniform": FAN_IN_UNIFORM,
+    "lecun": nn.initializers.lecun_normal(),
+    "he": nn.initializers.he_normal(),
+    "orthogonal": orthogonal(math.sqrt(2)),
+}

@@ -100,7 +100,7 @@ def apply(network: Any, variables: PyTree, *inputs: Any, method: Any = None) -> 
     On the `params` that `Agent.loss` is given, that is training mode: dropout gets a key, and new
     batch statistics become part of the update. On any others it is evaluation mode.
     """
-    if _is_built_in(network := as_linen(network)):
+    if _has_one_mode(network := as_linen(network)):
         return network.apply(variables, *inputs, method=method)
     collections = [name for name in state_collections(variables) if name in variables]
     if (current := _training.get()) and current.trains(variables):
@@ -185,12 +185,12 @@ def _mode(train: bool) -> contextlib.AbstractContextManager[None]:
     return nn.intercept_methods(tell)
 
 
-def _is_built_in(part: Any) -> bool:
-    """Whether it has no module but purerl's own, which have one mode and no state."""
+def _has_one_mode(part: Any) -> bool:
+    """Whether it has no module but those of purerl's own that have one mode."""
     if isinstance(part, tuple | list):
-        return all(map(_is_built_in, part))
+        return all(map(_has_one_mode, part))
     if not isinstance(part, nn.Module) or type(part) in (nn.GRUCell, nn.OptimizedLSTMCell):
         return True
     fields = [getattr(part, f.name) for f in dataclasses.fields(part) if f.name != "parent"]
     ours = type(part).__module__.startswith("purerl.") and not isinstance(part, FromNNX)
-    return ours and _is_built_in(fields)
+    return ours and not getattr(part, "has_modes", False) and _has_one_mode(fields)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purerl.kernels.matmul import matmul
+from purerl.networks.dense import dense
 from purerl.networks.heads import dueling_sum
-from purerl.networks.initializers import FAN_IN_UNIFORM
 from purerl.networks.nnx import Container
 from purerl.networks.torsos import MLP
 from purerl.types import Array
@@ -34,11 +35,11 @@ class NoisyDense(nn.Module):
         start = nn.initializers.constant(self.sigma / math.sqrt(inputs))
         kernel = self.param("kernel_sigma", start, (inputs, self.features))
         bias = self.param("bias_sigma", start, (self.features,))
-        y = nn.Dense(self.features, dtype=self.dtype, kernel_init=FAN_IN_UNIFORM, name="mean")(x)
+        y = dense(self.features, dtype=self.dtype, name="mean")(x)
         if noise is None:
             return y
         before, after = jnp.split(jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)), [inputs], axis=-1)
-        return y + ((x * before).astype(y.dtype) @ kernel.astype(y.dtype) + bias) * after
+        return y + (matmul((x * before).astype(y.dtype), kernel.astype(y.dtype)) + bias) * after
 
 
 class DistributionalQNetwork(Container):
@@ -58,20 +59,36 @@ class DistributionalQNetwork(Container):
 
     @nn.compact
     def __call__(self, obs: Array, key: Array | None = None, draws: int = 1) -> Array:
-        features = self.torso(obs)
         ends = (self.actions * self.atoms, self.atoms)[: 1 + self.dueling]
-        streams = [(features.shape[-1], *self.stream.widths, end) for end in ends]
-        sizes = [sum(pair) for widths in streams for pair in itertools.pairwise(widths)]
-        noises = itertools.repeat(None)
-        if key is not None:  # one draw for all layers compiles and runs far faster than one each
-            noise = jax.random.normal(key, (draws, sum(sizes)))
-            noises = iter(jnp.split(noise, np.cumsum(sizes[:-1]), axis=-1))  # type: ignore
-        outputs = []
-        for _, *hidden, end in streams:
-            x = features
-            for width in hidden:
-                layer = NoisyDense(width, self.sigma, self.stream.dtype)
-                x = self.stream.activate(layer(x, next(noises)))
-            x = NoisyDense(end, self.sigma)(x, next(noises))
-            outputs.append(x.reshape(len(obs), -1, self.atoms))
+        outputs = streams(self.stream, self.torso(obs), ends, self.sigma, key, draws)
+        outputs = [x.reshape(len(obs), -1, self.atoms) for x in outputs]
         return dueling_sum(*outputs) if self.dueling else outputs[0]
+
+
+def streams(
+    like: MLP, x: Array, ends: tuple[int, ...], sigma: float | None, key: Array | None, draws: int
+) -> list[Array]:
+    """Layers of the calling module: `x [B, ..., F]` → an array `[B, ..., end]` for each of `ends`.
+
+    Each has hidden layers `like` these of its own. They are noisy unless `sigma` is None.
+    """
+    each = [(x.shape[-1], *like.widths, end) for end in ends]
+    sizes = [sum(pair) for widths in each for pair in itertools.pairwise(widths)]
+    noises = itertools.repeat(None)
+    if key is not None and sigma is not None:
+        # One draw for all layers compiles and runs far faster than one each.
+        noise = jax.random.normal(key, (draws, *[1] * (x.ndim - 2), sum(sizes)))
+        noises = iter(jnp.split(noise, np.cumsum(sizes[:-1]), axis=-1))  # type: ignore
+
+    def layer(x: Array, width: int, dtype: Any = None, name: str | None = None) -> Array:
+        if sigma is None:
+            return dense(width, dtype=dtype, name=name)(x)
+        return NoisyDense(width, sigma, dtype)(x, next(noises))
+
+    outputs = []
+    for end, name in zip(ends, ("actions", "value"), strict=False):
+        hidden = x
+        for width in like.widths:
+            hidden = like.activate(layer(hidden, width, like.dtype))
+        outputs.append(layer(hidden, end, name=name))
+    return outputs

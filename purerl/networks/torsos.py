@@ -1,20 +1,20 @@
 """Torsos: a batch of raw observations `[B, ...]` → features `[B, F]`."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from purerl.errors import InputError
-from purerl.networks.conv import Conv, MotionConv, max_pool, with_border
+from purerl.networks.conv import Conv, MotionConv, SpectralConv, max_pool, pool_to, with_border
+from purerl.networks.dense import dense
 from purerl.networks.initializers import FAN_IN_UNIFORM
-from purerl.parts import NO_IMAGE, Part, outer_channels
-from purerl.types import Array, Spec
-
-Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
-TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala"]
+from purerl.normalizers import OBS_MOMENTS, Moments
+from purerl.parts import Part, outer_channels
+from purerl.types import Array
 
 _LARGEST_SIDE = 256
 
@@ -24,6 +24,7 @@ class MLP(nn.Module):
 
     With `layer_norm`, each layer is normalised before its activation (Ba et al., 2016).
     With a `dtype` such as bfloat16, layers compute in it. Parameters and features stay float32.
+    With `normalize_obs`, the input is standardised by moments that lie among the variables.
     """
 
     normalize_dense: ClassVar[bool] = False  # whatever `layer_norm` says
@@ -33,13 +34,27 @@ class MLP(nn.Module):
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
     layer_norm: bool = False
     dtype: Any = None
+    normalize_obs: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        x = _as_float(obs).reshape(len(obs), -1)
+        x = self.flatten(obs)
         for width in self.widths:
-            x = self.activate(nn.Dense(width, dtype=self.dtype, kernel_init=self.kernel_init)(x))
+            x = self.activate(dense(width, dtype=self.dtype, kernel_init=self.kernel_init)(x))
         return x if self.dtype is None else x.astype(jnp.float32)
+
+    @nn.nowrap
+    def standardize(self, obs: Array) -> Array:
+        """Observations `[B, ...]`, as they are unless `normalize_obs` is set."""
+        if not self.normalize_obs:
+            return obs
+        moments = self.variable(OBS_MOMENTS, "moments", Moments.create, obs.shape[1:]).value
+        return jnp.where(moments.rows > 0, moments.normalize(obs), _as_float(obs))
+
+    @nn.nowrap
+    def flatten(self, obs: Array) -> Array:
+        """Observations `[B, ...]` → what the first dense layer is given, `[B, D]`."""
+        return _as_float(self.standardize(obs)).reshape(len(obs), -1)
 
     @nn.nowrap
     def activate(self, x: Array) -> Array:
@@ -84,7 +99,8 @@ class CNN(MLP, kw_only=True):
                 f"The torso {type(self).__name__} needs images of at least {side}×{side} pixels, "
                 f"but observations have shape {obs.shape[1:]}."
             )
-        return self.dense(self.widths)(self.convolve(_as_image(obs, part.image_axis, side)))
+        image = _as_image(self.standardize(obs), part.image_axis, side)
+        return self.dense(self.widths)(self.convolve(image))
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
@@ -144,100 +160,38 @@ class NatureCNN(CNN):
 class ImpalaCNN(CNN):
     """The residual network of Espeholt et al. (2018, figure 3), with 15 convolutions."""
 
+    channels: ClassVar[tuple[int, ...]] = (16, 32, 32)
+    residual: ClassVar[type[Conv]] = Conv
     widths: tuple[int, ...] = (256,)
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
         """`[B, H, W, C]` → `[B, H / 8, W / 8, 32]`."""
 
-        def padded(x: Array, features: int) -> Array:
-            return Conv(features, 3, 1, self.kernel_init, self.dtype)(with_border(x))
+        def padded(kind: type[Conv], x: Array, features: int) -> Array:
+            return kind(features, 3, 1, self.kernel_init, self.dtype)(with_border(x))
 
-        for features in (16, 32, 32):
-            x = max_pool(padded(x, features))
+        for features in self.channels:
+            x = max_pool(padded(Conv, x, features))
             for _ in range(2):
-                x += padded(self.activate(padded(self.activate(x), features)), features)
+                inner = padded(self.residual, self.activate(x), features)
+                x += padded(self.residual, self.activate(inner), features)
         return self.activate(x)
 
 
-class Mixed(MLP):
-    """For an observation packed from `parts`: convolutions on each image, and then dense layers on
-    those features and the other parts together.
+class SpectralImpalaCNN(ImpalaCNN):
+    """That of Beyond the Rainbow (Clark et al., 2025): twice as many channels, spectral
+    normalisation in the residual blocks, and maxima over a 6 × 6 grid at the end.
     """
 
-    parts: tuple[Part, ...] = ()
-    images: TorsoName = "auto"
+    channels: ClassVar[tuple[int, ...]] = (32, 64, 64)
+    residual: ClassVar[type[Conv]] = SpectralConv
+    widths: tuple[int, ...] = (512,)
 
-    @nn.compact
-    def __call__(self, obs: Array) -> Array:
-        features, start = [], 0
-        for part in self.parts:
-            x, start = obs[:, start : start + part.size], start + part.size
-            if part.is_image:
-                kind = _kind(self.images, part)
-                x = self.like(kind, (), **_fields(kind, part, 1))(x.reshape(len(obs), *part.shape))
-            features.append(x)
-        return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
-
-
-_KINDS = {
-    "mlp": MLP,
-    "small": SmallCNN,
-    "compact": CompactCNN,
-    "nature": NatureCNN,
-    "impala": ImpalaCNN,
-}
-
-
-def build_torso(
-    name: TorsoName,
-    spec: Spec,
-    widths: tuple[int, ...] | None,
-    activation: Activation | None,
-    kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM,
-    usual: Activation = "relu",
-    layer_norm: bool = False,
-    dtype: Any = None,
-) -> nn.Module:
-    """The torso of that name. `"auto"` is the larger of Nature's and the small one that fits an
-    image, and otherwise an MLP. With no `activation`, an MLP has the `usual` one and others ReLU.
-    """
-    fields: dict[str, Any] = {} if widths is None else {"widths": widths}
-    if name != "mlp" and spec.parts and spec.has_images:
-        kind: type[MLP] = Mixed
-        fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
-    else:
-        part = Part((), spec.obs_shape) if spec.parts else spec.layout[0]
-        kind = _kind(name, part)
-        fields |= _fields(kind, part, spec.frames)
-    function = getattr(nn, activation or (usual if kind is MLP else "relu"))
-    return kind(
-        activation=function, kernel_init=kernel_init, layer_norm=layer_norm, dtype=dtype, **fields
-    )
-
-
-def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:
-    """A torso without its last dense `layers` (by default all), and those, for a head to take
-    over. A module of the user's own stays whole, and the head gets one layer of 256.
-    """
-    if not isinstance(torso, MLP):
-        return torso, MLP((256,))
-    kept = torso.widths[:-layers] if layers else ()
-    return torso.clone(widths=kept), torso.dense(torso.widths[len(kept) :])
-
-
-def _kind(name: TorsoName, part: Part) -> type[MLP]:
-    if name != "auto":
-        return _KINDS[name]
-    return NatureCNN if part.side >= NatureCNN.smallest_side else SmallCNN if part.is_image else MLP
-
-
-def _fields(kind: type[MLP], part: Part, frames: int) -> dict[str, Any]:
-    """What a kind of torso has to know of its images."""
-    fields: dict[str, Any] = {"motion": frames > 1} if kind is CompactCNN else {}
-    if issubclass(kind, CNN) and part.image_axis != NO_IMAGE:
-        fields["height_axis"] = part.image_axis
-    return fields
+    @nn.nowrap
+    def convolve(self, x: Array) -> Array:
+        """`[B, H, W, C]` → `[B, 6, 6, 64]`, or less for an image under 48 × 48."""
+        return pool_to(super().convolve(x), 6)
 
 
 def _as_image(obs: Array, height_axis: int, smallest_side: int) -> Array:

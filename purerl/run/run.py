@@ -24,7 +24,7 @@ from purerl.run.progress import Length, Progress
 from purerl.run.session import Session
 from purerl.run.signals import Interrupted, Signals, deferred_signals
 from purerl.store.folder import RunFolder
-from purerl.store.saved import open_saved
+from purerl.store.saved import open_saved, saved_config
 
 if TYPE_CHECKING:
     from purerl.report.figures import Plot
@@ -55,7 +55,8 @@ class Run(Policy):
         progress: bool = True,
         **overrides: Any,
     ) -> None:
-        resolved = resolve(config, overrides if env is None else overrides | {"env": env})
+        overrides = overrides if env is None else overrides | {"env": env}
+        resolved = resolve(config, overrides, saved_config)
         super().__init__(resolved, None, training_device(resolved))  # before JAX is asked of hosts
         if out is not None:
             RunFolder(out).refuse_if_taken()

@@ -20,7 +20,7 @@ from purerl.envs import spaces
 from purerl.envs.info import MASK, mask_in_obs
 from purerl.envs.wrapped import mask_from_obs
 from purerl.errors import InputError, import_extra
-from purerl.networks.conv import portable
+from purerl.kernels.lowering import portable
 from purerl.store.files import output
 from purerl.types import Array, Spec
 from purerl.version import __version__

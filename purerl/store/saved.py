@@ -47,3 +47,9 @@ def open_saved(path: str | os.PathLike[str], which: Which | None = None) -> Save
         return Saved(config, found.spec, found.arrays(chosen), path, folder, found.config)
 
     return checkpoints.open_newest(folder, read)
+
+
+def saved_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """That of a run folder or an exported policy, as plain data."""
+    is_file = Path(path).expanduser().is_file()
+    return open_saved(path).config if is_file else RunFolder.existing(path).read_config()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from purerl import A2C, A3C, DQN, PPO, PQN, SAC, Rainbow, RecurrentPPO, envs
+from purerl import A2C, A3C, DQN, IQN, PPO, PQN, SAC, TD3, TQC, CrossQ, Rainbow, RecurrentPPO, envs
 from purerl.envs.simulators import TASKS
 
 ENVS = [envs.make(TASKS["purerl/ProbeAction-v0"](continuous), 4) for continuous in (False, True)]
@@ -13,6 +13,10 @@ AGENTS = [
     DQN(**REPLAY, prioritized=True),
     Rainbow(**REPLAY, atoms=3),
     SAC(**REPLAY, prioritized=True),
+    IQN(**REPLAY, prioritized=True, noisy=True, munchausen=True, quantiles=2),
+    TD3(**REPLAY, prioritized=True),
+    TQC(**REPLAY, prioritized=True, quantiles=5),
+    CrossQ(**REPLAY, prioritized=True, critic_widths=[4]),
     PQN(widths=[4], **EPOCHS),
     PPO(**NORMALIZED, **EPOCHS),
     RecurrentPPO(**NORMALIZED, **EPOCHS, memory_size=2),
@@ -23,4 +27,4 @@ each_agent = pytest.mark.parametrize("agent", AGENTS, ids=lambda agent: type(age
 
 
 def env_for(agent):
-    return ENVS[not isinstance(agent, DQN | Rainbow | PQN)]
+    return ENVS[not isinstance(agent, DQN | Rainbow | IQN | PQN)]

@@ -9,7 +9,22 @@ import numpy as np
 import pytest
 
 import purerl
-from purerl import A2C, A3C, DQN, PPO, PQN, SAC, Rainbow, RecurrentPPO, Trainer, envs
+from purerl import (
+    A2C,
+    A3C,
+    DQN,
+    IQN,
+    PPO,
+    PQN,
+    SAC,
+    TD3,
+    TQC,
+    CrossQ,
+    Rainbow,
+    RecurrentPPO,
+    Trainer,
+    envs,
+)
 from purerl.agents.registry import algorithms
 from purerl.envs.simulators import TASKS
 from purerl.schedules import Piecewise
@@ -28,6 +43,13 @@ AGENTS = [
     (DQN(**REPLAY, n_step=3, double_q=True, dueling=True, td_loss="squared"), False),
     (Rainbow(**REPLAY, atoms=15, min_return=-1, max_return=6), False),
     (SAC(**REPLAY | {"target_period": 1}, batch_size=64, n_step=2, prioritized=True), True),
+    (IQN(**REPLAY, n_step=3, dueling=True, normalize_obs=True, noise_span=8), False),
+    (
+        TD3(**REPLAY | {"target_period": 1}, batch_size=64, exploration_noise=0.5, noise_span=8),
+        True,
+    ),
+    (TQC(**REPLAY | {"target_period": 1}, batch_size=64, quantiles=5, dropped_quantiles=1), True),
+    (CrossQ(**REPLAY | {"target_period": 1}, critic_widths=[16], batch_size=64), True),
     (PQN(rollout_length=4), False),
     (PPO(rollout_length=4, normalize_obs=True, normalize_rewards=True), True),
     (RecurrentPPO(rollout_length=4, memory_size=8, shared_torso=True), False),

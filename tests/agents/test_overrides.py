@@ -119,14 +119,16 @@ def test_every_method_and_every_number_matters(agent, monkeypatch):
             assert name not in called
         elif called[name]:
             assert (anything if name in REPORTS else learnt).nudges[name], name
-    for name in numbers(agent) - NEED_GOALS:
+    for name in numbers(agent) - NEED_GOALS - agent._unused(env_for(agent).spec).keys():
         assert all(jax.tree.leaves(getattr(anything, name))), name
 
 
 class Critic(nn.Module):
+    outputs: int = 1
+
     @nn.compact
     def __call__(self, obs, action):
-        return nn.Dense(1)(jnp.hstack([obs, action]))
+        return nn.Dense(self.outputs)(jnp.hstack([obs, action]))
 
 
 # Another value for each setting that is no number, or that sets a shape. A flag is flipped.
@@ -135,10 +137,12 @@ OTHER = {
     **{"torso": nn.Dense(3), "widths": [5], "activation": "elu", "compute_dtype": "bfloat16"},
     **{"rollout_length": 2, "capacity": 32, "warmup": 2, "batch_size": 2, "max_batch_size": 8},
     **{"updates_per_step": 1, "n_step": 2, "new_priority": "td_error", "td_loss": "squared"},
-    **{"atoms": 4, "initial_noise": 0.1, "target_entropy": 0.0, "critic_networks": [Critic()]},
+    **{"atoms": 4, "initial_noise": 0.1, "target_entropy": 0.0},
     **{"shared_torso": True, "std": "state", "initial_std": 0.5, "eval_policy": "sampled"},
     **{"epochs": 2, "value_clip_range": 0.1, "max_kl": 0.1, "cell": "lstm", "memory_size": 3},
-    "workers": 4,
+    **{"workers": 4, "weight_init": "he", "noise_span": 4, "num_critics": 3, "critic_widths": [5]},
+    **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
+    "renorm_warmup": 5,
 }
 
 
@@ -152,6 +156,7 @@ def programs(agent):
         lambda state: agent.act(state, obs, KEY, memory, "eval"), return_shape=True
     )(state)
     yield str(acting)
+    yield str(jax.make_jaxpr(lambda state: agent.act(state, obs, KEY, memory))(state))
 
     def learn(state):
         def rows(tree, count):
@@ -178,6 +183,8 @@ def test_every_other_setting_changes_a_program(agent):
         if name == "network":
             other = agent.replace(widths=[5]).make_network(env_for(agent).spec)
             changes = {"network": other}
+        elif name == "critic_networks":
+            changes = {name: [Critic(getattr(agent, "quantiles", 1))]}
         else:
             changes = {name: not value if isinstance(value, bool) else OTHER[name]}
         after = programs(agent.replace(**changes))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from purerl import Batch, InputError, Rainbow
+from purerl.agents.contract import warn_of_unused
 from purerl.doctor.run import own_runs
 from purerl.networks import NoisyDense
 from tests.helpers import KEY, SPEC
@@ -67,8 +68,17 @@ def test_without_noisy_layers_the_streams_share_the_torso_and_only_epsilon_explo
     assert set(layers) == {"torso", "actions", "value"}
     assert (layers["actions"]["kernel"].shape, layers["value"]["kernel"].shape) == ((8, 10), (8, 5))
     assert np.ptp(jax.jit(agent.act)(state, obs, KEY)[0]) == 0
-    with pytest.raises(InputError, match="initial_noise: is for noisy layers"):
-        agent.replace(initial_noise=0.1)
+    with pytest.warns(UserWarning, match="initial_noise has no effect, since agent.noisy is false"):
+        warn_of_unused(agent.replace(initial_noise=0.1), state.spec)
+
+
+def test_evaluation_has_the_layers_noise_only_if_asked():
+    agent, obs = Rainbow(widths=[8], atoms=3, initial_noise=5), jnp.ones((50, 1))
+    state = agent.init(KEY, SPEC)
+    for asked in (False, True):
+        act = agent.replace(eval_noise=asked).act
+        assert np.ptp(act(state, obs, KEY, mode="eval")[0]) == asked
+        assert np.ptp(act(state, obs, KEY, mode="greedy")[0]) == 0
 
 
 @pytest.mark.parametrize(("value", "found"), [(9.5, True), (-9.9, True), (8, False)])

@@ -1,4 +1,6 @@
 import json
+import re
+import shutil
 from pathlib import Path
 
 import chex
@@ -12,7 +14,7 @@ import purerl
 from purerl.config import presets
 from purerl.run import session
 from purerl.store.folder import RunFolder
-from tests.helpers import SMALL, Counter, contents, logs, small
+from tests.helpers import SMALL, Counter, contents, logs, small, tiny
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +169,21 @@ def test_a_new_run_starts_from_anothers_parameters(run, exported):
     state = purerl.Run("dqn", "CartPole-v1", agent={"widths": [8]}, init_from=source).state
     chex.assert_trees_all_equal(state.params, state.target_params, run.state.params)
     assert (state.steps, state.updates) == (0, 0)
+
+
+def test_the_network_of_the_run_started_from_replaces_todays_default_one():
+    earlier = tiny("CartPole-v1", algorithm="dqn", agent=purerl.DQN(widths=[3], capacity=99))
+    agent = purerl.Run("dqn", "CartPole-v1", init_from=earlier.path).agent
+    assert (agent.widths, agent.normalize_obs, agent.dueling) == ((3,), False, False)
+    assert agent.double_q
+
+
+def test_a_runs_config_from_before_a_setting_repeats_the_run_without_it(run):
+    folder = shutil.copytree(run.path, "earlier")
+    text = Path(folder, "config.yaml").read_text()
+    Path(folder, "config.yaml").write_text(re.sub(r"  (normalize_obs|noise_span): .*\n", "", text))
+    agent = purerl.Run("earlier/config.yaml").agent
+    assert (run.agent.normalize_obs, agent.normalize_obs, agent.noise_span) == (True, False, 1)
 
 
 def test_parameters_that_do_not_fit_are_refused_before_anything_is_written(run):

@@ -37,7 +37,14 @@ def exported(env, agent, **keys):
 @pytest.mark.parametrize(
     ("env", "agent"),
     [
-        ("Acrobot-v1", purerl.DQN(dueling=True, capacity=99)),
+        ("Acrobot-v1", purerl.DQN(dueling=True, capacity=99, layer_norm=True, normalize_obs=True)),
+        (
+            "purerl/Catch-v0",
+            purerl.IQN(torso="btr", widths=[8], noisy=True, dueling=True, capacity=99),
+        ),
+        ("Pendulum-v1", purerl.TD3(capacity=99, torso="simba", widths=[8])),
+        ("Pendulum-v1", purerl.TQC(capacity=99)),
+        ("Pendulum-v1", purerl.CrossQ(capacity=99, critic_widths=[8])),
         ("Acrobot-v1", purerl.Rainbow(capacity=99)),
         ("purerl/Catch-v0", purerl.PQN(torso="impala")),
         ("Acrobot-v1", purerl.A3C(normalize_obs=True)),

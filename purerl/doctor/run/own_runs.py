@@ -33,7 +33,10 @@ def facts_of(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
         facts["advantage_rows"] = rows
     if "epochs" in agent:
         facts["updates_per_rollout"] = agent["epochs"] * math.ceil(rollout / rows)
-    facts["random_evaluation"] = agent.get("eval_policy") == "sampled" or facts.get("eval_epsilon")
+    noisy = agent.get("eval_policy") == "sampled" or (
+        agent.get("noisy") and agent.get("eval_noise")
+    )
+    facts["random_evaluation"] = noisy or facts.get("eval_epsilon")
     facts["evaluation_episodes"] = (config.get("eval") or {}).get("episodes")
     limit = (config.get("eval") or {}).get("max_episode_steps")
     if limit and limit < (config.get("max_episode_steps") or math.inf):

@@ -1,0 +1,81 @@
+"""CrossQ (Bhatt et al., 2024): SAC with batch normalisation in place of a target network."""
+
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+
+from purerl.agents.action_critics import regress
+from purerl.agents.off_policy import OffPolicyState
+from purerl.agents.sac import SAC
+from purerl.networks import (
+    PolicyHead,
+    SoftActorCritic,
+)
+from purerl.networks.heads import Chain
+from purerl.networks.renorm import RenormMLP
+from purerl.networks.torsos import MLP
+from purerl.optimizers import Adam, OptimizerFactory
+from purerl.schedules import Scheduled
+from purerl.settings import Count, NonNegative, SettingError, Static, Whole
+from purerl.types import Array, Batch, PyTree, Spec
+
+
+class NoTargetState(OffPolicyState):
+    """The state of a replay agent whose `target_params` are None."""
+
+    copies: ClassVar[tuple[str, ...]] = ()
+
+
+class CrossQ(SAC):
+    """Its critics see each batch and the steps that follow it in one pass, so that the batch
+    statistics are those of both.
+
+    It acts and learns as `SAC` does, and has every setting of that. The dense layers of the policy
+    and of the critics have `BatchRenorm`. Modules of your own bring their own normalisation.
+
+    Attributes:
+        renorm_warmup: Updates of plain batch normalisation, before renormalisation begins.
+    """
+
+    learning_rate: Scheduled[NonNegative] = 1e-3
+    optimizer: OptimizerFactory = Adam(b1=0.5)
+    critic_widths: Static[tuple[Count, ...] | None] = (2048, 2048)
+    policy_delay: Static[Count] = 3
+    renorm_warmup: Static[Whole] = 100_000
+
+    def validate(self) -> None:
+        """Refuse the torso `simba`, which has no place for batch statistics."""
+        super().validate()
+        if self.torso == "simba":
+            raise SettingError("torso", "cannot be simba, since CrossQ normalises by the batch.")
+
+    def make_network(self, spec: Spec) -> Any:
+        """A `SoftActorCritic` with batch renormalisation, or your own `network`."""
+        if self.network is not None:
+            return self.network
+        torso = Chain(*self._split_torso(spec, None))
+        return SoftActorCritic(torso, PolicyHead(spec, "state"), self._critics(spec))
+
+    def init(self, key: Array, spec: Spec) -> OffPolicyState:
+        """Fresh networks and temperature, and no target network."""
+        return NoTargetState(**vars(super().init(key, spec)) | {"target_params": None})
+
+    def critic_loss(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
+    ) -> tuple[Array, Array]:
+        """The squared loss against the same critics' next values, and each row's error `[N]`."""
+        obs = jnp.concatenate([batch.obs, batch.next_obs])
+        action = jnp.concatenate([batch.action.reshape(next_action.shape), next_action])
+        q, next_q = jnp.split(self.q(params, state.spec, obs, action), 2, axis=1)
+        return regress(q, batch, next_q.min(axis=0) + bonus)
+
+    def _split_torso(self, spec: Spec, widths: tuple[int, ...] | None) -> tuple[nn.Module, MLP]:
+        torso, layers = super()._split_torso(spec, widths)
+        return torso, layers.like(RenormMLP, layers.widths, warmup=self.renorm_warmup)
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused = super()._unused(spec)
+        if self.network is not None:
+            unused["renorm_warmup"] = unused["torso"]
+        return unused | dict.fromkeys(("tau", "target_period"), "CrossQ has no target network")

@@ -1,0 +1,138 @@
+"""Implicit quantile networks (Dabney et al., 2018), with Munchausen targets as a switch."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purerl import losses, masks
+from purerl.agents.base import TrainState
+from purerl.agents.noisy_layers import NoisyAgent
+from purerl.agents.observations import track_observations
+from purerl.agents.off_policy import OffPolicyState
+from purerl.agents.replay_updates import learn_from_replay, sync_target
+from purerl.control import pick
+from purerl.networks import QuantileNetwork, modes
+from purerl.networks.by_name import split_torso
+from purerl.optimizers import Adam, OptimizerFactory
+from purerl.replay import Replay
+from purerl.schedules import Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Positive, Static
+from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+
+
+class IQN(NoisyAgent):
+    """Quantile regression of each action's return, at levels that are drawn for each update.
+
+    It also has every setting of `Agent`, `ActionValueAgent`, `OffPolicyAgent` and `NoisyAgent`. A
+    `network` of your own is called as `QuantileNetwork` is.
+
+    Attributes:
+        quantiles: The levels drawn for each row, and again for its target: the paper's N and N′.
+        acting_quantiles: The evenly spaced levels whose mean is an action's value: the paper's K.
+        munchausen: Whether targets follow a softmax policy, and add the taken action's scaled
+            log-probability to the reward (Vieillard et al., 2020).
+        munchausen_weight: That paper's α, the scale.
+        munchausen_temperature: Its τ, in the units of the rewards.
+
+    Examples:
+        >>> agent = purerl.IQN(widths=[8, 8], munchausen=True)
+        >>> state = agent.init(jax.random.key(0), purerl.Spec.with_choices(2, obs_shape=(4,)))
+        >>> levels = np.array([[0.1, 0.5, 0.9]])
+        >>> agent.outputs(state.params, state.spec, np.zeros((5, 4)), levels).shape
+        (5, 2, 3)
+    """
+
+    learning_rate: Scheduled[NonNegative] = 5e-5
+    optimizer: OptimizerFactory = Adam(eps=0.01 / 32)
+    quantiles: Static[Count] = 8
+    acting_quantiles: Static[Count] = 32
+    munchausen: bool = False
+    munchausen_weight: Fraction = 0.9
+    munchausen_temperature: Positive = 0.03
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        """The module from observations `[B, ...]` and levels `[B, N]` to quantiles `[B, A, N]`."""
+        if self.network is not None:
+            return self.network
+        torso, stream = split_torso(self.make_torso(spec), 1)
+        sigma = self.initial_noise if self.noisy else None
+        return QuantileNetwork(torso, stream, spec.choices[0], self.dueling, sigma)
+
+    def init(self, key: Array, spec: Spec) -> OffPolicyState:
+        """Fresh parameters, a target network that starts as their copy, and the noise's seed."""
+        key, noise_key = jax.random.split(key)
+        levels = jnp.full((1, self.quantiles), 0.5)
+        params = self.init_params(key, spec, self.quantiles, inputs=(levels,))
+        collections = modes.state_collections(params)
+        return self.state_with_target(params, spec, noise_key, state_collections=collections)
+
+    def learn(
+        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
+    ) -> tuple[OffPolicyState, Replay, Metrics]:
+        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
+
+        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
+        """
+        state = sync_target(self, track_observations(state, rollout))
+        replay = self.store(state, replay, rollout)
+        return learn_from_replay(self, state, replay, rollout.steps, key)
+
+    def loss(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
+    ) -> tuple[Array, Metrics]:
+        """The quantile Huber loss of a batch `[N, ...]`, summed over its levels.
+
+        `td_error [N]` is the mean distance between a row's quantiles and its targets.
+        """
+        keys = jax.random.split(state.noise_key(), 3)
+        levels, next_levels = jax.random.uniform(keys[0], (2, len(batch.obs), self.quantiles))
+        quantiles = self.outputs(params, state.spec, batch.obs, levels, keys[1])
+        taken = _of_action(quantiles, batch.action)
+        returns = jax.lax.stop_gradient(self.returns(params, state, batch, next_levels, keys[2]))
+        error = self.quantiles * losses.quantile_huber_error(taken, levels, returns)
+        q = masks.rule_out(state.spec, batch.obs, quantiles.mean(axis=-1))
+        return losses.weighted_mean(error, batch.weight, batch.valid), {
+            "td_error": jnp.abs(returns[:, None] - taken[..., None]).mean(axis=(1, 2)),
+            **self.value_metrics(q, batch.valid),
+        }
+
+    def returns(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, levels: Array, key: Array
+    ) -> Array:
+        """Each row's target for each of `levels [N, M]`. The `key` is for noisy layers."""
+
+        def estimate(params: PyTree, obs: Array) -> tuple[Array, Array]:
+            quantiles = self.outputs(params, state.spec, obs, levels, key)
+            return quantiles, masks.rule_out(state.spec, obs, quantiles.mean(axis=-1))
+
+        following, next_q = estimate(state.target_params, batch.next_obs)
+        if self.double_q:
+            next_q = estimate(jax.lax.stop_gradient(params), batch.next_obs)[1]
+        reward = batch.reward
+        if self.munchausen:
+            temperature, q = (
+                self.munchausen_temperature,
+                estimate(state.target_params, batch.obs)[1],
+            )
+            reward += self.munchausen_weight * losses.munchausen_bonus(q, batch.action, temperature)
+            following = losses.soft_quantiles(following, next_q, temperature)
+        else:
+            following = _of_action(following, jnp.argmax(next_q, axis=-1))
+        return reward[:, None] + batch.discount[:, None] * following
+
+    def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:
+        levels = (np.arange(self.acting_quantiles, dtype=np.float32) + 0.5) / self.acting_quantiles
+        return self.outputs(state.params, state.spec, obs, levels[None], *noise).mean(axis=-1)
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        names = () if self.munchausen else ("munchausen_weight", "munchausen_temperature")
+        return super()._unused(spec) | dict.fromkeys(names, "agent.munchausen is false")
+
+
+def _of_action(quantiles: Array, action: Array) -> Array:
+    """`[N, A, M]` at the actions `[N]`."""
+    index = jnp.broadcast_to(action[:, None], (len(action), quantiles.shape[-1]))
+    return pick(quantiles.swapaxes(1, 2), index)

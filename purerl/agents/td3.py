@@ -1,0 +1,106 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as its setting."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from purerl.agents.action_critics import ActionCriticAgent, regress
+from purerl.agents.base import Mode, TrainState
+from purerl.agents.exploration import pink_noise
+from purerl.agents.observations import track_observations
+from purerl.agents.off_policy import OffPolicyState
+from purerl.agents.replay_updates import learn_from_replay, sync_target
+from purerl.control import masked_mean
+from purerl.networks import (
+    DeterministicActorCritic,
+)
+from purerl.networks.dense import dense
+from purerl.replay import Replay
+from purerl.schedules import Scheduled
+from purerl.settings import Count, NonNegative, Static
+from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+
+
+class TD3(ActionCriticAgent):
+    """A deterministic policy that climbs its first critic, for continuous actions between bounds.
+
+    With `num_critics=1`, `policy_delay=1`, `target_period=1` and `target_noise=0` it is DDPG.
+    It also has every setting of `Agent`, `OffPolicyAgent` and `ActionCriticAgent`. A `network` of
+    your own has the methods of `DeterministicActorCritic`.
+
+    Attributes:
+        exploration_noise: The std of the noise on actions in training, for actions in [−1, 1].
+        target_noise: The std of the noise on the target policy's actions.
+        target_noise_clip: The most of that noise, either way.
+
+    Examples:
+        >>> ddpg = purerl.TD3(num_critics=1, policy_delay=1, target_period=1, target_noise=0)
+    """
+
+    policy_delay: Static[Count] = 2
+    target_period: Scheduled[Count] = 2
+    exploration_noise: Scheduled[NonNegative] = 0.1
+    target_noise: NonNegative = 0.2
+    target_noise_clip: NonNegative = 0.5
+
+    def make_network(self, spec: Spec) -> Any:
+        """The `DeterministicActorCritic`, or your own `network`."""
+        if self.network is not None:
+            return self.network
+        head = dense(math.prod(spec.action_shape))
+        return DeterministicActorCritic(self.make_torso(spec), head, self._critics(spec))
+
+    def init(self, key: Array, spec: Spec) -> OffPolicyState:
+        """Fresh networks, and targets that start as their copy."""
+        return self._fresh_state(key, spec)
+
+    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
+        """The lowest critic's value `[B]` of the policy's action."""
+        action = self.policy(state.params, state.spec, obs)
+        return self.q(state.params, state.spec, obs, action).min(axis=0)
+
+    def act(
+        self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        """Observations `[B, ...]` → actions in [−1, 1], with noise in training."""
+        action = self.policy(state.params, state.spec, obs)
+        if mode == "train":
+            noise = pink_noise(state, key, action.shape, self.noise_span)
+            action = jnp.clip(action + self.now(self.exploration_noise, state) * noise, -1, 1)
+            action = self._after_warmup(state, action, noise)
+        return action.reshape(len(obs), *state.spec.action_shape), memory, None
+
+    def learn(
+        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
+    ) -> tuple[OffPolicyState, Replay, Metrics]:
+        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
+
+        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
+        """
+        state = sync_target(self, track_observations(state, rollout))
+        replay = self.store(state, replay, rollout)
+        return learn_from_replay(self, state, replay, rollout.steps, key)
+
+    def loss(
+        self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
+    ) -> tuple[Array, Metrics]:
+        """The critics' and the policy's loss on a batch `[N, ...]`. Each reaches only its own."""
+        spec, fixed = state.spec, jax.lax.stop_gradient(params)
+        next_action = self.policy(state.target_params, spec, batch.next_obs)
+        noise = self.target_noise * jax.random.normal(state.noise_key(), next_action.shape)
+        noise = jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip)
+        next_action = jnp.clip(next_action + noise, -1, 1)
+        next_q = self.q(state.target_params, spec, batch.next_obs, next_action).min(axis=0)
+        value_loss, error = regress(self.q(params, spec, batch.obs, batch.action), batch, next_q)
+
+        action = self.policy(params, spec, batch.obs)
+        policy_loss = self._when_due(
+            state, lambda: -masked_mean(self.q(fixed, spec, batch.obs, action)[0], batch.valid)
+        )
+        return value_loss + policy_loss, {
+            "td_error": error,
+            "value_loss": value_loss,
+            "policy_loss": self.policy_delay * policy_loss,  # so that its mean is over its updates
+        }

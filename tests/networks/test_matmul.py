@@ -1,0 +1,96 @@
+"""The CPU's matrix product, against NumPy's."""
+
+import itertools
+from unittest import mock
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from purerl.kernels import blocks, handlers
+from purerl.kernels.loops import Tile
+from purerl.kernels.matmul import matmul
+from purerl.networks import MLP
+from tests.helpers import KEY
+from tests.networks.test_kernels import _on_the_cpu, normal  # noqa: F401
+
+# Rows, depth and columns: around each size of vector, panel and block, and one that threads share.
+SHAPES = [(1, 300, 33), (3, 7, 64), (70, 33, 1), (40, 64, 8), (13, 9, 17), (290, 261, 130)]
+
+
+def thinned(density, *shape):
+    return normal(*shape) * (np.random.default_rng(1).random(shape) < density)
+
+
+def multiply(a, b, flags=(False, False)):
+    a, b = (x.swapaxes(1, 2).copy() if flip else x for x, flip in zip((a, b), flags, strict=True))
+    return np.asarray(jax.jit(lambda a, b: blocks.multiply(a, b, flags))(a, b))
+
+
+@pytest.mark.parametrize("flags", list(itertools.product((False, True), repeat=2)))
+@pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
+def test_every_layout_whichever_operand_has_the_zeros(rows, depth, columns, flags):
+    densities = (1, 1), (0.1, 1), (1, 0.1), (0, 0.5)
+    a = np.stack([thinned(density, rows, depth) for density, _ in densities])
+    b = np.stack([thinned(density, depth, columns) for _, density in densities])
+    np.testing.assert_allclose(multiply(a, b, flags), a @ b, atol=1e-4)
+
+
+@pytest.mark.parametrize("sizes", [(290, 261, 130), (33, 300, 700)])
+@pytest.mark.parametrize("densities", [(1, 1), (0.1, 1), (1, 0.1)])
+def test_the_number_of_cores_changes_no_bit(sizes, densities):
+    a, b = thinned(densities[0], 1, *sizes[:2]), thinned(densities[1], 1, *sizes[1:])
+    results = []
+    for cores in (1, 2, 7):
+        with mock.patch.object(blocks, "usable_cores", lambda n=cores: range(n)):
+            results.append(multiply(a, b))
+    chex.assert_trees_all_equal(*results)
+    np.testing.assert_allclose(results[0], a @ b, atol=1e-4)
+
+
+def test_a_nan_among_the_zeros_is_not_skipped():
+    a, b = thinned(0.1, 1, 64, 256), normal(1, 256, 64)
+    a[0, 5, 77] = np.nan
+    assert np.isnan(multiply(a, b)[0]).any(axis=1).tolist() == [row == 5 for row in range(64)]
+
+
+def test_the_tile_of_wider_registers_gives_the_same(monkeypatch):
+    monkeypatch.setattr(handlers, "tile_for", lambda columns: Tile(10, 32))
+    monkeypatch.setattr(blocks, "NAME", "purerl_matmul_wide")
+    a, b = normal(1, 47, 70), normal(1, 70, 50)
+    np.testing.assert_allclose(multiply(a, b), a @ b, atol=1e-4)
+
+
+def derivatives(product):
+    def penalty(a, b):
+        return sum(
+            jnp.square(x).sum()
+            for x in jax.grad(lambda *x: jnp.sin(product(*x)).sum(), (0, 1))(a, b)
+        )
+
+    return lambda *both: (jax.jvp(product, both, both), jax.grad(penalty, (0, 1))(*both))
+
+
+@pytest.mark.parametrize("axes", [None, (1, None), (None, 2), (1, 2)])
+def test_derivatives_of_every_kind_and_vmap(axes):
+    a, b = normal(2, 3, 9, 16) / 4, normal(16, 12, 3) / 4
+    a, b = a if axes and axes[0] else a[:, 0], b if axes and axes[1] else b[..., 0]
+    forms = (derivatives(product) for product in (matmul, jnp.matmul))
+    found, wanted = (jax.jit(jax.vmap(form, axes) if axes else form)(a, b) for form in forms)
+    chex.assert_trees_all_close(found, wanted, atol=1e-3, rtol=1e-4)
+
+
+def test_dense_layers_take_the_kernel_unless_it_is_off_or_they_are_exported(monkeypatch):
+    network, x = MLP((64, 64)), normal(32, 8)
+    params = network.init(KEY, x)
+
+    def compiled():
+        return jax.jit(lambda x: network.apply(params, x))
+
+    assert blocks.NAME in compiled().lower(x).as_text()
+    exported, fast = jax.export.export(compiled(), platforms=["cpu"])(x), compiled()(x)
+    monkeypatch.setenv("PURERL_DISABLE", "cpu_kernels")
+    assert blocks.NAME not in compiled().lower(x).as_text() + exported.mlir_module()
+    chex.assert_trees_all_close(fast, exported.call(x), compiled()(x), atol=1e-5)
