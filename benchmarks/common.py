@@ -36,6 +36,12 @@ def machine() -> dict[str, Any]:
     }
 
 
+def seed_range(text: str) -> range:
+    """From `FIRST-LAST`, or from one seed."""
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
 def read(path: Path | None) -> dict[str, Any]:
     return json.loads(path.read_text()) if path and path.exists() else {}
 
@@ -50,3 +56,10 @@ def write(path: Path, command: str, results: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(facts | results, indent=1) + "\n")
     print(f"Wrote {path}", file=sys.stderr)
+
+
+def keep(path: Path, command: str, section: str, key: str, value: Any) -> None:
+    """Add one entry to a file of results, whose other entries stay."""
+    results = {k: v for k, v in read(path).items() if k not in ("command", "date", "machine")}
+    results[section] = dict(sorted((results.get(section, {}) | {key: value}).items()))
+    write(path, command, results)

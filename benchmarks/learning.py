@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import write
+from common import seed_range, write
 
 SCORES = ("return_mean", "return_std", "episodes", "steps", "checkpoint_steps")
 TIMES = ("compile_seconds", "steps_per_second")
@@ -53,10 +53,9 @@ def main() -> None:
     parser.add_argument("--untimed", action="store_true", help="scores only, for a busy machine")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
-    first, _, last = options.seeds.partition("-")
 
     runs = []
-    for seed in range(int(first), int(last or first) + 1):
+    for seed in seed_range(options.seeds):
         runs.append(run := run_once(options.arguments, seed, options.untimed))
         took = "" if options.untimed else f" in {run['command_seconds']} s"
         line = "seed {seed}: {return_mean} ± {return_std}{took}; on the way {evaluations}"

@@ -117,10 +117,6 @@ class TanhGaussian(NamedTuple):
         """A random action `[..., D]` between −1 and 1."""
         return self.sample_with_log_prob(key)[0]
 
-    def with_noise(self, noise: Array) -> Array:
-        """The action `[..., D]` that this standard normal `noise [..., D]` gives."""
-        return jnp.tanh(self.mean + jnp.exp(self.log_std) * noise)
-
     def mode(self) -> Array:
         """The median `[..., D]`, which stands for the policy without its noise."""
         return jnp.tanh(self.mean)

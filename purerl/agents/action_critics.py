@@ -11,6 +11,7 @@ import pydantic
 
 from purerl import losses
 from purerl.agents.base import Network, TrainState
+from purerl.agents.exploration import pink_noise
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.errors import InputError
 from purerl.networks import ActionCritic, modes
@@ -46,7 +47,7 @@ class ActionCriticAgent(OffPolicyAgent):
         critic_networks: Flax modules of your own, usually two, each from observations `[B, ...]`
             and flat actions `[B, D]` to values `[B]` or `[B, 1]`.
         policy_delay: All but the critics move only in every so many updates.
-        noise_span: The steps over which exploration's noise is correlated; 1 draws it afresh.
+        warmup_span: The warm-up's random actions are correlated over so many steps.
         normalize_obs: Standardise observations by their running moments. Those lie among the
             parameters, so the target network has its own.
     """
@@ -63,7 +64,7 @@ class ActionCriticAgent(OffPolicyAgent):
     critic_widths: Static[tuple[Count, ...] | None] = None
     critic_networks: Critics | None = None
     policy_delay: Static[Count] = 1
-    noise_span: Static[Count] = 1
+    warmup_span: Static[Count] = 1
     normalize_obs: bool = False
 
     def validate(self) -> None:
@@ -130,8 +131,9 @@ class ActionCriticAgent(OffPolicyAgent):
             collections = *collections, OBS_MOMENTS
         return self.state_with_target(params, spec, noise_key, state_collections=collections)
 
-    def _after_warmup(self, state: TrainState, action: Array, noise: Array) -> Array:
-        """`action`, or during the warm-up a uniform one that follows the same `noise`."""
+    def _after_warmup(self, state: TrainState, action: Array, key: Array) -> Array:
+        """`action [B, D]`, or during the warm-up a uniform one. So both can come from one `key`."""
+        noise = pink_noise(state, key, action.shape, self.warmup_span)
         return jnp.where(self.warming_up(state), jax.lax.erf(noise / 2**0.5), action)
 
     def _when_due(self, state: TrainState, policy_loss: Callable[[], Array]) -> Array:

@@ -8,10 +8,7 @@ import jax.numpy as jnp
 from purerl.agents.action_critics import regress
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.sac import SAC
-from purerl.networks import (
-    PolicyHead,
-    SoftActorCritic,
-)
+from purerl.networks import PolicyHead, SoftActorCritic
 from purerl.networks.heads import Chain
 from purerl.networks.renorm import RenormMLP
 from purerl.networks.torsos import MLP

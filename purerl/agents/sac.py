@@ -8,15 +8,11 @@ import jax.numpy as jnp
 
 from purerl.agents.action_critics import ActionCriticAgent, regress
 from purerl.agents.base import Mode, TrainState
-from purerl.agents.exploration import pink_noise
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.control import masked_mean
-from purerl.networks import (
-    PolicyHead,
-    SoftActorCritic,
-)
+from purerl.networks import PolicyHead, SoftActorCritic
 from purerl.replay import Replay
 from purerl.settings import Positive, Real
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
@@ -64,9 +60,7 @@ class SAC(ActionCriticAgent):
         policy = self.policy(state.params, state.spec, obs)
         action = policy.mode()
         if mode == "train":
-            noise = pink_noise(state, key, action.shape, self.noise_span)
-            drawn = policy.sample(key) if self.noise_span == 1 else policy.with_noise(noise)
-            action = self._after_warmup(state, drawn, noise)
+            action = self._after_warmup(state, policy.sample(key), key)
         return action.reshape(len(obs), *state.spec.action_shape), memory, None
 
     def learn(

@@ -8,14 +8,11 @@ import jax.numpy as jnp
 
 from purerl.agents.action_critics import ActionCriticAgent, regress
 from purerl.agents.base import Mode, TrainState
-from purerl.agents.exploration import pink_noise
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.control import masked_mean
-from purerl.networks import (
-    DeterministicActorCritic,
-)
+from purerl.networks import DeterministicActorCritic
 from purerl.networks.dense import dense
 from purerl.replay import Replay
 from purerl.schedules import Scheduled
@@ -67,9 +64,8 @@ class TD3(ActionCriticAgent):
         """Observations `[B, ...]` → actions in [−1, 1], with noise in training."""
         action = self.policy(state.params, state.spec, obs)
         if mode == "train":
-            noise = pink_noise(state, key, action.shape, self.noise_span)
-            action = jnp.clip(action + self.now(self.exploration_noise, state) * noise, -1, 1)
-            action = self._after_warmup(state, action, noise)
+            noise = self.now(self.exploration_noise, state) * jax.random.normal(key, action.shape)
+            action = self._after_warmup(state, jnp.clip(action + noise, -1, 1), key)
         return action.reshape(len(obs), *state.spec.action_shape), memory, None
 
     def learn(

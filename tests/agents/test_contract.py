@@ -45,7 +45,7 @@ AGENTS = [
     (SAC(**REPLAY | {"target_period": 1}, batch_size=64, n_step=2, prioritized=True), True),
     (IQN(**REPLAY, n_step=3, dueling=True, normalize_obs=True, noise_span=8), False),
     (
-        TD3(**REPLAY | {"target_period": 1}, batch_size=64, exploration_noise=0.5, noise_span=8),
+        TD3(**REPLAY | {"target_period": 1}, batch_size=64, exploration_noise=0.5, warmup_span=8),
         True,
     ),
     (TQC(**REPLAY | {"target_period": 1}, batch_size=64, quantiles=5, dropped_quantiles=1), True),
