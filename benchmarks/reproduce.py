@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 from common import RESULTS, keep, seed_range
-from published import ROWS, Row
+from published import ROWS
+from sources import Row
 
 import purerl
 

@@ -1,4 +1,4 @@
-"""Write the tables and charts of `docs/performance.md` from `benchmarks/results`.
+"""Write the tables and charts of the manual's `PAGES` from `benchmarks/results`.
 
     python benchmarks/tables.py
 
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import atari_tables
+import baseline_tables
 import gpu_tables
 import own_tasks
 from common import RESULTS, Rows, load
@@ -19,7 +20,8 @@ from common import RESULTS, Rows, load
 from purerl.config import list_presets
 from purerl.report.figures import new_plot
 
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+DOCS = Path(__file__).parent.parent / "docs"
+PAGES = DOCS / "performance.md", DOCS / "baselines.md"
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -125,6 +127,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "batch": batch,
     "intervals": intervals,
     **atari_tables.TABLES,
+    **baseline_tables.TABLES,
     **gpu_tables.TABLES,
     **own_tasks.TABLES,
 }
@@ -175,7 +178,9 @@ def draw_curves(path: Path) -> None:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(with_tables(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
-    draw_ratios(PAGE.parent / "images" / "peers.png")
-    draw_curves(PAGE.parent / "images" / "time-to-score.png")
-    atari_tables.draw_curves(PAGE.parent / "images" / "atari.png")
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
+    baseline_tables.draw_curves(DOCS / "images" / "reproduced.png")
+    draw_ratios(DOCS / "images" / "peers.png")
+    draw_curves(DOCS / "images" / "time-to-score.png")
+    atari_tables.draw_curves(DOCS / "images" / "atari.png")

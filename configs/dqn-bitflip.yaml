@@ -6,6 +6,9 @@ num_envs: 16
 agent:
   hindsight: true
   widths: [256]
+  layer_norm: false
+  normalize_obs: false
+  dueling: false
   learning_rate: 1e-3
   gamma: 0.95
   capacity: 100_000
@@ -16,6 +19,7 @@ agent:
   n_step: 1
   target_period: 500
   epsilon: 0.2
+  noise_span: 1
 eval:
   episodes: 50
   best_by: eval_success_rate

@@ -9,6 +9,8 @@ agent:
   max_grad_norm: 10
   rollout_length: 8
   widths: [128, 128]
+  layer_norm: false
+  normalize_obs: false
   capacity: 200_000
   warmup: 5_000
   batch_size: 128
@@ -19,6 +21,7 @@ agent:
   td_loss: squared
   dueling: true
   epsilon: {type: linear, start: 1, end: 0.02, over: 0.2, unit: run}
+  noise_span: 1
   prioritized: true
   alpha: 0.5
   beta: {type: linear, start: 0.4, end: 1, over: 1, unit: run}

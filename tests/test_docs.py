@@ -171,7 +171,8 @@ def test_every_key_and_preset_is_documented():
         assert f"`{preset}`" in page("docs/performance.md"), preset
 
 
-def test_the_tables_of_figures_are_those_of_the_results():
-    figures = page("docs/performance.md")
+@pytest.mark.parametrize("name", ["docs/performance.md", "docs/baselines.md"])
+def test_the_tables_of_figures_are_those_of_the_results(name):
+    figures = page(name)
     emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", figures)
     assert emptied != figures == with_tables(emptied)

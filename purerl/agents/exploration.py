@@ -15,14 +15,16 @@ from purerl.types import Array
 def pink_noise(state: TrainState, key: Array, shape: tuple[int, ...], span: int) -> Array:
     """Standard normal, `[B, D]`, and pink over time (Eberhard et al., 2023).
 
-    It is the sum of draws that are held for 1, 2, 4 and so on, up to `span` steps.
+    It is the sum of draws that are held for 1, 2, 4 and so on, up to `span` steps. The held ones'
+    variance is divided by D, since holding every joint of a body at once tips it over.
     """
     fresh = jax.random.normal(key, shape)
     if span == 1:
         return fresh
     keys = _held_keys(state, shape[0], span)
     slow = jax.vmap(lambda key: jax.random.normal(key, shape))(keys).sum(axis=0)
-    return (fresh + slow) / (len(keys) + 1) ** 0.5
+    each = 1 / ((len(keys) + 1) * shape[1])
+    return (1 - each * len(keys)) ** 0.5 * fresh + each**0.5 * slow
 
 
 def lasting_keys(state: TrainState, key: Array, envs: int, span: int) -> Array:

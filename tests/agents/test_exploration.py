@@ -19,11 +19,13 @@ def over_time(draw):
     return np.asarray(jax.jit(jax.vmap(one))(jnp.arange(STEPS), jax.random.split(KEY, STEPS)))
 
 
-def test_pink_noise_is_standard_normal_and_each_octave_adds_its_share_of_the_correlation():
-    noise = over_time(lambda state, key: pink_noise(state, key, (ENVS, 4), 8))
+@pytest.mark.parametrize("components", [1, 4])
+def test_pink_noise_is_standard_normal_and_each_octave_adds_its_share_of_correlation(components):
+    noise = over_time(lambda state, key: pink_noise(state, key, (ENVS, components), 8))
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.02)
     for lag, shared in ((1, 1 / 2 + 3 / 4 + 7 / 8), (4, 1 / 2), (8, 0)):
-        assert np.mean(noise[lag:] * noise[:-lag]) == pytest.approx(shared / 4, abs=0.02)
+        correlation = np.mean(noise[lag:] * noise[:-lag])
+        assert correlation == pytest.approx(shared / 4 / components, abs=0.02)
     assert np.mean(noise[:, 1:] * noise[:, :-1]) == pytest.approx(0, abs=0.02)
 
 

@@ -140,7 +140,14 @@ OTHER = {
     **{"atoms": 4, "initial_noise": 0.1, "target_entropy": 0.0},
     **{"shared_torso": True, "std": "state", "initial_std": 0.5, "eval_policy": "sampled"},
     **{"epochs": 2, "value_clip_range": 0.1, "max_kl": 0.1, "cell": "lstm", "memory_size": 3},
-    **{"workers": 4, "weight_init": "he", "noise_span": 4, "warmup_span": 4, "num_critics": 3, "critic_widths": [5]},
+    **{
+        "workers": 4,
+        "weight_init": "he",
+        "noise_span": 4,
+        "warmup_span": 4,
+        "num_critics": 3,
+        "critic_widths": [5],
+    },
     **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
     "renorm_warmup": 5,
 }
