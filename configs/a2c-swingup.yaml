@@ -12,6 +12,8 @@ agent:
   optimizer: {type: rmsprop, decay: 0.9975}
   max_grad_norm: 0.18
   widths: [64, 64, 64]
+  activation: tanh
+  initial_std: 1
   lam: 0.88
   value_weight: 1
   entropy_weight: 0.0025

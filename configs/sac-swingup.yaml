@@ -8,7 +8,12 @@ num_envs: 16
 agent:
   gamma: 0.98
   learning_rate: {type: linear, start: 4e-3, end: 0, over: 1, unit: run}
+  widths: [64, 64]
   layer_norm: true
+  normalize_obs: false
+  warmup: 1_000
+  warmup_span: 1
+  tau: 0.005
   updates_per_step: 0.25
   n_step: 3
   target_entropy: 0  # with less, it often settles for one swing too many
