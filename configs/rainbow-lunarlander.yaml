@@ -5,6 +5,9 @@ steps: 450_000
 num_envs: 16
 agent:
   gamma: 0.997
+  normalize_obs: false
+  epsilon: 0
+  noise_span: 1
   capacity: 200_000
   warmup: 5_000
   updates_per_step: 0.046875  # three a round

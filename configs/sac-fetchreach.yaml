@@ -7,13 +7,13 @@ agent:
   hindsight: true
   normalize_obs: true  # the whole workspace is a few tenths of a metre wide
   widths: [64, 64]
-  layer_norm: false
   learning_rate: 1e-3
   initial_temperature: 0.05
   gamma: 0.95
   capacity: 10_000
   warmup: 1_000
   warmup_span: 1
+  updates_per_step: 0.5
   tau: 0.005
 eval:
   episodes: 20

@@ -6,3 +6,4 @@ agent:
   torso: simba
   widths: [32]
   critic_widths: [64]
+  updates_per_step: 0.5

@@ -7,6 +7,10 @@ agent:
   rollout_length: 4
   widths: [64, 64]
   layer_norm: true
+  normalize_obs: true
+  warmup: 5_000
+  epsilon: {type: linear, start: 1, end: 0.03, over: 0.3, unit: run}  # noisy layers alone dither
+  noise_span: 64
   updates_per_step: 0.125
   target_period: 250
   n_step: 8

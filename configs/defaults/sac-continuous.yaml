@@ -5,11 +5,10 @@ agent:
   learning_rate: {type: linear, start: 2e-3, end: 3e-4, over: 1, unit: run}
   rollout_length: 2
   widths: [128, 128]
-  layer_norm: true
   normalize_obs: true
   warmup: 4_000
   warmup_span: 64
   batch_size: 128
-  updates_per_step: 0.5
+  updates_per_step: 1
   tau: 0.01
   initial_temperature: 0.2

@@ -56,7 +56,7 @@ class CrossQ(SAC):
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
         """Fresh networks and temperature, and no target network."""
-        return NoTargetState(**vars(super().init(key, spec)) | {"target_params": None})
+        return NoTargetState(**vars(super().init(key, spec).replace(target_params=None)))
 
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array

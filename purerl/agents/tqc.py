@@ -69,7 +69,7 @@ class TQC(SAC):
 
         critics = self.return_quantiles(params, state.spec, batch.obs, batch.action)
         levels = np.tile((np.arange(self.quantiles) + 0.5) / self.quantiles, len(critics))
-        errors = losses.quantile_huber_error(jnp.hstack(critics), np.float32(levels), returns)
+        errors = losses.quantile_huber_error(jnp.hstack(critics), jnp.float32(levels), returns)
         distance = jnp.abs(returns.mean(axis=-1) - critics.mean(axis=-1)).mean(axis=0)
         return losses.weighted_mean(errors, batch.weight, batch.valid), distance
 
