@@ -23,7 +23,7 @@ SPEC = Spec.with_choices(2, obs_shape=(1,))
 KEY = jax.random.key(0)
 SMALL = {
     "steps": 2000,
-    "agent": {"widths": [8], "warmup": 100, "capacity": 1000},
+    "agent": {"widths": [8], "warmup": 100, "capacity": 1000, "rollout_length": 8},
     "eval": {"every": 700, "episodes": 2, "final_episodes": 7},
     "progress": False,
 }

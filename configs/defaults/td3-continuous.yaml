@@ -9,6 +9,7 @@ agent:
   normalize_obs: true
   warmup: 4_000
   warmup_span: 64
+  n_step: 3
   batch_size: 128
   updates_per_step: 0.5
   tau: 0.02

@@ -32,6 +32,10 @@ _NETWORK_KEYS = (
     *("torso", "widths", "critic_widths", "activation", "layer_norm", "weight_init"),
     *("dueling", "normalize_obs"),
 )
+_IN_EVERY_RUN = (
+    *("steps", "num_envs", "loop", "lag", "log_every", "render", "eval", "stop", "checkpoint"),
+    *("gamma", "learning_rate", "optimizer", "max_grad_norm", "torso", "activation", "network"),
+)
 
 
 def resolve(
@@ -47,7 +51,7 @@ def resolve(
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
     try:
         layers = [own, layer, *({"algorithm": a.config_name()} for a in agents)]
-        repeats = _is_runs_config(source) and "algorithm" not in layer
+        repeats = _is_whole(own) and "algorithm" not in layer
         config, spec = _resolve(layers, not repeats, config_of)
     except SettingError as error:
         is_file = isinstance(source, str | Path) and Path(source).expanduser().is_file()
@@ -113,10 +117,11 @@ def _task_defaults(kind: type[Agent], task: str) -> dict[str, Any]:
     return {}
 
 
-def _is_runs_config(source: Source) -> bool:
-    """Such a file has every setting of its release. Later ones keep the classes' defaults."""
-    path = Path(source).expanduser() if isinstance(source, str | Path) else None
-    return path is not None and path.is_file() and path.with_name("run.json").exists()
+def _is_whole(data: Mapping[str, Any]) -> bool:
+    """A run's config has every setting of its release. Later ones keep the classes' defaults."""
+    return isinstance(data.get("agent"), Mapping) and all(
+        key in data or key in data["agent"] for key in _IN_EVERY_RUN
+    )
 
 
 def read(source: Source) -> Mapping[str, Any]:
@@ -136,7 +141,7 @@ def read(source: Source) -> Mapping[str, Any]:
     path = Path(source).expanduser()
     if path.exists():
         data = yaml_io.read(path)
-        if _is_runs_config(path):
+        if path.with_name("run.json").exists():  # a run folder's
             refuse_strangers_code(path.parent, *code_in(data))
         return data
     if re.fullmatch(r"[\w.]{2,}:\w+", str(source)):

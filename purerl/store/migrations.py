@@ -35,9 +35,8 @@ def missing_key(config: Mapping[str, Any]) -> str | None:
     kind = algorithms().get(str(config.get("algorithm")))
     built_in = kind is not None and kind.__module__.startswith("purerl.")  # a user's may have grown
     fields = {field.name for field in dataclasses.fields(kind)} if kind and built_in else set()
-    fields -= (
-        set() if "normalize_rewards" in fields else {"normalize_obs"}
-    )  # it came later to those
+    if "normalize_rewards" not in fields:  # all but the actor-critics got this one later
+        fields.discard("normalize_obs")
     for section, names in _ALWAYS.items():
         held = config.get(section) if section else config
         for name in names.split():

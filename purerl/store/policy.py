@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -68,7 +69,7 @@ def adopt(state: TrainState, arrays: Mapping[str, Any], source: object) -> Train
     normalizers = {name: value for name, value in fields.items() if isinstance(value, Moments)}
     wanted = {"params": state.params, **normalizers}
     # What the other's network had or saw and this one would lack must not be dropped unnoticed.
-    theirs = {name for name in arrays if name.startswith("params-") or name.endswith("moments-var")}
+    theirs = {name for name in arrays if re.fullmatch(r"params-.*|\w*moments-var", name)}
     if unused := theirs - trees.by_name(wanted).keys():
         raise InputError(f"{source} does not fit this agent, which has no {min(unused)}.")
     found = trees.fill(wanted, arrays, source)

@@ -49,7 +49,7 @@ def test_an_update_of_ones_own_makes_the_same_steps_and_may_change_any_field(age
     assert metrics["own"] == 2
 
 
-@pytest.mark.parametrize("agent", [AGENTS[4], AGENTS[5]], ids=["ppo", "recurrent"])
+@pytest.mark.parametrize("agent", [AGENTS[-4], AGENTS[-3]], ids=["ppo", "recurrent"])
 def test_a_policy_of_ones_own_is_the_one_that_acts(agent):
     def policy(self, *arguments):
         gaussian, value = type(agent).policy(self, *arguments)
@@ -139,13 +139,13 @@ def test_an_assigned_agent_takes_over_as_far_as_the_state_allows(loop, compilati
 
 
 def test_an_assigned_agent_may_be_of_another_kind():
-    trainer = Trainer(AGENTS[6], ENVS[1])
+    trainer = Trainer(AGENTS[-2], ENVS[1])
     state = trainer.init(KEY)
     trainer.agent = PPO(**NORMALIZED, **EPOCHS, optimizer="rmsprop")
     assert trainer.steps_per_round == 16
     assert "clip_fraction" in jax.eval_shape(trainer.step, state)[1]
     with pytest.warns(NoEffectWarning, match="jitted around this trainer keeps the earlier"):
-        trainer.agent = AGENTS[6]
+        trainer.agent = AGENTS[-2]
     with pytest.warns(NoEffectWarning, match=r"trainer\.env cannot change"):
         trainer.env = ENVS[0]
     assert trainer.env is ENVS[1]

@@ -86,7 +86,8 @@ def test_the_moments_are_the_observations_own_and_no_update_moves_them():
 
 
 def test_a_run_from_before_normalize_obs_resumes():
-    tiny("Pendulum-v1", algorithm="sac", agent={"widths": [4], "capacity": 99}, out="run").close()
+    agent = {"widths": [4], "capacity": 99, "normalize_obs": False}
+    tiny("Pendulum-v1", algorithm="sac", agent=agent, out="run").close()
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("  normalize_obs: false\n", ""))
     assert "normalize_obs" not in config.read_text()

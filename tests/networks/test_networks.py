@@ -143,7 +143,9 @@ def test_bfloat16_computes_in_it_and_keeps_parameters_and_values_in_float32(name
     state = jax.jit(agent.init, static_argnums=1)(KEY, spec)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(state.params)} == {"float32"}
     lowered = jax.jit(agent.values).lower(state, obs)
-    products = re.findall(r"dot_general.*-> tensor<.*x(\w+)>", lowered.as_text())
+    products = re.findall(
+        r"(?:dot_general|purerl_matmul).*-> \(?tensor<[\dx]*(\w+)>", lowered.as_text()
+    )
     assert products[:4] == ["bf16"] * 4  # the convolutions and the hidden layer
     assert products[-1] == "f32"
     exact = jax.jit(agent.replace(compute_dtype="float32").values)(state, obs)

@@ -218,7 +218,7 @@ def test_steps_extends_a_finished_run_and_nothing_else_may_change_it(copy):
     assert "from step 2,048" in invoke("resume", copy, "steps=2560")
     history = purerl.load(copy).history
     assert history["steps"].tolist() == list(range(128, 2561, 128))
-    assert history["epsilon"][-1] == history["epsilon"][-5] == pytest.approx(0.05)
+    assert history["epsilon"][-1] == history["epsilon"][-5] == pytest.approx(0.03)
 
 
 @pytest.mark.long

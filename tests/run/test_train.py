@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 from pathlib import Path
 
 import chex
@@ -179,10 +178,9 @@ def test_the_network_of_the_run_started_from_replaces_todays_default_one():
 
 
 def test_a_runs_config_from_before_a_setting_repeats_the_run_without_it(run):
-    folder = shutil.copytree(run.path, "earlier")
-    text = Path(folder, "config.yaml").read_text()
-    Path(folder, "config.yaml").write_text(re.sub(r"  (normalize_obs|noise_span): .*\n", "", text))
-    agent = purerl.Run("earlier/config.yaml").agent
+    text = (run.path / "config.yaml").read_text()
+    Path("copy.yaml").write_text(re.sub(r"  (normalize_obs|noise_span): .*\n", "", text))
+    agent = purerl.Run("copy.yaml").agent
     assert (run.agent.normalize_obs, agent.normalize_obs, agent.noise_span) == (True, False, 1)
 
 
