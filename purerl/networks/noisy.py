@@ -12,6 +12,7 @@ import numpy as np
 from purerl.kernels.matmul import matmul
 from purerl.networks.dense import dense
 from purerl.networks.heads import dueling_sum
+from purerl.networks.initializers import FAN_IN_UNIFORM
 from purerl.networks.nnx import Container
 from purerl.networks.torsos import MLP
 from purerl.types import Array
@@ -28,6 +29,7 @@ class NoisyDense(nn.Module):
     features: int
     sigma: float = 0.5
     dtype: Any = None
+    kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
 
     @nn.compact
     def __call__(self, x: Array, noise: Array | None = None) -> Array:
@@ -35,7 +37,7 @@ class NoisyDense(nn.Module):
         start = nn.initializers.constant(self.sigma / math.sqrt(inputs))
         kernel = self.param("kernel_sigma", start, (inputs, self.features))
         bias = self.param("bias_sigma", start, (self.features,))
-        y = dense(self.features, dtype=self.dtype, name="mean")(x)
+        y = dense(self.features, self.kernel_init, dtype=self.dtype, name="mean")(x)
         if noise is None:
             return y
         before, after = jnp.split(jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)), [inputs], axis=-1)
@@ -80,15 +82,16 @@ def streams(
         noise = jax.random.normal(key, (draws, *[1] * (x.ndim - 2), sum(sizes)))
         noises = iter(jnp.split(noise, np.cumsum(sizes[:-1]), axis=-1))  # type: ignore
 
-    def layer(x: Array, width: int, dtype: Any = None, name: str | None = None) -> Array:
+    def layer(x: Array, width: int, name: str | None = None, **fields: Any) -> Array:
         if sigma is None:
-            return dense(width, dtype=dtype, name=name)(x)
-        return NoisyDense(width, sigma, dtype)(x, next(noises))
+            return dense(width, name=name, **fields)(x)
+        return NoisyDense(width, sigma, **fields)(x, next(noises))
 
     outputs = []
     for end, name in zip(ends, ("actions", "value"), strict=False):
         hidden = x
         for width in like.widths:
-            hidden = like.activate(layer(hidden, width, like.dtype))
+            hidden = layer(hidden, width, dtype=like.dtype, kernel_init=like.kernel_init)
+            hidden = like.activate(hidden)
         outputs.append(layer(hidden, end, name=name))
     return outputs

@@ -26,6 +26,7 @@ from purerl import (
     envs,
 )
 from purerl.agents.registry import algorithms
+from purerl.agents.state import weights
 from purerl.envs.simulators import TASKS
 from purerl.schedules import Piecewise
 from tests.helpers import KEY, logs
@@ -129,7 +130,7 @@ def test_training_works_under_jit_and_vmap(case):
     def change(key, rate):
         trainer = Trainer(agent.replace(learning_rate=rate), env)
         start = trainer.init(key)
-        params = start.train.params, trainer.step(start, 4)[0].train.params
+        params = weights(start.train), weights(trainer.step(start, 4)[0].train)
         return jnp.hstack(
             [(a - b).ravel() for a, b in zip(*map(jax.tree.leaves, params), strict=True)]
         )

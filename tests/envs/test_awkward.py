@@ -45,6 +45,8 @@ class Awkward(gymnasium.Env):
         return self.obs, reward, over, int(over[0]), {"self": self}
 
 
+REPLAY = {"warmup": 64, "updates_per_step": 0.05, "batch_size": 32}
+SOFT = REPLAY | {"initial_temperature": 0.02}
 SETTINGS = {
     "dqn": {"warmup": 64, "updates_per_step": 0.1},
     "rainbow": {
@@ -55,7 +57,11 @@ SETTINGS = {
         "min_return": 0,
         "max_return": 1,
     },
-    "sac": {"warmup": 64, "updates_per_step": 0.05, "batch_size": 32, "initial_temperature": 0.02},
+    "iqn": REPLAY,
+    "sac": SOFT,
+    "td3": REPLAY | {"exploration_noise": 0.5},
+    "tqc": SOFT,
+    "crossq": SOFT | {"critic_widths": [16]},
     "pqn": {},
     "ppo": {},
     "recurrentppo": {"memory_size": 8, "shared_torso": True},
@@ -71,7 +77,7 @@ SETTINGS = {
 def test_every_agent_learns_an_awkward_one(name):
     length = {} if name in ("a2c", "a3c") else {"rollout_length": 8}
     agent = algorithms()[name](widths=[16], learning_rate=0.01, **length, **SETTINGS[name])
-    options = {"continuous": name in ("sac", "ppo", "a3c")}
+    options = {"continuous": name in ("sac", "td3", "tqc", "crossq", "ppo", "a3c")}
     trainer = purerl.Trainer(agent, envs.make(Awkward, 16, options=options))
     state, _ = trainer.step(trainer.init(KEY), 5000 // trainer.steps_per_round)
     env = envs.make(Awkward, 4, options=options)

@@ -8,6 +8,7 @@ import numpy as np
 
 import purerl
 from purerl import DQN, PPO, Batch, Trainer, envs
+from purerl.kernels.lowering import portable
 from purerl.loops.devices import AXIS, COPIED, ROLLOUT, DeviceMesh
 from purerl.loops.sharded import Sharded
 
@@ -50,7 +51,8 @@ def ppo():
         np.asarray(rollout.transitions().valid).reshape(32, jax.device_count(), -1).sum((0, 2)),
     )
     arguments = agent, before, agent.init_replay(before, 8), rollout, jax.random.key(1)
-    alone = jax.jit(Watched.learn).lower(*arguments).compile()
+    with portable():  # XLA cannot count the work of purerl's own kernels
+        alone = jax.jit(Watched.learn).lower(*arguments).compile()
     return {
         "gap": gap(after, alone(*arguments)[0]),
         "moved": gap(after.params, before.params),

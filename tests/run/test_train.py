@@ -124,6 +124,7 @@ def test_a_module_of_ones_own_has_to_be_passed_again():
 @pytest.mark.long
 def test_normalisers_are_saved_and_evaluation_leaves_them_alone():
     settings = {"agent": {"widths": [8]}, "steps": 4096, "eval": {"every": 0, "final_episodes": 2}}
+    settings["num_envs"] = 32  # no episode ends, so every step is a row
     plain = purerl.train("ppo", env="Pendulum-v1", progress=False, **settings)
     settings["eval"] |= {"every": 2048, "checkpoint": "latest"}
     evaluated = purerl.train("ppo", env="Pendulum-v1", progress=False, **settings)
