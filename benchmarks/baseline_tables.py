@@ -46,6 +46,7 @@ def reproduced() -> Rows:
         reached = (
             "yes" if mean >= row.score - (row.spread or 0) else "[no](#where-a-score-falls-short)"
         )
+        reached = reached if len(scores) == len(SEEDS) else "too few seeds"
         yield *cells, figures(scores), f"**{figure(mean)}**", reached
 
 

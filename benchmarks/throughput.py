@@ -64,7 +64,10 @@ def product_flops(jaxpr: Any) -> float:
             kernel = step.invars[1].aval
             features = kernel.shape[step.params["dimension_numbers"].rhs_spec[0]]
             flops += 2.0 * step.outvars[0].aval.size * kernel.size / features
-        elif step.primitive.name == "convolution":  # one of purerl's CPU kernels
+        elif step.primitive.name == "matmul":  # this and the next are purerl's CPU kernels
+            inner = step.invars[0].aval.shape[2 - step.params["transposed"][0]]
+            flops += 2.0 * step.outvars[0].aval.size * inner
+        elif step.primitive.name == "convolution":
             geometry, arrays = step.params["geometry"], (*step.invars, *step.outvars)
             images = arrays[-1 if step.params["wanted"] == "images" else 0].aval.shape[0]
             flops += 2.0 * np.prod(geometry.shape("outputs", images)) * len(geometry.offsets()[1])

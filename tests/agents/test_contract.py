@@ -39,6 +39,8 @@ REPLAY = {
     "updates_per_step": 1 / 64,
     "target_period": 512,
 }
+# A delayed temperature would not fall in time, and values include entropy.
+COOL = {"initial_temperature": 0.05}
 # Each with whether its actions are continuous.
 AGENTS = [
     (DQN(**REPLAY, n_step=3, double_q=True, dueling=True, td_loss="squared"), False),
@@ -50,7 +52,10 @@ AGENTS = [
         True,
     ),
     (TQC(**REPLAY | {"target_period": 1}, batch_size=64, quantiles=5, dropped_quantiles=1), True),
-    (CrossQ(**REPLAY | {"target_period": 1}, critic_widths=[16], batch_size=64), True),
+    (
+        CrossQ(**REPLAY | {"target_period": 1}, critic_widths=[16], batch_size=64, **COOL),
+        True,
+    ),
     (PQN(rollout_length=4), False),
     (PPO(rollout_length=4, normalize_obs=True, normalize_rewards=True), True),
     (RecurrentPPO(rollout_length=4, memory_size=8, shared_torso=True), False),

@@ -38,6 +38,8 @@ def test_vital_signs_have_their_known_values():
 def test_a_sick_run_hears_of_each_finding_once_and_its_folder_and_report_agree(capsys):
     agent = {"widths": [8], "warmup": 100, "capacity": 1000, "learning_rate": 3}
     agent |= {"layer_norm": False, "normalize_obs": False, "dueling": False, "rollout_length": 8}
+    agent |= {"gamma": 0.99, "target_period": 500, "noise_span": 1}
+    agent |= {"epsilon": {"type": "linear", "start": 1, "end": 0.05, "over": 0.2, "unit": "run"}}
     small(steps=6000, agent=agent, out="run", progress=True)
     purerl.resume("run", steps=7000)
     output = capsys.readouterr().out

@@ -59,7 +59,8 @@ SETTINGS = {
     },
     "iqn": REPLAY,
     "sac": SOFT,
-    "td3": REPLAY | {"exploration_noise": 0.5},
+    # At this rate, a policy that moved often would saturate before its critic knew anything.
+    "td3": REPLAY | {"exploration_noise": 0.5, "updates_per_step": 0.25, "policy_delay": 16},
     "tqc": SOFT,
     "crossq": SOFT | {"critic_widths": [16]},
     "pqn": {},
