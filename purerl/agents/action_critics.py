@@ -11,6 +11,7 @@ import pydantic
 
 from purerl import losses
 from purerl.agents.base import Network, TrainState
+from purerl.agents.contract import overrides
 from purerl.agents.exploration import pink_noise
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.errors import InputError
@@ -102,6 +103,14 @@ class ActionCriticAgent(OffPolicyAgent):
         obs = _seen(state.params, obs)
         return modes.features(self.make_network(state.spec), state.params["network"], obs)
 
+    def _first_q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
+        """`q(...)[0]`. Unless a user's own code could see it, the other critics are not run."""
+        if self.network is not None or overrides(self, "q", "make_network"):
+            return self.q(params, spec, obs, action)[0]
+        network = self.make_network(spec)
+        first = network.clone(critics=network.critics[:1])
+        return modes.apply(first, params["network"], _seen(params, obs), action, method="q")[0]
+
     def _apply(self, params: PyTree, spec: Spec, method: str, obs: Array, *action: Array) -> Any:
         network, obs = self.make_network(spec), _seen(params, obs)
         return modes.apply(network, params["network"], obs, *action, method=method)
@@ -141,7 +150,7 @@ class ActionCriticAgent(OffPolicyAgent):
         if self.policy_delay == 1:
             return policy_loss()
         due = state.updates % self.policy_delay == 0
-        return jax.lax.cond(due, lambda: policy_loss().astype(jnp.float32), lambda: jnp.float32(0))
+        return modes.when(due, lambda: policy_loss().astype(jnp.float32))
 
     @property
     def _delays(self) -> dict[str, int]:

@@ -91,10 +91,11 @@ class TD3(ActionCriticAgent):
         next_q = self.q(state.target_params, spec, batch.next_obs, next_action).min(axis=0)
         value_loss, error = regress(self.q(params, spec, batch.obs, batch.action), batch, next_q)
 
-        action = self.policy(params, spec, batch.obs)
-        policy_loss = self._when_due(
-            state, lambda: -masked_mean(self.q(fixed, spec, batch.obs, action)[0], batch.valid)
-        )
+        def worth_lost() -> Array:
+            action = self.policy(params, spec, batch.obs)
+            return -masked_mean(self._first_q(fixed, spec, batch.obs, action), batch.valid)
+
+        policy_loss = self._when_due(state, worth_lost)
         return value_loss + policy_loss, {
             "td_error": error,
             "value_loss": value_loss,

@@ -66,6 +66,22 @@ class Training:
             pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
             self._written |= {id(leaf): value.astype(leaf.dtype) for leaf, value in pairs}
 
+    def when(self, due: Array, compute: Callable[[], Array]) -> Array:
+        """See the function `when`."""
+        level, before, reached = self._level, self._written, set()
+
+        def taken() -> tuple[Array, PyTree]:
+            self._level, self._written = get_opaque_trace_state(), dict(before)
+            found = compute(), self.latest(self._state)
+            reached.update(self._written)
+            self._level, self._written = level, before
+            return found
+
+        value, state = jax.lax.cond(due, taken, lambda: (jnp.float32(0), self.latest(self._state)))
+        pairs = zip(jax.tree.leaves(self._state), jax.tree.leaves(state), strict=True)
+        self._written = {id(leaf): new for leaf, new in pairs if id(leaf) in reached}
+        return value
+
     def new_state(self) -> PyTree:
         """None if no call has written to it."""
         reached = any(id(leaf) in self._written for leaf in jax.tree.leaves(self._state))
@@ -83,6 +99,14 @@ def training(weights: PyTree, state: PyTree, key: Callable[[], Array]) -> Iterat
         yield current
     finally:
         _training.reset(token)
+
+
+def when(due: Array, compute: Callable[[], Array]) -> Array:
+    """The float32 scalar `compute()` if `due`, and else 0. What its networks write is kept."""
+    current = _training.get()
+    if current is not None and current._level == get_opaque_trace_state():
+        return current.when(due, compute)
+    return jax.lax.cond(due, compute, lambda: jnp.float32(0))
 
 
 def init(network: Any, key: Array, *inputs: Any, method: Any = None) -> tuple[Any, PyTree]:

@@ -81,8 +81,10 @@ class Replay(struct.PyTreeNode):
         if frames > 1:
             older = steps.obs[0, :, :-1].swapaxes(0, 1).reshape(frames - 1, envs, -1)
             frame = jnp.concatenate([older, frame])
-        last = self.last.at[jnp.where(gap, self.head, rows)].set(True, mode="drop")
-        last = last.at[behind].set(False, mode="drop").at[at].set(steps.last)
+        # In one scatter: after a write of one row, XLA would copy the whole array.
+        closed = jnp.where(gap & (length + frames < rows), self.head, rows)
+        flags = jnp.ones((1, envs), bool), jnp.zeros((frames - 1, envs), bool), steps.last
+        last = self.last.at[jnp.hstack([closed, behind, at])].set(jnp.vstack(flags), mode="drop")
 
         drawable = jnp.concatenate([~steps.last[:-1], jnp.zeros((frames, envs), bool)])
         priorities = self.priorities.update(
