@@ -3,7 +3,6 @@ steps: 500_000
 num_envs: 16
 agent:
   learning_rate: {type: linear, start: 1e-3, end: 0, over: 1, unit: run}
-  activation: elu
   initial_std: 0.6  # with 1, HalfCheetah often settles for running on its back
   normalize_obs: true
   normalize_rewards: true
