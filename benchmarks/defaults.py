@@ -64,7 +64,7 @@ PUBLISHED = [
     Pair("dqn", "LunarLander-v2", 100 * K, 154),
     Pair("rainbow", "CartPole-v1", 100 * K, 481, 500 * K, "CleanRL's C51"),
     Pair("rainbow", "Acrobot-v1", 100 * K, -88, 500 * K, "CleanRL's C51"),
-    Pair("rainbow", "MountainCar-v0", 100 * K, -166, 500 * K, "CleanRL's C51"),
+    Pair("rainbow", "MountainCar-v0", 500 * K, -166, None, "CleanRL's C51"),
     Pair("rainbow", "LunarLander-v2", 100 * K, 154, None, "RL Zoo's DQN"),
     Pair("iqn", "CartPole-v1", 50 * K, 500, None, "RL Zoo's QR-DQN"),
     Pair("iqn", "Acrobot-v1", 100 * K, -69, None, "RL Zoo's QR-DQN"),

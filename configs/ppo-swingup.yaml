@@ -9,7 +9,6 @@ num_envs: 32
 agent:
   gamma: 0.98
   learning_rate: {type: linear, start: 3.5e-3, end: 0, over: 1, unit: run}
-  activation: tanh
   initial_std: 1
   lam: 0.9
   value_weight: 2

@@ -37,7 +37,7 @@ class Geometry(NamedTuple):
         return starts.reshape(-1), index[: self.size, : self.size].reshape(-1)
 
 
-BLOCK, PANEL = 256, 32  # a matrix product takes A in square blocks, and B in panels of columns
+BLOCK, PANEL = 256, 64  # a matrix product takes A in square blocks, and B in panels of columns
 
 
 class Plan(NamedTuple):
@@ -46,6 +46,7 @@ class Plan(NamedTuple):
     Attributes:
         a_down: With `a_across`, the strides of A. B has its own.
         a_limit: A's zeros are skipped if fewer of its samples than this are non-zero.
+        finish: 1 to add a bias, 2 to apply a ReLU as well, or 0.
         swap: Whether to compute the transpose, whatever the zeros.
         pieces: Into which each group's result is cut, by `piece_rows` or else by `piece_columns`.
     """
@@ -60,6 +61,7 @@ class Plan(NamedTuple):
     b_across: Any
     a_limit: Any
     b_limit: Any
+    finish: Any
     swap: Any
     parts: Any
     pieces: Any

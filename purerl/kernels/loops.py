@@ -114,7 +114,7 @@ class Builder(ir.IRBuilder):
         self.store(self.call_named(name, vector.type, lanes, vector, self.load(total)), total)
 
     @contextlib.contextmanager
-    def steps(self, start: Any, stop: Any, step: int = 1) -> Iterator[Int]:
+    def steps(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Int]:
         """`for index in range(start, stop, step)`."""
         with self.loop(start, stop, step) as index:
             yield Int(self, index)
@@ -133,7 +133,7 @@ class Builder(ir.IRBuilder):
         return address
 
     @contextlib.contextmanager
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[ir.Value]:
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[ir.Value]:
         """`steps`, with LLVM's own value as the index."""
         start, stop = raw(start), raw(stop)
         counter = self.variable(start)
@@ -144,7 +144,7 @@ class Builder(ir.IRBuilder):
         self.cbranch(self.icmp_signed("<", index, stop), body, after)
         self.position_at_end(body)
         yield index
-        self.store(self.add(index, INT(step), flags=["nsw"]), counter)
+        self.store(self.add(index, raw(step), flags=["nsw"]), counter)
         self.branch(test)
         self.position_at_end(after)
 

@@ -6,12 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from purerl.kernels.geometry import BLOCK, PANEL
 from purerl.kernels.loops import FLOAT, INT, INT32, POINTER, Builder, Int, Tile, new_function, raw
 
-SHORT = ir.IntType(16)
-LIST = BLOCK + 16  # a row's count, its columns, and room for the vector that is written past them
-_EIGHT = ir.VectorType(FLOAT, 8)
+EIGHT = ir.VectorType(FLOAT, 8)
 
 
 class View(NamedTuple):
@@ -65,9 +62,9 @@ def copy(code: Builder, source: View, target: View, rows: Int, columns: Int, add
     tall = code.either(straight, rows, rows // 8 * 8)
     with code.if_else(straight) as (as_it_lies, transposing):
         with as_it_lies, code.steps(0, rows) as row, code.steps(0, wide, 8) as column:
-            write(read(_EIGHT, row, column), row, column)
+            write(read(EIGHT, row, column), row, column)
         with transposing, code.steps(0, wide, 8) as column, code.steps(0, tall, 8) as row:
-            square = _transpose(code, [read(_EIGHT, row, column + i) for i in range(8)])
+            square = _transpose(code, [read(EIGHT, row, column + i) for i in range(8)])
             for i, vector in enumerate(square):
                 write(vector, row + i, column)
     with (
@@ -107,50 +104,40 @@ def dense(
             code.store(code.load(total), code.at(c.start, row * c.down + left), align=4)
 
 
-def list_nonzeros(code: Builder, a: View, lists: ir.Value, rows: Int, depth: Int) -> None:
-    """For each of a's contiguous rows: how many of its entries are not 0, and then which."""
-    lanes = ir.VectorType(SHORT, 8)
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    set_first = code.table(np.argsort(1 - bits, kind="stable").astype(np.int16).view(np.int32))
-    with code.steps(0, rows) as row:
-        start, own = code.at(a.start, row * a.down), code.at(lists, row * LIST, SHORT)
-        count, wide = code.variable(INT(0)), depth // 8 * 8
+def dots(code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, depth: Int) -> None:
+    """`c = a @ b`, an entry at a time. Rows of a and columns of b are contiguous."""
+    vector, wide = ir.VectorType(FLOAT, 32), depth // 32 * 32
+    with code.steps(0, rows) as row, code.steps(0, columns) as column:
+        starts = a.at(code, row, 0).start, b.at(code, 0, column).start
 
-        def append(columns: ir.Value, found: ir.Value) -> None:
-            before = Int(code, code.load(count))
-            code.store(columns, code.at(own, before + 1, SHORT), align=2)
-            code.store(raw(before + found), count)
+        def product(kind: ir.Type, k: Int) -> ir.Value:
+            return code.fmul(*(code.load(code.at(x, k), typ=kind, align=4) for x in starts))
 
-        with code.steps(0, wide, 8) as k:
-            values = code.load(code.at(start, k), typ=_EIGHT, align=4)
-            flags = code.fcmp_unordered("!=", values, _EIGHT(None))  # NaN is kept
-            mask = code.zext(code.bitcast(flags, ir.IntType(8)), INT)
-            places = code.load(code.at(set_first, mask, lanes), typ=lanes, align=2)
-            append(code.add(places, code.spread(code.trunc(raw(k), SHORT), 8)), code.ctpop(mask))
+        sums = code.variable(vector(None))
+        with code.steps(0, wide, 32) as k:
+            code.store(code.fadd(code.load(sums), product(vector, k)), sums)
+        total = code.variable(_sum_of_lanes(code, code.load(sums)))
         with code.steps(wide, depth) as k:
-            append(code.trunc(raw(k), SHORT), INT(1))
-        code.store(code.trunc(code.load(count), SHORT), own)
+            code.store(code.fadd(code.load(total), product(FLOAT, k)), total)
+        code.store(code.load(total), c.at(code, row, column).start)
 
 
-def sparse(code: Builder, a: View, lists: ir.Value, b: View, c: View, rows: Int) -> None:
-    """A panel of `c = a @ b`, from the listed entries of a. The rows of all are contiguous."""
-    vector = ir.VectorType(FLOAT, PANEL)
+def _sum_of_lanes(code: Builder, vector: ir.Value) -> ir.Value:
+    while half := vector.type.count // 2:
+        masks = (ir.VectorType(INT32, half)(list(range(i, i + half))) for i in (0, half))
+        vector = code.fadd(*(code.shuffle_vector(vector, vector, mask) for mask in masks))
+    return code.extract_element(vector, INT32(0))
+
+
+def finish(code: Builder, c: View, bias: ir.Value, rows: Int, columns: Int, relu: Int) -> None:
+    """Add `bias [columns]` to each of c's contiguous rows, and then apply a ReLU if `relu` is 1."""
+    wide, floor = columns // 16 * 16, code.select(relu > 0, FLOAT(0), FLOAT(-np.inf))
+    parts = (0, wide, 16, code.spread(floor, 16)), (wide, columns, 1, floor)
     with code.steps(0, rows) as row:
-        start, own = code.at(a.start, row * a.down), code.at(lists, row * LIST, SHORT)
-        sums = [code.variable(vector(None)) for _ in range(2)]  # one would wait on itself
-
-        def listed(place: Any) -> Int:
-            return Int(code, code.zext(code.load(code.at(own, place, SHORT), typ=SHORT), INT))
-
-        def entry(place: Any) -> tuple[ir.Value, ir.Value]:
-            k = listed(place)
-            b_row = code.load(code.at(b.start, k * b.down), typ=vector, align=4)
-            return code.load(code.at(start, k), typ=FLOAT), b_row
-
-        count = listed(0)
-        value, b_row = entry(1)  # a column of the row even if none is listed
-        code.add_product(sums[0], code.select(count % 2 > 0, value, FLOAT(0)), b_row)
-        with code.steps(count % 2 + 1, count + 1, 2) as place:
-            for i, total in enumerate(sums):
-                code.add_product(total, *entry(place + i))
-        code.store(code.fadd(*map(code.load, sums)), code.at(c.start, row * c.down), align=4)
+        for start, stop, step, least in parts:
+            with code.steps(start, stop, step) as column:
+                target = code.at(c.start, row * c.down + column)
+                terms = (target, code.at(bias, column))
+                total = code.fadd(*(code.load(x, typ=least.type, align=4) for x in terms))
+                below = code.fcmp_ordered("<", total, least)  # NaN is kept
+                code.store(code.select(below, least, total), target, align=4)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from purerl.errors import InputError
 from purerl.networks.conv import Conv, MotionConv, SpectralConv, max_pool, pool_to, with_border
-from purerl.networks.dense import dense
+from purerl.networks.dense import dense, rectified
 from purerl.networks.initializers import FAN_IN_UNIFORM
 from purerl.normalizers import OBS_MOMENTS, Moments
 from purerl.parts import Part, outer_channels
@@ -39,8 +39,13 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         x = self.flatten(obs)
+        fields = {"dtype": self.dtype, "kernel_init": self.kernel_init}
+        plain = type(self).activate is MLP.activate and not self.layer_norm
         for width in self.widths:
-            x = self.activate(dense(width, dtype=self.dtype, kernel_init=self.kernel_init)(x))
+            if plain and self.activation is nn.relu:
+                x = rectified(x, width, **fields)
+            else:
+                x = self.activate(dense(width, **fields)(x))
         return x if self.dtype is None else x.astype(jnp.float32)
 
     @nn.nowrap
