@@ -32,6 +32,7 @@ _NETWORK_KEYS = (
     *("torso", "widths", "critic_widths", "activation", "layer_norm", "weight_init"),
     *("dueling", "normalize_obs"),
 )
+# By these a copy of a run's config is known, even one with its seed or its task taken out.
 _IN_EVERY_RUN = (
     *("steps", "num_envs", "loop", "lag", "log_every", "render", "eval", "stop", "checkpoint"),
     *("gamma", "learning_rate", "optimizer", "max_grad_norm", "torso", "activation", "network"),

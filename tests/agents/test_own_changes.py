@@ -20,6 +20,8 @@ from purerl.config.resolve import resolve
 from tests.agents.small import AGENTS, ENVS, EPOCHS, NORMALIZED, REPLAY, each_agent, env_for
 from tests.helpers import KEY, SPEC
 
+SMALL = {type(agent): agent for agent in AGENTS}
+
 
 def subclass(agent, **members):
     return type("Own", (type(agent),), members | {"abstract": True})(**dict(agent.items()))
@@ -49,7 +51,9 @@ def test_an_update_of_ones_own_makes_the_same_steps_and_may_change_any_field(age
     assert metrics["own"] == 2
 
 
-@pytest.mark.parametrize("agent", [AGENTS[-4], AGENTS[-3]], ids=["ppo", "recurrent"])
+@pytest.mark.parametrize(
+    "agent", [SMALL[PPO], SMALL[purerl.RecurrentPPO]], ids=["ppo", "recurrent"]
+)
 def test_a_policy_of_ones_own_is_the_one_that_acts(agent):
     def policy(self, *arguments):
         gaussian, value = type(agent).policy(self, *arguments)
@@ -61,7 +65,7 @@ def test_a_policy_of_ones_own_is_the_one_that_acts(agent):
 
 
 def test_rainbow_explores_on_values_of_ones_own():
-    own = subclass(AGENTS[1], values=lambda self, *given: Rainbow.values(self, *given) + 100)
+    own = subclass(SMALL[Rainbow], values=lambda self, *given: Rainbow.values(self, *given) + 100)
     assert jax.jit(lambda: own.explore(own.init(KEY, SPEC), SPEC.blank_obs(), KEY)[0])().min() > 80
 
 
@@ -79,7 +83,7 @@ def test_the_bases_for_new_algorithms_still_learn():
     members = {name: vars(A2C)[name] for name in ("policy_loss", "improve")} | {"abstract": True}
     on_policy = type("Own", (OnPolicyAgent,), members)(widths=[])
     assert jax.eval_shape(functools.partial(trained, on_policy))[1].keys() > {"policy_loss"}
-    off_policy = subclass(AGENTS[0], learn=OffPolicyAgent.learn)
+    off_policy = subclass(SMALL[DQN], learn=OffPolicyAgent.learn)
     assert jax.eval_shape(functools.partial(trained, off_policy))[1].keys() > {"loss"}
 
 
@@ -129,7 +133,7 @@ def test_an_assigned_agent_takes_over_as_far_as_the_state_allows(loop, compilati
     trainer.agent = agent.replace(widths=[5])
     with pytest.warns(NoEffectWarning, match=r"^agent\.widths cannot change before the next"):
         assert moves()
-    trainer.agent = AGENTS[3]
+    trainer.agent = SMALL[purerl.IQN]
     with pytest.warns(NoEffectWarning, match="cannot take over, so the earlier one goes on"):
         assert moves()
     trainer.agent = agent.replace(capacity=32, learning_rate=0)
@@ -139,13 +143,13 @@ def test_an_assigned_agent_takes_over_as_far_as_the_state_allows(loop, compilati
 
 
 def test_an_assigned_agent_may_be_of_another_kind():
-    trainer = Trainer(AGENTS[-2], ENVS[1])
+    trainer = Trainer(SMALL[A2C], ENVS[1])
     state = trainer.init(KEY)
     trainer.agent = PPO(**NORMALIZED, **EPOCHS, optimizer="rmsprop")
     assert trainer.steps_per_round == 16
     assert "clip_fraction" in jax.eval_shape(trainer.step, state)[1]
     with pytest.warns(NoEffectWarning, match="jitted around this trainer keeps the earlier"):
-        trainer.agent = AGENTS[-2]
+        trainer.agent = SMALL[A2C]
     with pytest.warns(NoEffectWarning, match=r"trainer\.env cannot change"):
         trainer.env = ENVS[0]
     assert trainer.env is ENVS[1]

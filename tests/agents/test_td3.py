@@ -1,5 +1,6 @@
 import dataclasses
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -94,3 +95,36 @@ def test_training_adds_noise_after_a_uniform_warmup_and_evaluation_none():
     spreads = [agent.act(state.replace(steps=steps), obs, KEY)[0].std() for steps in (9, 10)]
     np.testing.assert_allclose(spreads, [3**-0.5, 0.2], rtol=0.05)
     assert not agent.act(state, obs, KEY, mode="eval")[0].any()
+
+
+def test_the_policys_gradient_is_the_same_without_the_second_critics_pass():
+    class EveryCritic(TD3):
+        def q(self, *given):
+            return super().q(*given)
+
+    state = TD3(widths=[8]).init(KEY, BOX)
+    batch = batch_of(4)._replace(obs=jnp.arange(4.0)[:, None])
+    (own, plain) = (
+        jax.jit(kind(widths=[8]).update)(state, batch)[0].opt_state for kind in (TD3, EveryCritic)
+    )
+    chex.assert_trees_all_close(own, plain, atol=1e-7)
+
+
+def test_a_policys_batch_statistics_move_only_in_its_own_updates():
+    class Normalized(Lines):
+        def setup(self):
+            super().setup()
+            self.norm = nn.BatchNorm(momentum=0.5)
+
+        def __call__(self, obs):
+            return self.policy(obs)
+
+        def policy(self, obs, train=False):
+            return self.action + self.norm(obs, use_running_average=not train)
+
+    agent, means = TD3(network=Normalized()), []
+    state, update = agent.init(KEY, BOX), jax.jit(agent.update)
+    for _ in range(4):
+        state, _ = update(state, batch_of(4)._replace(obs=jnp.full((4, 1), 8.0)))
+        means.append(state.params["network"]["batch_stats"]["norm"]["mean"].item())
+    assert means == [4, 4, 6, 6]

@@ -4,6 +4,7 @@ import itertools
 from unittest import mock
 
 import chex
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +12,16 @@ import pytest
 
 from purerl.kernels import blocks, handlers
 from purerl.kernels.loops import Tile
-from purerl.kernels.matmul import matmul
+from purerl.kernels.matmul import affine, matmul
 from purerl.networks import MLP
 from tests.helpers import KEY
 from tests.networks.test_kernels import _on_the_cpu, normal  # noqa: F401
 
 # Rows, depth and columns: around each size of vector, panel and block, and one that threads share.
-SHAPES = [(1, 300, 33), (3, 7, 64), (70, 33, 1), (40, 64, 8), (13, 9, 17), (290, 261, 130)]
+SHAPES = [
+    *((1, 300, 33), (3, 7, 64), (70, 33, 1), (9, 300, 4), (40, 64, 8), (13, 9, 17), (20, 70, 16)),
+    *((21, 5000, 2), (290, 261, 130)),
+]
 
 
 def thinned(density, *shape):
@@ -32,14 +36,24 @@ def multiply(a, b, flags=(False, False)):
 @pytest.mark.parametrize("flags", list(itertools.product((False, True), repeat=2)))
 @pytest.mark.parametrize(("rows", "depth", "columns"), SHAPES)
 def test_every_layout_whichever_operand_has_the_zeros(rows, depth, columns, flags):
-    densities = (1, 1), (0.1, 1), (1, 0.1), (0, 0.5)
+    densities = (1, 1), (0.1, 1), (1, 0.1), (0, 0.5), (0.35, 1), (1, 0.3)
     a = np.stack([thinned(density, rows, depth) for density, _ in densities])
     b = np.stack([thinned(density, depth, columns) for _, density in densities])
-    np.testing.assert_allclose(multiply(a, b, flags), a @ b, atol=1e-4)
+    np.testing.assert_allclose(multiply(a, b, flags), a @ b, atol=4e-7 * max(depth, 250))
+
+
+@pytest.mark.parametrize("relu", [False, True])
+@pytest.mark.parametrize(("rows", "depth", "columns"), [*SHAPES[:-2], (33, 300, 700)])
+def test_each_group_gets_its_bias_and_then_the_relu(rows, depth, columns, relu):
+    a, b, bias = thinned(0.3, 2, rows, depth), normal(2, depth, columns), normal(2, columns)
+    a[1, 0, 0] = np.nan
+    found = jax.jit(lambda *x: blocks.multiply(*x[:2], (False, False), x[2], relu))(a, b, bias)
+    wanted = a @ b + bias[:, None]
+    np.testing.assert_allclose(found, np.maximum(wanted, 0) if relu else wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("sizes", [(290, 261, 130), (33, 300, 700)])
-@pytest.mark.parametrize("densities", [(1, 1), (0.1, 1), (1, 0.1)])
+@pytest.mark.parametrize("densities", [(1, 1), (0.1, 1), (0.35, 1), (1, 0.1)])
 def test_the_number_of_cores_changes_no_bit(sizes, densities):
     a, b = thinned(densities[0], 1, *sizes[:2]), thinned(densities[1], 1, *sizes[1:])
     results = []
@@ -56,10 +70,11 @@ def test_a_nan_among_the_zeros_is_not_skipped():
     assert np.isnan(multiply(a, b)[0]).any(axis=1).tolist() == [row == 5 for row in range(64)]
 
 
-def test_the_tile_of_wider_registers_gives_the_same(monkeypatch):
-    monkeypatch.setattr(handlers, "tile_for", lambda columns: Tile(10, 32))
-    monkeypatch.setattr(blocks, "NAME", "purerl_matmul_wide")
-    a, b = normal(1, 47, 70), normal(1, 70, 50)
+@pytest.mark.parametrize("widest", [16, 64])
+def test_the_tiles_of_other_processors_give_the_same(monkeypatch, widest):
+    monkeypatch.setattr(handlers, "tile_for", lambda columns: Tile(6, min(columns, widest)))
+    monkeypatch.setattr(blocks, "NAME", f"purerl_matmul_{widest}")
+    a, b = np.stack([normal(47, 130), thinned(0.3, 47, 130)]), normal(2, 130, 150)
     np.testing.assert_allclose(multiply(a, b), a @ b, atol=1e-4)
 
 
@@ -80,6 +95,46 @@ def test_derivatives_of_every_kind_and_vmap(axes):
     forms = (derivatives(product) for product in (matmul, jnp.matmul))
     found, wanted = (jax.jit(jax.vmap(form, axes) if axes else form)(a, b) for form in forms)
     chex.assert_trees_all_close(found, wanted, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("axes", [None, (0, None, None), (None, None, 0), (0, 0, 0)])
+def test_a_rectified_layers_derivatives_and_vmap(axes):
+    def derived(layer, *operands):
+        def loss(*x):
+            return jnp.sin(layer(*x)).sum()
+
+        first = jax.grad(loss, (0, 1, 2))
+        second = jax.grad(lambda *x: sum(jnp.square(g).sum() for g in first(*x)), (0, 1, 2))
+        return jax.jvp(layer, operands, operands), first(*operands), second(*operands)
+
+    operands = normal(3, 20, 16) / 4, normal(3, 16, 12) / 4, normal(3, 12)
+    operands = [x if axes and axes[i] == 0 else x[0] for i, x in enumerate(operands)]
+    layers = (lambda *x: affine(*x, relu=True)), lambda a, b, bias: jax.nn.relu(a @ b + bias)
+    forms = (lambda *x, layer=layer: derived(layer, *x) for layer in layers)
+    found, wanted = (jax.jit(jax.vmap(form, axes) if axes else form)(*operands) for form in forms)
+    chex.assert_trees_all_close(found, wanted, atol=1e-3, rtol=1e-4)
+
+
+def test_a_rectified_layers_own_outputs_can_be_captured_and_replaced():
+    network, x = MLP((64,)), normal(32, 8)
+    params = network.init(KEY, x)
+    layer = params["params"]["Dense_0"]
+    before = x @ layer["kernel"] + layer["bias"]
+
+    def negate(method, args, kwargs, context):
+        return method(*args, **kwargs) * (-1 if isinstance(context.module, nn.Dense) else 1)
+
+    @jax.jit
+    def outputs(x):
+        with nn.intercept_methods(negate):
+            negated = network.apply(params, x)
+        _, found = network.apply(params, x, capture_intermediates=True)
+        return negated, found["intermediates"]["Dense_0"]["__call__"][0]
+
+    chex.assert_trees_all_close(outputs(x), (np.maximum(-before, 0), before), atol=1e-5)
+    compiled = jax.jit(network.apply).lower(params, x).compile().as_text()
+    assert compiled.count(f'custom_call_target="{blocks.NAME}"') == 1
+    assert " maximum(" not in compiled
 
 
 def test_dense_layers_take_the_kernel_unless_it_is_off_or_they_are_exported(monkeypatch):
