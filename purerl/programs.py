@@ -58,9 +58,21 @@ def repeatable(wanted: bool = True) -> Iterator[None]:
 
 def compiler_options(backend: str, effort: int = 1) -> dict[str, Any]:
     if backend == "cpu":
-        return {"xla_backend_optimization_level": effort}
+        return {"xla_backend_optimization_level": effort} | _quick_emitters()
     options = dict(_CUDA_GRAPHS) if backend == "gpu" and fast_paths.enabled("cuda_graphs") else {}
     return options | ({"xla_gpu_deterministic_ops": True} if _deterministic.get() else {})
+
+
+@functools.cache
+def _quick_emitters() -> dict[str, Any]:
+    """XLA's older emitters compile in half the time. Later releases of it may not have them."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    try:
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 @functools.cache

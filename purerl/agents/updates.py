@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from purerl.agents import fused_adam
 from purerl.agents.contract import NoEffectWarning
 from purerl.agents.state import State, TrainState, update_key, weights
 from purerl.control import total
+from purerl.kernels import descent
 from purerl.networks import modes
 from purerl.networks.simba import project
 from purerl.normalizers import Moments
@@ -72,17 +74,23 @@ def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[
         flat, unflatten = ravel_pytree((optax.tree.scale(count, grads), 1.0 * count))
         sums, count = unflatten(total(flat, state.axis))
         grads = optax.tree.scale(1 / jnp.maximum(count, 1), sums)
-    norm = optax.tree.norm(grads)
-    if (limit := agent.max_grad_norm) is not None:
-        grads = optax.tree.scale(limit / jnp.maximum(norm, limit), grads)
-    changes, opt_state = optimizer_of(agent, state).update(grads, state.opt_state, params)
-    params, opt_state, updates = where_rows(
-        jnp.asarray(count > 0),
-        (project(optax.apply_updates(params, changes)), opt_state, state.updates + 1),
-        (params, state.opt_state, state.updates),
-    )
+    norm, limit, moving = global_norm(grads), agent.max_grad_norm, jnp.asarray(count > 0)
+    scale = None if limit is None else limit / jnp.maximum(norm, limit)
+    if fused_adam.suits(agent, state, grads):
+        params, opt_state = fused_adam.step(agent, state, grads, scale, moving)
+    else:
+        grads = grads if scale is None else optax.tree.scale(scale, grads)
+        changes, opt_state = optimizer_of(agent, state).update(grads, state.opt_state, params)
+        new = project(optax.apply_updates(params, changes)), opt_state
+        params, opt_state = where_rows(moving, new, (params, state.opt_state))
     params = modes.combine(params, state.params)
-    return state.replace(params=params, opt_state=opt_state, updates=updates), norm
+    return state.replace(params=params, opt_state=opt_state, updates=state.updates + moving), norm
+
+
+def global_norm(tree: PyTree) -> Array:
+    """The Euclidean norm of all of a tree's arrays together."""
+    leaves = jax.tree.leaves(tree)
+    return descent.norm(leaves) if descent.suits(leaves) else optax.tree.norm(tree)
 
 
 def gradient_step(

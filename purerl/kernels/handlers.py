@@ -9,20 +9,23 @@ import math
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from llvmlite import binding, ir
 
-from purerl.kernels.loops import BYTE, INT, INT32, POINTER, Builder, Tile, new_function
+from purerl.kernels.loops import BYTE, INT, INT32, POINTER, Builder, Int, Tile, new_function
 from purerl.programs import keep_freed_memory
 
 OFFSETS = {
     "CallFrame.extension_start": 8,
     "CallFrame.api": 16,
     "CallFrame.ctx": 24,
+    "CallFrame.args.size": 56,
     "CallFrame.args.args": 72,
     "CallFrame.rets.rets": 112,
     "Buffer.data": 24,
+    "Buffer.rank": 32,
     "Buffer.dims": 40,
     "Metadata_Extension.extension_base.type": 8,
     "Metadata_Extension.metadata": 24,
@@ -65,12 +68,54 @@ def register(name: str, inputs: int, outputs: int, body: Body) -> None:
     Its first input's rows are split into parts, as many as its last output has rows, and `body`
     runs once for each. So the result never depends on the number of threads.
     """
+
+    def define(module: ir.Module) -> None:
+        _define_handler(module, inputs, outputs, _define_work(module, inputs + outputs, body))
+
+    _register(name, define)
+
+
+class Frame:
+    """A call's buffers, each as its address and its number of elements."""
+
+    def __init__(self, code: Builder, frame: ir.Value) -> None:
+        self._code, self._frame = code, frame
+        self.operands = Int(code, _field(code, frame, "CallFrame.args.size", INT))
+
+    def operand(self, index: Any) -> tuple[ir.Value, Int]:
+        return self._buffer("CallFrame.args.args", index)
+
+    def result(self, index: Any) -> tuple[ir.Value, Int]:
+        return self._buffer("CallFrame.rets.rets", index)
+
+    def _buffer(self, field: str, index: Any) -> tuple[ir.Value, Int]:
+        code = self._code
+        buffer = code.load(code.at(_field(code, self._frame, field), index, INT), typ=POINTER)
+        size, dims = code.variable(INT(1)), _field(code, buffer, "Buffer.dims")
+        with code.loop(0, _field(code, buffer, "Buffer.rank", INT)) as axis:
+            length = code.load(code.at(dims, axis, INT), typ=INT)
+            code.store(code.mul(code.load(size), length), size)
+        return _field(code, buffer, "Buffer.data"), Int(code, code.load(size))
+
+
+def register_variadic(name: str, body: Callable[[Builder, Frame], None]) -> None:
+    """`register`, for a call with any number of buffers. `body` runs once, on one thread."""
+
+    def define(module: ir.Module) -> None:
+        code, frame = _function(module, "handler", POINTER)
+        _answer_version_query(code, frame, _field(code, frame, "CallFrame.api"))
+        body(code, Frame(code, frame))
+        code.ret(POINTER(None))
+
+    _register(name, define)
+
+
+def _register(name: str, define: Callable[[ir.Module], None]) -> None:
     with _compiling:
         if name in _engines:
             return
         keep_freed_memory()
-        module = ir.Module(name)
-        _define_handler(module, inputs, outputs, _define_work(module, inputs + outputs, body))
+        define(module := ir.Module(name))
         _engines[name] = engine = _compile(module)
         handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
         jax.ffi.register_ffi_target(name, handler, platform="cpu")

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from purerl.kernels import lowering
-from purerl.programs import current_device
 from purerl.types import Array
 
 Flags = tuple[bool, bool]
@@ -24,8 +23,7 @@ _AS_THEY_LIE = (False, False)
 
 def suits(a: Array, *others: Array) -> bool:
     """Whether a product of these operands would be a kernel."""
-    single = all(x.dtype == jnp.float32 for x in (a, *others))
-    return single and a.ndim > 1 and current_device().platform == "cpu" and lowering.allowed()
+    return a.ndim > 1 and lowering.takes(a, *others)
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -88,13 +86,7 @@ def _batch(primitive: Any, operands: Any, axes: Any, **given: Any) -> tuple[Arra
         a = jnp.moveaxis(operands[0], axes[0], -3)
         product = primitive.bind(jax.lax.collapse(a, -3, -1), *operands[1:], **given)
         return product.reshape(*a.shape[:-1], product.shape[-1]), a.ndim - 3
-    return primitive.bind(*_in_front(operands, axes), **given), 0
-
-
-def _in_front(operands: Any, axes: Any) -> list[Array]:
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    return [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
+    return primitive.bind(*lowering.in_front(operands, axes), **given), 0
 
 
 def _affine_jvp(primals: Any, tangents: Any, relu: bool) -> tuple[Array, Array]:
@@ -134,4 +126,4 @@ ad.primitive_transposes[_gate] = lambda cotangent, _, result: [
     _gate.bind(ad.instantiate_zeros(cotangent), result),
     None,
 ]
-batching.primitive_batchers[_gate] = lambda *given: (_gate.bind(*_in_front(*given)), 0)
+batching.primitive_batchers[_gate] = lambda *given: (_gate.bind(*lowering.in_front(*given)), 0)

@@ -116,13 +116,13 @@ def dots(code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, dept
         sums = code.variable(vector(None))
         with code.steps(0, wide, 32) as k:
             code.store(code.fadd(code.load(sums), product(vector, k)), sums)
-        total = code.variable(_sum_of_lanes(code, code.load(sums)))
+        total = code.variable(sum_of_lanes(code, code.load(sums)))
         with code.steps(wide, depth) as k:
             code.store(code.fadd(code.load(total), product(FLOAT, k)), total)
         code.store(code.load(total), c.at(code, row, column).start)
 
 
-def _sum_of_lanes(code: Builder, vector: ir.Value) -> ir.Value:
+def sum_of_lanes(code: Builder, vector: ir.Value) -> ir.Value:
     while half := vector.type.count // 2:
         masks = (ir.VectorType(INT32, half)(list(range(i, i + half))) for i in (0, half))
         vector = code.fadd(*(code.shuffle_vector(vector, vector, mask) for mask in masks))

@@ -10,6 +10,7 @@ from flax import struct
 from purerl import masks
 from purerl.agents.base import Agent, TrainState
 from purerl.agents.state import weights
+from purerl.agents.updates import global_norm
 from purerl.control import typed_like
 from purerl.loops.episodes import EpisodeLog, step_counts
 from purerl.programs import Program
@@ -140,7 +141,7 @@ def learn(
     """The agent's `learn`, and how far it moved the parameters, which also finds a NaN."""
     *learnt, metrics = agent.learn(train, replay, rollout, round_key(key, train, LEARNING))
     new, replay = typed_like(tuple(learnt), (train, replay))
-    moved = optax.tree.norm(optax.tree.sub(weights(new), weights(train)))
+    moved = global_norm(optax.tree.sub(weights(new), weights(train)))
     faults = faults.at[-1].min(jnp.where(jnp.isfinite(moved), NEVER, train.steps))
     updates = new.updates - train.updates
     sums = {name: value * updates for name, value in metrics.items()}

@@ -69,9 +69,9 @@ class Replay(struct.PyTreeNode):
             )
 
         frame = self.spec.newest_frame(steps.obs).reshape(length + 1, envs, -1)
-        joins = jnp.all(frame[0] == self.frame[self.head]) & jnp.all(
-            steps.last[0] == self.last[self.head]
-        )
+        # In one reduction, which XLA does not repeat later. It would copy `last` to do so.
+        same = frame[0] == self.frame[self.head], (steps.last[0] == self.last[self.head])[:, None]
+        joins = jnp.hstack(same).all()
         empty = self.added == 0
         gap = ~joins & ~empty
         start = self.head + gap * frames
