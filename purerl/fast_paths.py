@@ -9,7 +9,9 @@ from typing import Literal, get_args
 from purerl.errors import InputError, suggest
 
 VARIABLE = "PURERL_DISABLE"
-Name = Literal["cpu_kernels", "cuda_graphs", "static_counts", "packing", "learner_thread", "slices"]
+Name = Literal[
+    "cpu_kernels", "relay", "cuda_graphs", "static_counts", "packing", "learner_thread", "slices"
+]
 
 
 def enabled(name: Name) -> bool:

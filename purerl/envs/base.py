@@ -23,6 +23,8 @@ class Env:
         pure: Whether all their state is in the state pytree, so that they can be `vmap`ped and
             a step can be replayed. Other environments are stepped as a side effect.
         cheap: Whether a step is so quick inside a compiled program that the fused loop is best.
+        free_of_jax: Whether a step is known to run no JAX program. One that did could wait for
+            ever for the threads of a long program that has called it.
         time_limited: Whether every episode is known to end.
         groups: Equal parts of the batch that can be stepped apart, with `send_group`.
         fps: Steps a second at which a picture of them moves at its natural pace.
@@ -38,6 +40,7 @@ class Env:
     simulator: str
     pure: bool = False
     cheap: bool = False
+    free_of_jax: bool = False
     time_limited: bool = True
     groups: int = 1
     fps: float = 30

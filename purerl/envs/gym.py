@@ -24,6 +24,10 @@ from purerl.hardware import free_memory
 from purerl.types import TimeStep
 
 _UPDATING, _LIMIT = "_update_running_mean", "_max_episode_steps"
+_FREE_OF_JAX = (
+    *(f"gymnasium.envs.{name}." for name in ("box2d", "classic_control", "mujoco", "toy_text")),
+    *("gymnasium.wrappers.common", "pybullet_envs_gymnasium."),
+)
 _PROCESS_BYTES = 25e6  # Python with NumPy and Gymnasium, at the least
 
 
@@ -93,6 +97,7 @@ class Gymnasium(HostEnv):
             self.limits = [vars(w)[_LIMIT] for w in outer if _LIMIT in vars(w)]
             self.time_limited = bool(self.limits or (sample.spec and sample.spec.max_episode_steps))
             self.classes = [kind for layer in inner for kind in type(layer).__mro__]
+            self.free_of_jax = all(type(x).__module__.startswith(_FREE_OF_JAX) for x in inner)
             self.fps = sample.metadata.get("render_fps") or self.fps
 
     @property

@@ -1,10 +1,11 @@
 """What environments that run outside JAX share: specs, seeds, action checks and the callback."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax.experimental import io_callback
@@ -64,6 +65,14 @@ class HostState(struct.PyTreeNode):
 
     simulator: Simulator = struct.field(pytree_node=False)
     handle: Any = struct.field(default_factory=lambda: np.zeros(8, np.uint8))
+
+
+def has_failed(env_state: Any) -> Array:
+    """Whether a relayed step of the simulator within this state has raised, as a scalar."""
+    nodes = jax.tree.leaves(env_state, lambda node: isinstance(node, HostState))
+    return jnp.array(
+        [(x.handle == staging.FAILED).all() for x in nodes if isinstance(x, HostState)]
+    ).any()
 
 
 class HostEnv(Env):
@@ -128,6 +137,9 @@ class HostEnv(Env):
             for buffer, rows in zip(*map(jax.tree.leaves, (buffers[1], call(action))), strict=True):
                 np.asarray(buffer)[...] = rows
 
+        if staging.is_relayed():
+            handle, timestep = staging.stage(self._relayed(call, action), state.handle, action)
+            return state.replace(handle=handle), timestep
         if current_device().platform != "cpu":
             # Ordered, because a pure callback may be dropped or repeated.
             return state, io_callback(call, self._shapes, action, ordered=True)
@@ -138,6 +150,27 @@ class HostEnv(Env):
         )
         handle, timestep = staging.stage(step, state.handle, action)
         return state.replace(handle=handle), timestep
+
+    def _relayed(self, call: Callable[[Any], TimeStep], action: Array) -> Callable[..., Any]:
+        from purerl.kernels import relay  # no other device has a need of LLVM
+
+        def call_in_place(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
+            (handle, action), buffers = operands, results[1:]
+            try:
+                if handle[0] != staging.FAILED:
+                    for buffer, rows in zip(buffers, jax.tree.leaves(call(action)), strict=True):
+                        buffer[...] = rows
+                    return
+            except BaseException as error:
+                self.failure, handle[...] = error, staging.FAILED
+            for buffer in buffers:
+                buffer.fill(0)
+
+        handle = jax.ShapeDtypeStruct((8,), np.uint8)
+        results, structure = jax.tree.flatten((handle, self._shapes))
+        operands = handle, jax.ShapeDtypeStruct(action.shape, action.dtype)
+        slot = relay.for_function(call_in_place, operands, results)
+        return lambda *operands: structure.unflatten(slot(results, *operands))
 
     @functools.cached_property
     def _action_bounds(self) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import envpool
@@ -79,6 +79,23 @@ def _blank_info(native: Any) -> dict[str, np.ndarray]:
     }
 
 
+def _relayed_step(pool: Any) -> Callable[[Array, Array], Any]:
+    """The step of `pool.xla()`, whose own calls would write the pool's address into the program."""
+    from purerl.kernels import relay  # no other device has a need of LLVM
+
+    calls = {}
+    for name, (address, (_, results), (on_cpu, _)) in pool._xla():
+        slot = relay.for_capsule(pool, on_cpu, int.from_bytes(address, sys.byteorder))
+        calls[name] = functools.partial(slot, [jax.ShapeDtypeStruct(*x[::-1]) for x in results])
+
+    def step(handle: Array, action: Array) -> tuple[Array, Any]:
+        pool._check_action(parts := pool._from(action))
+        handle, *arrays = calls["recv"](*calls["send"](handle, *parts))
+        return handle, pool._to(arrays, reset=False, return_info=True)
+
+    return step
+
+
 class Pool:
     """One synchronous pool, which returns its rows in order and is deterministic."""
 
@@ -127,7 +144,7 @@ class EnvPool(HostEnv):
     It takes each action `repeats` times, as Gymnasium's `RepeatAction` does.
     """
 
-    simulator = "envpool"
+    simulator, free_of_jax = "envpool", True
 
     def __init__(
         self,
@@ -209,6 +226,6 @@ class EnvPool(HostEnv):
         if not self.cheap or self._repeats > 1:  # the XLA interface steps all or none
             return super()._traced_step(state, action)
         simulator: Any = state.simulator
-        *_, step = simulator.pool.xla()
+        step = _relayed_step(simulator.pool) if staging.is_relayed() else simulator.pool.xla()[-1]
         handle, results = staging.stage(step, state.handle, action)
         return state.replace(handle=handle), simulator.convert(*results)

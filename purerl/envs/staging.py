@@ -5,7 +5,9 @@ primitive declares none to JAX, while XLA still sees the calls as side effects a
 drops nor repeats them. The handle, which each step takes and returns, keeps them in order.
 """
 
-from collections.abc import Callable
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,10 +16,20 @@ from jax.interpreters import mlir
 
 from purerl.types import Array, PyTree
 
+FAILED = 255  # in every byte of the handle of a relayed step that has raised
+
+_relayed = contextvars.ContextVar("relayed", default=False)
+
+
+def _lower(context: Any, *operands: Any, call: Any, results: Any) -> Any:
+    context.module_context.add_keepalive(call)  # and so its simulator
+    return mlir.lower_fun(call)(context, *operands)
+
+
 _step = Primitive("simulator_step")
 _step.multiple_results = True
 _step.def_abstract_eval(lambda *_, call, results: results)
-mlir.register_lowering(_step, lambda ctx, *args, call, results: mlir.lower_fun(call)(ctx, *args))
+mlir.register_lowering(_step, _lower)
 
 
 def stage(step: Callable[[Array, Array], PyTree], handle: Array, action: Array) -> PyTree:
@@ -30,3 +42,21 @@ def stage(step: Callable[[Array, Array], PyTree], handle: Array, action: Array) 
         return jax.tree.leaves(step(*args))
 
     return jax.tree.unflatten(structure, _step.bind(handle, action, call=call, results=results))
+
+
+@contextlib.contextmanager
+def relaying() -> Iterator[None]:
+    """Steps that are traced within the block go through `kernels.relay`, on a CPU.
+
+    There one that raises does not end its program. It sets its handle to `FAILED`, and leaves the
+    error as its environment's `failure`.
+    """
+    token = _relayed.set(True)
+    try:
+        yield
+    finally:
+        _relayed.reset(token)
+
+
+def is_relayed() -> bool:
+    return _relayed.get()

@@ -24,6 +24,9 @@ OFFSETS = {
     "CallFrame.args.size": 56,
     "CallFrame.args.args": 72,
     "CallFrame.rets.rets": 112,
+    "CallFrame.attrs.attrs": 160,
+    "CallFrame.future": 168,
+    "Scalar.value": 8,
     "Buffer.data": 24,
     "Buffer.rank": 32,
     "Buffer.dims": 40,
@@ -79,7 +82,7 @@ class Frame:
     """A call's buffers, each as its address and its number of elements."""
 
     def __init__(self, code: Builder, frame: ir.Value) -> None:
-        self._code, self._frame = code, frame
+        self._code, self.address = code, frame
         self.operands = Int(code, _field(code, frame, "CallFrame.args.size", INT))
 
     def operand(self, index: Any) -> tuple[ir.Value, Int]:
@@ -90,7 +93,7 @@ class Frame:
 
     def _buffer(self, field: str, index: Any) -> tuple[ir.Value, Int]:
         code = self._code
-        buffer = code.load(code.at(_field(code, self._frame, field), index, INT), typ=POINTER)
+        buffer = code.load(code.at(_field(code, self.address, field), index, INT), typ=POINTER)
         size, dims = code.variable(INT(1)), _field(code, buffer, "Buffer.dims")
         with code.loop(0, _field(code, buffer, "Buffer.rank", INT)) as axis:
             length = code.load(code.at(dims, axis, INT), typ=INT)
@@ -105,7 +108,8 @@ def register_variadic(name: str, body: Callable[[Builder, Frame], None]) -> None
         code, frame = _function(module, "handler", POINTER)
         _answer_version_query(code, frame, _field(code, frame, "CallFrame.api"))
         body(code, Frame(code, frame))
-        code.ret(POINTER(None))
+        if not code.block.is_terminated:
+            code.ret(POINTER(None))
 
     _register(name, define)
 

@@ -4,19 +4,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from purerl import fast_paths
 from purerl.agents.base import Agent, TrainState
 from purerl.control import keeping_types, repeat
+from purerl.envs import staging
 from purerl.envs.base import Env
+from purerl.envs.host import has_failed
 from purerl.loops import state as shared
 from purerl.loops.state import Actor, Collected, Learnt, LoopState
-from purerl.programs import Program
+from purerl.programs import Program, current_device, transformed
 from purerl.types import Array, PyTree, Rollout
+
+_STEPS_IN_A_CALL, _ROUNDS_IN_A_CALL = 2_048, 16
 
 
 class Fused:
-    """With a pure environment, any number of rounds is one program. With a simulator outside JAX,
-    collecting and learning are two: a program that calls one misses the compilation cache.
+    """Many rounds are one program. Where a simulator outside JAX cannot be relayed, collecting and
+    learning are two, since a program that calls it then misses the compilation cache.
     """
 
     unspent_replay: PyTree = None  # where a `step` has failed in the environment
@@ -39,6 +45,9 @@ class Fused:
     def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:
         if self._env.pure:
             return self._chunk(agent, state.replace(replay=None), state.replay, rounds)
+        suits = current_device().platform == "cpu" and self._env.core.free_of_jax
+        if suits and fast_paths.enabled("relay") and not transformed():
+            return self._step_relayed(agent, state, rounds)
         total: Any = None
         for _ in range(rounds):  # the host never waits for the learner
             try:
@@ -50,16 +59,48 @@ class Fused:
             total = learnt if total is None else _add(total, learnt)
         return state, total
 
+    def _step_relayed(
+        self, agent: Agent, state: LoopState, rounds: int
+    ) -> tuple[LoopState, Learnt]:
+        """In short calls, between which Python can act on Ctrl-C."""
+        steps = agent.rollout_length * self._env.num_envs
+        most = min(max(_STEPS_IN_A_CALL // steps, 1), _ROUNDS_IN_A_CALL)
+        chunk, self._env.core.failure = self._chunk.jitted(), None
+        total: Any = None
+        for done in range(0, rounds, most):
+            count = np.int32(min(most, rounds - done))
+            try:
+                with staging.relaying():
+                    state, learnt = chunk(agent, state.replace(replay=None), state.replay, count)
+                total = learnt if total is None else _add(total, learnt)
+                state.faults.block_until_ready()  # the simulator must not be closed under it
+                if self._env.core.failure:
+                    raise self._env.core.failure
+            except BaseException:
+                self.unspent_replay = state.replay
+                raise
+        return state, total
+
     def _rounds(
         self, agent: Agent, state: LoopState, replay: PyTree, rounds: Array
     ) -> tuple[LoopState, Learnt]:
         def one_round(_: Array, state: LoopState) -> tuple[LoopState, Learnt]:
             collected, rollout = self._rollout(agent, state.train, state.actor, state.faults)
             state = collected.into(state)
-            train, replay, faults, learnt = shared.learn(
-                agent, state.train, state.replay, rollout, state.actor.key, state.faults
-            )
-            return state.replace(train=train, replay=replay, faults=faults), learnt
+
+            def learn(_: Any, parts: Any) -> tuple[Any, Learnt]:
+                train, replay, faults = parts
+                *parts, learnt = shared.learn(
+                    agent, train, replay, rollout, state.actor.key, faults
+                )
+                return tuple(parts), learnt
+
+            parts = state.train, state.replay, state.faults
+            if self._env.pure:
+                parts, learnt = learn(0, parts)
+            else:  # once, or not at all. A branch would copy the replay.
+                parts, learnt = repeat(~has_failed(state.actor.env), learn, parts)
+            return state.replace(train=parts[0], replay=parts[1], faults=parts[2]), learnt
 
         return repeat(rounds, one_round, state.replace(replay=replay))
 

@@ -4,6 +4,7 @@ import math
 from typing import Self
 
 import chex
+import jax
 import jax.numpy as jnp
 from flax import struct
 
@@ -69,9 +70,10 @@ class Replay(struct.PyTreeNode):
             )
 
         frame = self.spec.newest_frame(steps.obs).reshape(length + 1, envs, -1)
-        # In one reduction, which XLA does not repeat later. It would copy `last` to do so.
-        same = frame[0] == self.frame[self.head], (steps.last[0] == self.last[self.head])[:, None]
-        joins = jnp.hstack(same).all()
+        joins = jnp.all(frame[0] == self.frame[self.head]) & jnp.all(
+            steps.last[0] == self.last[self.head]
+        )
+        joins = jax.lax.optimization_barrier(joins)  # XLA would copy `last` to read it again later
         empty = self.added == 0
         gap = ~joins & ~empty
         start = self.head + gap * frames
@@ -81,10 +83,8 @@ class Replay(struct.PyTreeNode):
         if frames > 1:
             older = steps.obs[0, :, :-1].swapaxes(0, 1).reshape(frames - 1, envs, -1)
             frame = jnp.concatenate([older, frame])
-        # In one scatter: after a write of one row, XLA would copy the whole array.
-        closed = jnp.where(gap & (length + frames < rows), self.head, rows)
-        flags = jnp.ones((1, envs), bool), jnp.zeros((frames - 1, envs), bool), steps.last
-        last = self.last.at[jnp.hstack([closed, behind, at])].set(jnp.vstack(flags), mode="drop")
+        last = self.last.at[jnp.where(gap, self.head, rows)].set(True, mode="drop")
+        last = last.at[behind].set(False, mode="drop").at[at].set(steps.last)
 
         drawable = jnp.concatenate([~steps.last[:-1], jnp.zeros((frames, envs), bool)])
         priorities = self.priorities.update(

@@ -1,0 +1,93 @@
+"""One custom call for every simulator, so that no address is part of a program.
+
+A program names a slot, and this process says what is in it. Another process that compiles the same
+program thus finds it in the compilation cache.
+"""
+
+import ctypes
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from llvmlite import ir
+
+from purerl.kernels import handlers
+from purerl.kernels.handlers import OFFSETS
+from purerl.kernels.loops import BYTE, INT, POINTER, Builder, Int
+
+NAME = "purerl_simulator"
+
+_Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+_slots = np.zeros((1 << 16, 2), np.uint64)  # a handler's address, and the value of its attribute
+_claiming = threading.Lock()
+
+
+class Slot:
+    """A handler of XLA's, for as long as this object lives. So long it also keeps its `owner`."""
+
+    def __init__(self, owner: Any, address: int, attribute: int = 0) -> None:
+        handlers.register_variadic(NAME, _write)
+        self._owner = owner
+        with _claiming:
+            self._number = int(np.flatnonzero(_slots[:, 0] == 0)[0])
+            _slots[self._number] = address, attribute
+        weakref.finalize(self, _slots[self._number].fill, 0).atexit = False
+
+    def __call__(self, results: Any, *operands: Any) -> Any:
+        """Within a program: call it. Its first result takes the place of its first operand."""
+        call = jax.ffi.ffi_call(NAME, results, has_side_effect=True, input_output_aliases={0: 0})
+        return call(*operands, handle=np.int64(self._number))
+
+
+def for_capsule(owner: Any, capsule: Any, attribute: int) -> Slot:
+    """The slot of a compiled handler, whose one attribute is the integer `handle`."""
+    kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return Slot(owner, kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None), attribute)
+
+
+def for_function(function: Callable[..., None], operands: Sequence[Any], results: Any) -> Slot:
+    """The slot of `function(operands, results)`, which must not raise.
+
+    It is given NumPy views of XLA's own buffers, in these shapes and types.
+    """
+
+    def pointer(address: int) -> Any:
+        return ctypes.c_void_p.from_address(address).value
+
+    def views(frame: int, field: str, shapes: Sequence[Any]) -> list[np.ndarray]:
+        buffers, found = pointer(frame + OFFSETS[field]), []
+        for i, each in enumerate(shapes):
+            memory = ctypes.c_char * (math.prod(each.shape) * each.dtype.itemsize)
+            data = pointer(pointer(buffers + 8 * i) + OFFSETS["Buffer.data"])
+            found.append(np.ndarray(each.shape, each.dtype, memory.from_address(data or 1)))
+        return found
+
+    @_Handler
+    def handler(frame: int) -> None:
+        given = views(frame, "CallFrame.args.args", operands)
+        function(given, views(frame, "CallFrame.rets.rets", results))
+
+    return Slot(handler, ctypes.cast(handler, ctypes.c_void_p).value or 0)
+
+
+def _write(code: Builder, frame: handlers.Frame) -> None:
+    """Call the slot's handler on a copy of the call frame that has the slot's attribute."""
+
+    def copy_with(structure: ir.Value, size: int, offset: int, value: ir.Value) -> ir.Value:
+        words = code.load(structure, typ=ir.ArrayType(INT, size // 8))
+        return code.variable(code.insert_value(words, code.ptrtoint(value, INT), offset // 8))
+
+    attributes, value = OFFSETS["CallFrame.attrs.attrs"], OFFSETS["Scalar.value"]
+    scalar = code.load(
+        code.load(code.at(frame.address, attributes, BYTE), typ=POINTER), typ=POINTER
+    )
+    number = code.load(code.load(code.at(scalar, value, BYTE), typ=POINTER), typ=INT)
+    slot = code.at(code.inttoptr(INT(_slots.ctypes.data), POINTER), Int(code, number) * 2, INT)
+    scalars = code.variable(copy_with(scalar, value + 8, value, code.at(slot, 1, INT)))
+    own = copy_with(frame.address, OFFSETS["CallFrame.future"] + 8, attributes, scalars)
+    handler = code.load(slot, typ=ir.FunctionType(POINTER, [own.type]).as_pointer())
+    code.ret(code.call(handler, [own]))
