@@ -86,7 +86,7 @@ PUBLISHED = [
     Pair("sac", "HalfCheetah-v4", 100 * K, 6156, None, "SimbaV2's results"),
     Pair("td3", "Pendulum-v1", 20 * K, -152),
     Pair("td3", "MountainCarContinuous-v0", 50 * K, 93, 300 * K),
-    Pair("td3", "LunarLanderContinuous-v2", 100 * K, 207, 300 * K),
+    Pair("td3", "LunarLanderContinuous-v2", 300 * K, 207),
     Pair("td3", "Pusher-v4", 100 * K, -31, M, "CleanRL"),
     Pair("tqc", "Pendulum-v1", 20 * K, -151),
     Pair("tqc", "MountainCarContinuous-v0", 50 * K, 64),

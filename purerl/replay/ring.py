@@ -4,7 +4,6 @@ import math
 from typing import Self
 
 import chex
-import jax
 import jax.numpy as jnp
 from flax import struct
 
@@ -73,7 +72,6 @@ class Replay(struct.PyTreeNode):
         joins = jnp.all(frame[0] == self.frame[self.head]) & jnp.all(
             steps.last[0] == self.last[self.head]
         )
-        joins = jax.lax.optimization_barrier(joins)  # XLA would copy `last` to read it again later
         empty = self.added == 0
         gap = ~joins & ~empty
         start = self.head + gap * frames
