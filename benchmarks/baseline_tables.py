@@ -82,6 +82,15 @@ def apart() -> Rows:
     yield "All", "Interquartile mean", "", "0", *means, ""
 
 
+def to_5000() -> Rows:
+    yield "`purerl train …`", "Seeds", "Seconds", "Steps", "Score"
+    results = {path.stem: read(path)["runs"] for path in (RESULTS / "to-5000").glob("*.json")}
+    for name in sorted(results, key=lambda name: results[name][0]["command_seconds"]):
+        columns = ("command_seconds", "steps", "return_mean")
+        runs = results[name]
+        yield f"`{name}`", len(runs), *(figures(run[each] for run in runs) for each in columns)
+
+
 def draw_curves(path: Path) -> None:
     measured = {name: runs for name in ROWS if (runs := runs_of(name))}
     rows = -(-len(measured) // 3)
@@ -104,4 +113,5 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "reproduced": reproduced,
     "defaults published": published,
     "defaults apart": apart,
+    "to 5000": to_5000,
 }
