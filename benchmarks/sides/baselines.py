@@ -13,8 +13,9 @@ import numpy as np
 import pybullet_envs_gymnasium  # noqa: F401
 import torch
 from stable_baselines3.common import vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 
-from sides.works import BULLET_SWINGUP, Result, Work
+from sides.works import BULLET_SWINGUP, CONTINUOUS, Result, Work
 
 _TRIAL_SHARE = 100
 
@@ -71,15 +72,17 @@ def _model(library: ModuleType, work: Work, env: Any, seed: int) -> Any:
         "learning_rate": work.learning_rate,
         "policy_kwargs": network,
     }
-    replay = {
+    replay: dict[str, Any] = {
         "buffer_size": work.capacity,
         "learning_starts": work.warmup,
         "batch_size": work.batch_size,
         "train_freq": work.length,
         "gradient_steps": work.updates,
     }
-    if work.algorithm == "sac":
-        return library.SAC(**common, **replay)
+    if work.algorithm == "td3":  # which has no noise unless it is given some
+        replay["action_noise"] = NormalActionNoise(np.zeros(1), np.full(1, 0.1))
+    if work.algorithm in CONTINUOUS:
+        return getattr(library, CONTINUOUS[work.algorithm])(**common, **replay)
     if work.algorithm == "dqn":
         if work.atari:
             network["optimizer_class"] = torch.optim.RMSprop

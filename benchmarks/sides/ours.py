@@ -11,7 +11,7 @@ import purerl
 from purerl import Trainer
 from purerl.optimizers import Adam, RMSProp
 from purerl.schedules import Linear
-from sides.works import BULLET_SWINGUP, Result, Work
+from sides.works import BULLET_SWINGUP, CONTINUOUS, Result, Work
 
 
 def agent_for(work: Work) -> purerl.Agent:
@@ -27,8 +27,9 @@ def agent_for(work: Work) -> purerl.Agent:
         "warmup": work.warmup,
         "capacity": work.capacity,
     }
-    if work.algorithm == "sac":
-        return purerl.SAC(**common, **replay)
+    if work.algorithm in CONTINUOUS:
+        agent = getattr(purerl, CONTINUOUS[work.algorithm])
+        return agent(**common, **replay, critic_widths=work.widths)
     if work.algorithm == "dqn":
         nature = RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True)
         return purerl.DQN(

@@ -84,6 +84,10 @@ _SAC = Work(
     learning_rate=1e-3,
     warmup=1_000,
 )
+_SAC_LARGE = dataclasses.replace(
+    _SAC, title="SAC on Pendulum, 256 × 256", widths=(256, 256), batch_size=256, steps=6_000
+)
+CONTINUOUS = {"sac": "SAC", "td3": "TD3", "tqc": "TQC", "crossq": "CrossQ"}  # every side's names
 _IN_JAX = dataclasses.replace(_PPO_CARTPOLE, peers=("rejax",), in_jax=True)
 
 WORKS = {
@@ -130,9 +134,16 @@ WORKS = {
         target_period=256,
     ),
     "sac-pendulum": _SAC,
-    "sac-pendulum-large": dataclasses.replace(
-        _SAC, title="SAC on Pendulum, 256 × 256", widths=(256, 256), batch_size=256, steps=6_000
-    ),
+    "sac-pendulum-large": _SAC_LARGE,
+    **{
+        f"{name}-pendulum": dataclasses.replace(
+            _SAC_LARGE,
+            title=f"{CONTINUOUS[name]} on Pendulum, 256 × 256",
+            peers=("sbx",),
+            algorithm=name,
+        )
+        for name in ("td3", "tqc", "crossq")
+    },
     "in-jax-1": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 1 seed"),
     "in-jax-16": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 16 seeds", seeds=16),
     "dqn-breakout": Work(
