@@ -160,6 +160,14 @@ class Builder(ir.IRBuilder):
     def look_up(self, table: ir.Value, index: ir.Value) -> ir.Value:
         return self.sext(self.load(self.at(table, index, INT32), typ=INT32), INT)
 
+    def prefetch(self, array: ir.Value, offset: Any) -> None:
+        """Start to fetch a float's cache line. It may lie beyond the array.
+
+        The processor foresees a long run of reads, but not short ones that lie a row apart.
+        """
+        address = self.gep(array, [raw(offset)], source_etype=FLOAT)
+        self.call_named("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
+
     def fill_with_zeros(self, array: ir.Value, count: Any) -> None:
         size, volatile = raw(count * 4), ir.IntType(1)(0)
         self.call_named("llvm.memset.p0.i64", ir.VoidType(), array, BYTE(0), size, volatile)

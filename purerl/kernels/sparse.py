@@ -61,6 +61,7 @@ def list_nonzeros(code: Builder, a: View, memory: ir.Value, rows: Int, depth: In
         with code.steps(0, height) as row:
             start = code.at(strip.start, row * strip.down)
             with code.steps(0, wide, 8) as k:
+                code.prefetch(start, strip.down * 4 + k)
                 append_eight(code.load(code.at(start, k), typ=EIGHT, align=4), k)
             with code.steps(wide, depth) as k:
                 append(code.load(code.at(start, k), typ=FLOAT), code.trunc(raw(k), INT32), INT(1))
@@ -79,6 +80,8 @@ def panel(
     done = code.variable(INT(0))
     with code.steps(0, rows) as row:
         target, end = code.at(c.start, row * c.down), code.look_up(lists.ends, raw(row))
+        for line in range(0, PANEL, 16):
+            code.prefetch(target, c.down * 2 + line)
         sums = [code.variable(vector(None)) for _ in range(chains)]
         with code.if_then(add > 0):
             code.store(code.load(target, typ=vector, align=4), sums[0])

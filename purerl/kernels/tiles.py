@@ -62,8 +62,11 @@ def copy(code: Builder, source: View, target: View, rows: Int, columns: Int, add
     tall = code.either(straight, rows, rows // 8 * 8)
     with code.if_else(straight) as (as_it_lies, transposing):
         with as_it_lies, code.steps(0, rows) as row, code.steps(0, wide, 8) as column:
+            code.prefetch(source.start, (row + 8) * source.down + column)
             write(read(EIGHT, row, column), row, column)
         with transposing, code.steps(0, wide, 8) as column, code.steps(0, tall, 8) as row:
+            for i in range(8):
+                code.prefetch(source.start, (column + 8 + i) * source.across + row)
             square = _transpose(code, [read(EIGHT, row, column + i) for i in range(8)])
             for i, vector in enumerate(square):
                 write(vector, row + i, column)
