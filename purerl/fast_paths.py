@@ -10,7 +10,14 @@ from purerl.errors import InputError, suggest
 
 VARIABLE = "PURERL_DISABLE"
 Name = Literal[
-    "cpu_kernels", "relay", "cuda_graphs", "static_counts", "packing", "learner_thread", "slices"
+    "cpu_kernels",
+    "relay",
+    "kept_programs",
+    "cuda_graphs",
+    "static_counts",
+    "packing",
+    "learner_thread",
+    "slices",
 ]
 
 

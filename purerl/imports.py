@@ -8,6 +8,7 @@ import os
 import sys
 from typing import Any
 
+from purerl import shelf
 from purerl.errors import InputError
 
 
@@ -17,6 +18,7 @@ def import_own(module: str, name: str) -> Any:
     The current folder is searched last, and only for a module that lies there. Were it always on
     the path, any library's optional import could find a stranger's file in it.
     """
+    shelf.close()
     try:
         if "" not in sys.path and in_current_folder(module):
             sys.path.append("")

@@ -1,5 +1,6 @@
 """The `purerl` command. Exit status: 0 done, 1 failed run or findings, 2 bad input."""
 
+import atexit
 import gc
 import sys
 import warnings
@@ -40,3 +41,5 @@ def main() -> None:
         app(prog_name="purerl")
     except (InputError, RunError) as error:
         sys.exit(report(error))
+    finally:
+        atexit.register(gc.freeze)  # Python's last collections would take a second

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from purerl import InputError, RunError, __version__
+from purerl import InputError, RunError, __version__, shelf
 
 app = typer.Typer(
     help="Deep reinforcement learning as pure, jitted JAX functions.",
@@ -85,3 +85,5 @@ def _before_any_command(
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(home / "purerl" / "jax"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    if (cache := os.environ["JAX_COMPILATION_CACHE_DIR"]) and "://" not in cache:
+        shelf.open_in(Path(cache, "kept"))

@@ -7,7 +7,6 @@ from typing import Any
 
 import ale_py
 import numpy as np
-import scipy.sparse
 from ale_py import roms
 
 from purerl.envs.games import Game, Resize
@@ -59,8 +58,10 @@ def action_names(rom: str, full: bool) -> tuple[str, ...]:
 
 
 @functools.cache
-def _resize_weights(length: int, resize: Resize) -> scipy.sparse.csr_array:
+def _resize_weights(length: int, resize: Resize) -> Any:
     """`[84, length]`: how much each of a side's pixels counts toward each resized one."""
+    import scipy.sparse  # every run imports this module, and few resize a frame
+
     scale, pixel = length / SIZE, np.arange(length) + 0.5
     distance = np.abs((np.arange(SIZE)[:, None] + 0.5) * scale - pixel)
     if resize == "area":  # the part of a pixel that the larger, resized one covers

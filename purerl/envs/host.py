@@ -1,7 +1,8 @@
 """What environments that run outside JAX share: specs, seeds, action checks and the callback."""
 
 import functools
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable, MutableMapping
 from typing import Any, Protocol
 
 import jax
@@ -67,12 +68,21 @@ class HostState(struct.PyTreeNode):
     handle: Any = struct.field(default_factory=lambda: np.zeros(8, np.uint8))
 
 
+def _host_states(tree: Any) -> list[HostState]:
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, HostState))
+    return [node for node in nodes if isinstance(node, HostState)]
+
+
+def simulators_in(tree: Any) -> list[Simulator]:
+    return [state.simulator for state in _host_states(tree)]
+
+
 def has_failed(env_state: Any) -> Array:
     """Whether a relayed step of the simulator within this state has raised, as a scalar."""
-    nodes = jax.tree.leaves(env_state, lambda node: isinstance(node, HostState))
-    return jnp.array(
-        [(x.handle == staging.FAILED).all() for x in nodes if isinstance(x, HostState)]
-    ).any()
+    return jnp.array([(x.handle == staging.FAILED).all() for x in _host_states(env_state)]).any()
+
+
+_relays: MutableMapping[int, staging.Relay] = weakref.WeakValueDictionary()
 
 
 class HostEnv(Env):
@@ -120,10 +130,19 @@ class HostEnv(Env):
         names = _ACTION_NAMES.get(self.name.partition("-v")[0], ())
         return names if self.spec.choices == (len(names),) else super().action_names()
 
+    def relay(self, simulator: Simulator) -> staging.Relay:
+        """The same for as long as anything holds it, such as a program that calls it."""
+        return _relays.get(id(simulator)) or _relays.setdefault(
+            id(simulator), self._new_relay(simulator)
+        )
+
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
         raise NotImplementedError
 
     def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
+        if staging.is_relayed():
+            handle, timestep = staging.stage(self.relay(state.simulator), state.handle, action)
+            return state.replace(handle=handle), timestep
         outside = HostState(state.simulator)
 
         def call(action: Any) -> TimeStep:
@@ -137,9 +156,6 @@ class HostEnv(Env):
             for buffer, rows in zip(*map(jax.tree.leaves, (buffers[1], call(action))), strict=True):
                 np.asarray(buffer)[...] = rows
 
-        if staging.is_relayed():
-            handle, timestep = staging.stage(self._relayed(call, action), state.handle, action)
-            return state.replace(handle=handle), timestep
         if current_device().platform != "cpu":
             # Ordered, because a pure callback may be dropped or repeated.
             return state, io_callback(call, self._shapes, action, ordered=True)
@@ -151,14 +167,17 @@ class HostEnv(Env):
         handle, timestep = staging.stage(step, state.handle, action)
         return state.replace(handle=handle), timestep
 
-    def _relayed(self, call: Callable[[Any], TimeStep], action: Array) -> Callable[..., Any]:
+    def _new_relay(self, simulator: Any) -> staging.Relay:
         from purerl.kernels import relay  # no other device has a need of LLVM
+
+        outside = HostState(simulator)
 
         def call_in_place(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
             (handle, action), buffers = operands, results[1:]
             try:
                 if handle[0] != staging.FAILED:
-                    for buffer, rows in zip(buffers, jax.tree.leaves(call(action)), strict=True):
+                    _, timestep = self.send(outside, action)()
+                    for buffer, rows in zip(buffers, jax.tree.leaves(timestep), strict=True):
                         buffer[...] = rows
                     return
             except BaseException as error:
@@ -168,9 +187,14 @@ class HostEnv(Env):
 
         handle = jax.ShapeDtypeStruct((8,), np.uint8)
         results, structure = jax.tree.flatten((handle, self._shapes))
-        operands = handle, jax.ShapeDtypeStruct(action.shape, action.dtype)
-        slot = relay.for_function(call_in_place, operands, results)
-        return lambda *operands: structure.unflatten(slot(results, *operands))
+        dtype = jax.dtypes.canonicalize_dtype(self.spec.action_dtype)
+        action = jax.ShapeDtypeStruct((len(self._shapes.last), *self.spec.action_shape), dtype)
+        slot = relay.for_function(call_in_place, (handle, action), results)
+
+        def step(*operands: Array) -> Any:
+            return structure.unflatten(slot(results, *operands))
+
+        return staging.Relay(step, (slot.number,), simulator)
 
     @functools.cached_property
     def _action_bounds(self) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import envpool
@@ -77,23 +77,6 @@ def _blank_info(native: Any) -> dict[str, np.ndarray]:
         for key, array in native.state_array_spec.items()
         if key == "elapsed_step" or (key.startswith("info:") and "." not in key)
     }
-
-
-def _relayed_step(pool: Any) -> Callable[[Array, Array], Any]:
-    """The step of `pool.xla()`, whose own calls would write the pool's address into the program."""
-    from purerl.kernels import relay  # no other device has a need of LLVM
-
-    calls = {}
-    for name, (address, (_, results), (on_cpu, _)) in pool._xla():
-        slot = relay.for_capsule(pool, on_cpu, int.from_bytes(address, sys.byteorder))
-        calls[name] = functools.partial(slot, [jax.ShapeDtypeStruct(*x[::-1]) for x in results])
-
-    def step(handle: Array, action: Array) -> tuple[Array, Any]:
-        pool._check_action(parts := pool._from(action))
-        handle, *arrays = calls["recv"](*calls["send"](handle, *parts))
-        return handle, pool._to(arrays, reset=False, return_info=True)
-
-    return step
 
 
 class Pool:
@@ -223,9 +206,31 @@ class EnvPool(HostEnv):
             return HostState(simulator), simulator.recv()
 
     def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
-        if not self.cheap or self._repeats > 1:  # the XLA interface steps all or none
+        if staging.is_relayed() or not self._through_xla:
             return super()._traced_step(state, action)
         simulator: Any = state.simulator
-        step = _relayed_step(simulator.pool) if staging.is_relayed() else simulator.pool.xla()[-1]
-        handle, results = staging.stage(step, state.handle, action)
+        handle, results = staging.stage(simulator.pool.xla()[-1], state.handle, action)
         return state.replace(handle=handle), simulator.convert(*results)
+
+    @property
+    def _through_xla(self) -> bool:
+        return self.cheap and self._repeats == 1  # that interface steps all or none
+
+    def _new_relay(self, simulator: Any) -> staging.Relay:
+        """The step of `pool.xla()`, whose own calls would write an address into the program."""
+        from purerl.kernels import relay  # no other device has a need of LLVM
+
+        if not self._through_xla:
+            return super()._new_relay(simulator)
+        pool, slots, shapes = simulator.pool, {}, {}
+        for name, (address, (_, results), (on_cpu, _)) in pool._xla():
+            slots[name] = relay.for_capsule(pool, on_cpu, int.from_bytes(address, sys.byteorder))
+            shapes[name] = [jax.ShapeDtypeStruct(*each[::-1]) for each in results]
+
+        def step(handle: Array, action: Array) -> tuple[Array, TimeStep]:
+            pool._check_action(parts := pool._from(action))
+            sent = slots["send"](shapes["send"], handle, *parts)
+            handle, *arrays = slots["recv"](shapes["recv"], *sent)
+            return handle, simulator.convert(*pool._to(arrays, reset=False, return_info=True))
+
+        return staging.Relay(step, tuple(slot.number for slot in slots.values()), simulator)

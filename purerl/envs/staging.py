@@ -7,6 +7,7 @@ drops nor repeats them. The handle, which each step takes and returns, keeps the
 
 import contextlib
 import contextvars
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,27 +22,42 @@ FAILED = 255  # in every byte of the handle of a relayed step that has raised
 _relayed = contextvars.ContextVar("relayed", default=False)
 
 
-def _lower(context: Any, *operands: Any, call: Any, results: Any) -> Any:
-    context.module_context.add_keepalive(call)  # and so its simulator
+@dataclasses.dataclass(frozen=True, eq=False)
+class Relay:
+    """A simulator's `step(handle, action)`. A program knows only the numbers of its `slots`."""
+
+    step: Callable[[Array, Array], PyTree]
+    slots: tuple[int, ...]
+    simulator: Any
+
+    def __call__(self, handle: Array, action: Array) -> PyTree:
+        return self.step(handle, action)
+
+    def __reduce__(self) -> Any:
+        return tuple, (self.slots,)
+
+
+def _lower(context: Any, *operands: Any, call: Any, results: Any, owner: Any) -> Any:
+    context.module_context.add_keepalive(owner)  # and so its simulator
     return mlir.lower_fun(call)(context, *operands)
 
 
 _step = Primitive("simulator_step")
 _step.multiple_results = True
-_step.def_abstract_eval(lambda *_, call, results: results)
+_step.def_abstract_eval(lambda *_, call, results, owner: results)
 mlir.register_lowering(_step, _lower)
 
 
 def stage(step: Callable[[Array, Array], PyTree], handle: Array, action: Array) -> PyTree:
     """`step(handle, action)`, within a program that is being traced."""
-    step = jax.jit(step)  # traced once, for the shapes and for the lowering
-    shapes, structure = jax.tree.flatten(jax.eval_shape(step, handle, action))
+    jitted = jax.jit(step)  # traced once, for the shapes and for the lowering
+    shapes, structure = jax.tree.flatten(jax.eval_shape(jitted, handle, action))
     results = tuple(jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes)
 
     def call(*args: Array) -> list[Any]:
-        return jax.tree.leaves(step(*args))
+        return jax.tree.leaves(jitted(*args))
 
-    return jax.tree.unflatten(structure, _step.bind(handle, action, call=call, results=results))
+    return structure.unflatten(_step.bind(handle, action, call=call, results=results, owner=step))
 
 
 @contextlib.contextmanager

@@ -46,6 +46,7 @@ Body = Callable[[Builder, list[ir.Value], ir.Value, ir.Value, ir.Value], None]
 # A job is shared by the threads of one call: these integers, and then the buffers' addresses.
 _NEXT_PART, _PARTS_DONE, _USERS, _PARTS, _ROWS, _BUFFERS = range(6)
 
+machine_code: dict[str, bytes] = {}  # of each kernel so far, as an object file
 _engines: dict[str, binding.ExecutionEngine] = {}  # the code lives as long as its engine
 _compiling = threading.Lock()
 
@@ -115,21 +116,39 @@ def register_variadic(name: str, body: Callable[[Builder, Frame], None]) -> None
 
 
 def _register(name: str, define: Callable[[ir.Module], None]) -> None:
+    if name not in machine_code:
+        define(module := ir.Module(name))
+        install(name, _compile(module))
+
+
+def install(name: str, code: bytes) -> None:
+    """Register a kernel's `machine_code`, from this process or an earlier one."""
     with _compiling:
         if name in _engines:
             return
         keep_freed_memory()
-        define(module := ir.Module(name))
-        _engines[name] = engine = _compile(module)
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
         handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
         jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        _engines[name], machine_code[name] = engine, code
 
 
-def _compile(module: ir.Module) -> binding.ExecutionEngine:
-    features, processor = _features().flatten(), binding.get_host_cpu_name()
+def processor() -> tuple[str, str]:
+    """Its name and its features."""
+    return binding.get_host_cpu_name(), _features().flatten()
+
+
+def _machine() -> binding.TargetMachine:
+    name, features = processor()
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(processor, features, opt=2, jit=True)
-    code = binding.parse_assembly(str(module))
+    return target.create_target_machine(name, features, opt=2, jit=True)
+
+
+def _compile(module: ir.Module) -> bytes:
+    machine, code = _machine(), binding.parse_assembly(str(module))
+    code.triple, code.data_layout = machine.triple, str(machine.target_data)
     code.verify()
     # The loops are already as they should run. Only their variables have to become registers.
     passes = binding.create_new_module_pass_manager()
@@ -137,9 +156,7 @@ def _compile(module: ir.Module) -> binding.ExecutionEngine:
     passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(code, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
-    engine = binding.create_mcjit_compiler(code, machine)
-    engine.finalize_object()
-    return engine
+    return machine.emit_object(code)
 
 
 def _function(module: ir.Module, name: str, result: ir.Type) -> tuple[Builder, ir.Value]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from purerl.kernels import handlers
 from purerl.kernels.handlers import OFFSETS
@@ -23,6 +23,7 @@ NAME = "purerl_simulator"
 
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _slots = np.zeros((1 << 16, 2), np.uint64)  # a handler's address, and the value of its attribute
+binding.add_symbol("purerl_slots", _slots.ctypes.data)
 _claiming = threading.Lock()
 
 
@@ -30,17 +31,17 @@ class Slot:
     """A handler of XLA's, for as long as this object lives. So long it also keeps its `owner`."""
 
     def __init__(self, owner: Any, address: int, attribute: int = 0) -> None:
-        handlers.register_variadic(NAME, _write)
         self._owner = owner
         with _claiming:
-            self._number = int(np.flatnonzero(_slots[:, 0] == 0)[0])
-            _slots[self._number] = address, attribute
-        weakref.finalize(self, _slots[self._number].fill, 0).atexit = False
+            self.number = int(np.flatnonzero(_slots[:, 0] == 0)[0])
+            _slots[self.number] = address, attribute
+        weakref.finalize(self, _slots[self.number].fill, 0).atexit = False
 
     def __call__(self, results: Any, *operands: Any) -> Any:
         """Within a program: call it. Its first result takes the place of its first operand."""
+        handlers.register_variadic(NAME, _write)
         call = jax.ffi.ffi_call(NAME, results, has_side_effect=True, input_output_aliases={0: 0})
-        return call(*operands, handle=np.int64(self._number))
+        return call(*operands, handle=np.int64(self.number))
 
 
 def for_capsule(owner: Any, capsule: Any, attribute: int) -> Slot:
@@ -86,7 +87,8 @@ def _write(code: Builder, frame: handlers.Frame) -> None:
         code.load(code.at(frame.address, attributes, BYTE), typ=POINTER), typ=POINTER
     )
     number = code.load(code.load(code.at(scalar, value, BYTE), typ=POINTER), typ=INT)
-    slot = code.at(code.inttoptr(INT(_slots.ctypes.data), POINTER), Int(code, number) * 2, INT)
+    slots = ir.GlobalVariable(code.module, INT, "purerl_slots")
+    slot = code.at(slots, Int(code, number) * 2, INT)
     scalars = code.variable(copy_with(scalar, value + 8, value, code.at(slot, 1, INT)))
     own = copy_with(frame.address, OFFSETS["CallFrame.future"] + 8, attributes, scalars)
     handler = code.load(slot, typ=ir.FunctionType(POINTER, [own.type]).as_pointer())

@@ -15,8 +15,9 @@ from purerl.control import typed_like
 from purerl.envs.base import Env
 from purerl.envs.info import SUCCESS, figure
 from purerl.errors import InputError, NotFiniteError, RunError
+from purerl.loops.kept import Kept
 from purerl.loops.state import forget
-from purerl.programs import Program, transformed
+from purerl.programs import transformed
 from purerl.types import Array, PyTree, TimeStep
 
 Watch = Callable[[PyTree, TimeStep, PyTree], None]
@@ -209,13 +210,13 @@ def choose_actions(
 values_of = jax.jit(legal_values)
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@functools.partial(Kept, static_argnums=(3,))
 def _start(agent: Agent, state: TrainState, key: Array, count: int) -> tuple[Array, Array, PyTree]:
     env_key, key = jax.random.split(key)
     return env_key, key, agent.init_memory(state.spec, count)
 
 
-@Program
+@Kept
 def _act(
     agent: Agent, state: TrainState, obs: Array, last: Array, memory: PyTree, key: Array
 ) -> tuple[Array, PyTree, Array]:

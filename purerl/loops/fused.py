@@ -11,8 +11,9 @@ from purerl.agents.base import Agent, TrainState
 from purerl.control import keeping_types, repeat
 from purerl.envs import staging
 from purerl.envs.base import Env
-from purerl.envs.host import has_failed
+from purerl.envs.host import HostEnv, has_failed, simulators_in
 from purerl.loops import state as shared
+from purerl.loops.kept import Kept
 from purerl.loops.state import Actor, Collected, Learnt, LoopState
 from purerl.programs import Program, current_device, transformed
 from purerl.types import Array, PyTree, Rollout
@@ -30,7 +31,7 @@ class Fused:
     def __init__(self, env: Env) -> None:
         self._env = env
         self._collect = Program(self._rollout)
-        self._chunk = Program(self._rounds, donate_argnames="replay")
+        self._chunk = Kept(self._rounds, about=self._about_env, donate_argnames="replay")
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
         self._env.core.failure = None
@@ -81,6 +82,14 @@ class Fused:
                 raise
         return state, total
 
+    def _about_env(self, _: Agent, state: LoopState, *__: Any) -> Any:
+        """All that `_rounds` takes from the environments. Another suite's may read any file."""
+        env, core = self._env, self._env.core
+        made = env.recipe, env.spec, dict(env.info), core.spec, core.simulator
+        if isinstance(core, HostEnv):
+            return env.recipe and (made, [core.relay(x) for x in simulators_in(state.actor.env)])
+        return made if env.recipe and env.name.startswith("purerl/") else None
+
     def _rounds(
         self, agent: Agent, state: LoopState, replay: PyTree, rounds: Array
     ) -> tuple[LoopState, Learnt]:
@@ -126,6 +135,6 @@ class Fused:
         return shared.account(train.spec, before, rollout, memory), rollout
 
 
-@jax.jit
+@Kept
 def _add(total: Learnt, more: Learnt) -> Learnt:
     return jax.tree.map(jnp.add, total, more)

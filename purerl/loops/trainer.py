@@ -17,11 +17,12 @@ from purerl.loops.checks import check_agent, check_faults, check_unspent, is_sou
 from purerl.loops.devices import DeviceMesh, Devices
 from purerl.loops.episodes import EpisodeLog, Episodes
 from purerl.loops.fused import Fused
+from purerl.loops.kept import Kept
 from purerl.loops.memory import check_round, check_state, size_in_bytes, with_timestep
 from purerl.loops.pipelined import Pipelined
 from purerl.loops.sharded import Sharded
 from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState, dispatch_learn, restart_key
-from purerl.programs import Program, current_device, repeatable, staged, transformed
+from purerl.programs import current_device, repeatable, staged, transformed
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 LoopName = Literal["auto", "fused", "pipelined"]
@@ -197,7 +198,7 @@ class Trainer:
         logged = tuple(self.env.logged.items())
         sizes = self.env.spec, self.env.num_envs, max(_EPISODE_SLOTS, episodes), logged
         placed = self._on_device(agent)
-        shapes = _start.usual.eval_shape(placed, jax.eval_shape(jax.random.key, 0), *sizes)
+        shapes = _start.eval_shape(placed, jax.eval_shape(jax.random.key, 0), *sizes)
         form = jax.tree.structure(shapes), [(x.shape, x.dtype) for x in jax.tree.leaves(shapes)]
         if keep_shapes and form != self._form:
             raise InputError("The state under way has other networks, optimisers or sizes.")
@@ -269,10 +270,10 @@ def fresh_state(
     return train, agent.init_replay(train, num_envs), actor, faults, env_key
 
 
-_start = Program(fresh_state, effort=0, static_argnums=(2, 3, 4, 5))
+_start = Kept(fresh_state, effort=0, static_argnums=(2, 3, 4, 5))
 
 
-@jax.jit
+@Kept
 def _metrics(agent: Agent, train: TrainState, log: EpisodeLog, learnt: Learnt) -> Metrics:
     means = {name: value / jnp.maximum(learnt.updates, 1) for name, value in learnt.sums.items()}
     return {

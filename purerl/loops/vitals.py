@@ -10,6 +10,7 @@ from purerl import masks
 from purerl.agents.base import Agent, TrainState
 from purerl.envs.base import Env
 from purerl.envs.spaces import random_actions
+from purerl.loops.kept import Kept
 from purerl.loops.state import LoopState
 from purerl.types import Array, Metrics, PyTree, TimeStep
 
@@ -41,7 +42,7 @@ def vital_signs(agent: Agent, state: LoopState, held_out: Array) -> dict[str, fl
     return {name: value.item() for name, value in jax.device_get(signs).items()}
 
 
-@jax.jit
+@Kept
 def _signs(
     agent: Agent, train: TrainState, replay: PyTree, held_out: Array, now: Array, rewards: Array
 ) -> Metrics:

@@ -31,11 +31,13 @@ class Kept(NamedTuple):
 
 def read_metrics(log: Path, most_bytes: int | None = None) -> list[dict[str, Any]]:
     """The rows in order of steps, without a last one that is still being written."""
-    from purerl.store import tables  # pandas is slow to import
-
-    rows = []
+    rows: list[dict[str, Any]] = []
     with _reading(log):
-        text = tables.read_text(log, most_bytes) if log.exists() else ""
+        if not (log.exists() and log.stat().st_size):
+            return rows
+        from purerl.store import tables  # pandas is slow to import
+
+        text = tables.read_text(log, most_bytes)
         unended = text.count("\n") + 1
         for number, line in tables.rows_of(text).items():
             if number != unended or line.rstrip().endswith("}"):

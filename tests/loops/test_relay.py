@@ -82,10 +82,10 @@ def test_a_slot_serves_its_own_function_and_is_used_again_once_that_is_gone():
     gc.collect()
     first, second = adding(10), adding(20)
     assert (run(first), run(second)) == ([11, 12], [21, 22])
-    number = first._number
+    number = first.number
     del first
     gc.collect()
-    assert (third := adding(30))._number == number
+    assert (third := adding(30)).number == number
     assert run(third) == [31, 32]
 
 
