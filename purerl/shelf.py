@@ -12,6 +12,7 @@ import pickle
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class _Open(NamedTuple):
 
 
 _open: _Open | None = None
+_put_off: list[Callable[[], Any]] = []
 
 
 def open_in(folder: Path) -> None:
@@ -39,6 +41,13 @@ def open_in(folder: Path) -> None:
 def close() -> None:
     global _open
     _open = None
+    while _put_off:
+        _put_off.pop()()
+
+
+def on_close(function: Callable[[], Any]) -> None:
+    """Call this before any module of the user's is imported."""
+    _put_off.append(function)
 
 
 def is_open() -> bool:

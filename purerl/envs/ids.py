@@ -1,8 +1,11 @@
 """What an id means: whose simulator it names, whatever has been imported since."""
 
 import functools
+import importlib
 import inspect
 import re
+import sys
+import types
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -10,6 +13,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from purerl import shelf
 from purerl.envs.games import Game, find_game
 from purerl.envs.worker import silenced
 from purerl.errors import InputError, import_extra, suggest
@@ -27,10 +31,34 @@ _PORTED = (
 )
 
 
+def envpool_tasks(wanted: str = "") -> dict[str, str]:
+    """The family of each, or of enough to include the one `wanted`; none if envpool is missing."""
+    return few if wanted and wanted in (few := _common_tasks()) else _all_tasks()
+
+
 @functools.cache
-def envpool_tasks() -> dict[str, str]:
-    """The family of each. There are none where envpool is missing."""
+def _common_tasks() -> dict[str, str]:
+    """Registering envpool's other families is nine tenths of its import. A command puts that off
+    until it needs one, or imports a module of the user's that might.
+    """
+    if not shelf.is_open() or "envpool" in sys.modules:
+        return {}
+    sys.modules["envpool.entry"] = types.ModuleType("envpool.entry")
     try:
+        for family in ("classic_control", "box2d", "atari"):
+            importlib.import_module(f"envpool.{family}.registration")
+    except (ImportError, OSError):
+        return {}
+    finally:
+        del sys.modules["envpool.entry"]
+    shelf.on_close(_all_tasks)
+    return importlib.import_module("purerl.envs.pool").families()
+
+
+@functools.cache
+def _all_tasks() -> dict[str, str]:
+    try:
+        importlib.import_module("envpool.entry")
         from purerl.envs.pool import families  # a second to import, so on demand
     except (ImportError, OSError) as error:
         warnings.warn(
@@ -46,7 +74,7 @@ def best_on_envpool(name: str, options: Collection[str] = ()) -> bool:
     """Some of its toy-text tasks ignore a time limit, and a user's own id is never its. Nor is a
     task with `options` that only Gymnasium's simulator has.
     """
-    family = None if ":" in name or redefined(name) else envpool_tasks().get(name)
+    family = None if ":" in name or redefined(name) else envpool_tasks(name).get(name)
     if family is None or not (spec := gymnasium.registry.get(_RETIRED.get(name, name))):
         return family is not None
     if family == "toy_text":
@@ -64,10 +92,10 @@ def on_gymnasium(name: str, options: Collection[str]) -> bool:
 
 def redefined(name: str) -> bool:
     """Whether this program has registered an id anew that envpool has too."""
-    if name not in gymnasium.registry or name not in envpool_tasks():
+    if name not in gymnasium.registry or name not in envpool_tasks(name):
         return False
     spec = gymnasium.registry[name]
-    if not _home(spec).startswith("gymnasium.") or envpool_tasks()[name] == "toy_text":
+    if not _home(spec).startswith("gymnasium.") or envpool_tasks(name)[name] == "toy_text":
         return _registered_by_user(name)
     from purerl.envs import pool
 
@@ -96,7 +124,7 @@ def _registered_by_user(name: str) -> bool:
     home = _home(gymnasium.registry[name]) if name in gymnasium.registry else "gymnasium"
     package = re.split("[.:]", home)[0]
     return package not in ("gymnasium", "ale_py") and not (
-        package in _PORTED and name in envpool_tasks()
+        package in _PORTED and name in envpool_tasks(name)
     )
 
 

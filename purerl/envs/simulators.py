@@ -75,7 +75,7 @@ def build(request: Request) -> Env:
         return _from_factory(request)
     if not isinstance(env, str):
         raise InputError(f"env should be an id or a function that makes one, not {env!r}.")
-    if simulator == "envpool" and env not in (known := envpool_tasks()) and not find_game(env):
+    if simulator == "envpool" and env not in (known := envpool_tasks(env)) and not find_game(env):
         problem = f"has no environment '{env}'.{suggest(env, known)}"
         raise InputError(f"envpool {problem if known else 'cannot be imported here.'}")
     if game := atari_game(env):
@@ -179,9 +179,9 @@ def _atari(request: Request, game: Game) -> Env:
     if wanted.mask:
         raise InputError(f"action_mask: {game.task} has none.")
     env: Env
-    if simulator == "ale" or (simulator == "auto" and game.task not in envpool_tasks()):
+    if simulator == "ale" or (simulator == "auto" and game.task not in envpool_tasks(game.task)):
         env = Ale(game, request.num_envs, options, wanted)
-    elif game.task not in envpool_tasks():
+    elif game.task not in envpool_tasks(game.task):
         raise InputError(f"envpool cannot play {game.task} here. Try simulator=ale.")
     else:
         from purerl.envs.atari import Atari

@@ -16,6 +16,7 @@ from purerl.envs.base import Env
 from purerl.envs.info import SUCCESS, figure
 from purerl.errors import InputError, NotFiniteError, RunError
 from purerl.loops.kept import Kept
+from purerl.loops.packing import Packed, pack, unpack
 from purerl.loops.state import forget
 from purerl.programs import transformed
 from purerl.types import Array, PyTree, TimeStep
@@ -97,7 +98,7 @@ def _evaluate_on_host(
     env_state, timestep = env.reset(env_key)
     watch = watch or (lambda *_: None)
     watch(env_state, timestep, memory)
-    agent, last = jax.device_put(agent), np.zeros(count, bool)
+    (policy,), last = pack((jax.device_put(agent), state), join=False), np.zeros(count, bool)
     score, length = np.zeros(count), np.zeros(count, int)
     returns, lengths, logged = [], [], env.logged
     info: dict[str, Any] = dict.fromkeys(logged, 0.0)
@@ -105,7 +106,7 @@ def _evaluate_on_host(
     while remaining.any():
         if state.spec.obs_dtype != "uint8":
             refuse_nan("observation", timestep.obs)
-        action, memory, key = _act(agent, state, timestep.obs, last, memory, key)
+        action, memory, key = _act_packed(policy, timestep.obs, last, memory, key)
         env_state, timestep = env.send(env_state, action)()
         watch(env_state, timestep, memory)
         score = np.where(last, 0, score + np.asarray(timestep.raw_reward))
@@ -216,10 +217,15 @@ def _start(agent: Agent, state: TrainState, key: Array, count: int) -> tuple[Arr
     return env_key, key, agent.init_memory(state.spec, count)
 
 
-@Kept
 def _act(
     agent: Agent, state: TrainState, obs: Array, last: Array, memory: PyTree, key: Array
 ) -> tuple[Array, PyTree, Array]:
     key, now = jax.random.split(key)
     action, memory, _ = agent.act(state, obs, now, memory, "eval")
     return state.spec.to_env(action), forget(agent, state.spec, memory, last), key
+
+
+@Kept
+def _act_packed(policy: Packed, *step: Any) -> tuple[Array, PyTree, Array]:
+    """Flattening the agent and its state for each step would take longer than acting."""
+    return _act(*unpack(policy)[0], *step)

@@ -1,7 +1,9 @@
 """The jitted train step, over either loop."""
 
+import contextlib
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -13,6 +15,7 @@ from purerl.control import same_structure
 from purerl.envs.base import Env
 from purerl.envs.info import SUCCESS, SUCCESS_RATE
 from purerl.errors import InputError, suggest
+from purerl.kernels import random_bits
 from purerl.loops.checks import check_agent, check_faults, check_unspent, is_sound, mesh_for
 from purerl.loops.devices import DeviceMesh, Devices
 from purerl.loops.episodes import EpisodeLog, Episodes
@@ -107,7 +110,7 @@ class Trainer:
         if self._in_use is not self._assigned:
             self._caveat = self._switch(self._assigned, fresh=True)
         fresh = _start if self._small else _start.usual
-        with repeatable(self.deterministic):
+        with self._compiling():
             train, replay, actor, faults, env_key = fresh(self._for_call(), key, *self._sizes)
         return self._reset(LoopState(train, replay, actor, faults), env_key)
 
@@ -126,7 +129,7 @@ class Trainer:
             raise InputError(f"rounds should be at least 1, not {rounds}.")
         check_unspent(state)
         agent = self._for_call()
-        with repeatable(self.deterministic):
+        with self._compiling():
             state, learnt = self._loop.step(agent, state, rounds)
         state = self.devices.place(state, self.env.pure)
         metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
@@ -147,7 +150,7 @@ class Trainer:
         """
         check_unspent(state)
         if state.pending is not None:
-            with repeatable(self.deterministic):
+            with self._compiling():
                 state, _ = dispatch_learn(self._agent, state, state.pending)
         memory = self._in_use.init_memory(self.env.spec, self.env.num_envs)
         actor = state.actor._replace(
@@ -159,7 +162,7 @@ class Trainer:
 
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
         """Act for one rollout `[T, B, ...]` and advance the counters, but learn nothing."""
-        with repeatable(self.deterministic):
+        with self._compiling():
             return self._loop.collect(self._for_call(), state)
 
     def episodes(self, state: LoopState, since: int = 0) -> Episodes:
@@ -171,6 +174,11 @@ class Trainer:
         an action mask could not be kept to, or if the step counter has overflowed.
         """
         check_faults(state, self.env.name)
+
+    @contextlib.contextmanager
+    def _compiling(self) -> Iterator[None]:
+        with repeatable(self.deterministic), random_bits.by_kernel(self.devices.count == 1):
+            yield
 
     def _salvage_replay(self, state: LoopState) -> PyTree:
         """After `step(state)` has raised: the replay as far as that came, or None if it is lost."""
