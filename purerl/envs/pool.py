@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -19,6 +20,7 @@ from purerl.envs.host import HostEnv, HostState, timestep_from_flags
 from purerl.envs.info import MASK, NOTHING, Entry, Wanted, mask_in_obs, no_mask
 from purerl.envs.spaces import spec_from_spaces
 from purerl.errors import InputError, suggest
+from purerl.hardware import usable_cores
 from purerl.types import MAX_STEPS, Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
@@ -77,6 +79,13 @@ def _blank_info(native: Any) -> dict[str, np.ndarray]:
         for key, array in native.state_array_spec.items()
         if key == "elapsed_step" or (key.startswith("info:") and "." not in key)
     }
+
+
+def _fills_the_machine(num_envs: int, options: Mapping[str, Any]) -> bool:
+    """Whether a pool would have a thread for each core. Left to the system, two threads with
+    short steps are often woken on one core, while another idles.
+    """
+    return "num_threads" not in options and num_envs >= len(usable_cores()) == os.cpu_count()
 
 
 class Pool:
@@ -150,6 +159,8 @@ class EnvPool(HostEnv):
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
         if families()[task] == "classic_control":  # waking a second thread takes longer than a step
             self._options.setdefault("num_threads", 1)
+        if families()[task] == "box2d" and _fills_the_machine(num_envs, options):
+            self._options.setdefault("thread_affinity_offset", 0)
         if families()[task] == "jumanji" and "max_episode_steps" in options:
             warnings.warn(
                 f"envpool's {task} ignores max_episode_steps. With the jumanji extra, "

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -40,13 +41,16 @@ class CompileClock:
 
 @contextlib.contextmanager
 def importing(*modules: str) -> Iterator[None]:
-    """Import modules beside the block. Compiling leaves Python and usually a core idle."""
+    """Import modules beside the block. XLA leaves Python and usually a core idle."""
 
     def work() -> None:
         with contextlib.suppress(Exception):  # it is raised again where the module is used
             for name in modules:
                 importlib.import_module(name)
+        sys.setswitchinterval(usual)
 
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, 2e-4))  # else the block waits 5 ms after each call to XLA
     (thread := threading.Thread(target=work, daemon=True)).start()
     try:
         yield
