@@ -53,9 +53,19 @@ def double_q_learning_error(
     """As `q_learning_error`, but `next_q_online [B, A]` picks the action (van Hasselt, 2016)."""
     chex.assert_equal_shape([q, next_q, next_q_online])
     chex.assert_shape([reward, discount], q.shape[:-1])
-    best = jnp.argmax(next_q_online, axis=-1, keepdims=True)
-    target = reward + discount * jnp.take_along_axis(next_q, best, axis=-1)[..., 0]
-    return stop_gradient(target) - pick(q, action)
+    chex.assert_shape(action, q.shape[:-1])
+    chex.assert_type(action, int)
+    target = reward + discount * _of_action(next_q, jnp.argmax(next_q_online, axis=-1))
+    return stop_gradient(target) - _of_action(q, action)
+
+
+@jax.custom_jvp
+def _of_action(q: Array, action: Array) -> Array:
+    """`pick`, which reads one value of each row. Its derivative still needs no scatter."""
+    return jnp.take_along_axis(q, action[..., None], axis=-1)[..., 0]
+
+
+_of_action.defjvps(lambda change, _, q, action: pick(change, action), None)
 
 
 def categorical_projection(returns: Array, probabilities: Array, support: Array) -> Array:
@@ -199,8 +209,10 @@ def clipped_surrogate_loss(
     chex.assert_equal_shape([log_prob, old_log_prob, advantage])
     chex.assert_rank(clip_range, 0)
     ratio, advantage = jnp.exp(log_prob - stop_gradient(old_log_prob)), stop_gradient(advantage)
-    clipped = jnp.clip(ratio, 1 - clip_range, 1 + clip_range)
-    return weighted_mean(-jnp.minimum(ratio * advantage, clipped * advantage), None, valid)
+    # The paper's minimum holds the ratio back only on the side that would gain.
+    limit = jnp.where(advantage > 0, 1 + clip_range, 1 - clip_range)
+    held = jnp.where(advantage > 0, ratio > limit, ratio < limit)
+    return weighted_mean(-jnp.where(held, limit, ratio) * advantage, None, valid)
 
 
 def value_loss(
