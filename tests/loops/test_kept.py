@@ -1,0 +1,177 @@
+"""Programs that a later command loads: the same results, and never a stale one."""
+
+import gc
+import importlib
+import json
+import os
+import subprocess
+import sys
+import time
+
+import chex
+import jax
+import pytest
+
+from purerl import A2C, Trainer, envs, shelf
+from purerl.imports import import_own
+from purerl.loops.kept import Kept
+from tests.helpers import KEY
+from tests.networks.test_kernels import _on_the_cpu  # noqa: F401
+
+
+@pytest.fixture
+def new_command(monkeypatch, tmp_path):
+    """Opens the shelf as a new process would."""
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.syspath_prepend(tmp_path)
+    present = {name: sys.modules[name] for name in ("os", "sys")}
+
+    def start():
+        time.sleep(0.02)  # a file's clock is coarse
+        shelf._stamp.cache_clear()
+        files = {name: path for name, path in files_of().items() if str(tmp_path) in path}
+        monkeypatch.setattr(shelf, "_files", lambda: files)  # other tests have left theirs
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "modules", present)
+            shelf.open_in(tmp_path / "kept")
+
+    files_of = shelf._files
+    yield start
+    shelf.close()
+    sys.modules.pop("library", None)
+
+
+@pytest.fixture
+def library(tmp_path, new_command):
+    (path := tmp_path / "library.py").write_text("SIZE = 1")
+    importlib.import_module("library")
+    new_command()
+    shelf.put(b"key", "value")
+    new_command()
+    assert shelf.get(b"key") == "value"
+    return path
+
+
+def test_an_edit_that_keeps_a_files_size_and_time_is_noticed(library, new_command):
+    before = library.stat()
+    library.write_text("SIZE = 2")
+    os.utime(library, ns=(before.st_atime_ns, before.st_mtime_ns))
+    new_command()
+    assert shelf.get(b"key") is None
+
+
+def test_so_is_another_installation_of_a_module(library, new_command):
+    (other := library.with_name("newer.py")).write_text("SIZE = 1")
+    sys.modules["library"].__file__ = str(other)
+    new_command()
+    assert shelf.get(b"key") is None
+
+
+def test_nothing_is_kept_of_code_that_has_changed_since_the_start(library, new_command):
+    time.sleep(0.02)
+    library.write_text("SIZE = 2")
+    shelf.put(b"other", "value")
+    new_command()
+    assert shelf.get(b"other") is None
+
+
+@pytest.mark.parametrize("name", ["XLA_ANYTHING", "JAX_ANYTHING", "PURERL_DISABLE"])
+def test_a_variable_is_part_of_the_key(library, new_command, monkeypatch, name):
+    monkeypatch.setenv(name, "packing")
+    new_command()
+    assert shelf.get(b"key") is None
+
+
+def test_an_entry_that_is_cut_short_is_none(library):
+    (entry,) = (library.parent / "kept").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-1])
+    assert shelf.get(b"key") is None
+
+
+def test_the_shelf_is_closed_to_a_users_code(library, tmp_path):
+    import_own("library", "library:Agent")
+    assert not shelf.is_open()
+    shelf.open_in(tmp_path)  # with JAX imported
+    assert not shelf.is_open()
+
+
+def test_a_program_is_traced_again_for_any_other_argument_or_setting(new_command):
+    traces = []
+
+    def scaled(tree, factor):
+        traces.append(factor)
+        return jax.tree.map(lambda x: x * factor, tree)
+
+    def run(*arguments):
+        new_command()
+        return Kept(lambda *x: scaled(*x), static_argnums=(1,))(*arguments)
+
+    assert run({"a": 1.0}, 2) == {"a": 2}
+    assert run({"a": 4.0}, 2) == {"a": 8}
+    assert len(traces) == 1
+    assert run({"a": 1.0}, 3) == {"a": 3}
+    assert run({"b": 1.0}, 2) == {"b": 2}
+    assert run({"a": 1}, 2)["a"].dtype == "int32"
+    with jax.default_matmul_precision("highest"):
+        run({"a": 1.0}, 2)
+    assert len(traces) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "simulator"),
+    [("CartPole-v1", "envpool"), ("CartPole-v1", "gymnasium"), ("purerl/CartPole-v1", "auto")],
+)
+def test_a_loaded_round_steps_its_own_environments_as_a_traced_one_does(
+    new_command, monkeypatch, name, simulator
+):
+    def trained(limit):
+        with envs.make(name, 2, simulator=simulator, max_episode_steps=limit) as env:
+            trainer = Trainer(A2C(widths=[]), env, loop="fused")
+            state, _ = trainer.step(trainer.step(trainer.init(KEY), 2)[0], 2)
+            found = jax.device_get((state.train.params, state.actor.episodes))
+        del trainer, state, env
+        gc.collect()  # so that the next has the same slots
+        return found
+
+    new_command()
+    first, shorter = trained(9), trained(3)
+    monkeypatch.setattr(Kept, "_compile", None)
+    new_command()
+    chex.assert_trees_all_equal(trained(9), first)
+    shelf.close()
+    chex.assert_trees_all_equal(trained(3), shorter)
+
+
+@pytest.mark.long
+def test_a_second_command_compiles_no_round_and_gets_the_same(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES", raising=False)
+
+    def train(name):
+        command = [sys.executable, "-m", "purerl", "train", "ppo-cartpole", "steps=2048"]
+        log = subprocess.run([*command, "--out", tmp_path / name], capture_output=True, check=True)
+        row = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
+        return b"_rounds" in log.stderr, row["loss"], row["eval_return_mean"]
+
+    first, second = train("first"), train("second")
+    assert (first[0], second[0]) == (True, False)
+    assert first[1:] == second[1:]
+
+
+@pytest.mark.parametrize("need", ["ids.envpool_tasks('Hopper-v4')", "import_own('json', 'json:x')"])
+def test_a_command_registers_envpools_other_families_once_they_may_be_needed(tmp_path, need):
+    script = f"""if True:
+        import pathlib
+        from purerl import shelf
+        shelf.open_in(pathlib.Path({str(tmp_path)!r}))
+        from purerl.envs import ids
+        from purerl.imports import import_own
+        assert ids.envpool_tasks("CartPole-v1")["CartPole-v1"] == "classic_control"
+        import envpool
+        assert "Hopper-v4" not in envpool.list_all_envs()
+        {need}
+        assert "Hopper-v4" in envpool.list_all_envs()
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
