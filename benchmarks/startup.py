@@ -1,8 +1,9 @@
-"""Seconds until `purerl --help` has printed, and until a run has logged its first steps.
+"""Seconds from the shell to a command's exit, and the share of them that goes to compiling.
 
-    python benchmarks/startup.py ppo-cartpole dqn-cartpole --json result.json
+    python benchmarks/startup.py ppo-cartpole --earlier CHECKOUT --json result.json
 
-A run's first start has an empty compilation cache. The figure for a repeated one is a median.
+A first run has an empty compilation cache. The figures of a repeated one are medians, and an
+earlier release takes turns with this one. Loading a compiled program counts as compiling.
 """
 
 import argparse
@@ -13,50 +14,73 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from common import write
 
-COMMAND = [sys.executable, "-m", "purerl"]
-REPEATS = 3
+REPEATS = 7
+# The command, with a clock that also sees what is compiled before a run's own starts.
+_CLOCKED = """
+import purerl
+from purerl.cli import main
+
+def train(*arguments, **keys):
+    from purerl.run import process, train
+
+    with process.CompileClock() as clock:
+        train(*arguments, **keys)
+    print(clock.seconds)
+
+purerl.train = train
+main()
+"""
 
 
-def until_help() -> float:
-    start = time.perf_counter()
-    subprocess.run([*COMMAND, "--help"], check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - start
+def timed(arguments: list[str], **variables: str) -> tuple[float, str]:
+    """The seconds of a command, and its last word."""
+    start, command = time.perf_counter(), [sys.executable, "-P", "-c", _CLOCKED, *arguments]
+    done = subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
+    return time.perf_counter() - start, done.stdout.decode().split()[-1]
 
 
-def until_first_row(preset: str, folder: Path, cache: Path) -> float:
-    start, log = time.perf_counter(), folder / "metrics.jsonl"
-    variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
-    command = [*COMMAND, "train", preset, "--out", str(folder)]
-    with subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL) as process:
-        while not (log.exists() and log.stat().st_size):
-            if process.poll() is not None:
-                raise SystemExit(f"{preset} ended with status {process.returncode} and no log.")
-            time.sleep(0.02)
-        seconds = time.perf_counter() - start
-        process.kill()
-    return seconds
+def compare(preset: str, sources: dict[str, Path]) -> dict[str, Any]:
+    turns: dict[str, list[tuple[float, float]]] = {side: [] for side in sources}
+    with tempfile.TemporaryDirectory() as scratch:
+        for seed in range(REPEATS + 1):
+            for side, source in sources.items():
+                arguments = ["train", preset, f"seed={seed}", "--out", f"{scratch}/{side}-{seed}"]
+                places = {
+                    "PYTHONPATH": str(source),
+                    "JAX_COMPILATION_CACHE_DIR": f"{scratch}/{side}",
+                }
+                seconds, compiling = timed(arguments, **places)
+                turns[side].append((seconds, float(compiling) / seconds))
+    return {
+        side: {
+            "first": round(first[0], 2),
+            "repeated": round(statistics.median(seconds for seconds, _ in later), 2),
+            "share": round(statistics.median(share for _, share in later), 3),
+        }
+        for side, (first, *later) in turns.items()
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("presets", nargs="+")
+    parser.add_argument("--earlier", type=Path, help="a checkout of another release")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
-    results = {"help": round(statistics.median(until_help() for _ in range(REPEATS)), 2)}
-    runs = {}
-    for preset in options.presets:
-        with tempfile.TemporaryDirectory() as scratch:
-            first, *later = (
-                until_first_row(preset, Path(scratch, str(number)), Path(scratch, "cache"))
-                for number in range(REPEATS + 1)
-            )
-        runs[preset] = {"first": round(first, 1), "repeated": round(statistics.median(later), 1)}
-    print(results, runs)
+    sources = {"now": Path(__file__).resolve().parents[1]}
+    sources |= {"earlier": options.earlier.resolve()} if options.earlier else {}
+    results = {
+        "help": round(statistics.median(timed(["--help"])[0] for _ in range(REPEATS)), 2),
+        "runs": {preset: compare(preset, sources) for preset in options.presets},
+    }
+    print(results)
     if options.json:
-        write(options.json, f"startup.py {' '.join(options.presets)}", results | {"runs": runs})
+        earlier = " --earlier CHECKOUT" * bool(options.earlier)
+        write(options.json, f"startup.py {' '.join(options.presets)}{earlier}", results)
 
 
 if __name__ == "__main__":

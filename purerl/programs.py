@@ -66,7 +66,7 @@ def compiler_options(backend: str, effort: int = 1) -> dict[str, Any]:
 @functools.cache
 def _quick_emitters() -> dict[str, Any]:
     """XLA's older emitters compile in half the time. Later releases of it may not have them."""
-    options = {"xla_cpu_use_fusion_emitters": False}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     try:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             jax.jit(lambda: 0).lower().compile(options)

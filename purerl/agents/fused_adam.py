@@ -44,13 +44,13 @@ def step(
             [gradients[name] for name in own],
         )
         params.update(zip(own, new, strict=True))
-        mean, variance = map(jax.tree.structure(node.mu).unflatten, moments)
+        mean, variance = (jax.tree.unflatten(jax.tree.structure(node.mu), x) for x in moments)
         return optax.ScaleByAdamState(jnp.where(due, count, node.count), mean, variance)
 
     opt_state = jax.tree.map_with_path(
         advance, state.opt_state, is_leaf=lambda node: isinstance(node, optax.ScaleByAdamState)
     )
-    stepped = structure.unflatten(params.values())
+    stepped = jax.tree.unflatten(structure, params.values())
 
     def if_moving(projected: Array, plain: Array) -> Array:
         return plain if projected is plain else jnp.where(moving, projected, plain)

@@ -192,7 +192,7 @@ class HostEnv(Env):
         slot = relay.for_function(call_in_place, (handle, action), results)
 
         def step(*operands: Array) -> Any:
-            return structure.unflatten(slot(results, *operands))
+            return jax.tree.unflatten(structure, slot(results, *operands))
 
         return staging.Relay(step, (slot.number,), simulator)
 

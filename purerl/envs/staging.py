@@ -57,7 +57,8 @@ def stage(step: Callable[[Array, Array], PyTree], handle: Array, action: Array) 
     def call(*args: Array) -> list[Any]:
         return jax.tree.leaves(jitted(*args))
 
-    return structure.unflatten(_step.bind(handle, action, call=call, results=results, owner=step))
+    found = _step.bind(handle, action, call=call, results=results, owner=step)
+    return jax.tree.unflatten(structure, found)
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ def _with_kernels(
         return _with_xla(a, b, *bias, transposed=transposed, relu=relu)
     from purerl.kernels import blocks  # no other device has a need of LLVM
 
-    return blocks.multiply(a, b, transposed, *bias, relu=relu)
+    return blocks.multiply(a, b, transposed, bias[0] if bias else None, relu)
 
 
 def _transpose(cotangent: Any, a: Any, b: Any, transposed: Flags) -> list[Any]:

@@ -113,8 +113,9 @@ class Kept(Program):
 def _keeping() -> bool:
     if not shelf.is_open() or transformed():
         return False
-    debugging = jax.config.jax_disable_jit or jax.config.jax_debug_nans or jax.config.jax_debug_infs
-    usual = jax.config.jax_enable_compilation_cache and not debugging
+    options: Any = jax.config
+    debugging = options.jax_disable_jit or options.jax_debug_nans or options.jax_debug_infs
+    usual = options.jax_enable_compilation_cache and not debugging
     alone = current_device().platform == "cpu" and jax.device_count() == 1
     return usual and alone and fast_paths.enabled("kept_programs")
 

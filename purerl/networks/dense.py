@@ -20,10 +20,11 @@ class Dense(nn.Dense):
     def __call__(self, inputs: Array) -> Array:
         shape = inputs.shape[-1], self.features
         operands = [inputs, self.param("kernel", self.kernel_init, shape, self.param_dtype)]
-        if not self.use_bias:
-            return matmul(*self.promote_dtype(*operands, dtype=self.dtype))
-        operands.append(self.param("bias", self.bias_init, shape[1:], self.param_dtype))
+        if self.use_bias:
+            operands.append(self.param("bias", self.bias_init, shape[1:], self.param_dtype))
         promoted: Any = self.promote_dtype(*operands, dtype=self.dtype)
+        if not self.use_bias:
+            return matmul(*promoted)
         outputs = affine(*promoted)
         if self.watch:
             self.watch(outputs, *promoted)

@@ -68,7 +68,7 @@ class Training:
 
     def when(self, due: Array, compute: Callable[[], Array]) -> Array:
         """See the function `when`."""
-        level, before, reached = self._level, self._written, set()
+        level, before, reached = self._level, self._written, set[int]()
 
         def taken() -> tuple[Array, PyTree]:
             self._level, self._written = get_opaque_trace_state(), dict(before)
