@@ -78,10 +78,13 @@ def throughput() -> Rows:
 
 def startup() -> Rows:
     result = load("startup")
-    yield "Until", "First time, s", "Repeated, s"
-    yield "`purerl --help` has printed", "", result["help"]
-    for preset, seconds in result["runs"].items():
-        yield f"`{preset}` has logged its first steps", seconds["first"], seconds["repeated"]
+    yield "`purerl …`", "Release", "First time, s", "Repeated, s", "Of that, compiling", "Ratio"
+    yield "`--help`", "This", "", result["help"], "", ""
+    for preset, sides in result["runs"].items():
+        ratio = f"**{sides['earlier']['repeated'] / sides['now']['repeated']:.2f}**"
+        for side, name, last in (("now", "This", ratio), ("earlier", "The earlier", "")):
+            first, repeated, share = sides[side].values()
+            yield f"`train {preset}`", name, first, repeated, f"{share:.0%}", last
 
 
 def learnt() -> dict[str, list[dict[str, Any]]]:
