@@ -59,5 +59,5 @@ def test_the_commands_use_only_public_names():
         if not module.startswith("purerl.cli")
         and not (module in public and name in importlib.import_module(module).__all__)
     }
-    plumbing = {("purerl", "__version__"), ("purerl.errors", "printable")}
+    plumbing = {("purerl", "__version__"), ("purerl", "shelf"), ("purerl.errors", "printable")}
     assert private == {*plumbing, ("purerl.experiments.jobs", "serve")}  # a sweep's own process

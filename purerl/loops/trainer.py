@@ -131,8 +131,8 @@ class Trainer:
         agent = self._for_call()
         with self._compiling():
             state, learnt = self._loop.step(agent, state, rounds)
-        state = self.devices.place(state, self.env.pure)
-        metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
+            state = self.devices.place(state, self.env.pure)
+            metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
         if SUCCESS in self.env.logged and not self.env.gives_success:
             del metrics[SUCCESS_RATE]
         return state, metrics

@@ -16,7 +16,7 @@ from purerl.config.schema import Config, Which, refuse_unsaved
 from purerl.errors import NotFiniteError, RunError
 from purerl.loops import LoopState
 from purerl.loops.vitals import held_out_states, vital_signs
-from purerl.programs import current_device
+from purerl.programs import current_device, repeatable
 from purerl.run import figures, seeds
 from purerl.run.callbacks import Callback, means_stop
 from purerl.run.environments import Environments
@@ -176,7 +176,8 @@ class Session:
         row, period = progress.row(config), (config.log_every or 0) * _ROWS_BETWEEN_VITALS
         if config.doctor and (ending or progress.crossed(period, progress.logged_at)):
             state = self.trainer.devices.first_share(self.state.replace(replay=self._replay()))
-            row |= vital_signs(config.agent, state, self._held_out)
+            with repeatable(config.deterministic):
+                row |= vital_signs(config.agent, state, self._held_out)
         try:
             answers = [callback(row | scores) for callback in self._callbacks]
         except Exception as error:

@@ -133,6 +133,8 @@ def test_a_loaded_round_steps_its_own_environments_as_a_traced_one_does(
         gc.collect()  # so that the next has the same slots
         return found
 
+    jax.clear_caches()  # other tests' programs hold slots, which must not come free meanwhile
+    gc.collect()
     new_command()
     first, shorter = trained(9), trained(3)
     monkeypatch.setattr(Kept, "_compile", None)
