@@ -18,6 +18,8 @@ from typing import Any
 
 from common import write
 
+from purerl.config import read_preset
+
 REPEATS = 7
 # The command, with a clock that also sees what is compiled before a run's own starts.
 _CLOCKED = """
@@ -46,9 +48,16 @@ def timed(arguments: list[str], **variables: str) -> tuple[float, str]:
 def compare(preset: str, sources: dict[str, Path]) -> dict[str, Any]:
     turns: dict[str, list[tuple[float, float]]] = {side: [] for side in sources}
     with tempfile.TemporaryDirectory() as scratch:
+        (config := Path(scratch, "config.yaml")).write_text(read_preset(preset))  # for both sides
         for seed in range(REPEATS + 1):
             for side, source in sources.items():
-                arguments = ["train", preset, f"seed={seed}", "--out", f"{scratch}/{side}-{seed}"]
+                arguments = [
+                    "train",
+                    str(config),
+                    f"seed={seed}",
+                    "--out",
+                    f"{scratch}/{side}-{seed}",
+                ]
                 places = {
                     "PYTHONPATH": str(source),
                     "JAX_COMPILATION_CACHE_DIR": f"{scratch}/{side}",

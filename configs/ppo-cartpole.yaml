@@ -6,7 +6,6 @@ num_envs: 32
 agent:
   gamma: 0.98
   learning_rate: {type: linear, start: 2e-3, end: 0, over: 1, unit: run}
-  lam: 0.8
   normalize_obs: false
   normalize_rewards: true
   entropy_weight: 0
