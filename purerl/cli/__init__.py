@@ -33,7 +33,7 @@ app.command("job", hidden=True)(experiments.job)
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # importing and tracing make many objects, and little garbage
+    gc.set_threshold(50_000, 40)  # importing and tracing make many objects, and little garbage
     warnings.formatwarning = lambda message, *_, **__: f"purerl: warning: {printable(message)}\n"
     # A full disk leaves entries that are cut short. Those programs are compiled again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

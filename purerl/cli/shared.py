@@ -84,6 +84,6 @@ def _before_any_command(
     # Compiled programs are kept between commands. JAX's own variables, where set, win.
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(home / "purerl" / "jax"))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
     if (cache := os.environ["JAX_COMPILATION_CACHE_DIR"]) and "://" not in cache:
         shelf.open_in(Path(cache, "kept"))

@@ -103,10 +103,11 @@ def _evaluate_on_host(
     returns, lengths, logged = [], [], env.logged
     info: dict[str, Any] = dict.fromkeys(logged, 0.0)
     finished: dict[str, list[np.ndarray]] = {name: [] for name in logged}
+    act = _act_packed.jitted()
     while remaining.any():
         if state.spec.obs_dtype != "uint8":
             refuse_nan("observation", timestep.obs)
-        action, memory, key = _act_packed(policy, timestep.obs, last, memory, key)
+        action, memory, key = act(policy, timestep.obs, last, memory, key)
         env_state, timestep = env.send(env_state, action)()
         watch(env_state, timestep, memory)
         score = np.where(last, 0, score + np.asarray(timestep.raw_reward))

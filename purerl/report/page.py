@@ -13,7 +13,7 @@ from purerl.report.curves import learning_curves, metric_curves
 from purerl.report.playback import Playback
 from purerl.store.files import output
 from purerl.store.folder import RunFolder
-from purerl.store.tables import read_text
+from purerl.store.lines import read_text
 
 
 class Subject(NamedTuple):

@@ -17,6 +17,10 @@ from purerl.types import Metrics
 
 Stepper = Callable[[list[Session], int], list[tuple[LoopState, Metrics]]]
 
+_FOR_THE_END = (
+    *("orbax.checkpoint", "purerl.report.curves"),
+    *("matplotlib.backends.backend_agg", "PIL.PngImagePlugin"),
+)
 _LEAST_SECONDS_BETWEEN_SAVES = 60.0
 _SHARE_FOR_SAVING = 0.01
 _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been timed
@@ -47,7 +51,7 @@ def train(
         first.state = first.hosts.follow(first.state, first.folder)
         return
     saving = _saving_pacer(sessions)
-    slow_imports = importing("orbax.checkpoint", "purerl.report.curves", "purerl.store.tables")
+    slow_imports = importing(*_FOR_THE_END)
     with (
         first.hosts.leading(),
         slow_imports,

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import math
+import re
 import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,11 +15,16 @@ import numpy as np
 
 from purerl.errors import InputError
 from purerl.store.files import Damaged, to_json, write_text
+from purerl.store.lines import read_text, rows_of
 
 EPISODE_COLUMNS = ("episode", "steps", "seconds", "return", "length")
 EPISODE_HEADER = ",".join(EPISODE_COLUMNS) + "\n"
 
 _COUNTS = ("episode", "steps", "length")
+_AS_WRITTEN = re.compile(
+    EPISODE_HEADER + r"(?:[0-9]{1,15},[0-9]{1,15},[0-9]{1,15}\.[0-9]{2},"
+    r"-?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?,[0-9]{1,15}\n)*+"
+)
 
 
 class Kept(NamedTuple):
@@ -31,15 +37,11 @@ class Kept(NamedTuple):
 
 def read_metrics(log: Path, most_bytes: int | None = None) -> list[dict[str, Any]]:
     """The rows in order of steps, without a last one that is still being written."""
-    rows: list[dict[str, Any]] = []
+    rows = []
     with _reading(log):
-        if not (log.exists() and log.stat().st_size):
-            return rows
-        from purerl.store import tables  # pandas is slow to import
-
-        text = tables.read_text(log, most_bytes)
+        text = read_text(log, most_bytes) if log.exists() else ""
         unended = text.count("\n") + 1
-        for number, line in tables.rows_of(text).items():
+        for number, line in rows_of(text).items():
             if number != unended or line.rstrip().endswith("}"):
                 rows.append(_metrics_row(line, number))
     return sorted(rows, key=lambda row: row["steps"])
@@ -75,12 +77,10 @@ def keep(log: Path, last: float, size: int | None = None) -> Kept:
 def rewrite(log: Path, kept: Kept) -> None:
     """Make the log a file of its own that holds `kept`. Someone's edits are kept beside it."""
     if log.exists():
-        from purerl.store import tables
-
         own_file = not log.is_symlink() and log.stat().st_nlink == 1
         if own_file and log.read_bytes() == kept.text.encode():
             return
-        if kept.last and not tables.read_text(log).startswith(kept.text.removesuffix("\n")):
+        if kept.last and not read_text(log).startswith(kept.text.removesuffix("\n")):
             copy = _set_aside(log)
             if kept.strays:
                 names = ", ".join(map(repr, kept.strays))
@@ -125,11 +125,22 @@ def _keep(log: Path, last: float, most_bytes: int | None) -> Kept:
 
 
 def _episodes(log: Path, most_bytes: int | None) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    from purerl.store import tables
+    with _reading(log):
+        text = read_text(log, most_bytes) if log.exists() else ""
+    if _AS_WRITTEN.fullmatch(text := text if text.strip() else EPISODE_HEADER):
+        cells = np.array(text.replace(",", " ").split()[len(EPISODE_COLUMNS) :], float)
+        columns = cells.reshape(-1, len(EPISODE_COLUMNS)).T
+        arrays, strays = dict(zip(EPISODE_COLUMNS, columns, strict=True)), tuple[str, ...]()
+    else:
+        arrays, strays = _saved_again(text, log)
+    order = np.argsort(arrays["episode"], kind="stable")
+    return {k: v[order].astype(int if k in _COUNTS else float) for k, v in arrays.items()}, strays
+
+
+def _saved_again(text: str, log: Path) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
+    from purerl.store import tables  # pandas is slow to import
 
     with _reading(log):
-        text = tables.read_text(log, most_bytes) if log.exists() else ""
-        text = text if text.strip() else EPISODE_HEADER
         cells = tables.split(text, log, lambda name: name.strip().lower() == "episode")
         cells = cells._replace(columns={k.lower(): v for k, v in cells.columns.items()})
         if lacking := [name for name in EPISODE_COLUMNS if name not in cells.columns]:
@@ -151,8 +162,6 @@ def _episodes(log: Path, most_bytes: int | None) -> tuple[dict[str, np.ndarray],
             values = arrays[name]
             if not (np.abs(values) < 2**53).all() or (name in _COUNTS and (values % 1).any()):
                 raise ValueError(f"its {name} should be finite, and a count should be whole.")
-    order = np.argsort(arrays["episode"], kind="stable")
-    arrays = {k: v[order].astype(int if k in _COUNTS else float) for k, v in arrays.items()}
     return arrays, tuple(name for name in cells.columns if name not in EPISODE_COLUMNS)
 
 

@@ -1,7 +1,6 @@
 """Tables of numbers, as programs write them and as spreadsheets and editors save them again."""
 
 import io
-import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from purerl.errors import InputError
+from purerl.store.lines import rows_of
 
 _SEPARATORS = ",;\t|"
-_NOT_A_ROW = re.compile(r'[\s,;|"]*$|\s*"?(#(?![A-Z/0]{3,}\b)|//|```)')  # #N/A is a cell
 _WORDS = r"(?i:[-+]?(?:nan|inf|infinity))"
 _EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 _THOUSANDS = {".": ",", ",": "."}  # by the decimal mark
@@ -28,17 +27,6 @@ class Cells(NamedTuple):
 
     columns: dict[str, pd.Series]
     separator: str = ","
-
-
-def read_text(file: Path, most_bytes: int | None = None) -> str:
-    """The file in UTF-8 or UTF-16, with any line ends as `\\n`."""
-    data = file.read_bytes()[:most_bytes]
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-
-
-def rows_of(text: str) -> dict[int, str]:
-    """The lines by their numbers, without blank ones and comments."""
-    return {n: line for n, line in enumerate(text.split("\n"), 1) if not _NOT_A_ROW.match(line)}
 
 
 def split(text: str, file: Path, is_name: Callable[[str], bool]) -> Cells:

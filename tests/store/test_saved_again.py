@@ -234,3 +234,15 @@ def test_names_stay_text_in_plots_and_terminals(run):
     printed = invoke("compare", run, other)
     assert "\\x1b[2J" in printed
     assert "\x1b" not in printed + Path("plot.svg").read_text() + Path("report.html").read_text()
+
+
+def test_a_log_as_it_was_written_reads_as_it_does_with_a_comment(tmp_path):
+    returns = np.array([-0.0, 1e-9, -2.5e12, 1234.567, 3])
+    counts = np.array([3, 1, 2, 5, 2**40])
+    text = logs.EPISODE_HEADER + logs.episodes_text(counts, counts, counts / 3, returns, counts)
+    assert logs._AS_WRITTEN.fullmatch(text)
+    found = []
+    for each in (text, f"# a note\n{text}"):
+        (log := tmp_path / "episodes.csv").write_text(each)
+        found.append({k: (v.dtype, v.tolist()) for k, v in logs.read_episodes(log).items()})
+    assert found[0] == found[1]

@@ -16,6 +16,7 @@ from purerl.doctor.logs import names
 from purerl.doctor.run import practice
 from purerl.errors import InputError
 from purerl.store import tables
+from purerl.store.lines import read_text, rows_of
 
 _MOST_BYTES = 500e6
 _ATARI = re.compile(r"NoFrameskip|^ALE/")
@@ -51,7 +52,7 @@ def read(file: Path) -> Log:
 
 
 def _table(file: Path) -> Log:
-    cells = _cells(text := tables.read_text(file), file)
+    cells = _cells(text := read_text(file), file)
     log = Log(tags=list(cells.columns))
     counts = [tag for tag in log.tags if names.counts_steps(tag)]
     if not counts:
@@ -96,7 +97,7 @@ def _rows(rows: pd.Index) -> str:
 def _cells(text: str, file: Path) -> tables.Cells:
     if "\0" in text:
         raise InputError(f"{file} is not text. Save it as CSV or JSON Lines.")
-    if not (rows := tables.rows_of(text)):
+    if not (rows := rows_of(text)):
         raise InputError(f"{file} is empty.")
     first = next(iter(rows.values())).lstrip()
     if first.startswith("["):
