@@ -100,8 +100,8 @@ __all__ = [
 
 # Names load on first use, so that `purerl --help` does not wait for JAX. Light modules come first.
 _HOMES = (
-    *("errors", "experiments.functions", "types", "agents", "loops", "store.snapshots"),
-    *("run", "run.multihost", "pictures"),
+    *("errors", "experiments.functions", "pictures", "types", "agents", "loops"),
+    *("store.snapshots", "run", "run.multihost"),
 )
 
 

@@ -19,7 +19,7 @@ from purerl.doctor.findings import CheckFailed, Diagnosis, Finding
 from purerl.doctor.functions import compare, losses, returns, targets
 from purerl.doctor.functions import sampler as _sampler
 from purerl.doctor.monitor.monitor import Monitor
-from purerl.doctor.run import own_runs, rules
+from purerl.doctor.run import own_runs
 from purerl.doctor.script import launch
 from purerl.envs.as_gymnasium import register_probes
 from purerl.errors import InputError
@@ -136,7 +136,7 @@ def run(target: Any, /, *, raises: bool = True) -> Diagnosis:
         return _verdict(own_runs.check(RunFolder.existing(path)), raises)
     from purerl.doctor.logs import series  # pandas is slow to import
 
-    return _verdict(rules.check(str(path), series.read(path)), raises)
+    return _verdict(series.diagnose(path), raises)
 
 
 def script(

@@ -1,18 +1,20 @@
-"""The commands `plot` and `report`, and `play` on an environment, as functions."""
+"""The commands `plot` and `report`, and `play` on an environment, as functions.
 
+Each imports what it needs when it runs, so that a plot does not wait for JAX.
+"""
+
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from purerl.agents.uniform import Uniform
-from purerl.config.schema import Config
 from purerl.errors import InputError, RunError
-from purerl.report.playback import Playback
-from purerl.run import load
-from purerl.run.policy import PathLike, Policy
 from purerl.store.folder import RunFolder
 
 if TYPE_CHECKING:
     from purerl.report.figures import Plot
+    from purerl.report.playback import Playback
+
+PathLike = str | os.PathLike[str]
 
 _REPORTED_STEPS = 1_000  # keeps a page to a few megabytes
 
@@ -44,8 +46,12 @@ def write_report(*folders: PathLike, out: PathLike) -> None:
     page.write(out, [page.Subject(run, _episode(run)) for run in _existing(folders)])
 
 
-def play_random(env: Any, /, video: PathLike | None = None, **arguments: Any) -> Playback:
+def play_random(env: Any, /, video: PathLike | None = None, **arguments: Any) -> "Playback":
     """Record episodes of uniformly random actions. The arguments are those of `Run.play`."""
+    from purerl.agents.uniform import Uniform
+    from purerl.config.schema import Config
+    from purerl.run.policy import Policy
+
     config = Config(algorithm="uniform", agent=Uniform(), env=env)
     return Policy(config, None).play(video, **arguments)
 
@@ -56,8 +62,10 @@ def _existing(folders: Sequence[PathLike]) -> list[RunFolder]:
     return [RunFolder.existing(folder) for folder in folders]
 
 
-def _episode(folder: RunFolder) -> Playback | str:
+def _episode(folder: RunFolder) -> "Playback | str":
     """An episode of the run's agent, drawn if it can be, or the reason why there is none."""
+    from purerl.run import load
+
     try:
         run = load(folder.path)
         try:

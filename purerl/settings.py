@@ -9,7 +9,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
+from typing import Annotated, Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ import pydantic
 
 from purerl.errors import InputError, suggest
 from purerl.types import MAX_STEPS
+from purerl.unsaved import Unsaved as Unsaved
 
 __all__ = ["Count", "Fraction", "NonNegative", "Positive", "Real", "Static", "Whole"]
 
@@ -60,29 +61,6 @@ class SettingError(InputError):
 
 class UnknownKey(SettingError):
     """A key that names no setting."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Unsaved:
-    """Stands for a Python object that a config could only name. Using it is an error."""
-
-    name: str
-
-    @classmethod
-    def read(cls, value: Any) -> Any:
-        """`value`, or an `Unsaved` if it is what a config writes for a Python object."""
-        marker = isinstance(value, Mapping) and set(value) == {"python"}
-        return cls(str(value["python"])) if marker else value
-
-    @property
-    def problem(self) -> str:
-        return (
-            f"was the Python object {self.name}, which a config cannot hold. Pass it again from "
-            "Python, as agent=... or env=..., to purerl.load, resume or train."
-        )
-
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise InputError(f"A setting of this run {self.problem}")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

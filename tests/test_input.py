@@ -15,7 +15,7 @@ import purerl
 from purerl import InputError
 from purerl.agents.registry import algorithms
 from purerl.config import yaml_io
-from purerl.config.layers import flatten
+from purerl.config.plain import flatten
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
 from purerl.experiments import comparison, grid

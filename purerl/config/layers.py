@@ -63,12 +63,3 @@ def sets(data: Any, key: str) -> bool:
             return False
         data = data[name]
     return True
-
-
-def flatten(data: Mapping[str, Any], parents: str = "") -> dict[str, Any]:
-    """A config, as plain data, by dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in data.items():
-        nested = isinstance(value, Mapping)
-        flat |= flatten(value, f"{parents}{key}.") if nested else {f"{parents}{key}": value}
-    return flat

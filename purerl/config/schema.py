@@ -14,13 +14,14 @@ from purerl import envs
 from purerl.agents import Agent
 from purerl.agents.contract import NoEffectWarning
 from purerl.agents.registry import agent_class, algorithms
+from purerl.config.plain import title
 from purerl.envs.copies import Copies
 from purerl.envs.games import Resize, Rewards
 from purerl.envs.ids import atari_game
 from purerl.envs.info import chosen
 from purerl.envs.registry import AtariProtocol, SimulatorName
 from purerl.envs.wrappers import listed
-from purerl.errors import InputError, printable
+from purerl.errors import InputError
 from purerl.loops.evaluation import LONGEST_EVALUATION_EPISODE
 from purerl.loops.memory import rollout_setting
 from purerl.loops.trainer import LoopName, Trainer
@@ -275,16 +276,3 @@ def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> Non
             value = dict(enumerate(value))
         if isinstance(value, Mapping | Settings):
             refuse_unsaved(value, f"{parents}{key}.")
-
-
-def env_name(config: Mapping[str, Any]) -> str:
-    """What a config, as plain data, calls its environment."""
-    env = Unsaved.read(config.get("env"))
-    return printable(env.name.rpartition("<locals>.")[2] if isinstance(env, Unsaved) else env)
-
-
-def title(config: Mapping[str, Any]) -> str:
-    """As in "DQN on CartPole-v1", from plain data. The agent's class need not be at hand."""
-    name = str(config.get("algorithm"))
-    kind = Agent.kinds().get(name)
-    return f"{kind.__name__ if kind else printable(name)} on {env_name(config)}"

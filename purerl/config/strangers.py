@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from purerl.envs import wrappers
 from purerl.errors import InputError
 from purerl.imports import in_current_folder
 
 
 def code_in(config: Mapping[str, Any]) -> list[Any]:
     """What a config, as plain data, names that may be a module's."""
+    from purerl.envs import wrappers  # and so JAX, which reading a folder does not wait for
+
     return [config.get("algorithm"), config.get("env"), *wrappers.names(config.get("wrappers"))]
 
 

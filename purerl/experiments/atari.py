@@ -23,7 +23,9 @@ def suite(name: str) -> list[str]:
 
 def baselines(env: str) -> tuple[float, float] | None:
     """A random and a human score, if `env` is one of the 57 games, however it is spelt."""
-    from purerl.envs.games import find_game  # `suite` must not wait for JAX
+    if not any(row["game"].removesuffix("-v5") in env for row in _games()):
+        return None
+    from purerl.envs.games import find_game  # which waits for JAX
 
     game = find_game(env)
     row = next((row for row in _games() if game and row["game"] == game.task), None)

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from purerl.config.schema import env_name
+from purerl.config.plain import env_name
 from purerl.errors import InputError, suggest
 from purerl.experiments import atari, estimates, grouping
 from purerl.experiments.estimates import Estimate

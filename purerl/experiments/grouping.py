@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from purerl.config.layers import flatten
-from purerl.config.schema import env_name
+from purerl.config.plain import env_name, flatten
 from purerl.errors import InputError
 from purerl.experiments import grid
 from purerl.store.folder import RunFolder
@@ -50,8 +49,10 @@ def group(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], lis
     """
     runs: dict[Any, tuple[RunFolder, str, dict[str, str]]] = {}
     notes = []
-    for folder in folders:
-        config = with_later_defaults(folder.read_config())
+    configs = [folder.read_config() for folder in folders]
+    if len({frozenset(flatten(config)) for config in configs}) > 1:  # perhaps of two releases
+        configs = list(map(with_later_defaults, configs))
+    for folder, config in zip(folders, configs, strict=True):
         settings = {
             key: grid.label({key: value})
             for key, value in flatten(config).items()

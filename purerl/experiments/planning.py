@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from purerl.config.layers import flatten
+from purerl.config.plain import flatten
 from purerl.config.resolve import Source, resolve
 from purerl.config.revise import reopen
 from purerl.config.schema import Config

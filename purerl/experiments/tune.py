@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from purerl.config import yaml_io
-from purerl.config.layers import flatten, merge, nest
+from purerl.config.layers import merge, nest
+from purerl.config.plain import flatten, title
 from purerl.config.resolve import Source, read, resolve
-from purerl.config.schema import title
 from purerl.errors import InputError, RunError, import_extra, suggest
 from purerl.experiments import comparison, grid, planning, sweep, tables
 from purerl.experiments.local import Machine

@@ -10,9 +10,8 @@ import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from purerl.config.schema import env_name, title
+from purerl.config.plain import env_name, title
 from purerl.errors import InputError, printable, suggest
-from purerl.loops.episodes import RECENT
 from purerl.report.figures import Plot, new_plot
 from purerl.report.history import Table
 from purerl.store.folder import RunFolder
@@ -25,6 +24,7 @@ _AXES = {
 }
 _THRESHOLDS = {"Swingup": (400, 500, 600), "CartPole-v0": (195,), "CartPole-v1": (195, 475)}
 _NOT_VITAL = {"steps", "updates", "episodes", "seconds", "return_mean"}
+_WINDOW = 100
 _MOST_POINTS = 5_000
 
 
@@ -118,8 +118,8 @@ def metric_curves(folders: Sequence[RunFolder]) -> Plot:
 def _window(envs: list[str], logs: Sequence[Mapping[str, np.ndarray]]) -> int:
     """A hundred episodes, by which CartPole's threshold is defined; fewer in a run with few."""
     if any("CartPole" in env for env in envs):
-        return RECENT
-    return int(np.clip(max(len(log["return"]) for log in logs) // 10, 5, RECENT))
+        return _WINDOW
+    return int(np.clip(max(len(log["return"]) for log in logs) // 10, 5, _WINDOW))
 
 
 def _dots(color: str, alpha: float) -> dict[str, Any]:

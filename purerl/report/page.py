@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from purerl.config.schema import title
+from purerl.config.plain import title
 from purerl.doctor.run import own_runs
 from purerl.report.curves import learning_curves, metric_curves
 from purerl.report.playback import Playback

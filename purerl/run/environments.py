@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from purerl.agents import TrainState
-from purerl.config.layers import flatten
+from purerl.config.plain import flatten
 from purerl.config.schema import Config
 from purerl.doctor.environment import rehearsal
 from purerl.envs import Env

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from purerl.agents import Agent
-from purerl.config.layers import flatten, nest
+from purerl.config.layers import nest
+from purerl.config.plain import flatten
 from purerl.config.resolve import Source
 from purerl.config.revise import edits, reopen
 from purerl.config.schema import Config, Which

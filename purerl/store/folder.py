@@ -8,19 +8,21 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import filelock
 import numpy as np
 
 from purerl.config import yaml_io
-from purerl.config.schema import Config
 from purerl.config.strangers import code_in, refuse_strangers_code, remember_as_own
 from purerl.errors import InputError, RunError
-from purerl.loops.episodes import Episodes
 from purerl.store import logs
 from purerl.store.files import FORMAT, Damaged, read_json, refuse_links, sync, to_json, write_text
 from purerl.store.migrations import migrate, migrate_summary, missing_key
+
+if TYPE_CHECKING:  # reading a folder does not wait for JAX
+    from purerl.config.schema import Config
+    from purerl.loops.episodes import Episodes
 
 # Other files are replaced whole, which replaces a link too.
 _WRITTEN_THROUGH = (
@@ -93,7 +95,7 @@ class RunFolder:
                 "or resume that run."
             )
 
-    def create(self, config: Config) -> None:
+    def create(self, config: "Config") -> None:
         """Start a run here, unless that would overwrite anything. The config comes last."""
         self.refuse_if_taken()
         with self._writable():
@@ -151,7 +153,7 @@ class RunFolder:
             )
         return config
 
-    def write_config(self, config: Config) -> None:
+    def write_config(self, config: "Config") -> None:
         write_text(self.config, yaml_io.dump(config.to_config()))
 
     def log_sizes(self) -> dict[str, int]:
@@ -188,7 +190,7 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         return logs.read_metrics(self.metrics)
 
-    def append_episodes(self, first: int, episodes: Episodes, seconds: np.ndarray) -> None:
+    def append_episodes(self, first: int, episodes: "Episodes", seconds: np.ndarray) -> None:
         """Add episodes that are numbered from `first`, and that ended at these `seconds`."""
         columns = episodes.steps, seconds, episodes.returns, episodes.lengths
         self._append(self.episodes, logs.episodes_text(first + np.arange(len(seconds)), *columns))

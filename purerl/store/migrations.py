@@ -1,4 +1,7 @@
-"""What earlier releases stored, in today's terms."""
+"""What earlier releases stored, in today's terms.
+
+Each function imports what it needs, so that reading a recent run's logs does not wait for JAX.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from purerl.agents.registry import algorithms
-from purerl.config.schema import Config, Eval, Stop
-from purerl.envs.ids import atari_game
 from purerl.parts import NO_IMAGE, Part, outer_channels
-from purerl.types import MAX_STEPS
 
 # The keys that every release has written. An agent's are those of them that its class has.
 _ALWAYS = {
@@ -32,6 +31,8 @@ _ALWAYS = {
 
 def missing_key(config: Mapping[str, Any]) -> str | None:
     """The first key that no release has left out of a run's config, and that this one lacks."""
+    from purerl.agents.registry import algorithms
+
     kind = algorithms().get(str(config.get("algorithm")))
     built_in = kind is not None and kind.__module__.startswith("purerl.")  # a user's may have grown
     fields = {field.name for field in dataclasses.fields(kind)} if kind and built_in else set()
@@ -51,7 +52,11 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
     """Give a key that a stored config lacks the value that the run had, if that is no default."""
-    if "atari_resize" not in config and atari_game(config.get("env")):
+    if "atari_resize" in config:
+        return config
+    from purerl.envs.ids import atari_game
+
+    if atari_game(config.get("env")):
         by_area = _mapping(config.get("env_options")).get("use_inter_area_resize")
         return config | {"atari_resize": "area" if by_area else "bilinear"}
     return config
@@ -59,6 +64,8 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
 
 def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """With each plain setting that a later release has added, so that old and new runs compare."""
+    from purerl.agents.registry import algorithms
+    from purerl.config.schema import Config, Eval, Stop
 
     def filled(kind: Any, held: Any) -> dict[str, Any]:
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
@@ -79,6 +86,8 @@ def migrate_arrays(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Earlier releases kept no `is_success`, and knew no faults of a mask."""
+    from purerl.types import MAX_STEPS
+
     added = {name: np.zeros(x.shape) for name, x in wanted.items() if name.endswith("-is_success")}
     arrays = added | dict(saved)
     if np.shape(arrays.get("faults", ())) == (4,):

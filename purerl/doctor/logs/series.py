@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from purerl.doctor.findings import Diagnosis
 from purerl.doctor.logs import files, names
+from purerl.doctor.run import rules
 from purerl.doctor.run.signs import Series, Signs
 from purerl.errors import InputError
 
@@ -123,3 +125,8 @@ def _derived(series: dict[str, Series]) -> dict[str, Series]:
     if "eval_return_mean" in series:
         series.setdefault("return_mean", series["eval_return_mean"])
     return series
+
+
+def diagnose(path: Path) -> Diagnosis:
+    """Of another library's log, or of its folder."""
+    return rules.check(str(path), read(path))
