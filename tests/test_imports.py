@@ -23,7 +23,14 @@ def runs(tmp_path_factory):
 
 @pytest.mark.parametrize("arguments", ["plot 0", "compare 0 1", "doctor log.csv"])
 def test_a_command_runs_without_jax(runs, arguments):
-    script = "import sys; sys.modules['jax'] = None; from purerl.cli import main; main()"
+    script = """if True:
+        import sys
+        from purerl.cli import main
+        try:
+            main()
+        finally:
+            assert "jax" not in sys.modules
+    """
     subprocess.run([sys.executable, "-c", script, *arguments.split()], cwd=runs, check=True)
 
 
