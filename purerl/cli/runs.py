@@ -137,24 +137,22 @@ def doctor(
     check: Any
     if target.endswith((".py", ".ipynb")):
         print(f"purerl: running {target} in a copy of its folder, to watch it", file=sys.stderr)
-        check = functools.partial(purerl.check.script, args=arguments or (), seconds=seconds)
+        check = functools.partial(
+            purerl.check.script, target, arguments or (), seconds=seconds, raises=False
+        )
     elif arguments or seconds is not None:
         raise InputError("Arguments and --seconds are for a script: a .py or an .ipynb file.")
     elif (path := Path(target).expanduser()).exists() and not (path / "run.json").is_file():
-        check = _check_log
+        from purerl.doctor.logs.series import diagnose  # check.run's module waits for JAX
+
+        check = functools.partial(diagnose, path)
     else:
-        check = purerl.check.env if shared.is_env_id(target) else purerl.check.run
+        kind: Any = purerl.check.env if shared.is_env_id(target) else purerl.check.run
+        check = functools.partial(kind, target, raises=False)
     with contextlib.redirect_stdout(sys.stderr):  # an environment may print
-        diagnosis = check(target, raises=False)
+        diagnosis = check()
     print(json.dumps(diagnosis.to_json()) if as_json else diagnosis)
     raise typer.Exit(0 if diagnosis else 1)
-
-
-def _check_log(target: str, raises: bool) -> Any:
-    """As `purerl.check.run` does, without the wait for JAX that its module has."""
-    from purerl.doctor.logs.series import diagnose
-
-    return diagnose(Path(target).expanduser())
 
 
 def presets(

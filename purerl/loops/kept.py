@@ -44,7 +44,6 @@ class Kept(Program):
     ) -> None:
         super().__init__(function, effort, **options)
         self._function, self._about, self._options = function, about, options
-        self._name = function.__module__, function.__qualname__
         self._static: tuple[int, ...] = options.get("static_argnums", ())
         self._latest: Any = None
 
@@ -104,8 +103,9 @@ class Kept(Program):
         leaves, structure = jax.tree.flatten(traced)
         types = [repr(jax.typeof(leaf)) for leaf in leaves]
         setting = repr(sorted(jax.config.values.items())), handlers.processor(), len(usable_cores())
+        name = self._function.__module__, self._function.__qualname__
         try:
-            return _Key((kind, self._name, about, static, structure, types, setting), traced)
+            return _Key((kind, name, about, static, structure, types, setting), traced)
         except _UNPICKLABLE:
             return None
 
