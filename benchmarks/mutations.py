@@ -24,7 +24,7 @@ TESTS = {
     "replay/ring.py": "replay/test_ring.py",
     "replay/priorities.py": "replay/test_priorities.py",
     "types.py": "envs/test_in_jax.py agents/test_actor_critic.py",
-    "envs/host.py": "envs/test_protocol.py",
+    "envs/pool.py": "envs/test_protocol.py",
     "envs/in_jax.py": "envs/test_protocol.py",
     "envs/worker.py": "envs/test_protocol.py",
     "loops/episodes.py": "loops/test_trainer.py -k logged",
@@ -80,7 +80,7 @@ FAULTS = [
     ("Rewards are a row early", "types.py", "reward=steps.reward[1:]", "reward=steps.reward[:-1]"),
     (
         "A time limit terminates",
-        "envs/host.py",
+        "envs/pool.py",
         "(~terminated).astype",
         "(~(terminated | truncated)).astype",
     ),
@@ -90,7 +90,7 @@ FAULTS = [
         "elapsed >= self._limit",
         "elapsed > self._limit",
     ),
-    ("A time limit does not reset", "envs/worker.py", "ends[0] | ends[1]", "ends[0]"),
+    ("A time limit does not reset", "envs/worker.py", "terminated or truncated", "terminated"),
     (
         "Scores carry over",
         "loops/episodes.py",

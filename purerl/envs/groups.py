@@ -1,25 +1,25 @@
 """Gymnasium environments, shared out among this process and subprocesses, as one simulator."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import subprocess
 import sys
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cloudpickle
 import gymnasium
-import jax
 import numpy as np
 
 from purerl import streams
 from purerl.envs import copies, readers, server, worker
 from purerl.envs.drawing import as_picture
-from purerl.envs.host import timestep_from_flags
 from purerl.envs.info import SUCCESS
+from purerl.envs.spaces import pack
 from purerl.envs.waiting import Call
 from purerl.errors import InputError, RunError
 from purerl.types import Spec, TimeStep
@@ -118,6 +118,17 @@ def _end(process: Any, unanswered: list[str], lifeline: int) -> None:
         os.close(lifeline)
 
 
+def _join(parts: Sequence[Any]) -> Any:
+    """The groups' arrays `[b, ...]` as `[B, ...]`, also within dicts and tuples."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(parts[0], dict):
+        return {key: _join([part[key] for part in parts]) for key in parts[0]}
+    return tuple(map(_join, zip(*parts, strict=True)))
+
+
 class Groups:
     """Environments shared out among groups, in order. This process would only wait, so it takes
     the first share, unless there is a subprocess for every environment.
@@ -137,14 +148,15 @@ class Groups:
     ) -> None:
         self._name, self._spec, self.gives_success = name, spec, False
         local = int(processes < count)
-        self._shares = np.array_split(np.arange(count), processes + local)
+        rows = np.array_split(np.arange(count), processes + local)
+        self._shares = [slice(share[0], share[-1] + 1) for share in rows]
         self._groups: list[_Local | _Remote] = [_Local() for _ in range(local)]
         self._groups += [_Remote() for _ in range(processes)]
         parcel: Any = None
         if processes:
             packed = cloudpickle.dumps(factory), modules, copies.own_settings(), copies.own_ids()
             parcel = worker.Parcel(*packed)._asdict()
-        for group, share in zip(self._groups, self._shares, strict=True):
+        for group, share in zip(self._groups, rows, strict=True):
             own = parcel if group.pid else factory
             group.request("open", (own, len(share), chatty(), cloudpickle.dumps(reader)))
         try:
@@ -154,7 +166,7 @@ class Groups:
 
     def reset(self, seeds: list[int]) -> TimeStep:
         for group, share in zip(self._groups, self._shares, strict=True):
-            group.request("reset", [seeds[i] for i in share])
+            group.request("reset", seeds[share])
         return self.recv("reset")
 
     def send(self, action: np.ndarray) -> None:
@@ -162,14 +174,18 @@ class Groups:
             group.request("step", action[share])
 
     def recv(self, what: str = "step") -> TimeStep:
-        replies = self._replies(what)
-        results = replies[0]
-        if replies[1:]:
-            results = jax.tree.map(lambda *rows: np.concatenate(rows), *replies)
-        obs, reward, terminated, truncated, info = results
-        self.gives_success = self.gives_success or bool(info[SUCCESS].max() >= 0)
+        obs, outcomes, infos = zip(*self._replies(what), strict=True)
+        reward, discount, last = zip(*itertools.chain(*outcomes), strict=True)
+        info = _join(infos)
+        self.gives_success = self.gives_success or max(info[SUCCESS].tolist()) >= 0
         try:
-            return timestep_from_flags(obs, reward, terminated, truncated, self._spec, info)
+            return TimeStep(
+                obs=pack(self._spec, _join(obs)),
+                reward=np.array(reward, np.float32),
+                discount=np.array(discount, np.float32),
+                last=np.array(last),
+                info=info,
+            )
         except InputError as error:
             self.close()
             raise RunError(f"The environment {self._name} failed: {error}") from error

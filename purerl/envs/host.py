@@ -14,10 +14,9 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from purerl.envs import staging
 from purerl.envs.base import Env, Wait
-from purerl.envs.spaces import pack
 from purerl.errors import InputError
 from purerl.programs import current_device, staged
-from purerl.types import Array, Spec, TimeStep
+from purerl.types import Array, TimeStep
 
 _ACTION_NAMES = {
     "Acrobot": ("TORQUE −1", "NOOP", "TORQUE +1"),
@@ -217,16 +216,3 @@ class HostEnv(Env):
         if action.dtype.kind not in "iub" or (safe != action).any():
             raise InputError(f"{self.name} takes integers from {low} to {high}, not {action}.")
         return safe
-
-
-def timestep_from_flags(
-    obs: Any, reward: Any, terminated: Any, truncated: Any, spec: Spec, info: dict[str, Any]
-) -> TimeStep:
-    """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
-    return TimeStep(
-        obs=pack(spec, obs),
-        reward=reward.astype(np.float32),
-        discount=(~terminated).astype(np.float32),
-        last=terminated | truncated,
-        info=info,
-    )

@@ -16,9 +16,9 @@ import numpy as np
 
 from purerl.envs import goals, opengl, staging
 from purerl.envs import info as infos
-from purerl.envs.host import HostEnv, HostState, timestep_from_flags
+from purerl.envs.host import HostEnv, HostState
 from purerl.envs.info import MASK, NOTHING, Entry, Wanted, mask_in_obs, no_mask
-from purerl.envs.spaces import spec_from_spaces
+from purerl.envs.spaces import pack, spec_from_spaces
 from purerl.errors import InputError, suggest
 from purerl.hardware import usable_cores
 from purerl.types import MAX_STEPS, Array, Spec, TimeStep
@@ -126,8 +126,14 @@ class Pool:
     def convert(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> TimeStep:
-        chosen = infos.read(self._entries, info)
-        return timestep_from_flags(obs, reward, terminated, truncated, self.spec, chosen)
+        """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
+        return TimeStep(
+            obs=pack(self.spec, obs),
+            reward=reward.astype(np.float32),
+            discount=(~terminated).astype(np.float32),
+            last=terminated | truncated,
+            info=infos.read(self._entries, info),
+        )
 
 
 class EnvPool(HostEnv):

@@ -17,7 +17,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-Results = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, np.ndarray]]
+Outcome = tuple[float, bool, bool]  # plain numbers, which are quicker to send than arrays
+Results = tuple[Any, Sequence[Outcome], dict[str, np.ndarray]]
 
 _SPACES = ("observation_space", "action_space")
 
@@ -83,8 +84,8 @@ class Parcel(NamedTuple):
 class Group:
     """Environments stepped one after another. Each resets on the call after its episode's end.
 
-    `reset` and `step` return observations, rewards, terminations, truncations and what the
-    reader takes from `info`, each `[B, ...]`.
+    `reset` and `step` return the observations `[B, ...]`, each row's reward, discount and whether
+    it is its episode's last, and what the reader takes from `info`, as `[B, ...]`.
     """
 
     _holders: ClassVar[Any] = weakref.WeakValueDictionary()  # by the id of an environment
@@ -116,7 +117,7 @@ class Group:
     def step(self, actions: np.ndarray) -> Results:
         actions = actions.astype(self._action.dtype)
         own = [actions[i, ...] for i in range(len(actions))] if self._boxed else actions
-        rows = zip(self._envs, own, self._ended, strict=True)
+        rows = zip(self._envs, own, self._ended.tolist(), strict=True)
         return self._gather(
             [self._reset(env) if ended else _step(env, action) for env, action, ended in rows]
         )
@@ -159,18 +160,18 @@ class Group:
         paired = isinstance(result, tuple | list) and len(result) == 2
         if not (paired and isinstance(result[1], Mapping | None)):
             raise BrokenContract(f"reset should return (obs, info), not {result!r:.80}.")
-        return result[0], 0.0, False, False, result[1] or {}
+        return result[0], (0.0, True, False), result[1] or {}
 
     def _gather(self, rows: list[tuple[Any, ...]]) -> Results:
-        obs, reward, *flags, infos = zip(*rows, strict=True)
-        batch, ends = stack(obs, self._observation), np.array(flags)
-        began, self._ended = self._ended, ends[0] | ends[1]
+        obs, outcomes, infos = zip(*rows, strict=True)
+        batch = stack(obs, self._observation)
+        began, self._ended = self._ended, np.array([last for _, _, last in outcomes])
         if isinstance(info := self._read(self._envs, infos, began, self._ended), str):
             raise BrokenContract(info)
-        return batch, np.array(reward, np.float32), ends[0], ends[1], info
+        return batch, outcomes, info
 
 
-def _step(env: Any, action: Any) -> tuple[Any, float, bool, bool, Any]:
+def _step(env: Any, action: Any) -> tuple[Any, Outcome, Any]:
     result = env.step(action)
     count = len(result) if isinstance(result, tuple | list) else 1
     if count != 5:
@@ -182,10 +183,11 @@ def _step(env: Any, action: Any) -> tuple[Any, float, bool, bool, Any]:
             f"value{'s' * (count != 1)}.{old}"
         )
     obs, reward, terminated, truncated, info = result
-    reward = reward if isinstance(reward, float) else float(_single("reward", reward))
+    reward = float(reward if isinstance(reward, float) else _single("reward", reward))
     if not (isinstance(terminated, bool) and isinstance(truncated, bool)):
         terminated, truncated = _single("terminated", terminated), _single("truncated", truncated)
-    return obs, reward, bool(terminated), bool(truncated), info if hasattr(info, "get") else {}
+    outcome = reward, not terminated, bool(terminated or truncated)
+    return obs, outcome, info if hasattr(info, "get") else {}
 
 
 def _single(name: str, value: Any) -> Any:

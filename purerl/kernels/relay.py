@@ -5,6 +5,7 @@ program thus finds it in the compilation cache.
 """
 
 import ctypes
+import functools
 import math
 import threading
 import weakref
@@ -24,7 +25,7 @@ NAME = "purerl_simulator"
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _slots = np.zeros((1 << 16, 2), np.uint64)  # a handler's address, and the value of its attribute
 binding.add_symbol("purerl_slots", _slots.ctypes.data)
-_claiming = threading.Lock()
+_claiming, _thread = threading.Lock(), threading.local()
 
 
 class Slot:
@@ -56,23 +57,37 @@ def for_function(function: Callable[..., None], operands: Sequence[Any], results
     It is given NumPy views of XLA's own buffers, in these shapes and types.
     """
 
-    def pointer(address: int) -> Any:
-        return ctypes.c_void_p.from_address(address).value
-
-    def views(frame: int, field: str, shapes: Sequence[Any]) -> list[np.ndarray]:
-        buffers, found = pointer(frame + OFFSETS[field]), []
-        for i, each in enumerate(shapes):
-            memory = ctypes.c_char * (math.prod(each.shape) * each.dtype.itemsize)
-            data = pointer(pointer(buffers + 8 * i) + OFFSETS["Buffer.data"])
-            found.append(np.ndarray(each.shape, each.dtype, memory.from_address(data or 1)))
-        return found
+    given = _viewer(OFFSETS["CallFrame.args.args"], operands)
+    wanted = _viewer(OFFSETS["CallFrame.rets.rets"], results)
 
     @_Handler
     def handler(frame: int) -> None:
-        given = views(frame, "CallFrame.args.args", operands)
-        function(given, views(frame, "CallFrame.rets.rets", results))
+        if not vars(_thread):
+            # Python would make a state for XLA's thread in each call, and map memory for it.
+            _thread.state = ctypes.pythonapi.PyGILState_Ensure()
+        function(given(frame), wanted(frame))
 
     return Slot(handler, ctypes.cast(handler, ctypes.c_void_p).value or 0)
+
+
+def _viewer(offset: int, shapes: Sequence[Any]) -> Callable[[int], list[np.ndarray]]:
+    """From the address of a call frame to views of the buffers that it lists at `offset`."""
+    pointer, pointers = ctypes.c_size_t.from_address, (ctypes.c_size_t * len(shapes)).from_address
+    data = OFFSETS["Buffer.data"]
+
+    def view(shape: Any, address: int) -> np.ndarray:
+        memory = ctypes.c_char * (math.prod(shape.shape) * shape.dtype.itemsize)
+        return np.ndarray(shape.shape, shape.dtype, memory.from_address(address or 1))
+
+    @functools.lru_cache(maxsize=1)  # a loop's steps all have the same buffers
+    def views(*addresses: int) -> list[np.ndarray]:
+        return list(map(view, shapes, addresses))
+
+    def of_frame(frame: int) -> list[np.ndarray]:
+        buffers = pointers(pointer(frame + offset).value)
+        return views(*[pointer(buffer + data).value for buffer in buffers])
+
+    return of_frame
 
 
 def _write(code: Builder, frame: handlers.Frame) -> None:

@@ -1,6 +1,7 @@
 import functools
 import threading
 
+import chex
 import gymnasium
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +27,16 @@ def test_subprocesses_give_what_one_process_gives_and_end_on_close(capfd):
     out, err = capfd.readouterr()
     assert (out.count("chatter"), err.count("chatter")) == (2 * 10, 3 * 10)  # this one's, theirs
     np.testing.assert_array_equal(remote.obs, play(envs.make(factory, 5), 12).obs)
+
+
+def test_observations_of_several_parts_are_joined_in_the_order_of_their_rows():
+    def factory():
+        env = gymnasium.make("Blackjack-v1")
+        space = spaces.Dict(hand=env.observation_space)
+        return gymnasium.wrappers.TransformObservation(env, lambda hand: {"hand": hand}, space)
+
+    with envs.make(factory, 5, processes=1) as env:
+        chex.assert_trees_all_equal(play(env, 6), play(envs.make(factory, 5), 6))
 
 
 @pytest.mark.parametrize(
