@@ -1,6 +1,6 @@
 """Deep reinforcement learning as pure, jitted JAX functions."""
 
-import importlib.util
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from purerl.version import __version__ as __version__
@@ -98,20 +98,27 @@ __all__ = [
     "write_report",
 ]
 
-# Names load on first use, so that `purerl --help` does not wait for JAX. Light modules come first.
-_HOMES = (
-    *("errors", "experiments.functions", "pictures", "types", "agents", "loops"),
-    *("store.snapshots", "run", "run.multihost"),
-)
+# Names load on first use, so that `purerl --help` does not wait for JAX. The rest are modules.
+_HOMES = {
+    "agents": "A2C A3C DQN IQN PPO PQN SAC TD3 TQC Agent CrossQ Rainbow RecurrentPPO TrainState",
+    "errors": "InputError RunError",
+    "experiments.functions": "compare parse_grid sweep tune",
+    "loops": "Trainer evaluate",
+    "pictures": "play_random plot write_report",
+    "run": "Run load resume train",
+    "run.multihost": "connect_hosts",
+    "store.snapshots": "load_snapshot",
+    "types": "Batch PolicyBatch Rollout Spec TimeStep",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'purerl' has no attribute {name!r}")
-    if importlib.util.find_spec(f"purerl.{name}"):
-        return importlib.import_module(f"purerl.{name}")
-    homes = (importlib.import_module(f"purerl.{home}") for home in _HOMES)
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    for home, names in _HOMES.items():
+        if name in names.split():
+            return getattr(importlib.import_module(f"purerl.{home}"), name)
+    return importlib.import_module(f"purerl.{name}")
 
 
 def __dir__() -> list[str]:
