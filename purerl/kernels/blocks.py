@@ -47,8 +47,8 @@ def multiply(
     groups, columns = math.prod(b.shape[:-2]), b.shape[-2 if transposed[1] else -1]
     work = groups * rows * depth * columns
     threads = max(min(len(usable_cores()), work // _LEAST_SHARE), 1)
-    pieces = min(-(-threads // groups), -(-max(rows, columns) // PANEL))
-    size = PANEL * -(-max(rows, columns) // (PANEL * pieces))
+    size = PANEL * math.ceil(max(rows, columns) / (PANEL * math.ceil(threads / groups)))
+    pieces = math.ceil(max(rows, columns) / size)  # so that none begins past the end
     strides = [
         (1, x.shape[-1]) if flip else (x.shape[-1], 1)
         for x, flip in zip((a, b), transposed, strict=True)

@@ -64,6 +64,19 @@ def test_the_number_of_cores_changes_no_bit(sizes, densities):
     np.testing.assert_allclose(results[0], a @ b, atol=1e-4)
 
 
+@pytest.mark.parametrize("cores", [3, 4, 8, 16, 64])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(256, 400, 300), (128, 200, 200), (32, 512, 918), (300, 400, 70)]
+)
+def test_however_many_cores_share_a_layer_each_entry_gets_its_bias_once(
+    monkeypatch, rows, depth, columns, cores
+):
+    monkeypatch.setattr(blocks, "usable_cores", lambda: range(cores))
+    a, b, bias = normal(rows, depth), normal(depth, columns), normal(columns)
+    found = jax.jit(lambda *operands: affine(*operands))(a, b, bias)
+    np.testing.assert_allclose(found, a @ b + bias, atol=2e-4)
+
+
 def test_a_nan_among_the_zeros_is_not_skipped():
     a, b = thinned(0.1, 1, 64, 256), normal(1, 256, 64)
     a[0, 5, 77] = np.nan
