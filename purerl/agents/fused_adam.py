@@ -15,11 +15,23 @@ from purerl.types import Array, PyTree
 
 def suits(agent: Any, state: TrainState, grads: PyTree) -> bool:
     """Whether the kernel would do just what the agent's optimiser does."""
-    params = weights(state)
-    plain = type(agent.optimizer) is Adam and not agent.param_groups
-    shapes = [jax.tree.map(jnp.shape, tree) for tree in (params, grads)]
-    leaves = jax.tree.leaves(params), jax.tree.leaves(grads)
-    return plain and shapes[0] == shapes[1] and all(map(descent.suits, leaves))
+    if type(agent.optimizer) is not Adam or agent.param_groups:
+        return False
+    # The kernel checks no size, and a user may bring the state of another network or optimiser.
+    adams = list(filter(_is_adam, jax.tree.leaves(state.opt_state, _is_adam)))
+    kinds = [weights(state)], [grads], [x.mu for x in adams], [x.nu for x in adams]
+    shapes = [
+        {path: jnp.shape(x) for tree in trees for path, x in jax.tree.leaves_with_path(tree)}
+        for trees in kinds
+    ]
+    return all(
+        found == shapes[0] and descent.suits(jax.tree.leaves(trees))
+        for found, trees in zip(shapes, kinds, strict=True)
+    )
+
+
+def _is_adam(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByAdamState)
 
 
 def step(
@@ -31,7 +43,7 @@ def step(
     params, gradients = dict(paths), dict(jax.tree.leaves_with_path(grads))
 
     def advance(path: tuple[Any, ...], node: Any) -> Any:
-        if not isinstance(node, optax.ScaleByAdamState):  # a delayed part's count of all updates
+        if not _is_adam(node):  # a delayed part's count of all updates
             return node + moving
         delay = agent._delays.get(getattr(path[1], "key", None), 1) if path[1:] else 1
         due, count = moving & (state.updates % delay == 0), optax.safe_increment(node.count)
@@ -47,9 +59,7 @@ def step(
         mean, variance = (jax.tree.unflatten(jax.tree.structure(node.mu), x) for x in moments)
         return optax.ScaleByAdamState(jnp.where(due, count, node.count), mean, variance)
 
-    opt_state = jax.tree.map_with_path(
-        advance, state.opt_state, is_leaf=lambda node: isinstance(node, optax.ScaleByAdamState)
-    )
+    opt_state = jax.tree.map_with_path(advance, state.opt_state, is_leaf=_is_adam)
     stepped = jax.tree.unflatten(structure, params.values())
 
     def if_moving(projected: Array, plain: Array) -> Array:

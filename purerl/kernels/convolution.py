@@ -24,7 +24,7 @@ def suits(x: Array, kernel: Array) -> bool:
     """Whether `convolve` takes these."""
     dtypes = x.dtype in (jnp.float32, jnp.uint8) and kernel.dtype == jnp.float32
     fits = len(x) > 0 and min(x.shape[1:3]) >= len(kernel) and kernel.shape[-1] % 8 == 0
-    return dtypes and fits and lowering.allowed()
+    return dtypes and fits and lowering.allowed(x, kernel)
 
 
 def convolve(x: Array, kernel: Array, stride: int, plain: Plain) -> Array:

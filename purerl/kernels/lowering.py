@@ -31,16 +31,17 @@ def is_portable() -> bool:
     return _portable.get()
 
 
-def allowed() -> bool:
+def allowed(*operands: Array) -> bool:
     """Whether a kernel may be traced. Work on a mesh is left to XLA, which knows how it lies."""
-    on_mesh = not jax.sharding.get_abstract_mesh().empty
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)
+    on_mesh = not all(mesh.empty for mesh in meshes)
     return fast_paths.enabled("cpu_kernels") and not on_mesh and not is_portable()
 
 
 def takes(*operands: Array) -> bool:
     """Whether a kernel may be traced for these arrays, here and now."""
     single = all(jnp.result_type(x) == jnp.float32 for x in operands)
-    return single and current_device().platform == "cpu" and allowed()
+    return single and current_device().platform == "cpu" and allowed(*operands)
 
 
 def in_front(operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:

@@ -8,7 +8,7 @@ import pytest
 
 from purerl import DQN, PPO, SAC, TD3
 from purerl.kernels import leaves
-from purerl.optimizers import Adam, RAdam
+from purerl.optimizers import Adam, RAdam, RMSProp
 from purerl.schedules import Linear
 from tests.agents.test_td3 import BOX
 from tests.helpers import KEY, SPEC
@@ -76,6 +76,15 @@ def test_under_vmap_and_when_differentiated(monkeypatch):
 def test_any_other_optimiser_runs_as_it_is(monkeypatch, settings):
     agent = DQN(widths=[4], **settings)
     assert leaves.ADAM not in both_ways(monkeypatch, descended, agent, agent.init(KEY, SPEC))
+
+
+@pytest.mark.parametrize("other", [{"optimizer": RMSProp()}, {"widths": [3]}])
+def test_the_state_of_another_optimiser_or_network_is_an_error(other):
+    agent = DQN(widths=[8])
+    strangers = agent.replace(**other).init(KEY, SPEC).opt_state
+    state = agent.init(KEY, SPEC).replace(opt_state=strangers)
+    with pytest.raises((AttributeError, TypeError, ValueError)):  # optax's
+        jax.eval_shape(descended, agent, state)
 
 
 def test_the_earlier_state_is_not_written_over():

@@ -81,3 +81,20 @@ def test_masks_info_and_wrappers_are_shared_among_devices():
     lengths = history.episodes["length"]
     assert history["info_elapsed_step"][-1] == pytest.approx(lengths[-100:].mean())
     assert lengths.min() > 10  # an item that is packed twice ends the episode
+
+
+def test_a_network_whose_seeds_lie_on_several_devices_leaves_them_there():
+    script = """if True:
+        import chex, jax, numpy as np
+        from purerl.networks import MLP
+        network, obs = MLP((64,)), np.ones((2, 32, 8), np.float32)
+        params = jax.jit(jax.vmap(network.init))(jax.random.split(jax.random.key(0)), obs)
+        gradients = jax.jit(jax.vmap(jax.grad(lambda *given: network.apply(*given).sum())))
+        for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+            seeds = jax.NamedSharding(jax.make_mesh((2,), ("seeds",), (kind,)), jax.P("seeds"))
+            program = gradients.lower(*(spread := jax.device_put((params, obs), seeds))).compile()
+            assert "all-gather" not in program.as_text()
+            found = jax.device_get(program(*spread))
+            chex.assert_trees_all_close(found, gradients(params, obs), atol=1e-4)
+    """
+    on_hosts(1, [sys.executable, "-c", script], 2)
