@@ -6,7 +6,7 @@ import sys
 import warnings
 from typing import Any
 
-from purerl import InputError, RunError
+from purerl import InputError, RunError, shelf
 from purerl.cli import experiments, pictures, runs
 from purerl.cli.shared import app, report
 from purerl.errors import printable
@@ -42,4 +42,6 @@ def main() -> None:
     except (InputError, RunError) as error:
         sys.exit(report(error))
     finally:
-        atexit.register(gc.freeze)  # Python's last collections would take a second
+        # Python's last collections take a second, but they flush the files of a user's module.
+        if shelf.is_open():
+            atexit.register(gc.freeze)

@@ -165,8 +165,6 @@ class EnvPool(HostEnv):
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
         if families()[task] == "classic_control":  # waking a second thread takes longer than a step
             self._options.setdefault("num_threads", 1)
-        if families()[task] == "box2d" and _fills_the_machine(num_envs, options):
-            self._options.setdefault("thread_affinity_offset", 0)
         if families()[task] == "jumanji" and "max_episode_steps" in options:
             warnings.warn(
                 f"envpool's {task} ignores max_episode_steps. With the jumanji extra, "
@@ -214,10 +212,11 @@ class EnvPool(HostEnv):
         return Pool(pool, self.spec, self.info, self._repeats)
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
+        options = self._options
+        if families()[self.name] == "box2d" and _fills_the_machine(len(seeds), options):
+            options = {"thread_affinity_offset": 0} | options
         with quietly():
-            pool = envpool.make_gymnasium(
-                self.name, num_envs=len(seeds), seed=seeds, **self._options
-            )
+            pool = envpool.make_gymnasium(self.name, num_envs=len(seeds), seed=seeds, **options)
             simulator = self._wrap(pool)
             pool.async_reset()
             return HostState(simulator), simulator.recv()

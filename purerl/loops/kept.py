@@ -181,6 +181,7 @@ def _load(key: _Key, arguments: Any) -> Any:
     start = time.time()
     for name, machine_code in kernels.items():
         handlers.install(name, machine_code)
-    program = deserialize_and_load(code, arguments, key.loads(results))
+    cpu = current_device()  # JAX would take a GPU, if there is one
+    program = deserialize_and_load(code, arguments, key.loads(results), cpu.client, [cpu])
     jax.monitoring.record_event_time_span(LOADING, start, time.time())
     return program

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import time
+import types
 
 import chex
 import jax
@@ -117,6 +118,18 @@ def test_a_program_is_traced_again_for_any_other_argument_or_setting(new_command
     assert len(traces) == 5
 
 
+def test_a_program_is_loaded_on_the_cpu_whichever_backend_is_the_default(new_command, monkeypatch):
+    def run():
+        new_command()
+        return Kept(lambda x: x + 1)(2)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert run() == 3
+        monkeypatch.setattr(Kept, "_compile", None)
+        monkeypatch.setattr(jax, "devices", lambda *_: [types.SimpleNamespace(client="a GPU's")])
+        assert run() == 3
+
+
 @pytest.mark.parametrize(
     ("name", "simulator"),
     [("CartPole-v1", "envpool"), ("CartPole-v1", "gymnasium"), ("purerl/CartPole-v1", "auto")],
@@ -145,7 +158,9 @@ def test_a_loaded_round_steps_its_own_environments_as_a_traced_one_does(
 
 
 @pytest.mark.long
-def test_a_second_command_compiles_no_round_and_gets_the_same(monkeypatch, tmp_path):
+def test_a_second_command_compiles_no_round_and_gets_what_the_plain_form_does(
+    monkeypatch, tmp_path
+):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("JAX_LOG_COMPILES", "1")
     monkeypatch.delenv("XLA_FLAGS", raising=False)
@@ -155,11 +170,14 @@ def test_a_second_command_compiles_no_round_and_gets_the_same(monkeypatch, tmp_p
         command = [sys.executable, "-m", "purerl", "train", "ppo-cartpole", "steps=2048"]
         log = subprocess.run([*command, "--out", tmp_path / name], capture_output=True, check=True)
         row = json.loads((tmp_path / name / "metrics.jsonl").read_text().splitlines()[-1])
-        return b"_rounds" in log.stderr, row["loss"], row["eval_return_mean"]
+        return b"_rounds" in log.stderr, {k: v for k, v in row.items() if "second" not in k}
 
     first, second = train("first"), train("second")
+    monkeypatch.setenv("PURERL_DISABLE", "kept_programs")
+    plain = train("plain")
     assert (first[0], second[0]) == (True, False)
-    assert first[1:] == second[1:]
+    assert first[1] == second[1] == plain[1]
+    assert {"loss", "eval_return_mean", "value_spread"} <= plain[1].keys()
 
 
 @pytest.mark.parametrize("need", ["ids.envpool_tasks('Hopper-v4')", "import_own('json', 'json:x')"])
@@ -177,3 +195,12 @@ def test_a_command_registers_envpools_other_families_once_they_may_be_needed(tmp
         assert "Hopper-v4" in envpool.list_all_envs()
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_command_leaves_a_users_module_to_flush_its_files(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    lines = 'LOG = open("log.txt", "w")', "def note(text): LOG.write(text)", 'note("kept")'
+    (tmp_path / "mine.py").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "purerl", "doctor", "mine:Nothing-v0"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=False)
+    assert (tmp_path / "log.txt").read_text() == "kept"
