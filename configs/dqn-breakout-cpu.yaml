@@ -23,6 +23,9 @@ agent:
   target_period: 2_000
   double_q: false
   noisy: false
+  initial_noise: 0.5  # this and the next two are the class's own, as they have no effect
+  eval_noise: false
+  beta: 0.4
   min_return: -5
   max_return: 20
   epsilon: {type: piecewise, points: [[0, 1], [40_000, 0.02], [1_000_000, 0.005]]}

@@ -20,6 +20,8 @@ agent:
   target_period: 500
   double_q: false
   noisy: false
+  initial_noise: 0.5  # this and the next are the class's own, as they have no effect
+  eval_noise: false
   atoms: 21
   min_return: -2
   max_return: 2

@@ -121,11 +121,10 @@ class Settings:
 
     @classmethod
     def kinds(cls) -> dict[str, type[Self]]:
-        """The subclasses by their names in a config."""
-        found: dict[str, type[Self]] = {}
-        for subclass in cls.__subclasses__():
-            found |= {subclass.config_name(): subclass} | subclass.kinds()
-        return found
+        """The subclasses by their names in a config. A user's class hides purerl's of its name."""
+        found = [kind for each in cls.__subclasses__() for kind in (each, *each.kinds().values())]
+        found.sort(key=lambda kind: not kind.__module__.startswith("purerl."))
+        return {kind.config_name(): kind for kind in found}
 
     @classmethod
     def from_config(cls, data: Any) -> Self:

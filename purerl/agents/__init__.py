@@ -6,6 +6,7 @@ from purerl.agents.base import Agent
 from purerl.agents.crossq import CrossQ
 from purerl.agents.dqn import DQN
 from purerl.agents.iqn import IQN
+from purerl.agents.observations import track_observations
 from purerl.agents.ppo import PPO
 from purerl.agents.pqn import PQN
 from purerl.agents.rainbow import Rainbow
@@ -30,4 +31,5 @@ __all__ = [
     "Rainbow",
     "RecurrentPPO",
     "TrainState",
+    "track_observations",
 ]

@@ -175,4 +175,7 @@ def regress(q: Array, batch: Batch, next_value: Array) -> tuple[Array, Array]:
 
 
 def _seen(params: PyTree, obs: Array) -> Array:
-    return params[OBS_MOMENTS].normalize(obs) if OBS_MOMENTS in params else obs
+    if OBS_MOMENTS not in params:
+        return obs
+    moments = params[OBS_MOMENTS]  # with no rows yet, they would only clip
+    return jnp.where(moments.rows > 0, moments.normalize(obs), obs)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from purerl.agents import Agent
+from purerl.agents.action_values import ActionValueAgent
 from purerl.agents.contract import warn_of_unused
 from purerl.agents.registry import agent_class, algorithms
 from purerl.config import presets, yaml_io
@@ -23,14 +24,15 @@ from purerl.config.strangers import code_in, refuse_strangers_code
 from purerl.errors import InputError, suggest
 from purerl.settings import SettingError, Settings
 from purerl.types import Spec
+from purerl.unsaved import Unsaved
 
 Source = str | Path | Mapping[str, Any] | Agent
 ConfigOf = Callable[[Any], Mapping[str, Any]]
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers")
-# The defaults that shape a network's parameters, or what it sees.
+# The settings that shape a network's parameters, what it sees, or what they mean.
 _NETWORK_KEYS = (
     *("torso", "widths", "critic_widths", "activation", "layer_norm", "weight_init"),
-    *("dueling", "normalize_obs"),
+    *("dueling", "initial_std", "normalize_obs"),
 )
 # By these a copy of a run's config is known, even one with its seed or its task taken out.
 _IN_EVERY_RUN = (
@@ -87,35 +89,47 @@ def _resolve(
     # Only defaults with parts are needed here, so that one part can be overridden.
     fields = dataclasses.fields(kind)
     defaults = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
-    if for_task and (tuned := _task_defaults(kind, task)):
-        defaults = merge(
-            defaults, tuned | {"agent": _for_network(tuned["agent"], given, config_of)}
-        )
+    if for_task:
+        defaults = merge(defaults, _task_defaults(kind, task, given, config_of))
     return Config.from_config(merge(defaults, *layers)).absolute(), spec
 
 
-def _for_network(
-    defaults: dict[str, Any], given: Mapping[str, Any], config_of: ConfigOf | None
+def _task_defaults(
+    kind: type[Agent], task: str, given: Mapping[str, Any], config_of: ConfigOf | None
 ) -> dict[str, Any]:
-    """An agent's `defaults`, less those that would not fit a network which exists already."""
-    rest = {key: value for key, value in defaults.items() if key not in _NETWORK_KEYS}
-    if isinstance(agent := given.get("agent"), Mapping) and agent.get("network") is not None:
-        return {key: value for key, value in defaults.items() if key in (*rest, "normalize_obs")}
-    if not (config_of and isinstance(path := given.get("init_from"), str | os.PathLike)):
-        return defaults
-    earlier = config_of(path).get("agent") or {}
-    return rest | {key: earlier[key] for key in (defaults.keys() - rest.keys()) & earlier.keys()}
-
-
-def _task_defaults(kind: type[Agent], task: str) -> dict[str, Any]:
-    """Those of the class or of its nearest parent, less the fields that were declared since."""
+    """Those of the nearest of purerl's own classes, less the fields that were declared since."""
     declared: set[str] = set()
     for base in (base for base in kind.__mro__ if issubclass(base, Agent)):
-        if path := presets.task_defaults(base.config_name(), task):
+        ours = base.__module__.startswith("purerl.")
+        if ours and (path := presets.task_defaults(base.config_name(), task)):
             data = yaml_io.read(path)
-            return data | {"agent": {k: v for k, v in data["agent"].items() if k not in declared}}
+            agent = data["agent"] | _inherited(base, given, config_of)
+            left_out = declared | _replaced(base, given)
+            return data | {"agent": {k: v for k, v in agent.items() if k not in left_out}}
         declared |= inspect.get_annotations(base).keys()
     return {}
+
+
+def _inherited(
+    kind: type[Agent], given: Mapping[str, Any], config_of: ConfigOf | None
+) -> dict[str, Any]:
+    """The network's settings in the run that `init_from` names, if there is one."""
+    if not (config_of and isinstance(path := given.get("init_from"), str | os.PathLike)):
+        return {}
+    earlier = config_of(path).get("agent") or {}
+    # A run from before a setting existed had the class's default.
+    defaults = {f.name: f.default for f in dataclasses.fields(kind) if f.name in _NETWORK_KEYS}
+    found = {key: earlier.get(key, default) for key, default in defaults.items()}
+    return {k: v for k, v in found.items() if not isinstance(Unsaved.read(v), Unsaved)}
+
+
+def _replaced(kind: type[Agent], given: Mapping[str, Any]) -> set[str]:
+    """The settings of which a user's own module takes the place."""
+    agent = given["agent"] if isinstance(given.get("agent"), Mapping) else {}
+    in_torso = {"normalize_obs"} if issubclass(kind, ActionValueAgent) else set()
+    if agent.get("network") is not None:
+        return (set(_NETWORK_KEYS) - {"normalize_obs"}) | in_torso
+    return set() if isinstance(agent.get("torso", ""), str) else in_torso
 
 
 def _is_whole(data: Mapping[str, Any]) -> bool:

@@ -85,10 +85,13 @@ def build_torso(
 
 def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:
     """A torso without its last dense `layers` (by default all), and those, for a head to take
-    over. A module of the user's own stays whole, and the head gets one layer of 256.
+    over. A module of the user's own stays whole, and the head gets one layer of 256. So does Simba,
+    where the head would make plain `layers` of its blocks.
     """
     if not isinstance(torso, MLP):
         return torso, MLP((256,))
+    if layers and isinstance(torso, Simba):
+        return torso, MLP((256,), dtype=torso.dtype)
     kept = torso.widths[:-layers] if layers else ()
     return torso.clone(widths=kept), torso.dense(torso.widths[len(kept) :])
 

@@ -1,8 +1,13 @@
+import subprocess
+import sys
+import warnings
 from pathlib import Path
 
+import flax.linen as nn
 import pytest
 
 from purerl import DQN, PPO, InputError, Trainer
+from purerl.agents.contract import NoEffectWarning
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.optimizers import Adam, RMSProp
@@ -17,7 +22,8 @@ def typed(source, *overrides):
 def test_a_resolved_preset_reads_back_as_itself(name):
     config = typed(name)
     Path("saved.yaml").write_text(yaml_io.dump(config.to_config()))
-    assert typed("saved.yaml") == config
+    with warnings.catch_warnings(action="error", category=NoEffectWarning):
+        assert typed("saved.yaml") == config
     assert all(schedule.unit != "run" for schedule in config.agent.schedules().values())
     with config.make_env() as env:
         Trainer(config.agent.replace(**{"capacity": 999} if "dqn" in name else {}), env)
@@ -111,3 +117,44 @@ def test_a_subclass_has_its_parents_task_defaults_but_for_its_own_fields():
 
     agent = resolve("brief", {"env": "purerl/CartPole-v1"}).agent
     assert (type(agent), agent.epochs, agent.rollout_length) == (Brief, 2, 64)
+
+
+def test_a_users_class_with_the_name_of_a_built_in_one_stays_theirs():
+    script = """if True:
+        import purerl
+        from purerl.config.resolve import resolve
+
+        class IQN(purerl.DQN): ...
+        class TD3(purerl.PPO): ...
+
+        keys = {"env": "purerl/CartPole-v1"}
+        for kind, parent in ((IQN, "dqn"), (TD3, "ppo")):
+            own, usual = (resolve(x, keys) for x in (kind.config_name(), parent))
+            assert type(own.agent) is kind
+            assert dict(own.agent.items()) == dict(usual.agent.items())
+            assert type(resolve(kind(), keys).agent) is kind
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)  # no other test may see them
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "own", "earlier", "wanted"),
+    [
+        ("ppo", {}, {"activation": "elu", "initial_std": 1}, None),
+        ("sac", {"network": nn.Dense(1)}, {"widths": [3]}, {"normalize_obs": False}),
+        ("sac", {"torso": nn.Dense(1)}, {"torso": {"python": "Dense"}}, {"normalize_obs": False}),
+    ],
+)
+def test_parameters_keep_their_meaning_in_a_run_that_starts_from_them(
+    algorithm, own, earlier, wanted
+):
+    keys = {"env": "purerl/Swingup-v0", "init_from": "earlier", "agent": own}
+    agent = resolve(algorithm, keys, lambda _: {"agent": earlier}).agent
+    assert (wanted or earlier).items() <= dict(agent.items()).items()
+
+
+@pytest.mark.parametrize("part", ["torso", "network"])
+def test_no_default_claims_to_normalise_for_a_module_that_does_not(part):
+    keys = {"env": "purerl/CartPole-v1"}
+    assert resolve("dqn", keys).agent.normalize_obs
+    assert not resolve("dqn", keys | {"agent": {part: nn.Dense(2)}}).agent.normalize_obs

@@ -10,7 +10,7 @@ from purerl.config.resolve import resolve
 from purerl.networks import Simba, SpectralImpalaCNN
 from purerl.networks.conv import SpectralConv, pool_to
 from tests.agents.test_td3 import BOX, batch_of
-from tests.helpers import KEY
+from tests.helpers import KEY, SPEC
 
 
 def test_simba_embeds_on_a_sphere_and_moves_half_way_to_its_blocks_output():
@@ -64,3 +64,9 @@ def test_the_preset_of_beyond_the_rainbow_has_the_papers_sizes():
     assert params["embedding"]["kernel"].shape == (64, 6 * 6 * 64)
     assert params["NoisyDense_0"]["kernel_sigma"].shape == (6 * 6 * 64, 512)
     assert config.agent.target_period * config.agent.updates_per_step == 500
+
+
+@pytest.mark.parametrize("kind", [purerl.IQN, purerl.Rainbow])
+def test_simba_keeps_every_block_before_a_head_with_streams(kind):
+    state = jax.eval_shape(lambda: kind(torso="simba", widths=[4, 4]).init(KEY, SPEC))
+    assert str(state.params).count("unit_kernel") == 1 + 2 * 2
