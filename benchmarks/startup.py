@@ -1,4 +1,4 @@
-"""Seconds from the shell to a command's exit, and the share of them that goes to compiling.
+"""Seconds from the shell to a command's exit, the share of them spent compiling, and its memory.
 
     python benchmarks/startup.py ppo-cartpole --earlier CHECKOUT --json result.json
 
@@ -23,6 +23,8 @@ from purerl.config import read_preset
 REPEATS = 7
 # The command, with a clock that also sees what is compiled before a run's own starts.
 _CLOCKED = """
+import resource
+
 import purerl
 from purerl.cli import main
 
@@ -31,22 +33,22 @@ def train(*arguments, **keys):
 
     with process.CompileClock() as clock:
         train(*arguments, **keys)
-    print(clock.seconds)
+    print(clock.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 
 purerl.train = train
 main()
 """
 
 
-def timed(arguments: list[str], **variables: str) -> tuple[float, str]:
-    """The seconds of a command, and its last word."""
+def timed(arguments: list[str], **variables: str) -> tuple[float, list[str]]:
+    """The seconds of a command, and its last two words."""
     start, command = time.perf_counter(), [sys.executable, "-P", "-c", _CLOCKED, *arguments]
     done = subprocess.run(command, env=os.environ | variables, check=True, capture_output=True)
-    return time.perf_counter() - start, done.stdout.decode().split()[-1]
+    return time.perf_counter() - start, done.stdout.decode().split()[-2:]
 
 
 def compare(preset: str, sources: dict[str, Path]) -> dict[str, Any]:
-    turns: dict[str, list[tuple[float, float]]] = {side: [] for side in sources}
+    turns: dict[str, list[tuple[float, float, float]]] = {side: [] for side in sources}
     with tempfile.TemporaryDirectory() as scratch:
         (config := Path(scratch, "config.yaml")).write_text(read_preset(preset))  # for both sides
         for seed in range(REPEATS + 1):
@@ -62,13 +64,14 @@ def compare(preset: str, sources: dict[str, Path]) -> dict[str, Any]:
                     "PYTHONPATH": str(source),
                     "JAX_COMPILATION_CACHE_DIR": f"{scratch}/{side}",
                 }
-                seconds, compiling = timed(arguments, **places)
-                turns[side].append((seconds, float(compiling) / seconds))
+                seconds, (compiling, megabytes) = timed(arguments, **places)
+                turns[side].append((seconds, float(compiling) / seconds, float(megabytes)))
     return {
         side: {
             "first": round(first[0], 2),
-            "repeated": round(statistics.median(seconds for seconds, _ in later), 2),
-            "share": round(statistics.median(share for _, share in later), 3),
+            "repeated": round(statistics.median(seconds for seconds, _, _ in later), 2),
+            "share": round(statistics.median(share for _, share, _ in later), 3),
+            "peak_megabytes": round(max(megabytes for _, _, megabytes in (first, *later))),
         }
         for side, (first, *later) in turns.items()
     }

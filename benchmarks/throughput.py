@@ -64,8 +64,8 @@ def product_flops(jaxpr: Any) -> float:
             kernel = step.invars[1].aval
             features = kernel.shape[step.params["dimension_numbers"].rhs_spec[0]]
             flops += 2.0 * step.outvars[0].aval.size * kernel.size / features
-        elif step.primitive.name == "matmul":  # this and the next are purerl's CPU kernels
-            inner = step.invars[0].aval.shape[2 - step.params["transposed"][0]]
+        elif step.primitive.name in ("matmul", "affine"):  # these and the next are CPU kernels
+            inner = step.invars[0].aval.shape[-1 - step.params.get("transposed", [False])[0]]
             flops += 2.0 * step.outvars[0].aval.size * inner
         elif step.primitive.name == "convolution":
             geometry, arrays = step.params["geometry"], (*step.invars, *step.outvars)

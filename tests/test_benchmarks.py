@@ -1,4 +1,4 @@
-"""What the GPU's benchmarks do around their measurements."""
+"""What the benchmarks do around their measurements."""
 
 import json
 import subprocess
@@ -9,7 +9,13 @@ from pathlib import Path
 import gpu
 import gpu_rows
 import gpu_tables
+import jax
+import jax.numpy as jnp
+import pytest
+import throughput
 import thunks
+
+from purerl.kernels.matmul import affine
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 # In place of the real rows: one ends well, one raises, and one hangs the first time.
@@ -93,3 +99,13 @@ def test_launches_and_waits_are_counted_through_loops_branches_and_graphs():
     turns = thunks.known_turns(metadata, program)
     assert thunks.count(tree, turns) == {"launches": 1 + 7 * 2 + 2, "waits": 1}
     assert thunks.count(tree, {}) == {"launches": 1 + (2 + 2) + 2, "waits": 2 + 1}
+
+
+@pytest.mark.parametrize("layer", [affine, lambda x, weights, bias: x @ weights + bias])
+def test_a_dense_layers_arithmetic_is_counted_whether_or_not_it_is_a_kernel(layer):
+    def loss(*operands):
+        return layer(*operands).sum()
+
+    operands = jnp.ones((5, 7)), jnp.ones((7, 11)), jnp.ones(11)
+    program = jax.make_jaxpr(jax.value_and_grad(loss, (0, 1)))(*operands)
+    assert throughput.product_flops(program.jaxpr) == 3 * 2 * 5 * 7 * 11
