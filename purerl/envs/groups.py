@@ -176,14 +176,15 @@ class Groups:
     def recv(self, what: str = "step") -> TimeStep:
         obs, outcomes, infos = zip(*self._replies(what), strict=True)
         reward, discount, last = zip(*itertools.chain(*outcomes), strict=True)
+        array: Any = np.array  # a simulator's time step holds NumPy's arrays in place of JAX's
         info = _join(infos)
         self.gives_success = self.gives_success or max(info[SUCCESS].tolist()) >= 0
         try:
             return TimeStep(
                 obs=pack(self._spec, _join(obs)),
-                reward=np.array(reward, np.float32),
-                discount=np.array(discount, np.float32),
-                last=np.array(last),
+                reward=array(reward, np.float32),
+                discount=array(discount, np.float32),
+                last=array(last),
                 info=info,
             )
         except InputError as error:
