@@ -83,7 +83,7 @@ def startup() -> Rows:
     for preset, sides in result["runs"].items():
         ratio = f"**{sides['earlier']['repeated'] / sides['now']['repeated']:.2f}**"
         for side, name, last in (("now", "This", ratio), ("earlier", "The earlier", "")):
-            first, repeated, share = sides[side].values()
+            first, repeated, share = (sides[side][key] for key in ("first", "repeated", "share"))
             yield f"`train {preset}`", name, first, repeated, f"{share:.0%}", last
 
 
