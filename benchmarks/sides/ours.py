@@ -4,8 +4,11 @@ import os
 import time
 from typing import Any
 
-import envpool  # noqa: F401  (no side's imports are timed)
+# No side's imports are timed, and purerl and JAX put these off until they are needed.
+import envpool  # noqa: F401
 import jax
+import llvmlite.binding  # noqa: F401
+import scipy.linalg  # noqa: F401
 
 import purerl
 from purerl import Trainer
