@@ -27,6 +27,7 @@ from sides.works import BULLET_SWINGUP, LARGE_WORKS, WORKS, Result, Work
 OURS = "purerl"
 EPISODES, EVALUATION_SEED = 20, 10_000
 _ALL = WORKS | LARGE_WORKS
+_PEERS = sorted({peer for work in _ALL.values() for peer in work.peers})
 
 
 def train(side: str, work: Work, seed: int) -> Result:
@@ -87,6 +88,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(_ALL)}")
     parser.add_argument("--peer-python", help="a Python that has the peers; without, purerl alone")
+    parser.add_argument("--without", nargs="+", default=[], choices=_PEERS, help="peers to skip")
     parser.add_argument("--seeds", type=int, default=1, help="how many times each side runs")
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--side", help=argparse.SUPPRESS)
@@ -99,7 +101,8 @@ def main() -> None:
 
     results = read(options.json).get("works", {})
     for name in options.works or WORKS:
-        sides = [OURS, *_ALL[name].peers] if options.peer_python else [OURS]
+        peers = [peer for peer in _ALL[name].peers if peer not in options.without]
+        sides = [OURS, *peers] if options.peer_python else [OURS]
         results[name] = compare(name, sides, options.peer_python, options.seeds)
         if options.json:
             write(options.json, "peers.py", {"works": results})
