@@ -78,13 +78,17 @@ def throughput() -> Rows:
 
 def startup() -> Rows:
     result = load("startup")
-    yield "`purerl …`", "Release", "First time, s", "Repeated, s", "Of that, compiling", "Ratio"
-    yield "`--help`", "This", "", result["help"], "", ""
+    yield (
+        *("`purerl …`", "Release", "First time, s", "Repeated, s"),
+        *("Of that, compiling", "Peak memory, MB", "Ratio"),
+    )
+    yield "`--help`", "This", "", result["help"], "", "", ""
     for preset, sides in result["runs"].items():
         ratio = f"**{sides['earlier']['repeated'] / sides['now']['repeated']:.2f}**"
         for side, name, last in (("now", "This", ratio), ("earlier", "The earlier", "")):
-            first, repeated, share = (sides[side][key] for key in ("first", "repeated", "share"))
-            yield f"`train {preset}`", name, first, repeated, f"{share:.0%}", last
+            own = sides[side]
+            times = own["first"], own["repeated"], f"{own['share']:.0%}"
+            yield f"`train {preset}`", name, *times, own["peak_megabytes"], last
 
 
 def learnt() -> dict[str, list[dict[str, Any]]]:
