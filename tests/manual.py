@@ -70,10 +70,11 @@ def type_in(line):
 
 def parse(name, *arguments):
     given = typer.main.get_command(app).commands[name].make_context(name, list(arguments)).params
+    overrides = given.get("overrides") or []
     if name == "sweep":
-        resolve(given["config"], next(iter(grid.points(grid.parse(given["overrides"])).values())))
+        resolve(given["config"], next(iter(grid.points(grid.parse(overrides)).values())))
     elif name == "train":
-        resolve(given["config"], yaml_io.parse_overrides(given["overrides"]))
+        resolve(given["config"], yaml_io.parse_overrides(overrides))
 
 
 def run(name, *arguments):
