@@ -20,7 +20,7 @@ from common import write
 
 from purerl.config import read_preset
 
-REPEATS = 7
+REPEATS = 15
 # The command, with a clock that also sees what is compiled before a run's own starts.
 _CLOCKED = """
 import resource

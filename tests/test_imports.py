@@ -1,4 +1,4 @@
-"""Commands that only read logs do not wait for JAX."""
+"""What a command imports: those that only read logs do not wait for JAX."""
 
 import subprocess
 import sys
@@ -32,6 +32,19 @@ def test_a_command_runs_without_jax(runs, arguments):
             assert "jax" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script, *arguments.split()], cwd=runs, check=True)
+
+
+@pytest.mark.parametrize(("first", "frozen"), [("sys", True), ("jax", False)])
+def test_only_a_fresh_command_spares_its_imports_the_garbage_collector(runs, first, frozen):
+    script = f"""if True:
+        import gc, {first}
+        from purerl.cli import main
+        try:
+            main()
+        finally:
+            assert gc.isenabled() and (gc.get_freeze_count() > 0) is {frozen}
+    """
+    subprocess.run([sys.executable, "-c", script, "resume", "0"], cwd=runs, check=True)
 
 
 def test_a_title_has_each_agents_class_name():

@@ -17,7 +17,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from sides.works import BULLET_SWINGUP, CONTINUOUS, Result, Work
 
-_TRIAL_SHARE = 100
+_TRIAL_SHARE, _TRIAL_TURNS = 100, 3
 
 
 class Pool(vec_env.DummyVecEnv):
@@ -123,7 +123,7 @@ def _train(library: ModuleType, work: Work, seed: int, simulator: str, threads: 
 
 
 def run(library: ModuleType, work: Work, seed: int, on_gymnasium: bool) -> Result:
-    """Train in whichever setting is the quickest in a short trial."""
+    """Train in whichever setting has the quickest of several short trials."""
     on_gymnasium |= work.env == BULLET_SWINGUP
     simulators = ["DummyVecEnv", "SubprocVecEnv"] if on_gymnasium else ["envpool"]
     cores = os.cpu_count() or 1
@@ -134,5 +134,6 @@ def run(library: ModuleType, work: Work, seed: int, on_gymnasium: bool) -> Resul
         trial = dataclasses.replace(
             work, steps=work.steps // _TRIAL_SHARE, warm_steps=work.warmup + work.round
         )
-        settings.sort(key=lambda setting: _train(library, trial, seed, *setting).seconds)
+        turns = settings * _TRIAL_TURNS  # one alone may meet a slow moment of the machine
+        settings = sorted(turns, key=lambda each: _train(library, trial, seed, *each).seconds)
     return _train(library, work, seed, *settings[0])

@@ -37,6 +37,7 @@ def train(
 ) -> None:
     """Train an agent."""
     keys = _config_keys(overrides)
+    shared.import_for_good("purerl.run.functions")
     with _among_hosts(coordinator, num_hosts, host_id):
         purerl.train(config, out=out, **keys)
 
@@ -50,6 +51,7 @@ def resume(
 ) -> None:
     """Carry a run on from its latest checkpoint; steps=N, a total, extends it."""
     keys = _config_keys(overrides)
+    shared.import_for_good("purerl.run.functions")
     with _among_hosts(coordinator, num_hosts, host_id):
         purerl.resume(folder, **keys)
 

@@ -1,5 +1,7 @@
 """What the commands share. Each imports what it needs when it runs, so `--help` is instant."""
 
+import gc
+import importlib
 import itertools
 import os
 import re
@@ -45,6 +47,18 @@ def report(error: InputError | RunError) -> int:
     """Print it, and return the exit status."""
     print(f"purerl: {error}", file=sys.stderr, flush=True)
     return 2 if isinstance(error, InputError) else 1
+
+
+def import_for_good(module: str) -> None:
+    """Import it with no garbage collection, then or later: its objects last as long as the command.
+
+    Only an open shelf shows that the process holds no object of the user's, which may need freeing.
+    """
+    if shelf.is_open():
+        gc.disable()
+        importlib.import_module(module)
+        gc.freeze()
+        gc.enable()
 
 
 def is_env_id(target: str) -> bool:
