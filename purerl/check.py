@@ -146,19 +146,22 @@ def script(
     *,
     seconds: float | None = None,
     raises: bool = True,
+    unprotected: bool = False,
 ) -> Diagnosis:
-    """Run a training script or a notebook in a copy of its folder, and watch it.
+    """Run a training script or a notebook, and watch it. Whatever it writes is thrown away.
 
     Args:
         args: The script's own arguments.
         seconds: How long to watch if nothing is found; by default until that is unlikely.
+        unprotected: Run it even on a system that cannot keep it from changing your files.
 
     Raises:
         RunError: If it fails, hangs or asks for input before anything is found.
     """
     if isinstance(args, str) or not (seconds is None or seconds > 0):
         raise InputError("args should be a list of arguments, and seconds a positive number.")
-    return _verdict(launch.check(Path(path).expanduser(), list(map(str, args)), seconds), raises)
+    file, arguments = Path(path).expanduser(), list(map(str, args))
+    return _verdict(launch.check(file, arguments, seconds, unprotected), raises)
 
 
 def _verdict(diagnosis: Diagnosis, raises: bool) -> Diagnosis:

@@ -134,14 +134,17 @@ def doctor(
     ] = None,
     seconds: Annotated[float | None, typer.Option(help="Watch a script for so long.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    unprotected: Annotated[
+        bool,
+        typer.Option("--unprotected", help="Run a script even where your files cannot be guarded."),
+    ] = False,
 ) -> None:
     """Say why a script or a run does not learn, or what is wrong with an environment."""
     check: Any
     if target.endswith((".py", ".ipynb")):
-        print(f"purerl: running {target} in a copy of its folder, to watch it", file=sys.stderr)
-        check = functools.partial(
-            purerl.check.script, target, arguments or (), seconds=seconds, raises=False
-        )
+        print(f"purerl: running {target} to watch it", file=sys.stderr)
+        options: Any = {"seconds": seconds, "raises": False, "unprotected": unprotected}
+        check = functools.partial(purerl.check.script, target, arguments or (), **options)
     elif arguments or seconds is not None:
         raise InputError("Arguments and --seconds are for a script: a .py or an .ipynb file.")
     elif (path := Path(target).expanduser()).exists() and not (path / "run.json").is_file():

@@ -3,7 +3,9 @@
 import json
 import re
 import subprocess
+import sqlite3
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -13,8 +15,8 @@ from script_faults import CASES
 import purerl
 from purerl import InputError, RunError
 from purerl.doctor.findings import RANKED
-from purerl.doctor.script import catalogue
-from tests.helpers import command
+from purerl.doctor.script import catalogue, supervisor
+from tests.helpers import command, command_line, contents
 
 LOOP = """import gymnasium as gym
 env = gym.make("CartPole-v1", render_mode="human")
@@ -63,17 +65,17 @@ def test_a_fault_is_named_with_its_line_and_a_correct_script_has_none(name):
 
 
 @pytest.mark.long
-def test_watching_changes_no_number(tmp_path_factory):
-    result = tmp_path_factory.mktemp("elsewhere") / "weights"
+def test_watching_changes_no_number():
     text = CASES["ppo"].write(Path()).read_text().replace("range(500)", "range(3)")
     text = text.replace("envs.reset()", "envs.reset(seed=0)").replace(
         "args =", "torch.manual_seed(0)\nargs ="
     )
-    text += f"open({str(result)!r}, 'w').write(str([p.tolist() for p in actor.parameters()]))\n"
-    assert check(text, args=["--lr", 0.003])
-    watched = result.read_text()
-    subprocess.run([sys.executable, "train.py", "--lr", "0.003"], check=True)
-    assert result.read_text() == watched
+    text += "weights = str([p.tolist() for p in actor.parameters()])\n"
+    plain = [sys.executable, "-c", text + "open('weights', 'w').write(weights)", "--lr", "0.003"]
+    subprocess.run(plain, check=True)
+    diagnosis = check(text + "assert open('weights').read() == weights", args=["--lr", 0.003])
+    assert diagnosis
+    assert "AssertionError" not in str(diagnosis)
 
 
 def test_the_environments_side_is_checked_without_pytorch_and_in_a_notebook():
@@ -92,22 +94,90 @@ def test_the_environments_side_is_checked_without_pytorch_and_in_a_notebook():
     assert "were not checked" in found["skipped"][0]
 
 
-def test_no_file_is_lost_and_no_process_is_left(tmp_path_factory):
-    outside = tmp_path_factory.mktemp("elsewhere") / "model"
-    for file in (outside, Path("model"), Path("old")):
-        file.write_text("trained")
-    text = (
-        "import os, subprocess, sys\n"
-        "assert open('model').read() == 'trained'\n"
-        f"for name in ('model', {str(outside)!r}, 'new'):\n    open(name, 'w').write('spoilt')\n"
-        f"os.remove({str(Path('old').absolute())!r})\n"
-        "subprocess.Popen(['sleep', '987'], start_new_session=True)\n"
-    )
-    assert check(text + LOOP.format(steps=10**9, resets=True), seconds=3)
-    assert {file.read_text() for file in (outside, Path("model"), Path("old"))} == {"trained"}
-    assert not Path("new").exists()
+def sleeping(seconds):
     lines = (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
-    assert ["sleep", "987"] not in lines
+    return ["sleep", str(seconds)] in lines
+
+
+def soon(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The current folder, with a database and a link, and with other folders beside it."""
+    for name in ("project/model", "project/runs/best", "out/model", "out/linked", "common/x.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text("X = 1")
+    Path("project/link").symlink_to(tmp_path / "out")
+    sqlite3.connect("project/.db").executescript("create table t(x); insert into t values(1)")
+    monkeypatch.chdir("project")
+    return tmp_path
+
+
+IN_ITS_FOLDER = """import os, shutil, sqlite3, subprocess, sys
+sys.path.append("..")
+from common.x import X
+assert open("model").read() == open("../out/model").read() == "X = 1"
+for name in ("model", "new"):
+    open(name, "w").write("spoilt")
+assert open("model").read() == "spoilt"
+subprocess.run("rm -r runs && mkdir runs", shell=True, check=True)
+assert not os.listdir("runs")
+sqlite3.connect(".db").executescript("delete from t")
+"""
+ELSEWHERE = """
+for harm in (
+    lambda: open("link/linked", "w").write("spoilt"),
+    lambda: os.truncate("{top}/project/model", 0),
+    lambda: shutil.rmtree("{top}/out"),
+):
+    try:
+        harm()
+        assert {succeeds}
+    except PermissionError:
+        assert not {succeeds}
+"""
+
+
+@pytest.mark.parametrize("protection", ["overlay", "landlock"])
+def test_no_file_changes_whatever_the_script_does(project, protection, monkeypatch):
+    if not supervisor.works(protection):
+        pytest.skip(f"this system has no {protection}")
+    monkeypatch.setattr(supervisor, "best_protection", lambda: protection)
+    text = IN_ITS_FOLDER + ELSEWHERE.format(top=project, succeeds=protection == "overlay")
+    Path("train.py").write_text(text + LOOP.format(steps=100, resets=True))
+    before = contents(project)
+    assert purerl.check.script("train.py", raises=False)
+    assert contents(project) == before
+
+
+def test_without_protection_a_script_runs_only_if_the_user_allows_it(project, monkeypatch):
+    monkeypatch.setattr(supervisor, "best_protection", lambda: "none")
+    text = IN_ITS_FOLDER + LOOP.format(steps=100, resets=True)
+    with pytest.raises(InputError, match="--unprotected"):
+        check(text)
+    before = contents(project)
+    assert check(text, unprotected=True)
+    assert contents(project) == before
+
+
+def test_no_process_is_left():
+    text = "import os\nos.system('setsid sleep 987 &')\n"
+    assert check(text + LOOP.format(steps=10**9, resets=True), seconds=3)
+    assert not sleeping(987)
+
+
+def test_the_script_ends_and_its_folder_goes_when_the_doctor_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    Path("train.py").write_text("import os\nos.system('setsid sleep 986 & sleep 985')\n")
+    with subprocess.Popen(command_line("doctor", "train.py")) as doctor:
+        assert soon(lambda: sleeping(986) and sleeping(985))
+        doctor.kill()
+    assert soon(lambda: not (sleeping(986) or sleeping(985) or list(Path().glob("purerl-*"))))
 
 
 @pytest.mark.parametrize(

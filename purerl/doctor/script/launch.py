@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -19,8 +18,9 @@ import psutil
 
 from purerl.doctor.findings import Diagnosis, Finding
 from purerl.doctor.run import rules
+from purerl.doctor.script import supervisor
 from purerl.doctor.script.catalogue import Reports
-from purerl.doctor.script.inside.evidence import VARIABLE
+from purerl.doctor.script.inside.evidence import VARIABLE, is_users
 from purerl.doctor.script.workspace import Workspace
 from purerl.errors import InputError, RunError
 
@@ -40,68 +40,58 @@ _VARIABLES = {
 }
 
 
-def check(script: Path, arguments: Sequence[str], seconds: float | None) -> Diagnosis:
+def check(
+    script: Path, arguments: Sequence[str], seconds: float | None, unprotected: bool = False
+) -> Diagnosis:
     """With `seconds`, it is watched for so long unless something is found, and else for 120."""
     if not script.is_file():
         raise InputError(f"There is no file {script}.")
     if os.name != "posix":
         raise InputError("Watching a script needs Linux or macOS.")
+    protection = supervisor.best_protection()
+    if protection == "none" and not unprotected:
+        raise InputError(
+            f"This system cannot keep {script} from changing your files: it allows neither an "
+            "overlay in a mount namespace nor Landlock or sandbox-exec. To run the script in a "
+            "copy of its folder, with other files open to it, add --unprotected, or in Python "
+            "unprotected=True."
+        )
     with tempfile.TemporaryDirectory(prefix="purerl-doctor-") as home:
-        space = Workspace(script, Path(home).resolve())
-        try:
-            with _running(space, arguments) as process:
-                ending = _wait(process, space, seconds)
-        finally:
-            space.restore()
+        space = Workspace(script, Path(home).resolve(), copied=protection != "overlay")
+        with _running(space, arguments, protection) as process:
+            ending = _wait(process, space, seconds)
         return _verdict(script, space, _reports(space), ending)
 
 
 @contextlib.contextmanager
-def _running(space: Workspace, arguments: Sequence[str]) -> Iterator[psutil.Popen]:
-    own = [
-        str(Path(each).absolute())
-        for each in os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        if each
-    ]
-    path = os.pathsep.join([str(Path(__file__).with_name("startup")), *own])
+def _running(
+    space: Workspace, arguments: Sequence[str], protection: supervisor.Protection
+) -> Iterator[psutil.Popen]:
+    listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    path = Path(__file__).with_name("startup"), *space.path, *(Path(x).absolute() for x in listed)
     # Threads of PyTorch's that wait for one another are slow on small networks and few cores.
-    variables = {"OMP_NUM_THREADS": "1"} | os.environ | _VARIABLES
-    with (space.home / "output").open("wb") as output, _stopping_on_sigterm():
+    variables = {"OMP_NUM_THREADS": "1"} | os.environ | _VARIABLES | space.variables
+    variables |= {VARIABLE: str(space.home), supervisor.PATH: os.pathsep.join(map(str, path))}
+    script = sys.executable, str(space.script), *arguments
+    with (space.home / "output").open("wb") as output:
         process = psutil.Popen(
-            [sys.executable, str(space.script), *arguments],
-            stdin=subprocess.DEVNULL,
+            supervisor.command(protection, space.home, space.cwd, *script),
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            cwd=space.cwd,
-            env=variables | {VARIABLE: str(space.home), "PYTHONPATH": path},
-            start_new_session=True,
+            env=variables,
+            start_new_session=True,  # so that it outlives a signal to the doctor's whole group
         )
         try:
             yield process
         finally:
-            family = _family(process)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            for member in family:  # one may have begun a session of its own
-                with contextlib.suppress(psutil.Error):
-                    member.kill()
+            process.stdin.close()
             process.wait()
-
-
-@contextlib.contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            main = threading.current_thread() is threading.main_thread()
-            if main and signal.getsignal(number) == signal.SIG_DFL:
-                signal.signal(number, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, number, signal.SIG_DFL)
-        yield
 
 
 def _family(process: psutil.Popen) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
-        return [process, *process.children(recursive=True)]
+        return process.children(recursive=True)
     return []
 
 
@@ -186,7 +176,8 @@ def _in_logs(space: Workspace) -> list[Finding]:
     from purerl.doctor.logs import series
 
     began = (space.home / "sources").stat().st_mtime
-    written = [file for file in space.cwd.rglob("*tfevents*") if file.stat().st_mtime > began]
+    found = (file for file in space.home.rglob("*tfevents*") if not file.is_symlink())
+    written = [file for file in found if file.is_file() and file.stat().st_mtime > began]
     with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
         for file in written[:1]:
             signs = series.read(file)
@@ -202,7 +193,7 @@ def _crash(output: str, space: Workspace) -> str:
     places = [
         (f, int(n))
         for f, n in re.findall(r'File "(.*)", line (\d+)', last or output[-2_000:])
-        if f.startswith(str(space.home))
+        if is_users(f)
     ]
     where = " at {}, line {}".format(*space.where(*places[-1])) if places else ""
     if "EOFError: EOF when reading a line" in last:
@@ -219,6 +210,6 @@ def _crash(output: str, space: Workspace) -> str:
 
 def _hang(space: Workspace) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', (space.home / "stacks").read_text())
-    own = [(file, int(line)) for file, line in frames if file.startswith(str(space.home))]
+    own = [(file, int(line)) for file, line in frames if is_users(file)]
     where = " It waits at {}, line {}.".format(*space.where(*own[0])) if own else ""
     return f"took no further step and made no update for a long time, and was stopped.{where}"

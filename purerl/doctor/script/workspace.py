@@ -1,4 +1,4 @@
-"""A folder in which a script can run without harm to its own."""
+"""Where a script runs under the doctor, and how places there are named to the user."""
 
 import json
 import os
@@ -8,43 +8,49 @@ from pathlib import Path
 
 from purerl.errors import InputError
 
-_MOST_FILES = 3_000
-_MOST_BYTES = 20e6, 300e6  # of one copy, and of all. Other files are links, and `files` keeps them.
-_SKIPPED = ("__pycache__", "node_modules", "site-packages", "wandb")
+_MOST_FILES, _MOST_BYTES = 50_000, 2e9  # of a copy. The rest is linked, and can only be read.
+_LIBRARIES = (".git", "node_modules", "site-packages")
 _MAGIC = re.compile(r"(?m)^(\s*)(?:[!%].*|\w+\s*=\s*[!%].*|get_ipython\(\).*)$")
 
 
 class Workspace:
-    """Copies of the script's folder and the current one, and the folders that `inside` writes to.
+    """The script's files as it is to see them, and the folder `home` that `inside` reports to.
+
+    Args:
+        copied: Whether it runs in copies of its folder and the current one, or else in place.
 
     Attributes:
-        script: The copy to run. A notebook's cells are one program.
-        cwd: The copy of the current folder.
+        script: The file to run. A notebook's cells are one program.
+        cwd: The current folder, or its copy.
+        path: What has to come first on Python's path, besides the script's folder.
+        variables: Environment variables that lead libraries' caches to where they can be written.
     """
 
-    def __init__(self, original: Path, home: Path) -> None:
+    def __init__(self, original: Path, home: Path, copied: bool) -> None:
         self.home, self._original = home, original
         self._cells: list[tuple[int, int]] = []  # each line's cell, and its line within that
         self._files = self._bytes = 0
-        self._sources: list[Path] = []
-        for name in ("reports", "kept"):
-            (home / name).mkdir()
+        (home / "reports").mkdir()
         (home / "stacks").touch()
         file, here = original.resolve(), Path.cwd().resolve()
-        self.script, self.cwd = self._copy_of(file), self._copy_of(here)
-        self._mirror(file.parent)
-        self._mirror(here)
-        if self.script.is_symlink():
-            self.script.unlink()
-        if original.suffix == ".ipynb":
-            self.script = self.script.with_suffix(".ipynb.py")
-            self.script.write_text(self._program(original), encoding="utf-8")
-        else:
+        self.script, self.cwd = file, here
+        self.path: list[Path] = []
+        self.variables: dict[str, str] = {}
+        if copied:
+            self.script, self.cwd = self._copy_of(file), self._copy_of(here)
+            self._copy([file.parent, here])
+            self.script.unlink(missing_ok=True)  # it may be a link
             shutil.copyfile(file, self.script)
-        beside = [each for each in self._sources if each.parent == self.script.parent]
+            (scratch := home / "scratch").mkdir()
+            names = "TMPDIR", "XDG_CACHE_HOME", "MPLCONFIGDIR"
+            self.variables = dict.fromkeys(names, str(scratch))
+        if original.suffix == ".ipynb":
+            self.script, self.path = home / f"{file.name}.py", [self.script.parent]
+            self.script.write_text(self._program(original), encoding="utf-8")
         text = self.script.read_text(errors="replace")
-        imported = [each for each in beside if re.search(rf"\b{re.escape(each.stem)}\b", text)]
-        texts = [text, *(each.read_text(errors="replace") for each in imported)]
+        words = set(re.findall(r"\w+", text))
+        imported = [each for each in file.parent.glob("*.py") if each.stem in words]
+        texts = [text, *(each.read_text(errors="replace") for each in imported if each.is_file())]
         (home / "sources").write_text("\n".join(texts))
 
     def where(self, file: str, line: int) -> tuple[str, int]:
@@ -61,39 +67,40 @@ class Workspace:
         text = text.replace(str(self.script), str(self._original))
         return text.replace(f"{self.cwd}{os.sep}", "").replace(str(self.home / "copy"), "")
 
-    def restore(self) -> None:
-        """Put back each file elsewhere that the script has changed or removed."""
-        for note in (self.home / "kept").glob("*.path"):
-            file = Path(os.fsdecode(note.read_bytes()))
-            file.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(note.with_suffix(""), file)
-
     def _copy_of(self, path: Path) -> Path:
         return self.home / "copy" / path.relative_to(path.anchor)
 
-    def _mirror(self, root: Path) -> None:
-        """Nearest files first. What is too much to copy is linked."""
-        waiting = [root]
-        while waiting:
-            folder = waiting.pop(0)
+    def _copy(self, roots: list[Path]) -> None:
+        """Copy these folders, nearest files first, and link what lies beside and above them."""
+        above = {parent for root in roots for parent in root.parents}
+        waiting = [*roots, *(each for each in above if not any(map(each.is_relative_to, roots)))]
+        for folder in (*roots, *above):
             self._copy_of(folder).mkdir(parents=True, exist_ok=True)
+        for folder in waiting:
+            wanted = any(map(folder.is_relative_to, roots))
             for entry in sorted(folder.iterdir()) if os.access(folder, os.R_OK) else ():
-                copy, self._files = self._copy_of(entry), self._files + 1
-                if os.path.lexists(copy) or self.home.is_relative_to(entry):
+                copy = self._copy_of(entry)
+                if entry in above and wanted:
+                    waiting.append(entry)
+                elif os.path.lexists(copy) or entry == self.home:
                     continue
-                few = self._files < _MOST_FILES and os.access(entry, os.R_OK)
-                foreign = entry.name[0] == "." or entry.name in _SKIPPED
-                if entry.is_dir() and few and not (foreign or entry.is_symlink()):
-                    waiting += [] if (entry / "pyvenv.cfg").exists() else [entry]
-                elif entry.is_file() and few and self._fits(entry.stat().st_size):
-                    shutil.copy2(entry, copy)
-                    self._sources += [copy] if entry.suffix == ".py" else []
-                elif entry.name != "__pycache__":
+                elif not (wanted and self._is_worth_copying(entry)):
                     copy.symlink_to(entry)
+                elif entry.is_dir():
+                    copy.mkdir()
+                    waiting.append(entry)
+                else:
+                    shutil.copy2(entry, copy)
 
-    def _fits(self, size: int) -> bool:
-        fits = size < _MOST_BYTES[0] and self._bytes + size < _MOST_BYTES[1]
-        self._bytes += size if fits else 0
+    def _is_worth_copying(self, entry: Path) -> bool:
+        self._files += 1
+        if self._files > _MOST_FILES or not os.access(entry, os.R_OK):
+            return False
+        if entry.is_dir():
+            foreign = entry.name in _LIBRARIES or (entry / "pyvenv.cfg").exists()
+            return not (foreign or entry.is_symlink())
+        fits = entry.is_file() and self._bytes + entry.stat().st_size < _MOST_BYTES
+        self._bytes += entry.stat().st_size if fits else 0
         return fits
 
     def _program(self, notebook: Path) -> str:

@@ -12,14 +12,12 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from purerl.doctor.script.inside import files
 from purerl.doctor.script.inside.evidence import evidence, home, is_users
 
 _ENVIRONMENTS = {"Env", "VectorEnv", "VecEnv"}
 
 
 def install() -> None:
-    files.protect()
     sys.meta_path.insert(0, _AfterImport())
     builtins.__build_class__ = _spying(builtins.__build_class__)
     faulthandler.register(signal.SIGURG, os.open(home() / "stacks", os.O_WRONLY | os.O_APPEND))

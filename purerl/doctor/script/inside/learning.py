@@ -16,7 +16,6 @@ from torch.optim.optimizer import (
 from purerl.doctor.script.inside import (
     acting,
     actor,
-    files,
     graph,
     parameters,
     policy,
@@ -52,7 +51,7 @@ def watch() -> None:
     threading.Thread._bootstrap_inner = traced  # type: ignore[attr-defined]
     register_optimizer_step_pre_hook(functools.partial(_around_step, parameters.before_step, True))
     register_optimizer_step_post_hook(functools.partial(_around_step, parameters.after_step, False))
-    create, save = torch.optim.Optimizer.__init__, torch.save
+    create = torch.optim.Optimizer.__init__
 
     @functools.wraps(create)
     def created(optimizer: Any, *arguments: Any, **keywords: Any) -> None:
@@ -60,12 +59,7 @@ def watch() -> None:
         with evidence.looking():
             parameters.made(optimizer)
 
-    @functools.wraps(save)
-    def saved(obj: Any, f: Any, *arguments: Any, **keywords: Any) -> Any:
-        files.keep(f)  # it writes from C++, which no audit hook sees
-        return save(obj, f, *arguments, **keywords)
-
-    torch.optim.Optimizer.__init__, torch.save = created, saved  # type: ignore[method-assign, assignment]
+    torch.optim.Optimizer.__init__ = created  # type: ignore[method-assign, assignment]
     for kind in vars(torch.distributions).values():
         if isinstance(kind, type) and issubclass(kind, torch.distributions.Distribution):
             for role in {"log_prob", "entropy", "sample", "rsample"} & vars(kind).keys():
