@@ -57,10 +57,10 @@ def intervals() -> dict[str, Any]:
     random, rows = np.random.default_rng(0), []
     for name, draw in SHAPES.items():
         truth = scipy.stats.trim_mean(draw(random, 4_000_000), 0.25)
-        for seeds in (3, 5, 10, 20):
+        for seeds in (5, 8, 10, 20):
             scores, others = draw(random, (2, SIMULATIONS, seeds))
-            iqm = estimates.interquartile_mean([scores], 1_000)
-            chance = estimates.probability_of_improvement([scores], [others], 1_000)
+            iqm = estimates.interquartile_mean([scores])
+            chance = estimates.probability_of_improvement([scores], [others])
             covered = (iqm.low <= truth) & (truth <= iqm.high)
             alarms = (chance.low > 0.5) | (chance.high < 0.5)
             rows.append(

@@ -77,6 +77,7 @@ def compare(task: str, theirs: Any) -> dict[str, float]:
         expected["params", "policy", "spread"] = theirs["grad log_std"]
 
     agent = purerl.PPO(entropy_weight=ENTROPY_WEIGHT, initial_std=float(np.exp(log_std)))
+    agent = agent.without_task_defaults()
     obs, action, *rest = (theirs[name] for name in FIELDS)
     action = action.reshape(-1, *spec.action_shape).astype(spec.action_dtype)
     batch = purerl.PolicyBatch(obs, action, *(column.reshape(-1) for column in rest))

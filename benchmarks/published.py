@@ -1,6 +1,6 @@
 """Published scores, each with its source's settings.
 
-Agents are objects here, so no row depends on the files in `configs/defaults`.
+`reproduce.py` trains each agent without the task's defaults, so no row depends on those.
 """
 
 import dataclasses

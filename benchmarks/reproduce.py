@@ -22,7 +22,7 @@ EPISODES, POINTS = 100, 50
 
 
 def train(row: Row, seed: int, folder: Path) -> purerl.Run:
-    objects = {"agent": row.agent, "env": row.env, **row.config}
+    objects = {"agent": row.agent.without_task_defaults(), "env": row.env, **row.config}
     if folder.exists():
         return purerl.resume(folder, progress=False, **objects)
     keys = {"steps": row.steps, "num_envs": row.num_envs, "seed": seed, "doctor": False}

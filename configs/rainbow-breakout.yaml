@@ -4,6 +4,9 @@ env: Breakout-v5
 atari: nature
 steps: 10_000_000
 num_envs: 128
+agent:
+  min_return: -10
+  max_return: 10
 eval:
   every: 500_000
   episodes: 30

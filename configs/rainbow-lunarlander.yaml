@@ -13,6 +13,7 @@ agent:
   updates_per_step: 0.046875  # three a round
   batch_size: 128
   target_period: 500
+  min_return: -150
   max_return: 300
 eval:
   episodes: 20

@@ -35,7 +35,7 @@ def import_own(module: str, name: str) -> Any:
 
 def in_current_folder(module: str) -> list[str]:
     """The files that importing `module` would run, if they are found through the current folder."""
-    here = _files(module, [os.path.realpath("")])
+    here = files_of(module, [os.path.realpath("")])
     with contextlib.suppress(ImportError, ValueError):
         usual = importlib.util.find_spec(module.partition(".")[0])  # which imports nothing
         if here and usual and usual.origin:
@@ -43,11 +43,23 @@ def in_current_folder(module: str) -> list[str]:
     return here
 
 
-def _files(module: str, folders: list[str]) -> list[str]:
+def files_of(module: str, folders: list[str] | None = None) -> list[str]:
+    """The files that importing `module` would run, found without running any.
+
+    They are looked for in `folders`, or else as `import_own` does.
+    """
     files = []
     importlib.invalidate_caches()
     for part in module.split("."):
-        if not (part and (spec := importlib.machinery.PathFinder.find_spec(part, folders))):
+        spec = None
+        if folders is None:  # which also finds a package that is installed for editing
+            with contextlib.suppress(ImportError, ValueError):
+                spec = importlib.util.find_spec(part)
+            spec, folders = (
+                spec if spec and spec.origin else None,
+                [*sys.path, os.path.realpath("")],
+            )
+        if not (part and (spec := spec or importlib.machinery.PathFinder.find_spec(part, folders))):
             break
         files += [spec.origin] if spec.origin else []
         folders = list(spec.submodule_search_locations or ())

@@ -36,7 +36,7 @@ def flat(spec: Spec, mask: Any, name: str = "The action mask") -> Any:
             f"{name} should have shape {shapes[0]} for each environment, one entry for each "
             f"choice, not {mask.shape[1:]}."
         )
-    return mask.reshape(len(mask), -1) != 0
+    return mask.reshape(len(mask), -1) > 0
 
 
 def join(spec: Spec, obs: Any, legal: Any) -> Any:
@@ -89,5 +89,6 @@ def allowed(spec: Spec, legal: Array, action: Array) -> Array:
 def no_legal_action(env_name: str, when: str = "") -> str:
     return (
         f"The action mask of {env_name} allows no action{when}, though the episode is not over. "
-        "End the episode there, or allow an action that passes."
+        "End the episode there, or allow an action that passes. A mask is above 0 where an action "
+        "is legal, so give one that is added to logits, 0 or −inf, as mask == 0."
     )

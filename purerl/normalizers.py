@@ -1,8 +1,9 @@
 """Running means and variances, and the normalisation of a batch."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import chex
+import jax
 import jax.numpy as jnp
 
 from purerl.control import total
@@ -59,6 +60,57 @@ class Moments(NamedTuple):
     def normalize(self, x: Array) -> Array:
         """Rows `[N, ...]` less the mean, in standard deviations, clipped to ±10."""
         return jnp.clip((x - self.mean) / self.std, -LIMIT, LIMIT)
+
+
+class RewardRange(NamedTuple):
+    """The sizes of the rewards so far. Each array is `[2]`: for the negative and positive ones.
+
+    Attributes:
+        peak: The largest of a single reward.
+        mean: Their mean for each step, over about the last 10,000 `rows`.
+        peak_mean: The largest that this mean has been, since it was of 1,000 rows.
+    """
+
+    peak: Array
+    mean: Array
+    peak_mean: Array
+    rows: Array
+
+    @classmethod
+    def create(cls) -> Self:
+        """A range that has seen no reward."""
+        zeros = jnp.zeros(2, jnp.float32)
+        return cls(zeros, zeros, zeros, jnp.zeros((), jnp.float32))
+
+    def update(
+        self, reward: Array, valid: Array | None, axis: str | None, steps: Array | float = 1
+    ) -> Self:
+        """Take in rewards `[N]` where `valid [N]`. Each is the sum of so many `steps`."""
+        sizes = jnp.maximum(reward[:, None] * jnp.array([-1, 1], jnp.float32), 0)
+        new = Moments.of(sizes, valid, axis)
+        peak = (sizes if valid is None else jnp.where(valid[:, None], sizes, 0)).max(axis=0)
+        peak = peak if axis is None else jax.lax.pmax(peak, axis)
+        rows = self.rows + new.rows
+        share = jnp.minimum(new.rows / jnp.clip(rows, 1, 10_000), 1)
+        mean = self.mean + share * (new.mean / steps - self.mean)
+        peak_mean = jnp.where(self.rows < 1_000, mean, jnp.maximum(self.peak_mean, mean))
+        return type(self)(jnp.maximum(self.peak, peak), mean, peak_mean, rows)
+
+    def returns(self, gamma: Array | float) -> tuple[Array, Array]:
+        """The least and the greatest discounted return to provide for, as scalars.
+
+        Each is one peak and half as much again as the mean reward for ever, but no more than the
+        peak for ever. The latter alone would be far too wide where large rewards are rare.
+        """
+        horizon = 1 / jnp.maximum(1 - gamma, 1e-3)
+        low, high = jnp.minimum(self.peak * horizon, self.peak + 1.5 * self.peak_mean * horizon)
+        return -low, jnp.where(low + high > 0, high, 1)
+
+
+def unless_moved(old: Any, new: Any, tracked: Any) -> Any:
+    """Of three `Moments` or `RewardRange`s: `new` if it is not `old` any more, else `tracked`."""
+    same = jnp.all(new.mean == old.mean) & (new.rows == old.rows)
+    return where_rows(same, tracked, new)
 
 
 def standardize(x: Array, valid: Array | None = None, axis: str | None = None) -> Array:

@@ -53,6 +53,19 @@ class Schedule(Settings):
         """This schedule in steps, for a run of `steps` steps."""
         return self.replace(unit="steps", **self._scaled(steps)) if self.unit == "run" else self
 
+    @property
+    def length(self) -> float:
+        """The count from which a `Linear` or `Piecewise` schedule holds; 0 for any other."""
+        return max(self._lengths(), default=0)
+
+    def stretched(self, length: float) -> Self:
+        """The same course over another `length`."""
+        return self.replace(**self._scaled(length / self.length))
+
+    def unending(self) -> Self:
+        """For a run of unknown length: ending at a tenth of its largest value, and not lower."""
+        return self
+
     def extremes(self) -> tuple[float, ...]:
         """Values that bound the schedule; none if they cannot be known."""
         return ()
@@ -63,7 +76,7 @@ class Schedule(Settings):
     def _at(self, count: Array) -> Array:
         raise NotImplementedError
 
-    def _scaled(self, steps: int) -> dict[str, Any]:
+    def _scaled(self, steps: float) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -73,6 +86,10 @@ class Linear(Schedule, kw_only=False):
     start: Real
     end: Real
     over: Positive
+
+    def unending(self) -> Self:
+        """For a run of unknown length: ending at a tenth of `start`, and not lower."""
+        return self.replace(end=max(self.end, self.start / 10))
 
     def extremes(self) -> tuple[float, ...]:
         """Values among which are the least and the greatest."""
@@ -85,7 +102,7 @@ class Linear(Schedule, kw_only=False):
     def _lengths(self) -> tuple[float, ...]:
         return (self.over,)
 
-    def _scaled(self, steps: int) -> dict[str, Any]:
+    def _scaled(self, steps: float) -> dict[str, Any]:
         return {"over": max(1, round(self.over * steps))}
 
 
@@ -114,10 +131,15 @@ class Exponential(Schedule, kw_only=False):
         value = self.start * jnp.power(self.factor, count / self.every)
         return jnp.clip(value, jnp.minimum(self.start, self.end), jnp.maximum(self.start, self.end))
 
+    @property
+    def length(self) -> float:
+        """0, since it has no length of its own."""
+        return 0
+
     def _lengths(self) -> tuple[float, ...]:
         return (self.every,)
 
-    def _scaled(self, steps: int) -> dict[str, Any]:
+    def _scaled(self, steps: float) -> dict[str, Any]:
         return {"every": self.every * steps}
 
 
@@ -138,6 +160,11 @@ class Piecewise(Schedule, kw_only=False):
         """Values among which are the least and the greatest."""
         return tuple(value for _, value in self.points)
 
+    def unending(self) -> Self:
+        """For a run of unknown length: ending at a tenth of its largest value, and not lower."""
+        *earlier, (count, value) = self.points
+        return self.replace(points=[*earlier, (count, max(value, max(self.extremes()) / 10))])
+
     def _at(self, count: Array) -> Array:
         counts, values = jnp.asarray(self.points, jnp.float32).T
         if self.interpolate:
@@ -147,7 +174,7 @@ class Piecewise(Schedule, kw_only=False):
     def _lengths(self) -> tuple[float, ...]:
         return tuple(count for count, _ in self.points)
 
-    def _scaled(self, steps: int) -> dict[str, Any]:
+    def _scaled(self, steps: float) -> dict[str, Any]:
         return {"points": [(count * steps, value) for count, value in self.points]}
 
 

@@ -74,6 +74,8 @@ class Settings:
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
     # Whether the config form names its class under the key `type`.
     tagged: ClassVar[bool] = False
+    # Attributes that are no settings, and yet tell two objects apart and survive `jit`.
+    _hidden: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kw_only: bool = True) -> None:
         # A dataclass would silently ignore a new default that has no annotation.
@@ -82,13 +84,34 @@ class Settings:
             if field.name in vars(cls) and not isinstance(vars(cls)[field.name], property):
                 annotations.setdefault(field.name, field.type)
         cls.__annotations__ = annotations
-        dataclasses.dataclass(frozen=True, kw_only=kw_only)(cls)
+        dataclasses.dataclass(frozen=True, kw_only=kw_only, eq=False, repr=False)(cls)
         jax.tree_util.register_pytree_node(cls, _flatten, functools.partial(_unflatten, cls))
 
     def __post_init__(self) -> None:
         for name in _hints(type(self)):
             object.__setattr__(self, name, self.convert(name, getattr(self, name)))
         self.validate()
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._decided().items())
+        return f"{type(self).__qualname__}({fields})"
+
+    def _identity(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in (*_hints(type(self)), *self._hidden))
+
+    def _decided(self) -> dict[str, Any]:
+        """The settings whose values are final."""
+        return dict(self.items())
+
+    def _as_layer(self) -> dict[str, Any]:
+        """The settings with which this object overrides those of an earlier layer of a config."""
+        return self._decided()
 
     def validate(self) -> None:
         """Raise a `SettingError` if fields that are fine alone do not fit together."""
@@ -159,7 +182,7 @@ class Settings:
     def to_config(self) -> dict[str, Any]:
         """Plain data that `from_config` reads back. Python objects are only named."""
         tag = {"type": self.config_name()} if self.tagged else {}
-        return tag | {name: _plain(value) for name, value in self.items()}
+        return tag | {name: as_plain(value) for name, value in self._decided().items()}
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
@@ -192,13 +215,14 @@ def _explain(failure: pydantic.ValidationError, value: Any) -> SettingError:
     return SettingError("", f"{problem}, not {shown}.")
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
+    """`value` as lists, mappings and plain values. Any other Python object is only named."""
     if isinstance(value, Settings):
         return value.to_config()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: as_plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
+        return [as_plain(item) for item in value]
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
@@ -213,7 +237,7 @@ def _flatten(settings: Settings) -> tuple[tuple[Any, ...], Any]:
     # Kept on the instance: every call of a jitted function flattens its arguments.
     if "_flat" not in vars(settings):
         leaves: dict[str, Any] = {}
-        static: dict[str, Any] = {}
+        static = {name: getattr(settings, name) for name in settings._hidden}
         for name, value in settings.items():
             marked = _STATIC in getattr(_hints(type(settings))[name], "__metadata__", ())
             numeric = all(map(_is_number, jax.tree.leaves(value)))

@@ -11,7 +11,10 @@ from typing import Any
 
 
 class _Forgiving:
-    """A text stream that, once a write has failed, discards what it is given."""
+    """A text stream that, once a write has failed, discards what it is given.
+
+    A character that its encoding lacks is spelt out.
+    """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -21,7 +24,8 @@ class _Forgiving:
 
     def write(self, text: str) -> int:
         with self._forgiving():
-            self._stream.write(text)
+            encoding = getattr(self._stream, "encoding", None) or "utf-8"
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:

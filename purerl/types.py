@@ -36,6 +36,8 @@ class Spec:
         height_axis: Of an image, the axis of its height, which its width follows; −1 for no image.
             By default it is guessed from the shape.
         unmasked: With an action mask, the spec without it. See `purerl.masks`.
+        standardized: Whether the environment leaves it to the agent to standardise observations,
+            in place of a `NormalizeObservation` wrapper.
         goals: Of a task with goals, from achieved and desired ones `[..., G]` to the rewards and
             terminations `[...]` that they give. It is traced.
     """
@@ -50,6 +52,7 @@ class Spec:
     action_high: tuple[float, ...]
     height_axis: int | None = None
     unmasked: "Spec | None" = None
+    standardized: bool = False
     goals: Callable[[Array, Array], tuple[Array, Array]] | None = None
 
     @classmethod

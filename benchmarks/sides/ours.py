@@ -18,6 +18,11 @@ from sides.works import BULLET_SWINGUP, CONTINUOUS, Result, Work
 
 
 def agent_for(work: Work) -> purerl.Agent:
+    """With the peers' settings alone, so that both do the same work."""
+    return _with_settings_of(work).without_task_defaults()
+
+
+def _with_settings_of(work: Work) -> purerl.Agent:
     common: dict[str, Any] = {
         "gamma": work.gamma,
         "learning_rate": work.learning_rate,

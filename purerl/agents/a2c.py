@@ -1,15 +1,16 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. (2016), Algorithm S3."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from purerl import losses
 from purerl.agents import actor_critic as shared
 from purerl.agents.actor_critic import ActorCriticAgent, OnPolicyState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.updates import keep_network_state
 from purerl.normalizers import standardize
 from purerl.optimizers import OptimizerFactory, RMSProp
 from purerl.returns import gae
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout
 
@@ -26,6 +27,51 @@ class A2C(ActorCriticAgent):
     learning_rate: Scheduled[NonNegative] = 7e-4
     optimizer: OptimizerFactory = RMSProp()
     n_step: Static[Count] = 5
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 1_000_000,
+            "num_envs": 8,
+            "agent": {
+                "gamma": 0.995,
+                "learning_rate": Linear(1e-3, 0, over=1, unit="run"),
+                "max_grad_norm": 2,
+                "n_step": 8,
+                "lam": 0.9,
+                "value_weight": 2,
+                "entropy_weight": 0.01,
+                "normalize_obs": True,
+                "normalize_rewards": True,
+            },
+        },
+        "continuous": {
+            "steps": 1_000_000,
+            "num_envs": 16,
+            "agent": {
+                "learning_rate": Linear(1e-3, 0, over=1, unit="run"),
+                "max_grad_norm": 2,
+                "activation": "elu",
+                "initial_std": 0.5,
+                "n_step": 8,
+                "lam": 0.9,
+                "value_weight": 2,
+                "normalize_obs": True,
+                "normalize_rewards": True,
+            },
+        },
+        "pixels": {
+            "steps": 10_000_000,
+            "num_envs": 16,
+            "log_every": 10_000,
+            "agent": {
+                "learning_rate": Linear(7e-4, 0, over=1, unit="run"),
+                "entropy_weight": 0.01,
+                "value_weight": 0.25,
+                "eval_policy": "sampled",
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     @property
     def rollout_length(self) -> int:
@@ -52,7 +98,8 @@ class A2C(ActorCriticAgent):
 
     def improve(self, state: Any, batch: PolicyBatch, key: Array) -> tuple[Any, Metrics]:
         """One `update` on the whole batch `[N, ...]`."""
-        return keep_network_state(state, *self.update(state, batch))
+        new, metrics = keep_network_state(state, *self.update(state.replace(in_learn=True), batch))
+        return new.replace(in_learn=state.in_learn), metrics
 
     def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
         """The scalar that `update` descends on a batch `[N, ...]`, and its metrics."""

@@ -9,9 +9,11 @@ from purerl.agents import actor_critic as shared
 from purerl.agents.a2c import A2C
 from purerl.agents.actor_critic import OnPolicyState, Response
 from purerl.agents.contract import overrides
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.state import changing_fields
 from purerl.agents.updates import gradient_step, keep_network_state, valid_count
 from purerl.control import flatten_time, keeping_types, masked_mean
+from purerl.schedules import Linear
 from purerl.settings import Count, SettingError, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
 
@@ -42,6 +44,46 @@ class A3C(A2C):
     """
 
     workers: Static[Count] = 8
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 1_000_000,
+            "num_envs": 8,
+            "agent": {
+                "gamma": 0.995,
+                "learning_rate": Linear(1e-3, 0, over=1, unit="run"),
+                "max_grad_norm": 2,
+                "n_step": 8,
+                "lam": 0.9,
+                "value_weight": 2,
+                "entropy_weight": 0.01,
+                "normalize_obs": True,
+                "normalize_rewards": True,
+            },
+        },
+        "continuous": {
+            "steps": 1_000_000,
+            "num_envs": 16,
+            "agent": {
+                "learning_rate": Linear(3e-4, 0, over=1, unit="run"),
+                "n_step": 16,
+                "normalize_obs": True,
+                "normalize_rewards": True,
+            },
+        },
+        "pixels": {
+            "steps": 10_000_000,
+            "num_envs": 16,
+            "log_every": 10_000,
+            "agent": {
+                "learning_rate": Linear(2e-4, 0, over=1, unit="run"),
+                "entropy_weight": 0.01,
+                "value_weight": 0.25,
+                "eval_policy": "sampled",
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def check(self, spec: Spec, num_envs: int) -> None:
         """Refuse environments that the workers cannot share equally."""
@@ -85,7 +127,7 @@ class A3C(A2C):
             return self.gradient(copy, state.replace(updates=state.updates + turn), part)
 
         def push(fields: dict[str, Any], worker: Any) -> tuple[dict[str, Any], Any]:
-            old, (part, work) = state.replace(**fields), worker
+            old, (part, work) = state.replace(**fields, in_learn=True), worker
             if one_by_one:
                 new, metrics = self.update(old.replace(pushing=work), part)
             else:

@@ -25,7 +25,7 @@ class ActionValueAgent(Agent):
     A `network` of your own maps raw observations `[B, ...]` to action values `[B, A]`.
 
     Attributes:
-        epsilon: The chance of a random action in training. During a warm-up it is 1.
+        epsilon: The chance of a random action in training. During a random warm-up it is 1.
         eval_epsilon: The same in evaluation; 0.05 in Nature's DQN.
         noise_span: The most steps for which training keeps to one random choice.
         normalize_obs: Whether the torso standardises observations by their running moments.
@@ -118,6 +118,10 @@ class ActionValueAgent(Agent):
     @property
     def _torso_normalizes(self) -> bool:
         return self.normalize_obs
+
+    @classmethod
+    def _replaced_by_modules(cls, whole: bool) -> set[str]:
+        return {*super()._replaced_by_modules(whole), "normalize_obs"}
 
     @property
     def _evaluates_with_noise(self) -> bool:

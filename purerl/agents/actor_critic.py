@@ -18,7 +18,7 @@ from purerl.distributions import Categorical, Distribution, Gaussian, MultiCateg
 from purerl.errors import InputError
 from purerl.networks import ActorCritic, PolicyHead, modes
 from purerl.networks.initializers import orthogonal
-from purerl.normalizers import LIMIT, Moments
+from purerl.normalizers import LIMIT, Moments, unless_moved
 from purerl.schedules import Scheduled
 from purerl.settings import Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
@@ -166,6 +166,20 @@ class ActorCriticAgent(Agent):
             policy = policy._replace(logits=masks.rule_out(state.spec, obs, policy.logits))
         return policy, value, memory
 
+    def _catch_up(self, old: Any, new: Any, replay: Any, rollout: Rollout) -> tuple[Any, PyTree]:
+        if getattr(old, "obs_moments", None) is not None:
+            tracked = track_observations(old, flatten_time(rollout.transitions())).obs_moments
+            new = new.replace(obs_moments=unless_moved(old.obs_moments, new.obs_moments, tracked))
+        if (before := getattr(old, "return_moments", None)) is not None and hasattr(replay, "ndim"):
+            state, running = track_returns(old, replay, rollout, self.gamma)
+            moments = unless_moved(before, new.return_moments, state.return_moments)
+            replay = jnp.where(new.return_moments.rows == before.rows, running, replay)
+            new = new.replace(return_moments=moments)
+        return new, replay
+
+    def _observe(self, state: Any, batch: Any) -> Any:
+        return track_observations(state, batch) if isinstance(state, OnPolicyState) else state
+
     def _unused(self, spec: Spec) -> dict[str, str]:
         unused = super()._unused(spec) | {"warming_up": "an actor-critic has no warm-up"}
         if self.network is not None:
@@ -188,11 +202,13 @@ def track_returns(
         return returns, returns
 
     running, returns = jax.lax.scan(keeping_types(add), running, steps := rollout.transitions())
-    moments = state.return_moments.update(*flatten_time((returns, steps.valid)), state.axis)
+    # Values that `update` has learnt from the user's own batches stay in the rewards' units.
+    counted = steps.valid & ((state.return_moments.rows > 0) | (state.updates == 0))
+    moments = state.return_moments.update(*flatten_time((returns, counted)), state.axis)
     return state.replace(return_moments=moments), running
 
 
-def track_observations(state: OnPolicyState, batch: PolicyBatch) -> OnPolicyState:
+def track_observations(state: OnPolicyState, batch: Any) -> OnPolicyState:
     """Move the moments that standardise observations."""
     if state.obs_moments is None:
         return state
@@ -204,7 +220,8 @@ def scaled(state: OnPolicyState, reward: Array) -> Array:
     """Rewards as they are learnt from: with `normalize_rewards`, in units of the return's std."""
     if state.return_moments is None:
         return reward
-    return jnp.clip(reward / _reward_unit(state.return_moments), -LIMIT, LIMIT)
+    limit = jnp.where(state.return_moments.rows > 0, LIMIT, jnp.inf)
+    return jnp.clip(reward / _reward_unit(state.return_moments), -limit, limit)
 
 
 def next_values(agent: ActorCriticAgent, state: OnPolicyState, rollout: Rollout) -> Array:

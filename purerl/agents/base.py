@@ -1,6 +1,8 @@
 """What every agent is to the loops, and the gradient step that all of them share."""
 
-from collections.abc import Callable
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import flax.linen as nn
@@ -10,13 +12,16 @@ import optax
 import pydantic
 
 from purerl import masks
-from purerl.agents import updates, vitals
-from purerl.agents.state import State, TrainState, weights
+from purerl.agents import defaults, observations, updates, vitals
+from purerl.agents.contract import differs, overrides
+from purerl.agents.defaults import TaskDefaults, Unset
+from purerl.agents.state import State, TrainState, seed_of, weights
 from purerl.errors import InputError
 from purerl.networks.by_name import Activation, TorsoName, build_torso
 from purerl.networks.initializers import BY_NAME, FAN_IN_UNIFORM, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
+from purerl.normalizers import OBS_MOMENTS
 from purerl.optimizers import Adam, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import (
@@ -57,6 +62,10 @@ class Agent(Settings):
     A subclass gives `init`, `act`, `values`, `loss` and `learn`. Its name in a config is its
     class's name in lower case.
 
+    A setting that is not given takes its value in `task_defaults`, in every method that is passed a
+    spec or a state. `for_task` returns the agent with those values. A field's own default holds
+    where the task has none.
+
     Attributes:
         gamma: The discount for each step.
         optimizer: A function from the learning rate to an optax optimiser.
@@ -78,6 +87,8 @@ class Agent(Settings):
     abstract: ClassVar[bool] = True
     # Settings that only a new state or replay heeds.
     _fixed_at_start: ClassVar[tuple[str, ...]] = ()
+    _hidden: ClassVar[tuple[str, ...]] = ("_unset",)
+    task_defaults: ClassVar[TaskDefaults] = {}
 
     gamma: Fraction = 0.99
     learning_rate: Scheduled[NonNegative] = 1e-3
@@ -91,13 +102,73 @@ class Agent(Settings):
     weight_init: WeightInit | None = None
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     network: Network | None = None
+    # No field, but `dataclasses.replace` passes it on.
+    _unset: dataclasses.InitVar[Any] = None
 
-    def __post_init__(self) -> None:
+    def __new__(cls, **given: Any) -> Self:
+        agent = super().__new__(cls)
+        names = defaults.task_dependent(cls) - given.keys()
+        unset = Unset(tuple(sorted(names)))
+        if (earlier := given.pop("_unset", None)) is not None:
+            usual = {field.name: field.default for field in dataclasses.fields(cls)}
+            kept = tuple(name for name in earlier.names if not differs(given[name], usual[name]))
+            unset = Unset(kept, earlier.steps if kept else None)
+        vars(agent).update(_unset=unset, _given=frozenset(given) - {*unset.names})
+        return agent
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if own := vars(cls).get("__post_init__"):  # which knows nothing of `_unset`
+            cls.__post_init__ = lambda self, _=None: own(self)  # type: ignore[method-assign, misc]
+        super().__init_subclass__(**options)
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if inspect.ismethod(found) and name[0] != "_" and name != "for_task" and self._waits:
+            return defaults.on_its_task(self, name, found)
+        return found
+
+    def __post_init__(self, _unset: Any = None) -> None:
         super().__post_init__()
         own_module = self.network is not None or not isinstance(self.torso, str)
         if own_module and self.compute_dtype != "float32":
             problem = "is for the built-in torsos. Give the layers of your module a dtype instead."
             raise SettingError("compute_dtype", problem)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed, which then count as given."""
+        names = tuple(name for name in self._waits if name not in changes)
+        return self._copy(
+            self._waiting._replace(names=names), self._chosen | changes.keys(), changes
+        )
+
+    def for_task(self, task: Any) -> Self:
+        """This agent with the defaults for a task, an `Env` or a `Spec`, in place of the settings
+        that were not given.
+
+        Their schedules span the length given to `absolute`. Without one they span the default
+        `steps`, and the learning rate ends at a tenth of its start, so a longer loop still learns.
+
+        Examples:
+            >>> purerl.PPO(epochs=2).for_task(purerl.envs.make("purerl/CartPole-v1")).normalize_obs
+            True
+        """
+        spec = getattr(task, "spec", task).seen
+        if not (self._waits or spec.standardized):
+            return self
+        key = defaults.task_kind(spec), spec.standardized
+        if key not in (known := vars(self).setdefault("_by_task", {})):
+            config, steps = self._task_config(spec, dict(self.items())), self._waiting.steps
+            values = {name: value for name, value in config["agent"].items() if name in self._waits}
+            for name, value in values.items():
+                if isinstance(value, Schedule):
+                    value = value.unending() if not steps and name in defaults.STEP_SIZES else value
+                    values[name] = value.absolute(steps or config["steps"])
+            known[key] = self._copy(Unset(), self._chosen, values)._normalizing_as_needed(spec)
+        return known[key]
+
+    def without_task_defaults(self) -> Self:
+        """This agent with its fields' own defaults on every task: mostly those of its paper."""
+        return self._copy(Unset(), self._chosen, {})
 
     @property
     def rollout_length(self) -> int:
@@ -203,7 +274,9 @@ class Agent(Settings):
             changes["param_groups"] = {
                 name: group.absolute(steps) for name, group in groups.items()
             }
-        return self.replace(**changes)
+        changes = {name: value for name, value in changes.items() if name not in self._waits}
+        unset = self._waiting._replace(steps=self._waiting.steps or steps)
+        return self._copy(unset, self._chosen, changes)
 
     def make_torso(
         self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM, usual: Activation = "relu"
@@ -219,6 +292,8 @@ class Agent(Settings):
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
         """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
         fields |= dict.fromkeys(("steps", "episodes", "updates"), jnp.zeros((), jnp.int32))
+        if fields.get("seed") is None:
+            fields["seed"] = seed_of(params)
         state = kind(params=params, opt_state=None, spec=spec, **fields)
         return Agent.reset_optimizer(self, state)
 
@@ -252,6 +327,97 @@ class Agent(Settings):
         return updates.descend(self, state, grads, count)
 
     @property
+    def _waiting(self) -> Unset:
+        return vars(self)["_unset"]
+
+    @property
+    def _waits(self) -> tuple[str, ...]:
+        """The settings that have yet to take a task's value."""
+        return self._waiting.names
+
+    @property
+    def _chosen(self) -> frozenset[str]:
+        """The settings that the user has named. A copy that JAX has made knows of none."""
+        return vars(self).get("_given", frozenset())
+
+    def _decided(self) -> dict[str, Any]:
+        return {name: value for name, value in self.items() if name not in self._waits}
+
+    def _copy(self, unset: Unset, chosen: frozenset[str], changes: Mapping[str, Any]) -> Self:
+        usual = {f.name: f.default for f in dataclasses.fields(self) if f.name in unset.names}
+        copy = dataclasses.replace(self, **usual, **changes, _unset=unset)
+        vars(copy)["_given"] = chosen
+        return copy
+
+    @classmethod
+    def _task_config(cls, spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The task's defaults, but for those that the modules in `given` take the place of."""
+        config = defaults.of_class(cls, defaults.task_kind(spec))
+        network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
+        own_modules = network is not None or not isinstance(torso, str)
+        replaced = cls._replaced_by_modules(whole=network is not None) if own_modules else ()
+        return config | {"agent": {k: v for k, v in config["agent"].items() if k not in replaced}}
+
+    @classmethod
+    def _replaced_by_modules(cls, whole: bool) -> set[str]:
+        """The settings that mean nothing with the user's own torso, or with a `whole` network."""
+        layers = {"widths", "critic_widths", "activation", "layer_norm", "weight_init"}
+        return {*layers, "dueling", "initial_std"} if whole else set()
+
+    def _as_layer(self) -> dict[str, Any]:
+        """The settings with which this agent overrides a preset's or a stored run's."""
+        if self._waits and "_given" in vars(self):
+            return {name: value for name, value in self.items() if name in self._chosen}
+        return self._decided()
+
+    def _normalizing_as_needed(self, spec: Spec) -> Self:
+        """With `normalize_obs` on where the environment leaves that to the agent, and off where it
+        is only a default and the agent's network has no normaliser.
+        """
+        agent, needed = self, spec.seen.standardized
+        if needed and hasattr(self, "normalize_obs"):
+            agent = self._copy(self._waiting, self._chosen, {"normalize_obs": True})
+        works = getattr(agent, "normalize_obs", False) and agent._can_normalize(spec)
+        if needed and not works:
+            raise InputError(
+                "The environment is wrapped in NormalizeObservation, whose work the agent has to "
+                f"take over so that the statistics are saved. This {type(self).__name__} has no "
+                "normaliser. Remove the wrapper, or set its update_running_mean to False."
+            )
+        if getattr(agent, "normalize_obs", False) and not works:
+            if "normalize_obs" in self._chosen:
+                problem = "has no effect, since the network is not built on Agent.make_torso."
+                raise SettingError("agent.normalize_obs", problem)
+            return agent._copy(agent._waiting, agent._chosen, {"normalize_obs": False})
+        return agent
+
+    def _can_normalize(self, spec: Spec) -> bool:
+        """Whether its state has the moments that `normalize_obs` asks for."""
+        own_modules = self.network is not None or not isinstance(self.torso, str)
+        if not self._torso_normalizes:
+            return True
+        if not overrides(self, "make_network", "make_torso"):
+            return not own_modules
+        return OBS_MOMENTS in jax.eval_shape(lambda: self.init(jax.random.key(0), spec)).params
+
+    def _learn(
+        self, state: Any, replay: PyTree, rollout: Rollout, key: Array
+    ) -> tuple[Any, PyTree, Metrics]:
+        """`learn`, as the loops call it. The normalisers move even if a user's own leaves them."""
+        new, later, metrics = self.learn(state.replace(in_learn=True), replay, rollout, key)
+        if overrides(self, "learn"):
+            new, later = self._catch_up(state, new, later, rollout)
+        return new.replace(in_learn=False), later, metrics
+
+    def _catch_up(self, old: Any, new: Any, replay: PyTree, rollout: Rollout) -> tuple[Any, PyTree]:
+        """The `new` state and replay, with the rollout in each normaliser that has not moved."""
+        return observations.catch_up(old, new, rollout), replay
+
+    def _observe(self, state: State, batch: Any) -> State:
+        """The state with a batch `[N, ...]` of the user's own taken into its normalisers."""
+        return observations.track_rows(state, batch)
+
+    @property
     def _refreshes(self) -> bool:
         return type(self).refresh_rollout is not Agent.refresh_rollout
 
@@ -262,6 +428,10 @@ class Agent(Settings):
     @property
     def _delays(self) -> dict[str, int]:
         """Parts of the parameters, by name, that move only in every so many updates."""
+        return {}
+
+    def _switches(self) -> dict[str, str]:
+        """The settings that count only while another is true, each with the name of that one."""
         return {}
 
     def _unused(self, spec: Spec) -> dict[str, str]:

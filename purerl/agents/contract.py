@@ -1,18 +1,13 @@
-"""What a user overrides or sets takes effect. Where it cannot, a warning says so."""
+"""What a user overrides or sets takes effect, or is refused."""
 
 import dataclasses
 import difflib
-import warnings
-from collections.abc import Collection, Iterator
+import types
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-
+from purerl.errors import InputError
 from purerl.types import Spec
-
-
-class NoEffectWarning(UserWarning):
-    """A setting, an override or an assignment cannot take effect."""
 
 
 def overrides(agent: Any, *methods: str) -> bool:
@@ -26,20 +21,45 @@ def overrides(agent: Any, *methods: str) -> bool:
     return any(is_own(name) for name in methods if hasattr(type(agent), name))
 
 
-def warn_of_unused(agent: Any, spec: Spec, given: Collection[str] | None = None) -> None:
-    """Of each overridden method and changed setting that training would never look at.
+def refuse_unused(agent: Any, spec: Spec) -> None:
+    """Raise for an overridden method or a given setting that training would never look at.
 
-    With `given`, only those settings count: the rest come from presets and defaults.
+    What the user's own methods read is in use. So is a setting whose switch the user has turned
+    off by name, as in an ablation.
     """
-    for name, meant in _misspelt(type(agent)):
-        _warn(f"{type(agent).__name__}.{name} overrides nothing. Did you mean '{meant}'?")
+    kind, used = type(agent), _read_by_own_methods(type(agent))
+    for name, meant in _misspelt(kind):
+        if name not in used:
+            raise InputError(
+                f"{kind.__name__}.{name} overrides nothing. Did you mean '{meant}'? If not, give "
+                "it a name that is less like that."
+            )
     defaults = {field.name: field.default for field in dataclasses.fields(agent)}
-    for name, reason in agent._unused(spec).items():
-        if name not in defaults:
-            if overrides(agent, name):
-                _warn(f"{type(agent).__name__}.{name} is never called, since {reason}.")
-        elif (given is None or name in given) and differs(getattr(agent, name), defaults[name]):
-            _warn(f"agent.{name} has no effect, since {reason}.")
+    off = {
+        name: f"agent.{switch} is false"
+        for name, switch in agent._switches().items()
+        if not getattr(agent, switch) and switch not in agent._chosen
+    }
+    for name, reason in (off | agent._unused(spec)).items():
+        if name in used:
+            continue
+        if name not in defaults and overrides(agent, name):
+            raise InputError(f"{kind.__name__}.{name} is never called, since {reason}.")
+        if name in agent._chosen and differs(getattr(agent, name), defaults[name]):
+            raise InputError(f"agent.{name} has no effect, since {reason}. Leave it out.")
+
+
+def _read_by_own_methods(kind: type) -> set[str]:
+    """The attributes that the code in a user's classes names, but for each method's own name."""
+
+    def names(code: types.CodeType) -> set[str]:
+        inner = (names(each) for each in code.co_consts if isinstance(each, types.CodeType))
+        return set(code.co_names).union(*inner)
+
+    own = (base for base in kind.__mro__ if not base.__module__.startswith("purerl."))
+    members = ((name, getattr(x, "fget", x)) for base in own for name, x in vars(base).items())
+    methods = [(name, x) for name, x in members if hasattr(x, "__code__") and name[:2] != "__"]
+    return set().union(*(names(method.__code__) - {name} for name, method in methods))
 
 
 def _misspelt(kind: type) -> Iterator[tuple[str, str]]:
@@ -51,23 +71,7 @@ def _misspelt(kind: type) -> Iterator[tuple[str, str]]:
             yield name, meant
 
 
-def with_earlier(agent: Any, earlier: Any, names: Collection[str]) -> tuple[Any, list[str]]:
-    """`agent` with the `earlier` one's values for these settings, and which of them differed."""
-    kept = {n: v for n, v in earlier.items() if n in names and differs(v, getattr(agent, n))}
-    return (agent.replace(**kept) if kept else agent), list(kept)
-
-
-def static_changes(agent: Any, other: Any) -> list[str]:
-    """The settings in which two agents of one class differ by more than their leaves."""
-    blank, other_blank = (jax.tree.map(lambda _: 0, each) for each in (agent, other))
-    return [name for name, value in blank.items() if value != getattr(other_blank, name)]
-
-
 def differs(value: Any, other: Any) -> bool:
     """An array differs from all but itself, since it may be traced."""
     arrays = hasattr(value, "dtype") or hasattr(other, "dtype")
     return value is not other and (arrays or value != other)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, NoEffectWarning, stacklevel=5)

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 
 from purerl.agents.action_critics import regress
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.sac import SAC
 from purerl.networks import PolicyHead, SoftActorCritic
@@ -13,7 +14,7 @@ from purerl.networks.heads import Chain
 from purerl.networks.renorm import RenormMLP
 from purerl.networks.torsos import MLP
 from purerl.optimizers import Adam, OptimizerFactory
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, SettingError, Static, Whole
 from purerl.types import Array, Batch, PyTree, Spec
 
@@ -40,6 +41,40 @@ class CrossQ(SAC):
     critic_widths: Static[tuple[Count, ...] | None] = (2048, 2048)
     policy_delay: Static[Count] = 3
     renorm_warmup: Static[Whole] = 100_000
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "continuous": {
+            "steps": 100_000,
+            "num_envs": 8,
+            "agent": {
+                "learning_rate": Linear(2e-3, 3e-4, over=1, unit="run"),
+                "rollout_length": 2,
+                "widths": (128, 128),
+                "critic_widths": (128, 128),
+                "normalize_obs": True,
+                "warmup": 4_000,
+                "warmup_span": 64,
+                "n_step": 3,
+                "batch_size": 128,
+                "updates_per_step": 0.5,
+                "initial_temperature": 0.2,
+                "renorm_warmup": 5_000,
+            },
+        },
+        "pixels": {
+            "steps": 500_000,
+            "num_envs": 8,
+            "agent": {
+                "critic_widths": (512, 512),
+                "warmup": 5_000,
+                "batch_size": 128,
+                "updates_per_step": 0.25,
+                "n_step": 3,
+                "initial_temperature": 0.1,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def validate(self) -> None:
         """Refuse the torso `simba`, which has no place for batch statistics."""

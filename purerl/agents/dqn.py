@@ -1,18 +1,23 @@
 """Deep Q-learning (Mnih et al., 2015), with the usual improvements as switches."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import flax.linen as nn
 import jax
 
 from purerl import losses, masks
 from purerl.agents.action_values import ActionValueAgent
+from purerl.agents.contract import overrides
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.agents.state import seed_from
 from purerl.networks import QNetwork, modes
+from purerl.networks.initializers import with_uniform_biases
+from purerl.optimizers import Adam
 from purerl.replay import Replay
+from purerl.schedules import Linear
 from purerl.settings import SettingError
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
@@ -38,6 +43,47 @@ class DQN(ActionValueAgent, OffPolicyAgent):
     dueling: bool = False
     td_loss: Literal["huber", "squared"] = "huber"
 
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 200_000,
+            "num_envs": 8,
+            "agent": {
+                "gamma": 0.995,
+                "learning_rate": Linear(2e-3, 5e-5, over=1, unit="run"),
+                "rollout_length": 4,
+                "widths": (128, 128),
+                "layer_norm": True,
+                "normalize_obs": True,
+                "warmup": 5_000,
+                "target_period": 100,
+                "n_step": 3,
+                "double_q": True,
+                "dueling": True,
+                "td_loss": "squared",
+                "epsilon": Linear(1, 0.03, over=0.3, unit="run"),
+                "noise_span": 64,
+            },
+        },
+        "pixels": {
+            "steps": 10_000_000,
+            "num_envs": 64,
+            "log_every": 10_000,
+            "agent": {
+                "learning_rate": 1e-4,
+                "optimizer": Adam(eps=1.5e-4),
+                "capacity": 300_000,
+                "warmup": 20_000,
+                "batch_size": 32,
+                "n_step": 3,
+                "target_period": 4_000,
+                "double_q": True,
+                "epsilon": Linear(1, 0.01, over=250_000),
+                "eval_epsilon": 1e-3,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
+
     def validate(self) -> None:
         """Refuse a dueling head on a `network` that has its own."""
         super().validate()
@@ -52,6 +98,14 @@ class DQN(ActionValueAgent, OffPolicyAgent):
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
         """Fresh parameters, and a target network that starts as their copy."""
         params = self.init_params(key, spec)
+        built_in = self.network is None and isinstance(self.torso, str) and self.torso != "simba"
+        if (
+            built_in
+            and self.weight_init in (None, "uniform")
+            and not overrides(self, "make_network", "make_torso")
+        ):
+            # From biases of 0, fewer seeds end with a good policy.
+            params |= {"params": with_uniform_biases(params["params"], jax.random.fold_in(key, 1))}
         state = self.state_with_target(
             params, spec, state_collections=modes.state_collections(params)
         )

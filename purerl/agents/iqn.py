@@ -1,6 +1,6 @@
 """Implicit quantile networks (Dabney et al., 2018), with Munchausen targets as a switch."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from purerl import losses, masks
 from purerl.agents.base import TrainState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.noisy_layers import NoisyAgent
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
@@ -18,7 +19,7 @@ from purerl.networks import QuantileNetwork, modes
 from purerl.networks.by_name import split_torso
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.replay import Replay
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
@@ -52,6 +53,43 @@ class IQN(NoisyAgent):
     munchausen: bool = False
     munchausen_weight: Fraction = 0.9
     munchausen_temperature: Positive = 0.03
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 100_000,
+            "num_envs": 8,
+            "agent": {
+                "gamma": 0.995,
+                "learning_rate": Linear(2e-3, 5e-5, over=1, unit="run"),
+                "rollout_length": 4,
+                "widths": (64, 64),
+                "layer_norm": True,
+                "normalize_obs": True,
+                "warmup": 5_000,
+                "target_period": 100,
+                "n_step": 3,
+                "dueling": True,
+                "acting_quantiles": 16,
+                "epsilon": Linear(1, 0.03, over=0.3, unit="run"),
+                "noise_span": 64,
+            },
+        },
+        "pixels": {  # the values of Dabney et al. (2018)
+            "steps": 50_000_000,
+            "num_envs": 64,
+            "log_every": 10_000,
+            "agent": {
+                "capacity": 1_000_000,
+                "warmup": 50_000,
+                "batch_size": 32,
+                "target_period": 10_000,
+                "quantiles": 64,
+                "epsilon": Linear(1, 0.01, over=1_000_000),
+                "eval_epsilon": 1e-3,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def make_network(self, spec: Spec) -> nn.Module:
         """The module from observations `[B, ...]` and levels `[B, N]` to quantiles `[B, A, N]`."""
@@ -127,9 +165,9 @@ class IQN(NoisyAgent):
         levels = (np.arange(self.acting_quantiles, dtype=np.float32) + 0.5) / self.acting_quantiles
         return self.outputs(state.params, state.spec, obs, levels[None], *noise).mean(axis=-1)
 
-    def _unused(self, spec: Spec) -> dict[str, str]:
-        names = () if self.munchausen else ("munchausen_weight", "munchausen_temperature")
-        return super()._unused(spec) | dict.fromkeys(names, "agent.munchausen is false")
+    def _switches(self) -> dict[str, str]:
+        names = "munchausen_weight", "munchausen_temperature"
+        return super()._switches() | dict.fromkeys(names, "munchausen")
 
 
 def _of_action(quantiles: Array, action: Array) -> Array:

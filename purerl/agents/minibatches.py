@@ -60,7 +60,7 @@ def run_epochs(
 
     def step(carry: Any, chosen: Array) -> tuple[Any, Metrics]:
         (fields, going), part = carry, take(chosen)
-        old = state.replace(**fields)
+        old = state.replace(**fields, in_learn=True)
         new, metrics = keep_network_state(old, *agent.update(old, part))
         changed = changing_fields(new, own_step)
         if may_go_on:

@@ -55,5 +55,7 @@ class NoisyAgent(ActionValueAgent, OffPolicyAgent):
         unused = super()._unused(spec)
         if self.network is not None:
             return unused | dict.fromkeys(("noisy", "initial_noise", "dueling"), unused["torso"])
-        names = () if self.noisy else ("initial_noise", "eval_noise")
-        return unused | dict.fromkeys(names, "agent.noisy is false")
+        return unused
+
+    def _switches(self) -> dict[str, str]:
+        return super()._switches() | dict.fromkeys(("initial_noise", "eval_noise"), "noisy")

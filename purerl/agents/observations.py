@@ -1,22 +1,15 @@
 """Moments of the observations that lie among the parameters, so a target network has its own."""
 
-import contextlib
-import contextvars
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from purerl import masks
-from purerl.agents.base import Agent
-from purerl.agents.contract import NoEffectWarning, overrides
 from purerl.agents.state import State, TrainState
 from purerl.control import flatten_time
-from purerl.normalizers import OBS_MOMENTS, Moments
+from purerl.normalizers import OBS_MOMENTS, Moments, unless_moved
 from purerl.types import Rollout
-
-_tracked = contextvars.ContextVar("tracked", default=False)
 
 
 def track_observations(state: State, rollout: Rollout) -> State:
@@ -24,38 +17,34 @@ def track_observations(state: State, rollout: Rollout) -> State:
 
     For a `learn` of your own, in an agent with action values or action critics.
     """
-    _tracked.set(True)
-    if OBS_MOMENTS not in state.params:
+    return track_rows(state, flatten_time(rollout.transitions())) if _has_moments(state) else state
+
+
+def track_rows(state: State, batch: Any) -> State:
+    """Move those moments by a batch's `obs [N, ...]`, where it is `valid`."""
+    if not _has_moments(state):
         return state
-    steps = flatten_time(rollout.transitions())
-    obs, _ = masks.split(state.spec, steps.obs)
-
-    def is_moments(node: Any) -> bool:
-        return isinstance(node, Moments)
-
+    obs, _ = masks.split(state.spec, batch.obs)
     moments = jax.tree.map(
-        lambda old: old.update(obs, steps.valid, state.axis) if is_moments(old) else old,
+        lambda old: old.update(obs, batch.valid, state.axis),
         state.params[OBS_MOMENTS],
-        is_leaf=is_moments,
+        is_leaf=_is_moments,
     )
     return state.replace(params={**state.params, OBS_MOMENTS: moments})
 
 
-@contextlib.contextmanager
-def warning_if_untracked(agent: Agent, state: TrainState) -> Iterator[None]:
-    """Around `learn`, for a user's own methods that leave `normalize_obs` with no effect."""
-    _tracked.set(False)
-    yield
-    if not (isinstance(state.params, Mapping) and OBS_MOMENTS in state.params):
-        unheeded = agent._torso_normalizes and "normalize_obs" not in agent._unused(state.spec)
-        method, remedy = "make_network", "Build it on Agent.make_torso"
-    else:
-        unheeded = overrides(agent, "learn") and not _tracked.get()
-        method, remedy = "learn", "Begin it with purerl.agents.track_observations"
-    if unheeded:
-        warnings.warn(
-            f"agent.normalize_obs has no effect, since {type(agent).__name__}.{method} leaves it "
-            f"out. {remedy}, or set it to false.",
-            NoEffectWarning,
-            stacklevel=3,
-        )
+def catch_up(old: State, new: State, rollout: Rollout) -> State:
+    """`new`, with the rollout in its moments if they are still those of `old`."""
+    if not _has_moments(old):
+        return new
+    each = (state.params[OBS_MOMENTS] for state in (old, new, track_observations(old, rollout)))
+    moments = jax.tree.map(unless_moved, *each, is_leaf=_is_moments)
+    return new.replace(params={**new.params, OBS_MOMENTS: moments})
+
+
+def _has_moments(state: TrainState) -> bool:
+    return isinstance(state.params, Mapping) and OBS_MOMENTS in state.params
+
+
+def _is_moments(node: Any) -> bool:
+    return isinstance(node, Moments)

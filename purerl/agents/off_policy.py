@@ -14,7 +14,7 @@ from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.agents.state import update_key
 from purerl.agents.updates import gradient_step
 from purerl.control import device_count, own_share
-from purerl.replay import Replay
+from purerl.replay import Replay, hindsight
 from purerl.replay.hindsight import Strategy, relabel
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
@@ -28,6 +28,8 @@ class OffPolicyState(TrainState, kw_only=True):
         synced_at: The step at which the latest target sync was due.
         syncs: Target syncs so far.
         owed: Updates earned and not yet made, usually a fraction of one.
+        seen_at: The step count when the target network was last looked at.
+        unearned: The steps that the updates since then stand for, less those that were taken.
     """
 
     copies: ClassVar[tuple[str, ...]] = ("target_params",)
@@ -36,6 +38,8 @@ class OffPolicyState(TrainState, kw_only=True):
     synced_at: Array
     syncs: Array
     owed: Array
+    seen_at: Array
+    unearned: Array
 
     def noise_key(self) -> Array:
         """The key for the algorithm's own noise in the next update. Yours is `loss_key`."""
@@ -49,6 +53,7 @@ class OffPolicyAgent(Agent):
         rollout_length: Steps that each environment takes between rounds of learning.
         capacity: Steps that the replay holds, over all environments.
         warmup: Steps that a new replay takes in before the first update.
+        random_warmup: Whether those steps are random, or else the policy's own.
         max_batch_size: The rows drawn when `batch_size` is a schedule; those past its present
             value are masked. Needed for a Python function, whose largest value is unknown.
         updates_per_step: Gradient steps for each step of one environment; 0.25 in Nature's DQN.
@@ -72,6 +77,7 @@ class OffPolicyAgent(Agent):
     rollout_length: Static[Count] = 1
     capacity: Static[Count] = 100_000
     warmup: Static[Whole] = 1_000
+    random_warmup: bool = True
     batch_size: Static[Scheduled[Count]] = 64
     max_batch_size: Static[Count | None] = None
     updates_per_step: Static[Scheduled[NonNegative]] = 0.25
@@ -125,7 +131,7 @@ class OffPolicyAgent(Agent):
 
     def warming_up(self, state: TrainState) -> Array:
         """Whether training still acts at random, as a scalar."""
-        return state.steps < self.warmup
+        return (state.steps < self.warmup) & (state.updates == 0) & self.random_warmup
 
     def state_with_target(
         self, params: PyTree, spec: Spec, noise_key: Array | None = None, **fields: Any
@@ -134,13 +140,15 @@ class OffPolicyAgent(Agent):
         zero = jnp.zeros((), jnp.int32)
         seed = None if noise_key is None else jax.random.bits(noise_key, (2,), jnp.uint32)
         fields |= {"synced_at": zero, "syncs": zero, "owed": jnp.float32(0), "seed": seed}
+        fields |= {"seen_at": zero, "unearned": jnp.float32(0)}
         return self.new_state(OffPolicyState, params, spec, target_params=params, **fields)
 
     def init_replay(self, state: OffPolicyState, num_envs: int) -> Replay:
         """An empty replay of `capacity` steps."""
         alpha = self.now(self.alpha, state) if self.prioritized else 0.0
         capacity = math.ceil(self.capacity / device_count(state.axis))
-        return Replay.create(state.spec, capacity, num_envs, alpha)
+        replay = Replay.create(state.spec, capacity, num_envs, alpha)
+        return hindsight.prepared(replay) if self.hindsight else replay
 
     def end_episodes(self, replay: Replay) -> Replay:
         """The replay with each episode under way cut off, as by a time limit."""
@@ -148,7 +156,7 @@ class OffPolicyAgent(Agent):
 
     def store(self, state: OffPolicyState, replay: Replay, rollout: Rollout) -> Replay:
         """Add a rollout `[T, B, ...]` to the replay, and bring the replay's α up to date."""
-        replay = replay.add(rollout)
+        replay = hindsight.note_ends(replay.add(rollout), rollout)
         if self.prioritized and self.new_priority == "td_error":
             batch = replay.get(replay.newest(len(rollout.action)), self.gamma, self.n_step)
             _, metrics = self.loss(state.params, state, batch, self.targets(state, batch))
@@ -178,9 +186,10 @@ class OffPolicyAgent(Agent):
     def update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Metrics]:
         """One gradient step on a batch `[N, ...]`, after any target sync that has come due.
 
-        The metrics include `td_error [N]`.
+        While `state.steps` stands still, each update counts toward that sync as the steps that
+        would have earned it. The metrics include `td_error [N]`.
         """
-        state = sync_target(self, state)
+        state = sync_target(self, state, updates=0 if state.in_learn else 1)
         return gradient_step(self, state, batch, self.targets(state, batch))
 
     def learn(
@@ -200,11 +209,12 @@ class OffPolicyAgent(Agent):
             signs["priority_evenness"] = replay.priorities.evenness()
         return signs
 
-    def _unused(self, spec: Spec) -> dict[str, str]:
-        names = () if self.prioritized else ("alpha", "beta", "priority_offset", "new_priority")
-        unused = super()._unused(spec) | dict.fromkeys(names, "agent.prioritized is false")
-        goals = () if self.hindsight else ("hindsight_share", "hindsight_goal")
-        return unused | dict.fromkeys(goals, "agent.hindsight is false")
+    def _switches(self) -> dict[str, str]:
+        priorities = dict.fromkeys(
+            ("alpha", "beta", "priority_offset", "new_priority"), "prioritized"
+        )
+        goals = dict.fromkeys(("hindsight_share", "hindsight_goal"), "hindsight")
+        return super()._switches() | priorities | goals
 
     def _batch_sizes(self) -> tuple[Any, ...]:
         size = self.batch_size

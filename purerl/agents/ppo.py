@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from purerl import losses
 from purerl.agents import actor_critic as shared
 from purerl.agents.actor_critic import ActorCriticAgent, OnPolicyState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.minibatches import run_epochs
 from purerl.control import flatten_time, masked_mean, total
 from purerl.normalizers import standardize
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.returns import gae
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout
 
@@ -50,6 +51,51 @@ class PPO(ActorCriticAgent):
     clip_range: Scheduled[NonNegative] = 0.2
     value_clip_range: Positive | None = None
     max_kl: Positive | None = None
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 500_000,
+            "num_envs": 32,
+            "agent": {
+                "learning_rate": Linear(1e-3, 0, over=1, unit="run"),
+                "normalize_obs": True,
+                "normalize_rewards": True,
+                "rollout_length": 64,
+                "epochs": 8,
+                "batch_size": 256,
+                "entropy_weight": 0.01,
+            },
+        },
+        "continuous": {
+            "steps": 500_000,
+            "num_envs": 16,
+            "agent": {
+                "learning_rate": Linear(1e-3, 0, over=1, unit="run"),
+                "initial_std": 0.6,  # with 1, HalfCheetah often settles for running on its back
+                "normalize_obs": True,
+                "normalize_rewards": True,
+                "rollout_length": 64,
+                "epochs": 8,
+                "batch_size": 256,
+            },
+        },
+        "pixels": {
+            "steps": 10_000_000,
+            "num_envs": 64,
+            "log_every": 10_000,
+            "agent": {
+                "learning_rate": Linear(5e-4, 0, over=1, unit="run"),
+                "entropy_weight": 0.01,
+                "rollout_length": 32,
+                "epochs": 4,
+                "batch_size": 512,
+                "clip_range": 0.1,
+                # A greedy policy can fail to serve, and wait out the time limit.
+                "eval_policy": "sampled",
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def learn(
         self, state: OnPolicyState, replay: Array | None, rollout: Rollout, key: Array

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from purerl import losses, masks
 from purerl.agents.action_values import ActionValueAgent
 from purerl.agents.base import TrainState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.minibatches import run_epochs
 from purerl.agents.observations import track_observations
 from purerl.agents.state import seed_from
@@ -14,7 +15,7 @@ from purerl.control import flatten_time, pick
 from purerl.networks import modes
 from purerl.optimizers import OptimizerFactory, RAdam
 from purerl.returns import lambda_returns
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
@@ -51,6 +52,32 @@ class PQN(ActionValueAgent):
     rollout_length: Static[Count] = 32
     epochs: Static[Count] = 2
     batch_size: Static[Count] = 128
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 400_000,
+            "num_envs": 32,
+            "agent": {
+                "learning_rate": Linear(2e-3, 0, over=1, unit="run"),
+                "epsilon": Linear(1, 0.05, over=0.2, unit="run"),
+                "lam": 0.9,
+                "rollout_length": 32,
+                "epochs": 4,
+                "batch_size": 128,
+            },
+        },
+        "pixels": {  # the values of Gallici et al. (2025)
+            "steps": 50_000_000,
+            "num_envs": 128,
+            "log_every": 10_000,
+            "agent": {
+                "weight_init": "he",
+                "epsilon": Linear(1, 1e-3, over=5_000_000),  # whatever the run's length
+                "eval_epsilon": 1e-3,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def init(self, key: Array, spec: Spec) -> TrainState:
         """Fresh parameters, optimiser state and counters."""

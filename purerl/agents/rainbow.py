@@ -1,6 +1,6 @@
 """Rainbow (Hessel et al., 2018): distributions of returns, and noisy layers in place of ε."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -9,18 +9,27 @@ import pydantic
 
 from purerl import losses, masks
 from purerl.agents.base import TrainState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.noisy_layers import NoisyAgent
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
+from purerl.control import flatten_time
 from purerl.networks import DistributionalQNetwork, modes
 from purerl.networks.by_name import split_torso
 from purerl.networks.heads import CategoricalQNetwork
+from purerl.normalizers import RewardRange, unless_moved
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.replay import Replay
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Real, SettingError, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+
+
+class RainbowState(OffPolicyState, kw_only=True):
+    """`reward_moments` is what the support follows from, or None if both its ends are set."""
+
+    reward_moments: RewardRange | None
 
 
 class Rainbow(NoisyAgent):
@@ -32,7 +41,8 @@ class Rainbow(NoisyAgent):
 
     Attributes:
         atoms: The returns that have a probability, evenly spaced from `min_return` to
-            `max_return`. The true discounted returns have to lie between those.
+            `max_return`. The true discounted returns have to lie between those. Either one
+            that is None follows from the rewards so far and γ.
     """
 
     learning_rate: Scheduled[NonNegative] = 6.25e-5
@@ -42,11 +52,51 @@ class Rainbow(NoisyAgent):
     prioritized: bool = True
     alpha: Scheduled[Fraction] = 0.5
     atoms: Static[Annotated[Count, pydantic.Field(ge=2)]] = 51
-    min_return: Real = -10.0
-    max_return: Real = 10.0
+    min_return: Real | None = None
+    max_return: Real | None = None
     noisy: bool = True
     double_q: bool = True
     dueling: bool = True
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "vector": {
+            "steps": 100_000,
+            "num_envs": 16,
+            "agent": {
+                "learning_rate": Linear(2e-3, 1e-4, over=1, unit="run"),
+                "optimizer": Adam(eps=1e-5),
+                "rollout_length": 4,
+                "widths": (64, 64),
+                "layer_norm": True,
+                "normalize_obs": True,
+                "warmup": 5_000,
+                # Noisy layers alone only dither.
+                "epsilon": Linear(1, 0.03, over=0.3, unit="run"),
+                "noise_span": 64,
+                "updates_per_step": 0.125,
+                "target_period": 250,
+                "n_step": 8,
+                "beta": Linear(0.4, 1, over=1, unit="run"),
+            },
+        },
+        "pixels": {  # the values of Hessel et al. (2018)
+            "steps": 50_000_000,
+            "num_envs": 64,
+            "log_every": 10_000,
+            "agent": {
+                "max_grad_norm": 10,
+                "capacity": 1_000_000,
+                "warmup": 20_000,
+                "batch_size": 32,
+                "target_period": 8_000,
+                "beta": Linear(0.4, 1, over=1, unit="run"),
+                "initial_noise": 0.1,  # this and the next as in DeepMind's dqn_zoo
+                "eval_noise": True,
+                "eval_epsilon": 1e-3,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def validate(self) -> None:
         """Refuse an empty range of returns."""
@@ -55,10 +105,18 @@ class Rainbow(NoisyAgent):
         if isinstance(low, float) and isinstance(high, float) and low >= high:
             raise SettingError("max_return", f"should be above min_return, {low:g}, not {high:g}.")
 
-    @property
-    def support(self) -> Array:
+    def support(self, state: Any) -> Array:
         """The returns `[atoms]` that have a probability."""
-        return jnp.linspace(self.min_return, self.max_return, self.atoms)
+        low, high = self.min_return, self.max_return
+        if low is None or high is None:
+            least, greatest = state.reward_moments.returns(self.gamma)
+            span = greatest - least
+            # An end that is set may lie beyond the other.
+            if low is None:
+                low = least if high is None else jnp.where(least < high, least, high - span)
+            if high is None:
+                high = jnp.where(greatest > low, greatest, low + span)
+        return jnp.linspace(low, high, self.atoms)
 
     def make_network(self, spec: Spec) -> nn.Module:
         """The module from observations `[B, ...]` to logits `[B, A, atoms]`."""
@@ -77,7 +135,9 @@ class Rainbow(NoisyAgent):
         key, noise_key = jax.random.split(key)
         params = self.init_params(key, spec, self.atoms)
         collections = modes.state_collections(params)
-        return self.state_with_target(params, spec, noise_key, state_collections=collections)
+        state = self.state_with_target(params, spec, noise_key, state_collections=collections)
+        follows = self.min_return is None or self.max_return is None
+        return RainbowState(**vars(state), reward_moments=RewardRange.create() if follows else None)
 
     def learn(
         self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
@@ -86,6 +146,7 @@ class Rainbow(NoisyAgent):
 
         Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
         """
+        state = _track_rewards(state, flatten_time(rollout.transitions()))
         state = sync_target(self, track_observations(state, rollout))
         replay = self.store(state, replay, rollout)
         return learn_from_replay(self, state, replay, rollout.steps, key)
@@ -109,15 +170,32 @@ class Rainbow(NoisyAgent):
             batch.reward,
             batch.discount,
             next_logits,
-            masks.rule_out(state.spec, batch.next_obs, self._means(chooser)),
-            self.support,
+            masks.rule_out(state.spec, batch.next_obs, self._means(state, chooser)),
+            self.support(state),
         )
         loss = losses.weighted_mean(error, batch.weight, batch.valid)
-        q = masks.rule_out(state.spec, batch.obs, self._means(logits))
+        q = masks.rule_out(state.spec, batch.obs, self._means(state, logits))
         return loss, {"td_error": error, **self.value_metrics(q, batch.valid)}
 
     def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:
-        return self._means(self.outputs(state.params, state.spec, obs, *noise))
+        return self._means(state, self.outputs(state.params, state.spec, obs, *noise))
 
-    def _means(self, logits: Array) -> Array:
-        return jnp.sum(jax.nn.softmax(logits) * self.support, axis=-1)
+    def _means(self, state: TrainState, logits: Array) -> Array:
+        return jnp.sum(jax.nn.softmax(logits) * self.support(state), axis=-1)
+
+    def _catch_up(self, old: Any, new: Any, replay: Any, rollout: Rollout) -> tuple[Any, PyTree]:
+        if old.reward_moments is not None:
+            tracked = _track_rewards(old, flatten_time(rollout.transitions())).reward_moments
+            moments = unless_moved(old.reward_moments, new.reward_moments, tracked)
+            new = new.replace(reward_moments=moments)
+        return super()._catch_up(old, new, replay, rollout)
+
+    def _observe(self, state: Any, batch: Batch) -> Any:
+        return _track_rewards(super()._observe(state, batch), batch, self.n_step)
+
+
+def _track_rewards(state: Any, rows: Any, steps: int = 1) -> Any:
+    if state.reward_moments is None:
+        return state
+    moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, steps)
+    return state.replace(reward_moments=moments)

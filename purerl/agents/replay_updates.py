@@ -18,12 +18,22 @@ from purerl.types import Array, Metrics, Spec
 _LARGEST_BLOCK = 32
 
 
-def sync_target(agent: Any, state: Any) -> Any:
-    """Make every sync of the target network that has come due, however many steps a round takes."""
+def sync_target(agent: Any, state: Any, updates: int = 0) -> Any:
+    """Make every sync of the target network that has come due, however many steps a round takes.
+
+    So many `updates` outside `learn` first use up the newest steps, and then count as further ones.
+    """
     if state.target_params is None:
         return state
     period = jnp.maximum(jnp.round(agent.now(agent.target_period, state)), 1).astype(jnp.int32)
     due = (state.steps - state.synced_at) // period
+    synced_at, taken = state.synced_at + due * period, state.steps - state.seen_at
+    unearned = jnp.where(taken != 0, -taken, state.unearned).astype(jnp.float32)
+    if updates:
+        rate = agent.now(agent.updates_per_step, state)
+        unearned += updates / jnp.where(rate > 0, rate, 1)
+        further = jnp.maximum((unearned + 1e-4) // period, 0).astype(jnp.int32)
+        due, unearned = due + further, (unearned - further * period).astype(jnp.float32)
     share = 1 - (1 - jnp.float32(agent.tau)) ** due
 
     def follow(new: Array, old: Array) -> Array:
@@ -35,9 +45,8 @@ def sync_target(agent: Any, state: Any) -> Any:
         lambda: jax.tree.map(follow, state.params, state.target_params),
         lambda: state.target_params,
     )
-    return state.replace(
-        target_params=target, synced_at=state.synced_at + due * period, syncs=state.syncs + due
-    )
+    clock = {"synced_at": synced_at, "seen_at": state.steps, "unearned": unearned}
+    return state.replace(target_params=target, syncs=state.syncs + due, **clock)
 
 
 def learn_from_replay(
@@ -49,6 +58,7 @@ def learn_from_replay(
     together, which gives the same result sooner.
     """
     one_by_one = overrides(agent, "sample", "targets", "update", "descend", "reprioritize")
+    outside, state = state, state.replace(in_learn=True)
     devices = device_count(state.axis)
     steps, added = devices * new_steps, devices * replay.added
     block = block_size(agent, state.spec, steps)
@@ -95,7 +105,8 @@ def learn_from_replay(
     count, body = (blocks * block, one_update) if one_by_one else (blocks, one_block)
     (fields, priorities), sums = repeat(steady or count, body, carry)
     means = jax.tree.map(lambda value: value / jnp.maximum(count, 1), sums)
-    return state.replace(**fields | {"owed": owed - blocks * block}), replay_with(priorities), means
+    fields |= {"owed": owed - blocks * block}
+    return outside.replace(**fields), replay_with(priorities), means
 
 
 def block_size(agent: Any, spec: Spec, steps: int) -> int:

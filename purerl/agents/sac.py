@@ -8,12 +8,14 @@ import jax.numpy as jnp
 
 from purerl.agents.action_critics import ActionCriticAgent, regress
 from purerl.agents.base import Mode, TrainState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
 from purerl.control import masked_mean
 from purerl.networks import PolicyHead, SoftActorCritic
 from purerl.replay import Replay
+from purerl.schedules import Linear
 from purerl.settings import Positive, Real
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
@@ -34,6 +36,37 @@ class SAC(ActionCriticAgent):
 
     initial_temperature: Positive = 1.0
     target_entropy: Real | None = None
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "continuous": {
+            "steps": 100_000,
+            "num_envs": 8,
+            "agent": {
+                "learning_rate": Linear(2e-3, 3e-4, over=1, unit="run"),
+                "rollout_length": 2,
+                "widths": (128, 128),
+                "normalize_obs": True,
+                "warmup": 4_000,
+                "warmup_span": 64,
+                "batch_size": 128,
+                "updates_per_step": 1,
+                "tau": 0.01,
+                "initial_temperature": 0.2,
+            },
+        },
+        "pixels": {
+            "steps": 500_000,
+            "num_envs": 8,
+            "agent": {
+                "warmup": 5_000,
+                "batch_size": 128,
+                "updates_per_step": 0.25,
+                "n_step": 3,
+                "initial_temperature": 0.1,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def make_network(self, spec: Spec) -> Any:
         """The `SoftActorCritic`, or your own `network`."""

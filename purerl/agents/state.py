@@ -21,8 +21,9 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         steps: Calls to single simulators so far, reset steps included. The loop advances it.
         episodes: Finished episodes so far. The loop advances it.
         updates: Gradient steps so far.
-        seed: A random key or its bits, from which `loss_key` draws. With None, all runs draw alike.
+        seed: A random key or its bits, from which `loss_key` draws.
         axis: The name of the device axis over which gradients are averaged, if there is one.
+        in_learn: Whether `learn` is under way. Outside it, `update` also moves the normalisers.
         state_collections: The Flax collections within `params` that no optimiser touches.
     """
 
@@ -37,6 +38,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     seed: Array | None = None
     spec: Spec = struct.field(pytree_node=False)
     axis: str | None = struct.field(pytree_node=False, default=None)
+    in_learn: bool = struct.field(pytree_node=False, default=False)
     state_collections: tuple[str, ...] = struct.field(
         pytree_node=False, default=modes.STATE_COLLECTIONS
     )
@@ -74,6 +76,13 @@ def held_key(state: TrainState, number: Array) -> Array:
 def seed_from(key: Array) -> Array:
     """A `seed` that is independent of the weights which the same key gives."""
     return jax.random.bits(jax.random.fold_in(key, jnp.uint32(_SEEDS)), (2,), jnp.uint32)
+
+
+def seed_of(params: PyTree) -> Array:
+    """A `seed` for a state that was given none: a checksum of its first weights."""
+    floats = [x for x in map(jnp.asarray, jax.tree.leaves(params)) if x.dtype.kind == "f"]
+    bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in floats)
+    return jnp.full(2, sum((x.sum(dtype=jnp.uint32) for x in bits), jnp.uint32(0)))
 
 
 def weights(state: TrainState, tree: PyTree = None) -> PyTree:

@@ -1,13 +1,14 @@
 """Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as its setting."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from purerl.agents.action_critics import ActionCriticAgent, regress
 from purerl.agents.base import Mode, TrainState
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.replay_updates import learn_from_replay, sync_target
@@ -15,7 +16,7 @@ from purerl.control import masked_mean
 from purerl.networks import DeterministicActorCritic
 from purerl.networks.dense import dense
 from purerl.replay import Replay
-from purerl.schedules import Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
@@ -41,6 +42,39 @@ class TD3(ActionCriticAgent):
     exploration_noise: Scheduled[NonNegative] = 0.1
     target_noise: NonNegative = 0.2
     target_noise_clip: NonNegative = 0.5
+
+    task_defaults: ClassVar[TaskDefaults] = {
+        "continuous": {
+            "steps": 100_000,
+            "num_envs": 8,
+            "agent": {
+                "learning_rate": Linear(2e-3, 3e-4, over=1, unit="run"),
+                "rollout_length": 2,
+                "widths": (128, 128),
+                "layer_norm": True,
+                "normalize_obs": True,
+                "warmup": 4_000,
+                "warmup_span": 64,
+                "n_step": 3,
+                "batch_size": 128,
+                "updates_per_step": 0.5,
+                "tau": 0.02,
+                "exploration_noise": 0.2,
+            },
+        },
+        "pixels": {
+            "steps": 500_000,
+            "num_envs": 8,
+            "agent": {
+                "warmup": 5_000,
+                "batch_size": 128,
+                "updates_per_step": 0.25,
+                "n_step": 3,
+                "exploration_noise": 0.2,
+            },
+            "eval": {"final_episodes": 30},
+        },
+    }
 
     def make_network(self, spec: Spec) -> Any:
         """The `DeterministicActorCritic`, or your own `network`."""

@@ -1,6 +1,5 @@
 """One gradient step, in the parts that every agent shares."""
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,9 +8,9 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from purerl.agents import fused_adam
-from purerl.agents.contract import NoEffectWarning
 from purerl.agents.state import State, TrainState, update_key, weights
 from purerl.control import total
+from purerl.errors import InputError
 from purerl.kernels import descent
 from purerl.networks import modes
 from purerl.networks.simba import project
@@ -55,12 +54,10 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
             return loss, {**metrics, NETWORK_STATE: written}
         held = jax.tree.leaves(untrained, lambda node: isinstance(node, Moments))
         if not all(isinstance(each, Moments) for each in held):  # a normaliser moves in `learn`
-            warnings.warn(
+            raise InputError(
                 f"{type(agent).__name__}.loss never updates its networks' batch statistics or "
                 "other state. Call them as purerl.networks.apply(network, params, obs), and leave "
-                "those arrays of params as they are.",
-                NoEffectWarning,
-                stacklevel=2,
+                "those arrays of params as they are."
             )
         return loss, metrics
 
@@ -96,10 +93,14 @@ def global_norm(tree: PyTree) -> Array:
 def gradient_step(
     agent: "Agent", state: State, batch: Any, *given: Any, at: PyTree = None
 ) -> tuple[State, Metrics]:
-    """`agent.gradient`, by default `at` the state's parameters, and then `agent.descend`."""
+    """`agent.gradient`, by default `at` the state's parameters, and then `agent.descend`.
+
+    Outside `learn` nothing else has shown the batch to the normalisers, so they take it in.
+    """
     grads, metrics = agent.gradient(state.params if at is None else at, state, batch, *given)
     new, norm = agent.descend(state, grads, valid_count(batch))
-    return keep_network_state(state, new, {**metrics, "grad_norm": norm})
+    new, metrics = keep_network_state(state, new, {**metrics, "grad_norm": norm})
+    return new if state.in_learn else agent._observe(new, batch), metrics
 
 
 def keep_network_state(old: State, new: State, metrics: Metrics) -> tuple[State, Metrics]:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 import warnings
 from typing import Any
@@ -34,6 +35,8 @@ app.command("job", hidden=True)(experiments.job)
 
 def main() -> None:
     gc.set_threshold(50_000, 40)  # importing and tracing make many objects, and little garbage
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected one on Windows has no γ
+        sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"purerl: warning: {printable(message)}\n"
     # A full disk leaves entries that are cut short. Those programs are compiled again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

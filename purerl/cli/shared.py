@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from purerl import InputError, RunError, __version__, shelf
+from purerl import InputError, RunError, __version__, cache, shelf
 
 app = typer.Typer(
     help="Deep reinforcement learning as pure, jitted JAX functions.",
@@ -96,8 +96,12 @@ def _before_any_command(
     ] = False,
 ) -> None:
     # Compiled programs are kept between commands. JAX's own variables, where set, win.
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(home / "purerl" / "jax"))
+    own, variable = cache.home() / "jax", "JAX_COMPILATION_CACHE_DIR"
+    if variable not in os.environ and cache.make_private(own):
+        os.environ[variable] = str(own)
+        cache.trim(own)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
-    if (cache := os.environ["JAX_COMPILATION_CACHE_DIR"]) and "://" not in cache:
-        shelf.open_in(Path(cache, "kept"))
+    folder = os.environ.get(variable)
+    if folder and "://" not in folder and cache.make_private(kept := Path(folder, "kept")):
+        cache.trim(kept)
+        shelf.open_in(kept)

@@ -47,7 +47,7 @@ def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
                     earlier = {"type": earlier}
                 if isinstance(earlier, Settings):
                     tag = {"type": earlier.config_name()} if earlier.tagged else {}
-                    earlier = tag | dict(earlier.items())
+                    earlier = tag | earlier._as_layer()
                 if isinstance(earlier, Mapping):
                     value = merge(earlier, value, by_type=by_type)
             merged[key] = value

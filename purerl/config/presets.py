@@ -19,9 +19,3 @@ def read_preset(name: str) -> str:
     if name not in (files := list_presets()):
         raise InputError(f"There is no preset '{name}'.{suggest(name, files)}")
     return files[name].read_text(encoding="utf-8")
-
-
-def task_defaults(algorithm: str, task: str) -> Path | None:
-    """The file of an algorithm's defaults for `vector`, `continuous` or `pixels` tasks."""
-    path = _FOLDER / "defaults" / f"{algorithm}-{task}.yaml"
-    return path if path.is_file() else None

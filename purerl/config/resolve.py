@@ -1,38 +1,41 @@
 """From what a user types to a full `Config`.
 
 Later layers win: the classes' defaults, the algorithm's defaults for this kind of task, the preset
-or file, and the overrides.
+or file, and the overrides. An agent object is a layer of the settings that it was given.
 """
 
 import dataclasses
-import inspect
 import os
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from purerl.agents import Agent
-from purerl.agents.action_values import ActionValueAgent
-from purerl.agents.contract import warn_of_unused
+from purerl.agents.contract import refuse_unused
+from purerl.agents.defaults import Unset
 from purerl.agents.registry import agent_class, algorithms
+from purerl.agents.uniform import Uniform
 from purerl.config import presets, yaml_io
 from purerl.config.layers import merge, nest, sets
-from purerl.config.schema import Config, refuse_unsaved
+from purerl.config.lengths import lengthened
+from purerl.config.schema import Config, build_agent, refuse_unsaved
 from purerl.config.strangers import code_in, refuse_strangers_code
+from purerl.envs.ids import atari_game
 from purerl.errors import InputError, suggest
+from purerl.schedules import Schedule
 from purerl.settings import SettingError, Settings
-from purerl.types import Spec
 from purerl.unsaved import Unsaved
 
 Source = str | Path | Mapping[str, Any] | Agent
 ConfigOf = Callable[[Any], Mapping[str, Any]]
-_ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers")
-# The settings that shape a network's parameters, what it sees, or what they mean.
+_ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8")
+# The settings that change what a network's outputs mean, though not its parameters' shapes.
+_MEANING_KEYS = "activation", "initial_std", "min_return", "max_return"
 _NETWORK_KEYS = (
-    *("torso", "widths", "critic_widths", "activation", "layer_norm", "weight_init"),
-    *("dueling", "initial_std", "normalize_obs"),
+    *("torso", "widths", "critic_widths", "layer_norm", "weight_init", "dueling", "noisy", "atoms"),
+    *("shared_torso", "std", "cell", "memory_size", "num_critics", "quantiles", "normalize_obs"),
+    *("normalize_rewards", *_MEANING_KEYS),
 )
 # By these a copy of a run's config is known, even one with its seed or its task taken out.
 _IN_EVERY_RUN = (
@@ -49,87 +52,117 @@ def resolve(
     `config_of` reads that of the run which `init_from` names. Its network is then the default.
     """
     data = read(source)
-    own, layer = nest(data), nest(overrides)
-    own.pop("search", None)  # the ranges of `purerl tune`
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
+    own, layer = nest(_without_object(data)), nest(_without_object(overrides))
+    own.pop("search", None)  # the ranges of `purerl tune`
+    is_preset = isinstance(source, str) and source in presets.list_presets()
+    repeats = _is_whole(own) and "algorithm" not in layer and not agents
     try:
-        layers = [own, layer, *({"algorithm": a.config_name()} for a in agents)]
-        repeats = _is_whole(own) and "algorithm" not in layer
-        config, spec = _resolve(layers, not repeats, config_of)
+        if (
+            agents
+            and "algorithm" in own
+            and not isinstance(agents[-1], agent_class(own["algorithm"]))
+        ):
+            own.pop("agent", None)  # another algorithm's settings
+        layers = (own, layer) if is_preset or repeats else ({}, merge(own, layer))
+        layers[1].update({"algorithm": agents[-1].config_name()} if agents else {})
+        config = _resolve(*layers, agents[-1] if agents else None, not repeats, config_of)
     except SettingError as error:
         is_file = isinstance(source, str | Path) and Path(source).expanduser().is_file()
         if is_file and not sets(layer, error.key):
             raise InputError(f"{source}: {error}") from error
         raise
-    is_preset = isinstance(source, str) and source in presets.list_presets()
-    given = layer if is_preset else merge(own, layer)
-    warn_of_unused(config.agent, spec, None if agents else given.get("agent", ()))
+    if "steps" in layer and "steps" in own and not sets(layer, "agent.learning_rate"):
+        planned = config.planned_steps or Config.convert("steps", own["steps"])
+        longer = lengthened(config.replace(planned_steps=planned), config.steps)
+        config = longer.replace(planned_steps=None)
     if (least := config.agent.rollout_length * config.num_envs) > max(10 * config.steps, 100_000):
-        warnings.warn(
-            f"One round takes {least:,} steps, so the run cannot stop at steps={config.steps:,}.",
-            stacklevel=2,
-        )
+        problem = f"is {config.steps:,}, but one round takes {least:,}. Lower num_envs."
+        raise SettingError("steps", problem)
     return config
 
 
+def _without_object(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    agent = data.get("agent")
+    return {**data, "agent": agent._as_layer()} if isinstance(agent, Agent) else data
+
+
 def _resolve(
-    layers: list[dict[str, Any]], for_task: bool, config_of: ConfigOf | None
-) -> tuple[Config, Spec]:
-    given = merge(*layers)
+    preset: dict[str, Any],
+    chosen: dict[str, Any],
+    given_agent: Agent | None,
+    for_task: bool,
+    config_of: ConfigOf | None,
+) -> Config:
+    """The user answers for the settings that are `chosen`, and not for those of the `preset`."""
+    given = merge(preset, chosen)
     Config.refuse_unknown(given)
     refuse_unsaved(given)
-    kind = agent_class(given.get("algorithm"))
+    kind = type(given_agent) if given_agent else agent_class(given.get("algorithm"))
     if "env" not in given:
         raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
+    path, earlier = given.get("init_from"), dict[str, Any]()
+    if for_task and config_of and isinstance(path, str | os.PathLike):
+        earlier = dict(config_of(path))
+    preset = preset | _inherited_reading(earlier, given["env"])
 
-    bare = Config.from_config({key: given[key] for key in _ENV_KEYS if key in given})
-    with bare.make_env(num_envs=1) as env:
+    keys = {key: value for key, value in merge(preset, chosen).items() if key in _ENV_KEYS}
+    with Config.from_config(keys | {"agent": Uniform()}).make_env(num_envs=1) as env:
         spec = env.spec
-    task = "pixels" if spec.has_images else "vector" if spec.discrete else "continuous"
     # Only defaults with parts are needed here, so that one part can be overridden.
     fields = dataclasses.fields(kind)
-    defaults = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
+    data = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
     if for_task:
-        defaults = merge(defaults, _task_defaults(kind, task, given, config_of))
-    return Config.from_config(merge(defaults, *layers)).absolute(), spec
+        data = merge(data, kind._task_config(spec, _agent_of(given)))
+    data = merge(data, preset)
+    if earlier:
+        data = merge(data, {"agent": _inherited(kind, earlier, data, chosen)})
+    data = merge(data, chosen)
+
+    names = frozenset(_agent_of(chosen))
+    if given_agent and not given_agent._waits:  # its layer has all its settings
+        names = given_agent._chosen
+    agent = build_agent(kind, data)._copy(Unset(), names, {})._normalizing_as_needed(spec)
+    refuse_unused(agent, spec)
+    return Config.from_config(data | {"agent": agent}).absolute()
 
 
-def _task_defaults(
-    kind: type[Agent], task: str, given: Mapping[str, Any], config_of: ConfigOf | None
-) -> dict[str, Any]:
-    """Those of the nearest of purerl's own classes, less the fields that were declared since."""
-    declared: set[str] = set()
-    for base in (base for base in kind.__mro__ if issubclass(base, Agent)):
-        ours = base.__module__.startswith("purerl.")
-        if ours and (path := presets.task_defaults(base.config_name(), task)):
-            data = yaml_io.read(path)
-            agent = data["agent"] | _inherited(base, given, config_of)
-            left_out = declared | _replaced(base, given)
-            return data | {"agent": {k: v for k, v in agent.items() if k not in left_out}}
-        declared |= inspect.get_annotations(base).keys()
-    return {}
+def _agent_of(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    return data["agent"] if isinstance(data.get("agent"), Mapping) else {}
+
+
+def _inherited_reading(earlier: Mapping[str, Any], env: Any) -> dict[str, Any]:
+    """How the run that `init_from` names saw its observations."""
+    keys = ["uint8", "atari_resize"] if atari_game(env) else ["uint8"]
+    return {key: earlier[key] for key in keys if earlier.get(key)}
 
 
 def _inherited(
-    kind: type[Agent], given: Mapping[str, Any], config_of: ConfigOf | None
+    kind: type[Agent],
+    earlier: Mapping[str, Any],
+    data: Mapping[str, Any],
+    chosen: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The network's settings in the run that `init_from` names, if there is one."""
-    if not (config_of and isinstance(path := given.get("init_from"), str | os.PathLike)):
-        return {}
-    earlier = config_of(path).get("agent") or {}
+    """The settings with which the policy of the run that `init_from` names acts on as it did.
+
+    They are those of its network, no random warm-up, and the least exploration in `data`.
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     # A run from before a setting existed had the class's default.
-    defaults = {f.name: f.default for f in dataclasses.fields(kind) if f.name in _NETWORK_KEYS}
-    found = {key: earlier.get(key, default) for key, default in defaults.items()}
-    return {k: v for k, v in found.items() if not isinstance(Unsaved.read(v), Unsaved)}
-
-
-def _replaced(kind: type[Agent], given: Mapping[str, Any]) -> set[str]:
-    """The settings of which a user's own module takes the place."""
-    agent = given["agent"] if isinstance(given.get("agent"), Mapping) else {}
-    in_torso = {"normalize_obs"} if issubclass(kind, ActionValueAgent) else set()
-    if agent.get("network") is not None:
-        return (set(_NETWORK_KEYS) - {"normalize_obs"}) | in_torso
-    return set() if isinstance(agent.get("torso", ""), str) else in_torso
+    found = {k: _agent_of(earlier).get(k, defaults[k]) for k in _NETWORK_KEYS if k in defaults}
+    found = {k: v for k, v in found.items() if not isinstance(Unsaved.read(v), Unsaved)}
+    for key in set(_MEANING_KEYS) & found.keys() & _agent_of(chosen).keys():
+        in_use = key != "initial_std" or found.get("std") == "state"
+        if in_use and kind.convert(key, chosen["agent"][key]) != found[key]:
+            problem = f"was {found[key]!r} in the run of init_from, and another changes its policy."
+            raise SettingError(f"agent.{key}", problem)
+    if "random_warmup" in defaults:
+        found["random_warmup"] = False
+    if "epsilon" in defaults and "epsilon" not in _agent_of(chosen):
+        epsilon = kind.convert("epsilon", data["agent"].get("epsilon", defaults["epsilon"]))
+        if isinstance(epsilon, Schedule) and epsilon.extremes():
+            found["epsilon"] = min(epsilon.extremes())
+    return found
 
 
 def _is_whole(data: Mapping[str, Any]) -> bool:

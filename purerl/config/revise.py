@@ -6,14 +6,15 @@ from typing import Any
 from purerl.agents import Agent
 from purerl.config import yaml_io
 from purerl.config.layers import merge, nest
-from purerl.config.schema import Config
+from purerl.config.schema import Config, build_agent
 from purerl.envs.ids import atari_game
 from purerl.settings import SettingError, Unsaved
 
 # What a resume may change: nothing that gives the saved state its shape or its meaning.
 _REVISABLE = (
     *("steps", "stop", "eval", "checkpoint", "log_every", "loggers", "render", "doctor"),
-    *("device", "deterministic", "processes", "agent.learning_rate"),
+    *("device", "deterministic", "processes", "planned_steps"),
+    *("agent.learning_rate", "agent.clip_range"),
 )
 _ANEW = "To start a new run from this one's parameters, train with init_from=DIR."
 
@@ -22,17 +23,19 @@ def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     """A run's saved config, with `overrides` such as the Python objects that it could not hold."""
     changes = nest(overrides)
     if isinstance(agent := changes.get("agent"), Agent):
-        # Fractions of the run became steps when it was created, and `steps` may have moved since.
-        relative = [name for name, schedule in agent.schedules().items() if schedule.unit == "run"]
-        fixed = {name: value for name, value in saved["agent"].items() if name in relative}
+        # What it was not given is as saved. So are fractions of the run, which became steps when
+        # the run was made.
+        layer = {k: v for k, v in agent._as_layer().items() if getattr(v, "unit", None) != "run"}
         if agent.param_groups and (groups := saved["agent"].get("param_groups")):
-            fixed["param_groups"] = {
+            layer["param_groups"] = {
                 name: group.replace(learning_rate=groups[name]["learning_rate"])
                 if name in groups and getattr(group.learning_rate, "unit", None) == "run"
                 else group
                 for name, group in agent.param_groups.items()
             }
-        changes |= {"agent": agent.replace(**fixed), "algorithm": agent.config_name()}
+        stored = {name: value for name, value in saved["agent"].items() if hasattr(agent, name)}
+        data = {"algorithm": agent.config_name(), "agent": agent._decided() | stored | layer}
+        changes |= data | {"agent": build_agent(type(agent), data)}
     return Config.from_config(merge(saved, changes)).absolute()
 
 
@@ -53,9 +56,10 @@ def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
         raise SettingError(key, f"was {old!r}, and cannot change within a run. {_ANEW}")
 
 
-def edits(trained_with: Mapping[str, Any] | None, config: Config) -> str:
+def edits(trained_with: Mapping[str, Any] | None, config: Config | Mapping[str, Any]) -> str:
     """Where `config`, read from a run folder, is not what the run was trained with."""
-    stored = yaml_io.parse_value(yaml_io.dump(config.to_config()), "The config")
+    plain = config.to_config() if isinstance(config, Config) else config
+    stored = yaml_io.parse_value(yaml_io.dump(plain), "The config")
     return "; ".join(
         f"{key} was {old!r}, and is now {new!r}"
         for key, old, new in _changes(trained_with or {}, stored)
@@ -69,7 +73,8 @@ def _changes(
     """Each key that differs and may not, with its old and its new value."""
     for name, old in saved.items():
         key, new = f"{parents}{name}", config.get(name)
-        if key in _REVISABLE or old == new or isinstance(Unsaved.read(old), Unsaved):
+        in_group = key.startswith("agent.param_groups.") and name == "learning_rate"
+        if in_group or key in _REVISABLE or old == new or isinstance(Unsaved.read(old), Unsaved):
             continue
         grows = key != "env_options"  # a later release may have more settings than were saved
         if isinstance(old, Mapping) and isinstance(new, Mapping) and (grows or {*old} == {*new}):
@@ -84,4 +89,6 @@ def follow(config: Config, before: Mapping[str, Any], after: Mapping[str, Any]) 
     if agent := changes.get("agent"):  # the rest of it may be Python objects
         changed = {key: value for key, value in agent.items() if value != before["agent"].get(key)}
         changes["agent"] = dict(config.agent.items()) | changed
+    if isinstance(changes.get("agent"), dict):
+        changes["agent"] = build_agent(type(config.agent), {**after, **changes})
     return Config.from_config(dict(config.items()) | changes)

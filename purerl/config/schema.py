@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,9 +11,11 @@ import pydantic
 
 from purerl import envs
 from purerl.agents import Agent
-from purerl.agents.contract import NoEffectWarning
+from purerl.agents.defaults import Unset
 from purerl.agents.registry import agent_class, algorithms
+from purerl.config import literals
 from purerl.config.plain import title
+from purerl.envs.codes import Uint8
 from purerl.envs.copies import Copies
 from purerl.envs.games import Resize, Rewards
 from purerl.envs.ids import atari_game
@@ -23,7 +24,7 @@ from purerl.envs.registry import AtariProtocol, SimulatorName
 from purerl.envs.wrappers import listed
 from purerl.errors import InputError
 from purerl.loops.evaluation import LONGEST_EVALUATION_EPISODE
-from purerl.loops.memory import rollout_setting
+from purerl.loops.memory import check_environments, rollout_setting
 from purerl.loops.trainer import LoopName, Trainer
 from purerl.settings import (
     Count,
@@ -34,15 +35,17 @@ from purerl.settings import (
     UnknownKey,
     Unsaved,
     Whole,
+    as_plain,
 )
 from purerl.types import MAX_STEPS
 
 Device = Literal["auto", "cpu", "gpu"]
 Which = Literal["best", "latest"]
 
+_LITERALS = pydantic.BeforeValidator(literals.read)
 _ENV_KEYS = (
     *("num_envs", "simulator", "processes", "env_groups", "max_episode_steps"),
-    *("atari", "atari_resize", "atari_rewards", "wrappers", "info", "action_mask"),
+    *("atari", "atari_resize", "atari_rewards", "wrappers", "info", "action_mask", "uint8"),
 )
 
 
@@ -139,10 +142,11 @@ class Config(Settings):
 
     algorithm: str
     env: Annotated[Any, pydantic.AfterValidator(_check_env)]
-    env_options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    wrappers: Annotated[Any, pydantic.AfterValidator(_reworded(listed))] = ()
+    env_options: Annotated[dict[str, Any], _LITERALS] = dataclasses.field(default_factory=dict)
+    wrappers: Annotated[Any, _LITERALS, pydantic.AfterValidator(_reworded(listed))] = ()
     info: Annotated[Any, pydantic.AfterValidator(_reworded(chosen))] = None
     action_mask: bool = False
+    uint8: Uint8 = "auto"
     simulator: SimulatorName = "auto"
     processes: Whole = 0
     env_groups: Count = 1
@@ -152,6 +156,7 @@ class Config(Settings):
     max_episode_steps: Count | None = None
     num_envs: Count = 8
     steps: Count = 100_000
+    planned_steps: Count | None = None  # what the schedules span, where a `fit` has set `steps`
     seed: Whole = 0
     device: Device = "auto"
     devices: Count = 1
@@ -173,15 +178,15 @@ class Config(Settings):
     @classmethod
     def from_config(cls, data: Any) -> Self:
         cls.refuse_unknown(data)
-        kind = agent_class(data.get("algorithm"))
-        try:
-            agent = kind.from_config(data.get("agent", {}))
-        except UnknownKey as error:  # in a sweep over algorithms, it may be right for another
-            problem = f"{error.problem} (The algorithm is {data['algorithm']}.)"
-            raise SettingError(error.key, problem).under("agent") from None
-        except SettingError as error:
-            raise error.under("agent") from None
-        return super().from_config({**data, "agent": agent})
+        if not isinstance(agent := data.get("agent"), Agent):
+            agent = build_agent(agent_class(data.get("algorithm")), data)
+        # A config is whole: a setting that it lacks has its field's default, on any task.
+        return super().from_config({**data, "agent": agent._copy(Unset(), frozenset(), {})})
+
+    def to_config(self) -> dict[str, Any]:
+        options = {key: literals.write(value) for key, value in self.env_options.items()}
+        written = {"env_options": options, "wrappers": literals.write(list(self.wrappers))}
+        return super().to_config() | as_plain(written)
 
     @classmethod
     def refuse_unknown(cls, data: Mapping[str, Any]) -> None:
@@ -252,19 +257,29 @@ class Config(Settings):
 
     def make_trainer(self, env: envs.Env) -> Trainer:
         names = "loop", "lag", "devices", "deterministic"
-        # `resolve` has warned already, of the user's own settings and not of a preset's.
-        with warnings.catch_warnings(action="ignore", category=NoEffectWarning):
-            return Trainer(self.agent, env, **{name: getattr(self, name) for name in names})
+        return Trainer(self.agent, env, **{name: getattr(self, name) for name in names})
 
     def make_eval_env(self, **changes: Any) -> envs.Env:
         count = min(self.eval.num_envs, max(self.eval.episodes, self.eval.final_episodes))
         simulator = "ale" if self.eval.snapshot_every else self.simulator
         changes = {"num_envs": count, "env_groups": 1, "simulator": simulator} | changes
         env = self.make_env(max_episode_steps=self.eval_limit, **changes)
+        check_environments(env, "eval.num_envs")
         if self.eval_limit is None and not env.time_limited:
             env = self.make_env(max_episode_steps=LONGEST_EVALUATION_EPISODE, **changes)
             env.time_limited = False  # not by any choice of the user's
         return env
+
+
+def build_agent(kind: type[Agent], data: Mapping[str, Any]) -> Agent:
+    """From the section `agent` of a config as plain data. An error names the whole key."""
+    try:
+        return kind.from_config(data.get("agent", {}))
+    except UnknownKey as error:  # in a sweep over algorithms, it may be right for another
+        problem = f"{error.problem} (The algorithm is {data['algorithm']}.)"
+        raise SettingError(error.key, problem).under("agent") from None
+    except SettingError as error:
+        raise error.under("agent") from None
 
 
 def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> None:

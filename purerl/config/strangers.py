@@ -1,4 +1,4 @@
-"""A config that came from someone else must not run the code that came with it."""
+"""A stored config may be someone else's. It imports only code that the user has run or trusts."""
 
 import contextlib
 import hashlib
@@ -8,8 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from purerl import cache
 from purerl.errors import InputError
-from purerl.imports import in_current_folder
+from purerl.imports import files_of
+
+VARIABLE = "PURERL_TRUST"
+_LIBRARIES = "gymnasium.wrappers", "math", "numpy", "jax.numpy", "jax.nn", "ale_py"
 
 
 def code_in(config: Mapping[str, Any]) -> list[Any]:
@@ -20,35 +24,31 @@ def code_in(config: Mapping[str, Any]) -> list[Any]:
 
 
 def refuse_strangers_code(source: str | os.PathLike[str], *names: Any) -> None:
-    """Raise if one of the `names` in a run folder or a policy would run code that came with it.
+    """Raise if one of the `names` in a run folder or a policy would run code that is not trusted.
 
-    The user vouches for a module by importing it, by putting its folder on `PYTHONPATH`, or by
-    having started a run with it.
+    The user vouches for a module by importing it, by having started a run with it, by putting its
+    folder on `PYTHONPATH`, or by naming it in `PURERL_TRUST`.
     """
-    here, place = Path.cwd(), Path(source).expanduser().resolve()
-    home = place if place.is_dir() else place.parent
-    listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    if here in {Path(entry).resolve() for entry in listed}:
-        return
-    if not (place.is_dir() or home.is_relative_to(here)):  # the user's project may lie below it
-        return
+    listed = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    vouched = {*_LIBRARIES, *os.environ.get(VARIABLE, "").split(",")}
     for name, module in _modules(names):
-        for file in [] if module in sys.modules else map(Path, in_current_folder(module)):
-            came_along = file.is_relative_to(home) or file.resolve().is_relative_to(home)
-            if came_along and not _record(file).exists():
+        if module in sys.modules or module in vouched:
+            continue
+        on_path = {Path(file).resolve() for file in files_of(module, listed)}
+        for file in _files(module):
+            if file not in on_path and not (_has_records() and _record(file).exists()):
                 raise InputError(
-                    f"{source} names '{name}', which would run {file.relative_to(here)}. That "
-                    "code came with it. If you trust it, put PYTHONPATH=. before the command, or "
-                    f"import {module} first."
+                    f"{source} names '{name}', which would run {file}. You have not started a run "
+                    f"with that code. If you trust it, put {VARIABLE}={module} before the command, "
+                    f"or import {module} first."
                 )
 
 
 def remember_as_own(*names: Any) -> None:
     """Note that the user has started a run with these names' modules."""
     for _, module in _modules(names):
-        for file in map(Path, in_current_folder(module)):
+        for file in _files(module) if _has_records() else ():
             with contextlib.suppress(OSError):  # then the user is asked
-                _record(file).parent.mkdir(parents=True, exist_ok=True)
                 _record(file).touch()
 
 
@@ -58,6 +58,16 @@ def _modules(names: tuple[Any, ...]) -> Iterator[tuple[str, str]]:
             yield name, name.partition(":")[0]
 
 
+def _files(module: str) -> list[Path]:
+    """Those that importing it would run, but for packages that have been imported already."""
+    ran = [sys.modules.get(module.rsplit(".", n)[0]) for n in range(1, module.count(".") + 1)]
+    skipped = {getattr(each, "__file__", None) for each in ran if module not in sys.modules}
+    return [Path(file).resolve() for file in files_of(module) if file not in skipped]
+
+
+def _has_records() -> bool:
+    return cache.make_private(cache.home() / "own-modules")
+
+
 def _record(file: Path) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "purerl" / "own-modules" / hashlib.sha256(os.fsencode(file)).hexdigest()
+    return cache.home() / "own-modules" / hashlib.sha256(os.fsencode(file)).hexdigest()

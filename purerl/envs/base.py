@@ -1,7 +1,8 @@
 """The protocol of a batch of environments."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -30,7 +31,7 @@ class Env:
         fps: Steps a second at which a picture of them moves at its natural pace.
         recipe: The arguments with which `make` gives more of them, as evaluation needs.
         info: The keys of `TimeStep.info` that were chosen, and `is_success`.
-        wrappers: The class names of its wrappers, without any that has been frozen.
+        in_training: Whether a `Trainer` has episodes under way in the simulator.
         failure: What a step raised inside a compiled program, of which JAX keeps only the text.
     """
 
@@ -46,7 +47,7 @@ class Env:
     fps: float = 30
     recipe: Mapping[str, Any] | None = None
     info: Mapping[str, Entry] = MappingProxyType({})
-    wrappers: Sequence[str] = ()
+    in_training: bool = False
     failure: BaseException | None = None
 
     @property
@@ -58,6 +59,11 @@ class Env:
     def gives_success(self) -> bool:
         """Whether `is_success` has been seen. Gymnasium may give it only as an episode ends."""
         return SUCCESS in self.info
+
+    @property
+    def never_given(self) -> set[str]:
+        """Those keys of `info` that no step has had so far."""
+        return set()
 
     @property
     def logged(self) -> dict[str, str]:
@@ -80,6 +86,13 @@ class Env:
         """`send` for the actions `[B / groups, ...]` of one of several `groups`."""
         raise NotImplementedError
 
+    def spare(self) -> contextlib.AbstractContextManager["Env"]:
+        """Environments like these that can be reset without harm to a `Trainer`'s episodes."""
+        return contextlib.nullcontext(self)
+
+    def refuse_changes(self) -> None:
+        """Raise an `InputError` if the user has changed something that a step would not see."""
+
     def render(self, state: PyTree) -> np.ndarray:
         """The first environment as uint8 `[H, W, 3]`. They must have been made with `render`."""
         raise InputError(f"{self.name} cannot be drawn.")
@@ -92,12 +105,19 @@ class Env:
     def check_spec(self, trained_on: Spec) -> None:
         """Raise an `InputError` unless a policy for that spec can act here."""
         if not self.spec.same_spaces(trained_on):
+            if self.spec.seen.standardized and not trained_on.seen.standardized:
+                raise InputError(
+                    f"{self.name} is wrapped in NormalizeObservation, but the policy has none of "
+                    "its statistics. Give it the environment without that, or with fixed ones."
+                )
             now, then = describe(self.spec), describe(trained_on)
             now, then = (now, then) if now != then else (repr(self.spec), repr(trained_on))
             raise InputError(f"{self.name} has {now}, but the run was trained on {then}.")
 
     def read_as(self, trained_on: Spec) -> None:
         """Before a reset: give observations as a policy for that spec knows them, or raise."""
+        if trained_on.standardized and not self.spec.unmasked:  # the policy does that itself
+            self.spec = dataclasses.replace(self.spec, standardized=True)
         if not self.pure and len(self.spec.parts) == len(trained_on.parts):
             places = {part.path: place for place, part in enumerate(trained_on.parts)}
             parts = sorted(self.spec.parts, key=lambda part: places.get(part.path, 0))

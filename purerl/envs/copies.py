@@ -6,7 +6,6 @@ import pickle
 import sys
 import sysconfig
 import types
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -59,14 +58,11 @@ class Copies:
             try:
                 copy.deepcopy(value, {id(core): core})
                 attributes[name] = value
-            except Exception:
+            except Exception as error:
                 if not type(core).__module__.startswith(_REBUILT_AT_RESET):
-                    warnings.warn(
-                        f"The {name} of {self.__name__} cannot be copied, so each copy makes its "
-                        "own, and any change to it is lost. Pass a function that makes the "
-                        "environment.",
-                        stacklevel=1,
-                    )
+                    raise TypeError(
+                        f"its {name} cannot, so a change to it would be lost"
+                    ) from error
         return self.__name__, self._env, attributes
 
     def __setstate__(self, state: tuple[str, gymnasium.Env, dict[str, Any]]) -> None:
@@ -82,6 +78,28 @@ class Copies:
 def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
     """The plain attributes of objects, classes or modules, to tell later which have changed."""
     return {name: pickle.dumps(v) for each in holders for name, v in _plain_values(each).items()}
+
+
+def moving_attributes(env: Any, holders: list[Any]) -> set[str]:
+    """The plain attributes, of `holders` or of a copy of `env`, that playing sets."""
+    if not isinstance(env, Copies):
+        return set()
+    with contextlib.closing(env()) as twin:
+        watched = [
+            *(each for each in holders if isinstance(each, type | types.ModuleType)),
+            *layers(twin),
+        ]
+        seen = [snapshot(watched)]
+        with contextlib.suppress(Exception):  # a random action may be illegal
+            twin.reset(seed=0)
+            twin.action_space.seed(0)
+            for _ in range(200):
+                seen.append(snapshot(watched))
+                if any(twin.step(twin.action_space.sample())[2:4]):
+                    seen.append(snapshot(watched))
+                    twin.reset()
+    moving = {name for each in seen for name in each if each[name] != seen[0].get(name)}
+    return moving | {"_has_reset", "_np_random_seed", "checked_reset", "checked_step"}
 
 
 def own_holders(classes: Iterable[type]) -> list[Any]:

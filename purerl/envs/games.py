@@ -19,6 +19,7 @@ _PROTOCOLS: dict[str, dict[str, Any]] = {
     # Machado et al. (2018): sticky actions, and no life signal. noop_max 1 means no no-ops.
     "machado": {"noop_max": 1, "repeat_action_probability": 0.25},
 }
+FOR_TWO_PLAYERS = "combat", "joust", "maze_craze", "warlords"
 _SPELLING = re.compile(r"(ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v([045])")
 
 

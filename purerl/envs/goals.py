@@ -76,7 +76,7 @@ def _for_each(function: Callable[..., Any], achieved: np.ndarray, desired: np.nd
         result = np.asarray(function(achieved, desired, np.full(len(achieved), {})))
         if result.shape == (len(achieved),):
             return result
-    except (ValueError, TypeError, IndexError, KeyError):
+    except Exception:  # if the cause is another, it is raised again below
         pass
     try:
         return np.array([function(*pair, {}) for pair in zip(achieved, desired, strict=True)])

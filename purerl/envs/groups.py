@@ -16,7 +16,7 @@ import gymnasium
 import numpy as np
 
 from purerl import streams
-from purerl.envs import copies, readers, server, worker
+from purerl.envs import copies, readers, scoring, server, worker
 from purerl.envs.drawing import as_picture
 from purerl.envs.info import SUCCESS
 from purerl.envs.spaces import pack
@@ -29,6 +29,7 @@ Factory = Callable[[], gymnasium.Env]
 _SECONDS_TO_CLOSE = 60
 
 cloudpickle.register_pickle_by_value(readers)
+cloudpickle.register_pickle_by_value(scoring)
 
 
 class CannotOpen(RunError):
@@ -133,7 +134,10 @@ class Groups:
     """Environments shared out among groups, in order. This process would only wait, so it takes
     the first share, unless there is a subprocess for every environment.
 
-    `modules` are those of the environment's classes.
+    `modules` are those of the environment's classes. `seed` is for what constructors draw.
+
+    Attributes:
+        given: Those of the keys that the reader awaits which have come.
     """
 
     def __init__(
@@ -145,8 +149,10 @@ class Groups:
         processes: int,
         modules: set[str],
         reader: readers.Reader,
+        seed: int,
     ) -> None:
         self._name, self._spec, self.gives_success = name, spec, False
+        self.given: set[str] = set()
         local = int(processes < count)
         rows = np.array_split(np.arange(count), processes + local)
         self._shares = [slice(share[0], share[-1] + 1) for share in rows]
@@ -158,7 +164,8 @@ class Groups:
             parcel = worker.Parcel(*packed)._asdict()
         for group, share in zip(self._groups, rows, strict=True):
             own = parcel if group.pid else factory
-            group.request("open", (own, len(share), chatty(), cloudpickle.dumps(reader)))
+            setup = own, len(share), chatty(), cloudpickle.dumps(reader), seed + int(share[0])
+            group.request("open", setup)
         try:
             self._replies("its constructor")
         except RunError as error:
@@ -178,6 +185,8 @@ class Groups:
         reward, discount, last = zip(*itertools.chain(*outcomes), strict=True)
         array: Any = np.array  # a simulator's time step holds NumPy's arrays in place of JAX's
         info = _join(infos)
+        for key in [key for key in info if key.startswith(readers.GIVEN)]:
+            self.given |= {key.removeprefix(readers.GIVEN)} if info.pop(key).any() else set()
         self.gives_success = self.gives_success or max(info[SUCCESS].tolist()) >= 0
         try:
             return TimeStep(
@@ -190,6 +199,11 @@ class Groups:
         except InputError as error:
             self.close()
             raise RunError(f"The environment {self._name} failed: {error}") from error
+
+    def draws_from_globals(self) -> bool:
+        for group in self._groups:
+            group.request("has_drawn", None)
+        return any(each[0] for each in self._replies("a question"))
 
     def render(self) -> np.ndarray:
         (first := self._groups[0]).request("render", None)

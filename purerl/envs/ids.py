@@ -99,9 +99,29 @@ def redefined(name: str) -> bool:
         return _registered_by_user(name)
     from purerl.envs import pool
 
-    stock = {key: True for key in ("hardcore", "continuous") if key in name.lower()}
+    box2d = envpool_tasks(name)[name] == "box2d"  # others have a class for each variant
+    stock = {key: True for key in ("hardcore", "continuous") if box2d and key in name.lower()}
     other_limit = spec.max_episode_steps not in (None, pool.time_limit(name))
     return other_limit or spec.kwargs != stock or bool(spec.additional_wrappers)
+
+
+def refuse_missing_simulator(name: str, options: Collection[str]) -> None:
+    """Raise for options that envpool lacks, if Gymnasium's simulator might have them but cannot be
+    imported.
+    """
+    from purerl.envs import pool
+
+    spec = gymnasium.registry.get(_RETIRED.get(name, name))
+    lacking = options and spec and set(options) - pool.option_names(name)
+    if lacking and spec and isinstance(spec.entry_point, str):
+        try:
+            load_env_creator(spec.entry_point)
+        except (ImportError, gymnasium.error.Error) as error:
+            key = min(lacking)
+            raise InputError(
+                f"On envpool, {name} has no option '{key}'.{suggest(key, pool.option_names(name))} "
+                f"Gymnasium's simulator may have it, but cannot be imported: {error}"
+            ) from error
 
 
 def _takes(spec: EnvSpec, options: Collection[str]) -> bool:

@@ -1,5 +1,8 @@
 """Environments written in JAX: a task's dynamics, batched and given time limits and resets."""
 
+import collections
+import copy
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import chex
@@ -8,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl import masks
-from purerl.envs import goals
+from purerl.envs import codes, goals
 from purerl.envs.base import Env, Wait
 from purerl.envs.drawing import as_picture
 from purerl.envs.info import LEGAL, NOTHING, Wanted, mask_in_obs, no_mask, read
@@ -62,6 +65,32 @@ class Task:
         return self.advance(state, action, key)
 
 
+def _attributes(task: Task) -> dict[str, Any]:
+    """Its own and its classes', with a copy of each that could be changed in place."""
+    holders = *(kind for kind in type(task).__mro__[::-1] if kind not in (object, Task)), task
+    found = {k: v for each in holders for k, v in vars(each).items() if not k.startswith("__")}
+    return {
+        k: copy.copy(v) if isinstance(v, list | dict | np.ndarray) else v for k, v in found.items()
+    }
+
+
+def _changed(before: dict[str, Any], task: Task) -> Iterator[str]:
+    now = collections.ChainMap(vars(task), *map(vars, type(task).__mro__))  # type: ignore[arg-type]
+    return (name for name, old in before.items() if not _same(old, now.get(name)))
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return old.shape == new.shape and old.tobytes() == new.tobytes()
+    return isinstance(old, int | float | str) and type(new) is type(old) and old == new
+
+
 class JaxState(NamedTuple):
     task: PyTree
     obs: Array
@@ -96,10 +125,12 @@ class JaxEnv(Env):
         wanted: Wanted = NOTHING,
         repeats: int = 1,
     ) -> None:
-        self.task, self.spec, self.num_envs, self._repeats = task, task.spec, num_envs, repeats
+        self.task, self.num_envs, self._repeats = task, num_envs, repeats
+        before = _attributes(task)
+        self.spec = codes.reading(task.spec, wanted.uint8, self._first_observations())
         self.name = name or type(task).__name__
         if repeats == 1:
-            self.spec = goals.attached(task.spec, goals.OfTask, lambda n: getattr(task, n, None))
+            self.spec = goals.attached(self.spec, goals.OfTask, lambda n: getattr(task, n, None))
         elif task.spec.frames > 1:
             raise InputError(f"{self.name} stacks its own frames, so it cannot repeat actions.")
         self._masked = wanted.mask and not mask_in_obs(self.spec)
@@ -107,11 +138,14 @@ class JaxEnv(Env):
             raise no_mask(self.name, "method action_masks(state)")
         self.info = wanted.entries(self.name, jax.eval_shape(self._sample_info))
         self.fps = task.fps
+        self._compiled_with: dict[str, Any] | None = None
+        self._set_by_tracing = set(_changed(before, task))
         self.recipe = {"env": task, "num_envs": num_envs, "max_episode_steps": max_episode_steps}
         self._limit = max_episode_steps or task.max_episode_steps
         self._reset, self._step = Program(self._pure_reset, effort=0), jax.jit(self._pure_step)
 
     def reset(self, key: Array) -> tuple[JaxState, TimeStep]:
+        self.refuse_changes()
         return self._reset(key)
 
     def step(self, state: JaxState, action: Array) -> tuple[JaxState, TimeStep]:
@@ -121,6 +155,16 @@ class JaxEnv(Env):
         result = self.step(state, action)
         return lambda: result
 
+    def refuse_changes(self) -> None:
+        if self._compiled_with is None:
+            return
+        if changed := set(_changed(self._compiled_with, self.task)) - self._set_by_tracing:
+            raise InputError(
+                f"{self.name}.{min(changed)} has changed, but a task's attributes are compiled "
+                "into its programs. Keep what varies in the task's state, or make the environment "
+                "anew and resume with it."
+            )
+
     def render(self, state: JaxState) -> np.ndarray:
         first = jax.tree.map(lambda rows: np.asarray(rows)[0], state.task)
         return as_picture(self.task.render(first), self.name)
@@ -128,7 +172,19 @@ class JaxEnv(Env):
     def action_names(self) -> tuple[str, ...]:
         return self.task.action_names or super().action_names()
 
+    def _first_observations(self) -> Iterator[Any]:
+        with jax.ensure_compile_time_eval():
+            keys = jax.random.split(jax.random.key(0), 32)
+            obs = jax.jit(jax.vmap(lambda key: self.task.observe(self.task.start(key))))(keys)
+        stacked = self.task.spec.frames > 1
+        yield (
+            np.repeat(np.asarray(obs)[:, None], self.task.spec.frames, 1)
+            if stacked
+            else jax.device_get(obs)
+        )
+
     def _pure_reset(self, key: Array) -> tuple[JaxState, TimeStep]:
+        self._compiled_with = self._compiled_with or _attributes(self.task)
         keys = jax.random.split(key, self.num_envs + 1)
         task = jax.vmap(self.task.start)(keys[1:])
         zeros = jnp.zeros(self.num_envs, jnp.float32)

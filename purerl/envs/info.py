@@ -32,6 +32,7 @@ class Wanted(NamedTuple):
 
     keys: Mapping[str, How] = {}
     mask: bool = False
+    uint8: Any = "auto"
 
     def entries(self, name: str, given: Mapping[str, Any]) -> dict[str, Entry]:
         """Of the `keys`, and `is_success` if it is there. `given` has one environment's `info`."""

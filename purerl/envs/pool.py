@@ -14,7 +14,7 @@ import envpool
 import jax
 import numpy as np
 
-from purerl.envs import goals, opengl, staging
+from purerl.envs import codes, goals, opengl, staging
 from purerl.envs import info as infos
 from purerl.envs.host import HostEnv, HostState
 from purerl.envs.info import MASK, NOTHING, Entry, Wanted, mask_in_obs, no_mask
@@ -25,6 +25,13 @@ from purerl.types import MAX_STEPS, Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
 _RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
+# The others ignore max_episode_steps.
+_HEEDING_LIMITS = "atari", "box2d", "classic_control", "minigrid", "mujoco"
+# Jumanji's tasks that have a time limit, which envpool reports as a termination.
+_TIMED = (
+    *("Cleaner", "Connector", "LevelBasedForaging", "Maze", "MMST", "PacMan", "RobotWarehouse"),
+    *("RubiksCube", "SearchAndRescue", "SlidingTilePuzzle", "Snake", "Sokoban", "Tetris"),
+)
 _FPS = {"Acrobot": 15, "BipedalWalker": 50, "CartPole": 50, "LunarLander": 50}
 
 
@@ -88,12 +95,28 @@ def _fills_the_machine(num_envs: int, options: Mapping[str, Any]) -> bool:
     return "num_threads" not in options and num_envs >= len(usable_cores()) == os.cpu_count()
 
 
+def _with_rows(timestep: TimeStep, rows: np.ndarray, new: TimeStep) -> TimeStep:
+    timestep = jax.tree.map(np.array, timestep)
+    for whole, part in zip(*map(jax.tree.leaves, (timestep, new)), strict=True):
+        whole[rows] = part
+    return timestep
+
+
 class Pool:
-    """One synchronous pool, which returns its rows in order and is deterministic."""
+    """One synchronous pool, which returns its rows in order and is deterministic.
+
+    Attributes:
+        limit: A time limit that the simulator ignores, so that it is kept here.
+        times_out_at: The step at which the simulator calls its own time limit a termination.
+    """
+
+    limit: int | None = None
+    times_out_at: int | None = None
 
     def __init__(
         self, pool: Any, spec: Spec, entries: Mapping[str, Entry], repeats: int = 1
     ) -> None:
+        self._cut = np.zeros(0, np.int32)  # the rows whose episodes `limit` has just ended
         self.pool, self.spec, self._entries, self._repeats = pool, spec, entries, repeats
         self._action: Any = None
 
@@ -103,21 +126,30 @@ class Pool:
 
     def recv(self) -> TimeStep:
         results = self.pool.recv()
-        timestep = self.convert(*results)
-        if self._repeats > 1:
-            timestep = self._repeated(timestep, results[-1]["elapsed_step"] > 0)
+        timestep, under_way = self.convert(*results), None
+        if self._repeats > 1 or self.limit:
+            under_way = results[-1]["elapsed_step"] > 0
+        if under_way is not None and len(rows := self._cut):
+            obs, info = self.pool.reset(rows)
+            nothing = np.zeros(len(rows), bool)
+            timestep = _with_rows(
+                timestep, rows, self.convert(obs, 0.0 * nothing, nothing, nothing, info)
+            )
+            under_way[rows] = False
+        if under_way is not None and self._repeats > 1:
+            timestep = self._repeated(timestep, under_way)
+        if self.limit:  # one that has ended by itself is reset twice, which does no harm
+            self._cut = np.flatnonzero(timestep.last).astype(np.int32)
         return timestep
 
     def _repeated(self, timestep: TimeStep, under_way: np.ndarray) -> TimeStep:
         """Step on only those environments whose episodes have neither just begun nor ended."""
-        timestep = jax.tree.map(np.array, timestep)
         for _ in range(self._repeats - 1):
             if not len(rows := np.flatnonzero(under_way & ~timestep.last).astype(np.int32)):
                 break
             later = self.convert(*self.pool.step(self._action[rows], rows))
             later = later._replace(reward=later.reward + timestep.reward[rows])
-            for whole, part in zip(*map(jax.tree.leaves, (timestep, later)), strict=True):
-                whole[rows] = part
+            timestep = _with_rows(timestep, rows, later)
         return timestep
 
     def render(self) -> np.ndarray:
@@ -127,11 +159,16 @@ class Pool:
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> TimeStep:
         """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
+        last = terminated | truncated
+        if self.times_out_at:
+            terminated = terminated & (info["elapsed_step"] < self.times_out_at)
+        if self.limit:
+            last = last | (info["elapsed_step"] >= self.limit)
         return TimeStep(
             obs=pack(self.spec, obs),
             reward=reward.astype(np.float32),
             discount=(~terminated).astype(np.float32),
-            last=terminated | truncated,
+            last=last,
             info=infos.read(self._entries, info),
         )
 
@@ -165,12 +202,15 @@ class EnvPool(HostEnv):
                 raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
         if families()[task] == "classic_control":  # waking a second thread takes longer than a step
             self._options.setdefault("num_threads", 1)
-        if families()[task] == "jumanji" and "max_episode_steps" in options:
-            warnings.warn(
-                f"envpool's {task} ignores max_episode_steps. With the jumanji extra, "
-                f"jumanji/{task.removeprefix('Jumanji/')} heeds it.",
-                stacklevel=1,
-            )
+        self._limit = None
+        if not families()[task].startswith(_HEEDING_LIMITS):
+            self._limit = options.get("max_episode_steps")
+            own = time_limit(task) or MAX_STEPS
+            if self._limit and self._limit > own and families()[task] != "toy_text":
+                raise InputError(
+                    f"max_episode_steps: envpool's {task} ends its episodes after {own:,} steps, "
+                    f"which can be lowered but not raised to {self._limit:,}."
+                )
         if render:
             self._options |= render_options(task)
         self.fps = _FPS.get(task.partition("-v")[0], self.fps)
@@ -186,6 +226,8 @@ class EnvPool(HostEnv):
                 "a Gymnasium environment that plays the others."
             )
         self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
+        usual: Any = "codes" if families()[task] == "minigrid" else "pixels"
+        self.spec = codes.reading(self.spec, usual if wanted.uint8 == "auto" else wanted.uint8, ())
         if "Fetch" in task and goals.goal_part(self.spec):
             config = native.config
             distance = goals.Distance(config.distance_threshold, config.reward_type == "sparse")
@@ -218,6 +260,9 @@ class EnvPool(HostEnv):
         with quietly():
             pool = envpool.make_gymnasium(self.name, num_envs=len(seeds), seed=seeds, **options)
             simulator = self._wrap(pool)
+            simulator.limit, bare = self._limit, self.name.removeprefix("Jumanji/")
+            if families()[self.name] == "jumanji" and bare.startswith(_TIMED):
+                simulator.times_out_at = time_limit(self.name)
             pool.async_reset()
             return HostState(simulator), simulator.recv()
 
@@ -230,7 +275,9 @@ class EnvPool(HostEnv):
 
     @property
     def _through_xla(self) -> bool:
-        return self.cheap and self._repeats == 1  # that interface steps all or none
+        return (
+            self.cheap and self._repeats == 1 and not self._limit
+        )  # that interface steps all or none
 
     def _new_relay(self, simulator: Any) -> staging.Relay:
         """The step of `pool.xla()`, whose own calls would write an address into the program."""

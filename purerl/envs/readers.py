@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+GIVEN = "has given "
+
 
 class Reader:
     """A key that a step lacks is its `blank`, or, if it is `held`, its episode's latest value.
@@ -16,19 +18,28 @@ class Reader:
         keys: The blank of each, in its shape, and whether it is held.
         mask: The key under which to give the legal actions, if they are wanted.
         choices: Of all the action's components together.
+        awaited: Keys that have not come yet. Under `GIVEN + key`, the result says where one has.
     """
 
     def __init__(
-        self, keys: Mapping[str, tuple[Any, bool]], mask: str | None, choices: int
+        self,
+        keys: Mapping[str, tuple[Any, bool]],
+        mask: str | None,
+        choices: int,
+        awaited: Sequence[str] = (),
     ) -> None:
         self._keys, self._mask, self._choices = keys, mask, choices
+        self._awaited = awaited
         self._latest: dict[str, np.ndarray] = {}
 
     def __call__(
         self, envs: Sequence[Any], infos: Sequence[Any], began: np.ndarray, ended: np.ndarray
     ) -> dict[str, np.ndarray] | str:
         """Arrays `[B, ...]` by key, or what is wrong. `began` and `ended [B]` are of episodes."""
-        found = {}
+        found = {
+            GIVEN + key: np.array([info.get(key) is not None for info in infos])
+            for key in self._awaited
+        }
         for key, (blank, held) in self._keys.items():
             if held and key in self._latest:
                 rows = self._latest[key].copy()
@@ -51,7 +62,7 @@ class Reader:
             found[self._mask] = legal = np.ones((len(infos), self._choices), bool)
             for row, (env, info, over) in enumerate(zip(envs, infos, ended.tolist(), strict=True)):
                 if (mask := mask_of(env, info, over)) is not None and mask.size == self._choices:
-                    legal[row] = mask.ravel()
+                    legal[row] = mask.ravel() > 0
                 elif not over:
                     given = "none" if mask is None else f"shape {mask.shape}"
                     return f"Its action mask needs {self._choices} entries, but it gave {given}."

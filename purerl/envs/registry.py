@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import gymnasium
 
 from purerl.envs.base import Env
+from purerl.envs.codes import Uint8
 from purerl.envs.copies import Copies
 from purerl.envs.games import Resize, Rewards
 from purerl.envs.ids import atari_game
@@ -36,6 +37,7 @@ def make(
     wrappers: Sequence[Any] = (),
     info: Mapping[str, How] | Sequence[str] | None = None,
     action_mask: bool = False,
+    uint8: Uint8 = "auto",
 ) -> Env:
     """A batch of environments. Seeds come from the key given to `reset`.
 
@@ -56,7 +58,7 @@ def make(
             a fifth of the screen's rows, and is for policies that were trained on it.
         atari_rewards: By default agents learn from rewards `"clipped"` to ±1, as in the papers.
             `"raw"` gives them the game's own. Scores are never clipped.
-        max_episode_steps: Replaces the time limit. One that a factory applies itself still holds.
+        max_episode_steps: Replaces the time limit, also one that a factory applies itself.
         options: Keyword arguments for the simulator, factory or task.
         render: Whether `render` is to be called.
         wrappers: Gymnasium's or your own, innermost first. Each is `"module:Name"`, or
@@ -64,6 +66,8 @@ def make(
         info: Keys to keep in `TimeStep.info`, each with how an episode's values are logged:
             `"sum"`, `"last"`, or None for not at all.
         action_mask: Whether the legal actions join each observation. See `purerl.masks`.
+        uint8: Whether observations declared as 0 to 255 are `"pixels"`, and divided by 255, or
+            small `"codes"`. By default they are codes if a short play shows none above 24.
 
     Examples:
         >>> env = purerl.envs.make("purerl/CartPole-v1", num_envs=2)
@@ -78,6 +82,7 @@ def make(
     for key, choice, kind in (
         ("simulator", simulator, SimulatorName),
         ("atari", atari, AtariProtocol),
+        ("uint8", uint8, Uint8),
         ("atari_resize", atari_resize or "area", Resize),
         ("atari_rewards", atari_rewards or "clipped", Rewards),
     ):
@@ -101,8 +106,13 @@ def make(
             if not atari_game(env):
                 raise InputError(f"{key} is for Atari games, named by an id such as Breakout-v5.")
             recipe[key] = given
-    entries, wanted = listed(wrappers), Wanted(chosen(info), action_mask)
-    additions = {"wrappers": entries, "info": wanted.keys, "action_mask": action_mask}
+    entries, wanted = listed(wrappers), Wanted(chosen(info), action_mask, uint8)
+    additions: dict[str, Any] = {
+        "wrappers": entries,
+        "info": wanted.keys,
+        "action_mask": action_mask,
+    }
+    additions["uint8"] = uint8 != "auto" and uint8
     made = build(Request(**recipe, render=render, wanted=wanted, wrappers=load(entries)))
     if env_groups > 1:
         _split(made, env_groups)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-import warnings
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,10 +14,18 @@ from purerl.envs.base import Env
 from purerl.envs.bit_flip import BitFlip
 from purerl.envs.cartpole import CartPole
 from purerl.envs.catch import Catch
-from purerl.envs.games import Game, Resize, Rewards, find_game
+from purerl.envs.copies import layers
+from purerl.envs.games import FOR_TWO_PLAYERS, Game, Resize, Rewards, find_game
 from purerl.envs.gym import Gymnasium, drawing
 from purerl.envs.gymnax_task import PREFIX, Gymnax
-from purerl.envs.ids import atari_game, best_on_envpool, envpool_tasks, gymnasium_spec, on_gymnasium
+from purerl.envs.ids import (
+    atari_game,
+    best_on_envpool,
+    envpool_tasks,
+    gymnasium_spec,
+    on_gymnasium,
+    refuse_missing_simulator,
+)
 from purerl.envs.in_jax import JaxEnv, Task
 from purerl.envs.info import Lacks, Wanted
 from purerl.envs.recall import Recall
@@ -104,6 +112,8 @@ def _on_envpool(request: Request) -> Env:
     from purerl.envs.pool import EnvPool
 
     name, options = request.env, request.with_limit
+    if request.simulator == "auto":
+        refuse_missing_simulator(name, request.options)
     count, wrappers = repeats(request.wrappers)
     try:
         env = EnvPool(name, request.num_envs, options, request.render, request.wanted, count)
@@ -129,14 +139,7 @@ def _from_id(request: Request) -> Env:
 def _from_factory(request: Request) -> Env:
     factory, limit = request.env, request.max_episode_steps
     name = getattr(getattr(factory, "func", factory), "__name__", "the factory")
-    made = _gymnasium(request, name, functools.partial(factory, **request.options), limit)
-    if limit and (own := min(made.limits)) < limit:
-        warnings.warn(
-            f"{name} applies a time limit of {own:,} steps itself, so max_episode_steps="
-            f"{limit:,} has no effect. Raise that of its TimeLimit.",
-            stacklevel=4,
-        )
-    return made
+    return _gymnasium(request, name, functools.partial(factory, **request.options), limit)
 
 
 def _gymnasium(
@@ -154,6 +157,8 @@ def _atari(request: Request, game: Game) -> Env:
     from purerl.envs.ale import Ale
 
     simulator, options, wanted = request.simulator, request.with_limit, request.wanted
+    if game.rom in FOR_TWO_PLAYERS:  # the emulator would end the process
+        raise InputError(f"{request.env} is a game for two players, and an agent here acts alone.")
     if (
         request.wrappers
         and simulator in ("auto", "gymnasium")
@@ -209,4 +214,9 @@ def _task(name: str, options: Mapping[str, Any]) -> Task:
 
 def _limited(factory: Callable[..., Any], limit: int | None) -> Any:
     env = factory()
-    return env if limit is None else gymnasium.wrappers.TimeLimit(env, limit)
+    if limit is None or not isinstance(env, gymnasium.Env):
+        return env
+    for layer in layers(env):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = math.inf  # type: ignore[assignment]
+    return gymnasium.wrappers.TimeLimit(env, limit)

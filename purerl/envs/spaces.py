@@ -23,7 +23,10 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
     if isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         low, high = _whole_bounds(action)
     elif isinstance(action, spaces.Box) and action.dtype.kind == "f":
-        low, high = action.low, action.high
+        # envpool gives the smallest positive number and the largest where it means no bounds.
+        limits = np.finfo(action.dtype)
+        unset = (action.low == limits.tiny) & (action.high == limits.max)
+        low, high = np.where(unset, limits.min, action.low), action.high
     elif isinstance(action, spaces.Box) and np.ptp([1.0 * action.low, action.high]) < _MOST_CHOICES:
         low, high = action.low.astype(int), action.high.astype(int)
     else:
@@ -57,6 +60,7 @@ def describe(spec: Spec) -> str:
     parts = [f"{part.name} {_words(part)}" for part in spec.seen.parts]
     more = f" and {len(parts) - 6} more parts" if len(parts) > 6 else ""
     seen = "; ".join(parts[:6]) + more if parts else _words(spec.layout[0])
+    seen += ", standardised by the agent for NormalizeObservation" * spec.seen.standardized
     count = len(spec.action_low)
     low, high = min(spec.action_low, default=0), max(spec.action_high, default=0)
     if not spec.discrete:
@@ -89,7 +93,7 @@ def pack(spec: Spec, obs: Any) -> Any:
     """
     if not spec.parts:
         return obs if obs.dtype == spec.obs_dtype else obs.astype(spec.obs_dtype)
-    columns = [pack_part(part, _find(part, obs)) for part in spec.parts]
+    columns = [pack_part(part, find_part(part, obs)) for part in spec.parts]
     if len({len(part) for part in columns}) > 1:
         raise InputError("The parts of the observations should all have the same number of rows.")
     return (jnp if isinstance(columns[0], jax.Array) else np).concatenate(columns, axis=-1)
@@ -174,7 +178,8 @@ def random_actions(spec: Spec, count: int, random: np.random.Generator, legal: A
     return random.uniform(low, high, shape).astype(spec.action_dtype)
 
 
-def _find(part: Part, obs: Any) -> Any:
+def find_part(part: Part, obs: Any) -> Any:
+    """A part's array `[B, *part.shape]`, within observations as the environment gives them."""
     try:
         for key in part.path:
             # An array is never indexed: its rows would pass for a tuple's parts.

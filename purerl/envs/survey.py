@@ -1,14 +1,15 @@
 """What a Gymnasium environment gives in `info`, found out by playing it before training."""
 
+import contextlib
 import time
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from purerl import masks
-from purerl.envs import readers
+from purerl.envs import readers, scoring, worker
 from purerl.envs.info import LEGAL, MASK, SUCCESS, Entry, Wanted, mask_in_obs, no_mask
 from purerl.envs.spaces import random_actions
 from purerl.errors import InputError
@@ -17,8 +18,14 @@ from purerl.types import Spec
 _EPISODES, _STEPS, _SECONDS = 5, 5_000, 5.0
 
 
-def survey(name: str, env: gymnasium.Env, spec: Spec, wanted: Wanted) -> dict[str, Entry]:
-    """The entries of `Env.info`, or an error that names what lacks. It plays only for `wanted`."""
+def survey(
+    name: str, env: gymnasium.Env, spec: Spec, wanted: Wanted
+) -> tuple[dict[str, Entry], list[str]]:
+    """The entries of `Env.info`, or an error that names what lacks. It plays only for `wanted`.
+
+    It also returns the keys that may yet come, since no episode has ended.
+    """
+    unseen: list[str] = []
     given: dict[str, Any] = {}
     if wanted.keys or wanted.mask:
         try:
@@ -29,24 +36,34 @@ def survey(name: str, env: gymnasium.Env, spec: Spec, wanted: Wanted) -> dict[st
             raise InputError(
                 f"{name} failed in random play: {type(error).__name__}: {error}"
             ) from error
-        if not episodes and (unseen := [key for key in wanted.keys if key not in given]):
-            warnings.warn(
-                f"info: {name} has not given {', '.join(map(repr, unseen))} in a short play, in "
-                "which no episode ended. Until it does, the value is 0.",
-                stacklevel=1,
-            )
-            given |= dict.fromkeys(unseen, 0)
-    return {SUCCESS: Entry("last")} | wanted.entries(name, given)
+        unseen = [key for key in wanted.keys if key not in given and not episodes]
+    return {SUCCESS: Entry("last")} | wanted.entries(name, given | dict.fromkeys(unseen, 0)), unseen
 
 
-def reader(spec: Spec, entries: dict[str, Entry], wanted: Wanted) -> readers.Reader:
+def observations(env: gymnasium.Env, spec: Spec) -> Iterator[Any]:
+    """Batches of one from a short random play. Any error is left for training to meet."""
+    random = np.random.default_rng(0)
+    with contextlib.suppress(Exception):
+        obs, over = env.reset(seed=0)[0], False
+        for _ in range(32):
+            yield worker.stack([obs], env.observation_space)
+            action = random_actions(spec, 1, random)[0].astype(env.action_space.dtype)
+            obs, _, *ends, _ = (env.reset()[0], 0, False, {}) if over else env.step(action)
+            over = any(ends)
+
+
+def reader(
+    spec: Spec, entries: dict[str, Entry], wanted: Wanted, awaited: list[str], scored: bool
+) -> readers.Reader:
     def blank(key: str) -> np.ndarray:
         unsaid = key == SUCCESS and key not in wanted.keys
         return np.full(entries[key].shape, -1 if unsaid else 0, np.float32)
 
     keys = {key: (blank(key), entry.how == "last") for key, entry in entries.items()}
+    keys |= {scoring.RAW_REWARD: (np.zeros((), np.float32), False)} if scored else {}
     own_mask = wanted.mask and not mask_in_obs(spec)
-    return readers.Reader(keys, LEGAL if own_mask else None, sum(spec.choices) if own_mask else 0)
+    mask = (LEGAL, sum(spec.choices)) if own_mask else (None, 0)
+    return readers.Reader(keys, *mask, awaited)
 
 
 def _play(name: str, env: Any, spec: Spec, wanted: Wanted) -> tuple[dict[str, Any], int]:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl.envs import spaces
+from purerl.envs import scoring, spaces
 from purerl.errors import InputError
 from purerl.types import Array, PyTree, Spec, TimeStep, pushed
 
@@ -87,10 +87,11 @@ class OnObservations(Transform):
 
 
 class OnRewards(Transform):
-    """`func` takes one reward."""
+    """`func` takes one reward. If it only clips, the score stays that of the rewards beneath."""
 
-    def __init__(self, spec: Spec, func: Callable[[Any], Any]) -> None:
+    def __init__(self, spec: Spec, func: Callable[[Any], Any], for_learning: bool = False) -> None:
         self.spec, self._func = spec, func
+        self.for_learning = for_learning or scoring.clips(func)
         if shape := jnp.shape(_rehearsed(func, jnp.float32(1))):
             raise InputError(f"func should give a single number, not shape {shape}.")
 
@@ -98,7 +99,9 @@ class OnRewards(Transform):
         def new(reward: Array) -> Array:
             return jnp.where(restart, 0, jax.vmap(self._func)(reward)).astype(jnp.float32)
 
-        raw = {"raw_reward": new(timestep.raw_reward)} if "raw_reward" in timestep.info else {}
+        raw = {"raw_reward": timestep.raw_reward} if self.for_learning else {}
+        if not self.for_learning and "raw_reward" in timestep.info:
+            raw = {"raw_reward": new(timestep.raw_reward)}
         return stack, timestep._replace(reward=new(timestep.reward), info=timestep.info | raw)
 
 
@@ -107,7 +110,7 @@ def clip_rewards(spec: Spec, min_reward: Any = None, max_reward: Any = None) -> 
         None not in (min_reward, max_reward) and min_reward > max_reward
     ):
         raise InputError("It needs a min_reward, a max_reward, or both in that order.")
-    return OnRewards(spec, lambda reward: jnp.clip(reward, min_reward, max_reward))
+    return OnRewards(spec, lambda reward: jnp.clip(reward, min_reward, max_reward), True)
 
 
 def count(name: str, value: Any) -> int:

@@ -9,6 +9,7 @@ import ctypes
 import importlib
 import os
 import pickle
+import random
 import sys
 import traceback
 import weakref
@@ -21,6 +22,7 @@ Outcome = tuple[float, bool, bool]  # plain numbers, which are quicker to send t
 Results = tuple[Any, Sequence[Outcome], dict[str, np.ndarray]]
 
 _SPACES = ("observation_space", "action_space")
+_LOST_LIFE = "purerl_lost_life"  # `scoring.LOST_LIFE`
 
 
 class BrokenContract(Exception):
@@ -53,6 +55,41 @@ def _flush() -> None:
     sys.stderr.flush()
     if os.name == "posix":
         ctypes.CDLL(None).fflush(None)
+
+
+class Generators:
+    """Seeded streams that take the place of NumPy's, Python's and PyTorch's global generators
+    within a block. So a seed fixes what an environment draws there, and nothing else disturbs it.
+    """
+
+    def __init__(self, seed: int, torch: Any = None) -> None:
+        # Hashed, so that they are not the streams of the environment's own generator.
+        words = np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(3).tolist()
+        self._numpy, self._python = np.random.MT19937(words[0]), random.Random(words[1]).getstate()
+        self._torch = torch
+        self._tensors = torch and torch.Generator().manual_seed(words[2]).get_state()
+        self._first = self._fingerprint()
+
+    def __enter__(self, *exception: object) -> None:
+        numpy, python = np.random.get_bit_generator(), random.getstate()
+        np.random.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        self._numpy, self._python = numpy, python
+        if self._torch:
+            tensors = self._torch.get_rng_state()
+            self._torch.set_rng_state(self._tensors)
+            self._tensors = tensors
+
+    __exit__ = __enter__  # each swaps the two sets
+
+    @property
+    def used(self) -> bool:
+        return self._fingerprint() != self._first
+
+    def _fingerprint(self) -> bytes:
+        return pickle.dumps(
+            (self._numpy.state, self._python, self._torch and self._tensors.numpy())
+        )
 
 
 class Parcel(NamedTuple):
@@ -93,34 +130,53 @@ class Group:
     def __init__(self) -> None:
         self._envs: list[Any] = []
 
-    def open(self, setup: tuple[Any, int, bool, bytes]) -> bool:
-        """From a factory, a count, whether making and seeding are to print nothing, and a pickled
-        `readers.Reader`.
+    def open(self, setup: tuple[Any, int, bool, bytes, int]) -> bool:
+        """From a factory, a count, whether making and seeding are to print nothing, a pickled
+        `readers.Reader`, and a seed for what constructors draw from global generators.
         """
-        factory, count, self._quiet, reader = setup
+        factory, count, self._quiet, reader, seed = setup
         self._read = pickle.loads(reader)
         factory = factory if callable(factory) else Parcel(**factory).unpack()
-        with silenced(self._quiet):
+        with silenced(self._quiet), Generators(seed, sys.modules.get("torch")):
             for _ in range(count):
                 self._hold(factory)
         self._observation = self._envs[0].observation_space
         self._action = self._envs[0].action_space
         self._boxed = hasattr(self._action, "low")  # even with no axis, a Box holds arrays
+        self._modules, layer = set(), self._envs[0]
+        while layer is not None:
+            self._modules.add(type(layer).__module__)
+            layer = vars(layer).get("env") if layer is not layer.unwrapped else None
         return True
+
+    def has_drawn(self, _: None) -> tuple[bool]:
+        return (getattr(self._generators, "used", False),)
 
     def reset(self, seeds: Sequence[int]) -> Results:
         pairs = list(zip(self._envs, seeds, strict=True))
         self._ended = np.ones(len(pairs), bool)
-        with silenced(self._quiet):
+        scopes = [getattr(sys.modules.get(name), "__dict__", {}) for name in self._modules]
+        torch = sys.modules.get("torch")
+        torch = torch if any(x is torch for scope in scopes for x in scope.values()) else None
+        # Gymnasium's own simulators draw from no global generator, and are spared the swapping.
+        stock = all(
+            name.startswith(("gymnasium.envs.", "gymnasium.wrappers.common"))
+            for name in self._modules
+        )
+        self._generators = contextlib.nullcontext() if stock else Generators(seeds[0], torch)
+        with silenced(self._quiet), self._generators:
             return self._gather([self._reset(env, seed) for env, seed in pairs])
 
     def step(self, actions: np.ndarray) -> Results:
         actions = actions.astype(self._action.dtype)
+        if self._boxed and actions.dtype != np.float32:  # a bound may have been rounded outward
+            actions = np.clip(actions, self._action.low, self._action.high)
         own = [actions[i, ...] for i in range(len(actions))] if self._boxed else actions
         rows = zip(self._envs, own, self._ended.tolist(), strict=True)
-        return self._gather(
-            [self._reset(env) if ended else _step(env, action) for env, action, ended in rows]
-        )
+        with self._generators:
+            return self._gather(
+                [self._reset(env) if ended else _step(env, action) for env, action, ended in rows]
+            )
 
     def render(self, _: None) -> np.ndarray:
         return np.asarray(self._envs[0].render())
@@ -186,8 +242,12 @@ def _step(env: Any, action: Any) -> tuple[Any, Outcome, Any]:
     reward = float(reward if isinstance(reward, float) else _single("reward", reward))
     if not (isinstance(terminated, bool) and isinstance(truncated, bool)):
         terminated, truncated = _single("terminated", terminated), _single("truncated", truncated)
-    outcome = reward, not terminated, bool(terminated or truncated)
-    return obs, outcome, info if hasattr(info, "get") else {}
+    info = info if hasattr(info, "get") else {}
+    return (
+        obs,
+        (reward, not (terminated or info.get(_LOST_LIFE)), bool(terminated or truncated)),
+        info,
+    )
 
 
 def _single(name: str, value: Any) -> Any:

@@ -1,8 +1,11 @@
 """Batches of environments within an action mask, or within wrappers that are pure functions."""
 
+import contextlib
+import copy
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +15,7 @@ from purerl import masks
 from purerl.envs.base import Env, Wait
 from purerl.envs.info import LEGAL, MASK, mask_in_obs, no_mask
 from purerl.envs.spaces import unpack_part
-from purerl.envs.transforms import Transform
+from purerl.envs.transforms import OnRewards, Transform
 from purerl.errors import RunError
 from purerl.parts import columns
 from purerl.programs import staged
@@ -26,7 +29,7 @@ class Around(Env):
         self.inner = inner
         for name in ("name", "num_envs", "simulator", "pure", "cheap", "time_limited", "groups"):
             setattr(self, name, getattr(inner, name))
-        self.fps, self.info, self.wrappers = inner.fps, inner.info, inner.wrappers
+        self.fps, self.info = inner.fps, inner.info
 
     @property
     def core(self) -> Env:
@@ -35,6 +38,16 @@ class Around(Env):
     @property
     def gives_success(self) -> bool:
         return self.inner.gives_success
+
+    @property
+    def never_given(self) -> set[str]:
+        return self.inner.never_given
+
+    @contextlib.contextmanager
+    def spare(self) -> Iterator[Env]:
+        twin = copy.copy(self)
+        with self.inner.spare() as twin.inner:
+            yield twin
 
     def action_names(self) -> tuple[str, ...]:
         return self.inner.action_names()
@@ -114,9 +127,12 @@ class TransformedState(NamedTuple):
 class Transformed(Around):
     """Applies `transforms` to each time step: within the program, if the step is in one."""
 
-    def __init__(self, inner: Env, transforms: Sequence[Transform], names: Sequence[str]) -> None:
+    def __init__(self, inner: Env, transforms: Sequence[Transform]) -> None:
         super().__init__(inner)
-        self._transforms, self.wrappers = transforms, names
+        self._transforms = transforms
+        on_rewards = [each for each in transforms if isinstance(each, OnRewards)]
+        for inner_one, outer_one in itertools.pairwise(on_rewards):  # as around Gymnasium
+            outer_one.for_learning |= inner_one.for_learning
         self.spec = dataclasses.replace(transforms[-1].spec, goals=None)
         self._apply = jax.jit(self._pure_apply)
 

@@ -124,7 +124,7 @@ def as_functions(env: Env, wrappers: Sequence[Wrapper]) -> Env:
             ) from None
         except InputError as error:
             raise InputError(f"wrappers: {name}: {error}") from error
-    return Transformed(env, made, [each.name for each in wrappers]) if made else env
+    return Transformed(env, made) if made else env
 
 
 def _may_wrap(make: Any) -> bool:

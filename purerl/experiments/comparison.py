@@ -11,24 +11,29 @@ import numpy as np
 from purerl.config.plain import env_name
 from purerl.errors import InputError, suggest
 from purerl.experiments import atari, estimates, grouping
-from purerl.experiments.estimates import Estimate
+from purerl.experiments.estimates import FEWEST_SEEDS, Estimate
 from purerl.store.folder import RunFolder
 
 Score = Literal["final", "curve"]
 
-FEWEST_SEEDS = 5  # for any verdict
-ENOUGH_SEEDS = 10  # for intervals that hold at nearly their stated rate
 _MOST_GROUPS_IN_PAIRS = 5
 _FEWEST_EVALUATIONS = 5  # for a curve
 RETURN, _EVALUATION = "return_mean", "eval_return_mean"
 
 
 class Result(NamedTuple):
-    """One run's. `curve` has the periodic evaluations by step, or else the training returns."""
+    """One run's. `curve` has the periodic evaluations by step, or else the training returns.
+
+    Attributes:
+        failed: Whether it ended in an error. It then ranks below every run that finished.
+        task: The settings and the code of its environment that give a score its meaning.
+    """
 
     env: str
     score: float
     curve: dict[int, float]
+    failed: bool = False
+    task: frozenset[tuple[str, str]] = frozenset()
 
 
 class Panel(NamedTuple):
@@ -48,16 +53,22 @@ class Panel(NamedTuple):
 
 
 class Improvement(NamedTuple):
-    """The probability that a run of `new` beats one of `old`. `seeds` is the fewest of any task."""
+    """The probability that a run of `new` beats one of `old`. `seeds` is the fewest of any task.
+
+    `unlike` is a key in which the groups' tasks differ, so that their scores cannot be compared.
+    """
 
     title: str
     new: str
     old: str
     chance: Estimate
     seeds: int
+    unlike: str | None = None
 
     @property
     def verdict(self) -> str:
+        if self.unlike:
+            return f"none: they differ in {self.unlike}"
         if self.seeds < FEWEST_SEEDS:
             return "too few seeds to tell"
         if self.chance.low > 0.5:
@@ -110,15 +121,20 @@ def unit_of(by: str) -> str:
 def result_of(
     folder: RunFolder, score: Score = "final", source: str = _EVALUATION, by: str = RETURN
 ) -> Result:
-    """Of a finished run. The score `"curve"` is its curve's mean: how soon it learnt."""
-    config, summary = folder.read_config(), folder.read_summary()
+    """Of a run that has ended. The score `"curve"` is its curve's mean: how soon it learnt."""
+    config, summary = folder.trained_config(), folder.read_summary()
+    task = grouping.task_of(folder, config)
+    if summary.get("stopped_by") == "error":
+        seen = evaluations(folder, sources(by)[1]).values()
+        lowest = min(seen, default=math.inf)
+        return Result(env_name(config), lowest, evaluations(folder, source), True, task)
     value, curve = final_score(folder, by), evaluations(folder, source)
     if score == "curve" and curve:
         # Each point stands for the steps before it, and the last one for those that a stop spared.
         solved = summary.get("stopped_by") in ("return_mean", "eval_return", "at_least", "at_most")
         ends = [*list(curve)[:-1], max([config.get("steps", 0) * solved, *curve])]
         value = np.average(list(curve.values()), weights=np.diff([0, *ends]))
-    return Result(env_name(config), float(value), curve)
+    return Result(env_name(config), float(value), curve, False, task)
 
 
 def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RETURN) -> Comparison:
@@ -129,12 +145,14 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
         raise InputError(
             f"None of the {len(found):,} runs has finished. Repeat the sweep, or resume each."
         )
-    groups, notes = grouping.group(finished)
-    if left := [str(folder.path) for folder in found if folder not in finished]:
-        names = ", ".join(left[:3]) + (f" and {len(left) - 3:,} more" if left[3:] else "")
-        notes.append(
-            f"Left out, with no result: {names}. If they diverged, that flatters their group."
-        )
+    failed = [folder for folder in found if summaries[folder].get("stopped_by") == "error"]
+    groups, notes = grouping.group([*finished, *failed])
+    if failed := [folder for runs in groups.values() for folder in runs if folder in failed]:
+        notes.append(f"Failed, and so ranked last, with the lowest score seen: {_named(failed)}.")
+    if left := [
+        f for f in found if f not in finished and summaries[f].get("stopped_by") != "error"
+    ]:
+        notes.append(f"Left out until they have been resumed to their end: {_named(left)}.")
     source, in_training = sources(by)
     counts = [len(evaluations(folder, source)) for folder in finished]
     few = max(counts) < _FEWEST_EVALUATIONS or not min(counts)
@@ -153,10 +171,28 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
     return compare(results, notes, unit_of(by) + " over training" * (score == "curve"))
 
 
+def _named(folders: Sequence[RunFolder]) -> str:
+    more = f" and {len(folders) - 3:,} more" if folders[3:] else ""
+    return ", ".join(str(folder.path) for folder in folders[:3]) + more
+
+
+def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, list[Result]]:
+    """Each failed run with the lowest score that any run has shown on its task, from then on."""
+    lowest: dict[str, float] = {}
+    for run in itertools.chain(*groups.values()):
+        lowest[run.env] = min(lowest.get(run.env, math.inf), run.score, *run.curve.values())
+
+    def last(run: Result) -> Result:
+        score = lowest[run.env] if lowest[run.env] < math.inf else math.nan
+        return run._replace(score=score, curve=run.curve | {max(run.curve, default=0) + 1: score})
+
+    return {name: [last(r) if r.failed else r for r in runs] for name, runs in groups.items()}
+
+
 def compare(
     groups: Mapping[str, Sequence[Result]], notes: Sequence[str] = (), unit: str = "return"
 ) -> Comparison:
-    notes = list(notes)
+    notes, groups = list(notes), _with_failures_last(groups)
     envs = list(dict.fromkeys(run.env for runs in groups.values() for run in runs))
 
     def panel(title: str, tasks: list[str], normalized: bool) -> Panel:
@@ -189,11 +225,7 @@ def compare(
     if fewest < FEWEST_SEEDS:
         notes.append(
             f"With {fewest} seed{'s' * (fewest > 1)}, there are too few to tell anything apart. "
-            f"Run at least {FEWEST_SEEDS}, and better {ENOUGH_SEEDS}."
-        )
-    elif fewest < ENOUGH_SEEDS:
-        notes.append(
-            f"With {fewest} seeds the intervals are too narrow. Run {ENOUGH_SEEDS} or more."
+            f"Run at least {FEWEST_SEEDS}, and better 10."
         )
     if len(improvements) > 3:
         notes.append(
@@ -205,7 +237,10 @@ def compare(
 def _improvements(panel: Panel) -> list[Improvement]:
     """Of each group over every earlier one; among many groups, over the first alone."""
     names = list(panel.results)
-    scores = {name: _scores(tasks) for name, tasks in panel.results.items()}
+    scores = {
+        name: [np.array([-np.inf if r.failed else r.score for r in runs]) for runs in tasks]
+        for name, tasks in panel.results.items()
+    }
     pairs = list(itertools.combinations(names, 2))
     return [
         Improvement(
@@ -214,9 +249,21 @@ def _improvements(panel: Panel) -> list[Improvement]:
             old,
             estimates.probability_of_improvement(scores[new], scores[old]),
             min(panel.seeds(new) + panel.seeds(old)),
+            _unlike(panel.results[new], panel.results[old]),
         )
         for old, new in (pairs if len(names) <= _MOST_GROUPS_IN_PAIRS else pairs[: len(names) - 1])
     ]
+
+
+def _unlike(new: list[list[Result]], old: list[list[Result]]) -> str | None:
+    """A key in which the two groups' tasks differ. Code counts only where both have recorded it."""
+    for ours, theirs in zip(new, old, strict=True):
+        one, other = dict(ours[0].task), dict(theirs[0].task)
+        for key in sorted({*one, *other}):
+            known = key != grouping.ENV_CODE or (key in one and key in other)
+            if known and one.get(key) != other.get(key):
+                return key
+    return None
 
 
 def _scores(tasks: list[list[Result]]) -> list[np.ndarray]:
@@ -227,4 +274,4 @@ def _normalize(run: Result) -> Result:
     """0 is a random policy's score, and 1 a human's."""
     random, human = atari.baselines(run.env) or (0, 1)
     curve = {steps: (value - random) / (human - random) for steps, value in run.curve.items()}
-    return Result(run.env, (run.score - random) / (human - random), curve)
+    return run._replace(score=(run.score - random) / (human - random), curve=curve)

@@ -1,7 +1,9 @@
 """Which runs are repeats of one another, and what sets the rest apart."""
 
 import collections
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,14 @@ from purerl.store.migrations import with_later_defaults
 # Keys that are no part of the method.
 _INCIDENTAL = (
     *("env", "seed", "device", "processes", "log_every", "loggers", "render", "doctor"),
-    *("checkpoint.", "eval.video", "eval.snapshot_every"),
+    *("checkpoint.", "eval.video", "eval.snapshot_every", "planned_steps"),
+)
+AGENT_CODE, ENV_CODE = "agent_code", "env_code"
+_DERIVED = "loop", "lag", AGENT_CODE
+# Wrappers that change what an agent sees or learns from, and leave the score as it is.
+_SAME_SCORE = re.compile(
+    r"gymnasium\.wrappers:(\w+Observation|ClipReward|NormalizeReward|ClipAction|RescaleAction"
+    r"|RecordEpisodeStatistics)"
 )
 
 
@@ -41,6 +50,30 @@ def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
     return [RunFolder.existing(path) for path in found.values()]
 
 
+def task_of(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """What gives a run's score its meaning besides the environment's name, as keys and values."""
+    limit = (config.get("eval") or {}).get("max_episode_steps") or config.get("max_episode_steps")
+    named = (
+        (each, next(iter(each)) if isinstance(each, Mapping) else each)
+        for each in config.get("wrappers") or ()
+    )
+    task = {
+        **flatten(config.get("env_options") or {}, "env_options."),
+        "max_episode_steps": limit,
+        "atari": config.get("atari"),
+        "wrappers": [each for each, name in named if not _SAME_SCORE.fullmatch(str(name))],
+        **{key: value for key, value in _code(folder).items() if key == ENV_CODE},
+    }
+    return frozenset((key, repr(value)) for key, value in task.items())
+
+
+def _code(folder: RunFolder) -> dict[str, str]:
+    """Short digests of the user's own code, as it was when the run last trained."""
+    record = next(reversed(folder.read_provenance()), {})
+    digests = {AGENT_CODE: record.get("agent"), ENV_CODE: record.get("env")}
+    return {k: f"{zlib.crc32(repr(v).encode()):08x}" for k, v in digests.items() if v}
+
+
 def group(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], list[str]]:
     """The runs of each method, by the fewest settings that tell it apart, and notes on that.
 
@@ -49,13 +82,15 @@ def group(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], lis
     """
     runs: dict[Any, tuple[RunFolder, str, dict[str, str]]] = {}
     notes = []
-    configs = [folder.read_config() for folder in folders]
+    configs = [folder.trained_config() for folder in folders]
     if len({frozenset(flatten(config)) for config in configs}) > 1:  # perhaps of two releases
         configs = list(map(with_later_defaults, configs))
     for folder, config in zip(folders, configs, strict=True):
+        if config.get("uint8") == "pixels" and not folder.read_provenance():  # format 1's default
+            config = config | {"uint8": "auto"}
         settings = {
             key: grid.label({key: value})
-            for key, value in flatten(config).items()
+            for key, value in (flatten(config) | _code(folder)).items()
             if not any(key == k or (k[-1] == "." and key.startswith(k)) for k in _INCIDENTAL)
         }
         identity = env_name(config), config.get("seed"), frozenset(settings.values())
@@ -72,7 +107,7 @@ def group(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], lis
     # What every run has comes first, and a number before what was derived from it.
     rarity = collections.Counter(key for *_, settings in runs.values() for key in settings)
     chosen: list[str] = []
-    for key in sorted(differing, key=lambda key: (-rarity[key], key in ("loop", "lag"))):
+    for key in sorted(differing, key=lambda key: (-rarity[key], key in _DERIVED)):
         if kinds([*chosen, key]) > kinds(chosen):
             chosen.append(key)
     if rest := [key for key in differing if key not in chosen]:

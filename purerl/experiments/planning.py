@@ -16,6 +16,7 @@ from purerl.envs.simulators import in_jax
 from purerl.errors import InputError
 from purerl.experiments import grid, slots
 from purerl.experiments.jobs import Job
+from purerl.store import provenance
 from purerl.store.folder import RunFolder
 from purerl.store.saved import saved_config
 
@@ -33,20 +34,36 @@ def configs(source: Source, points: Mapping[str, Mapping[str, Any]], out: Path) 
     """
     made = [RunFolder(path.parent) for path in sorted(out.glob("*/config.yaml"))]
     by_settings = {_identity(_saved(folder)): folder for folder in made}
-    runs, resolved = {}, {}
+    runs, resolved, code = {}, {}, {}
     for name, overrides in points.items():
         rest = {key: value for key, value in overrides.items() if key != "seed"}
         if (key := repr(rest)) not in resolved:  # it makes an environment, which is slow
             resolved[key] = resolve(source, rest, saved_config)
+            code[key] = provenance.of(resolved[key])
         config = resolved[key].replace(seed=overrides.get("seed", resolved[key].seed))
         planned = flatten(config.to_config())
         folder = by_settings.get(_identity(planned))
         if folder is None or _difference(_saved(folder), planned):
             folder = RunFolder(out / name)
+            refuse_stale(folder, code[key])
             if folder.config.exists() and (other := _difference(_saved(folder), planned)):
                 raise InputError(f"{folder.path} holds a run with {other}. Use another --out.")
+        refuse_stale(folder, code[key])
         runs[folder] = config
     return runs
+
+
+def refuse_stale(folder: RunFolder, now: Mapping[str, Any]) -> None:
+    """Raise if what a folder has saved was trained with other code than the record `now` names."""
+    if not (folder.config.exists() and folder.was_saved):
+        return
+    for record in folder.read_provenance() or [{}]:
+        other = provenance.difference(record, now) if "purerl" in record else "an earlier purerl"
+        if other:
+            raise InputError(
+                f"{folder.path} was trained with {other}, so its result may not be that of the "
+                "code as it is now. Use another --out, or remove that run."
+            )
 
 
 def create(runs: Runs) -> None:
@@ -102,8 +119,9 @@ def _batch_key(config: Config) -> Any:
 
 def _saved(folder: RunFolder) -> dict[str, Any]:
     """Its settings, with the defaults of any that a later release has added."""
-    saved = folder.config_to_train()
+    saved = folder.read_config()
     try:
+        saved = folder.config_to_train()
         return flatten(reopen(saved, {}).to_config())
     except InputError:  # another sweep's, with an agent that is not at hand
         return flatten(saved)

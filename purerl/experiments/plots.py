@@ -16,7 +16,6 @@ from purerl.report.figures import Plot, new_plot
 
 _MOST_PANELS = 8
 _MOST_POINTS = 50
-_RESAMPLES = 1_000  # for each point of a band
 
 
 def plot(comparison: Comparison) -> Plot:
@@ -55,7 +54,7 @@ def _curves(axes: Any, panel: Panel, colors: Mapping[str, Any]) -> None:
         steps = np.array(sorted({at for run in runs for at in run.curve if at >= first}))
         steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))]
         scores = [np.stack([_at(steps, run) for run in task], axis=-1) for task in tasks]
-        value, low, high = estimates.interquartile_mean(scores, _RESAMPLES)
+        value, low, high = estimates.interquartile_mean(scores)
         axes.plot(steps, value, color=colors[name], marker="." if len(steps) < 3 else None)
         axes.fill_between(steps, low, high, color=colors[name], alpha=0.18, lw=0)
     unit = panel.unit.removesuffix(" over training")

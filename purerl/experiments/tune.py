@@ -18,6 +18,7 @@ from purerl.experiments.local import Machine
 from purerl.experiments.planning import Runs
 from purerl.experiments.search import Space
 from purerl.run import figures
+from purerl.store import provenance
 from purerl.store.files import output, refuse_links
 from purerl.store.saved import saved_config
 
@@ -143,7 +144,11 @@ class Search:
         study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
         if study.user_attrs.get("made_for", made_for) != made_for:
             raise InputError(f"{self._out} holds a search with other settings. Use another --out.")
+        code = provenance.of(self._config)
+        if other := provenance.difference(study.user_attrs.get("code", code), code):
+            raise InputError(f"The search in {self._out} was run with {other}. Use another --out.")
         study.set_user_attr("made_for", made_for)
+        study.set_user_attr("code", code)
         return study
 
     def _try(self, study: Any, trial: Any, machine: Machine) -> None:

@@ -32,6 +32,12 @@ def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
 
 def check_agent(agent: Agent, env: Env, devices: int) -> None:
     agent.check(env.spec, env.num_envs)
+    low, high = env.spec.action_bounds
+    if (~env.spec.bounded & ((low >= 1) | (high <= -1))).any():
+        raise InputError(
+            f"An action of {env.name} has only one bound, which leaves out all from −1 to 1. Such "
+            "an action is not rescaled, so a new policy's would all be clipped. Give it both."
+        )
     if isinstance(devices, int) and devices > 1 and env.num_envs % devices == 0:
         try:
             agent.check(env.spec, env.num_envs // devices)

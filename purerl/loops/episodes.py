@@ -83,12 +83,19 @@ class EpisodeLog(NamedTuple):
         return self._replace(score=score, length=length, sums=sums)
 
     def recent_means(self, episodes: Array) -> Metrics:
-        """Over the last hundred episodes, by their names in the logs; NaN before the first ends."""
+        """Over the last hundred episodes, by their names in the logs; NaN before the first ends.
+
+        An episode whose value of a key of `info` is NaN has no share in that key's mean.
+        """
         number = episodes - 1 - jnp.arange(RECENT)
         rings = {"return_mean": self.returns, **dict(map(figure, self.info, self.info.values()))}
         slots, seen = number % len(self.returns), number >= 0
+        known = {
+            k: seen & (~jnp.isnan(ring[slots]) | (k == "return_mean")) for k, ring in rings.items()
+        }
         return {
-            k: jnp.mean(ring[slots], where=seen, dtype=jnp.float32) for k, ring in rings.items()
+            k: jnp.mean(jnp.where(known[k], ring[slots], 0), where=known[k], dtype=jnp.float32)
+            for k, ring in rings.items()
         }
 
     def read(self, first: int, end: int) -> Episodes:

@@ -48,7 +48,7 @@ class Evaluation(NamedTuple):
 def evaluate(
     agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, watch: Watch | None = None
 ) -> Evaluation:
-    """Reset `env`, which must not be the one in training, and play exactly `episodes` episodes.
+    """Reset `env` and play exactly `episodes` episodes. A `Trainer`'s own episodes go on after it.
 
     Each environment's share is fixed in advance. Taking the first to finish would favour short
     episodes. After the reset and each step, `watch` is shown the environments' state, the time step
@@ -66,13 +66,15 @@ def evaluate(
     """
     if episodes < 1:
         raise InputError(f"episodes should be at least 1, not {episodes}.")
+    agent = agent.for_task(state.spec)
     if transformed():
         if watch or not env.pure:
             raise InputError(
                 "Under jit or vmap, evaluate needs an in-JAX environment and no watch."
             )
         return _evaluate_in_jax(agent, state, env, key, episodes)
-    return _evaluate_on_host(agent, state, env, key, episodes, watch)[0]
+    with env.spare() as unused:
+        return _evaluate_on_host(agent, state, unused, key, episodes, watch)[0]
 
 
 def scores(
@@ -81,7 +83,23 @@ def scores(
     """`evaluate`'s summary, with the means of what is logged of `info`."""
     result, info = _evaluate_on_host(agent, state, env, key, episodes, watch)
     kept = {key: values for key, values in info.items() if key != SUCCESS or env.gives_success}
-    return result.summary() | {k: float(v.mean()) for k, v in map(figure, kept, kept.values())}
+    kept |= {key: np.zeros(0) for key in env.never_given & kept.keys()}
+    return result.summary() | {k: _mean(v) for k, v in map(figure, kept, kept.values())}
+
+
+def _mean(values: np.ndarray) -> float:
+    """Over the episodes that have a value; NaN if none has."""
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else np.nan
+
+
+def refuse_broken(state: TrainState) -> None:
+    """Raise if a parameter is not finite. Such a policy may still give ordinary actions."""
+    floats = (
+        x for x in jax.tree.leaves(state.params) if jnp.issubdtype(jnp.result_type(x), jnp.floating)
+    )
+    if not all(np.isfinite(leaf).all() for leaf in floats):
+        raise NotFiniteError("A parameter of the policy is NaN or infinite.")
 
 
 def _evaluate_on_host(
@@ -92,6 +110,8 @@ def _evaluate_on_host(
             when = f"in the evaluation at step {int(state.steps):,}"
             raise NotFiniteError(f"{env.name} gave a NaN or infinite {what} {when}.")
 
+    refuse_broken(state)
+    env.core.refuse_changes()
     count = env.num_envs
     remaining = _shares(episodes, count)
     env_key, key, memory = _start(agent, state, key, count)

@@ -70,6 +70,13 @@ def check_round(agent: Agent, state: LoopState, num_envs: int, devices: int) -> 
         check_fits(working + held, advice, what)
 
 
+def check_environments(env: Env, setting: str) -> None:
+    """Refuse so many environments that not even their observations and their state would fit."""
+    obs = math.prod(env.spec.obs_shape) * jnp.dtype(env.spec.obs_dtype).itemsize
+    needed = env.num_envs * (4 * obs + (200 if env.pure else 5_000))
+    check_fits(needed, f"Lower {setting}.", f"A batch of {env.num_envs:,} environments")
+
+
 def check_fits(
     needed: int, advice: str = "Lower agent.capacity.", what: str = "The replay"
 ) -> None:

@@ -26,6 +26,10 @@ class Sharded(struct.PyTreeNode):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.agent, name)
 
+    @property
+    def _inner(self) -> Agent:
+        return self.agent
+
     def init_replay(self, state: TrainState, num_envs: int) -> PyTree:
         def share(agent: Agent, state: TrainState) -> PyTree:
             return lift(agent.init_replay(state, num_envs // self.mesh.size))
@@ -52,13 +56,13 @@ class Sharded(struct.PyTreeNode):
         share = type(self.agent).refresh_rollout
         return self._on_each(share, state, [(rollout, ROLLOUT)], ROLLOUT)
 
-    def learn(
+    def _learn(
         self, state: TrainState, replay: PyTree, rollout: Rollout, key: Array
     ) -> tuple[TrainState, PyTree, Metrics]:
         def share(
             agent: Agent, state: TrainState, replay: PyTree, rollout: Rollout, key: Array
         ) -> Any:
-            state, replay, metrics = agent.learn(state, lower(replay), rollout, _own(key))
+            state, replay, metrics = agent._learn(state, lower(replay), rollout, _own(key))
             return state.replace(axis=None), lift(replay), jax.lax.pmean(metrics, AXIS)
 
         arguments = [(replay, BY_ROW), (rollout, ROLLOUT), (key, COPIED)]

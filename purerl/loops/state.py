@@ -9,7 +9,6 @@ from flax import struct
 
 from purerl import masks
 from purerl.agents.base import Agent, TrainState
-from purerl.agents.observations import warning_if_untracked
 from purerl.agents.state import weights
 from purerl.agents.updates import global_norm
 from purerl.control import typed_like
@@ -140,8 +139,7 @@ def learn(
     agent: Agent, train: TrainState, replay: PyTree, rollout: Rollout, key: Array, faults: Array
 ) -> tuple[TrainState, PyTree, Array, Learnt]:
     """The agent's `learn`, and how far it moved the parameters, which also finds a NaN."""
-    with warning_if_untracked(agent, train):
-        *learnt, metrics = agent.learn(train, replay, rollout, round_key(key, train, LEARNING))
+    *learnt, metrics = agent._learn(train, replay, rollout, round_key(key, train, LEARNING))
     new, replay = typed_like(tuple(learnt), (train, replay))
     moved = global_norm(optax.tree.sub(weights(new), weights(train)))
     faults = faults.at[-1].min(jnp.where(jnp.isfinite(moved), NEVER, train.steps))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -10,10 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from purerl.agents.base import Agent, TrainState
-from purerl.agents.contract import NoEffectWarning, static_changes, warn_of_unused, with_earlier
+from purerl.agents.contract import differs, overrides, refuse_unused
+from purerl.agents.state import seed_from, seed_of
 from purerl.control import same_structure
 from purerl.envs.base import Env
-from purerl.envs.info import SUCCESS, SUCCESS_RATE
+from purerl.envs.info import SUCCESS, SUCCESS_RATE, figure
 from purerl.errors import InputError, suggest
 from purerl.kernels import random_bits
 from purerl.loops.checks import check_agent, check_faults, check_unspent, is_sound, mesh_for
@@ -50,12 +50,13 @@ class Trainer:
         deterministic: Whether a seed has to fix every bit on a GPU too, which is slower.
 
     Attributes:
+        agent: With the task's defaults in place of the settings that were not given.
         steps_per_round: `agent.rollout_length * env.num_envs`.
         max_episodes_per_round: The most that can end in one.
         max_rounds: The most rounds in one `step` after which `episodes` is sure to miss none.
 
     Examples:
-        >>> trainer = purerl.Trainer(purerl.PPO(), purerl.envs.make("purerl/CartPole-v1", 8))
+        >>> trainer = purerl.Trainer(purerl.PPO(), purerl.envs.make("purerl/CartPole-v1", 16))
         >>> state, metrics = trainer.step(trainer.init(jax.random.key(0)), rounds=2)
         >>> int(metrics["steps"])
         2048
@@ -73,6 +74,7 @@ class Trainer:
     ) -> None:
         if loop not in (names := ("auto", "fused", "pipelined")):
             raise InputError(f"Unknown loop '{loop}'.{suggest(loop, names)}")
+        agent = _on_task(agent, env)
         check_agent(agent, env, devices)
         self.env, self.deterministic = env, deterministic
         self.devices = Devices() if devices == 1 else mesh_for(devices, env, loop)
@@ -84,31 +86,41 @@ class Trainer:
             raise InputError("env_groups take turns only in the pipelined loop, on one device.")
         self._loop: Any = Fused(env) if self.loop == "fused" else None
         self._form: Any = None
-        self._assigned, self._caveat, self._traced = agent, "", False
+        self._assigned, self._obstacle, self._traced = agent, "", False
         self._adopt(agent)
 
     @property
     def agent(self) -> Agent:
         """Assign another, and the next call uses it. What the state under way cannot take up, such
-        as other `widths` or another `capacity`, gives a warning and waits for the next `init`.
+        as other `widths` or another `capacity`, needs a new `init`, and `step` refuses until then.
         """
         return self._assigned
 
     @agent.setter
     def agent(self, agent: Agent) -> None:
         if self._traced and not transformed():
-            _warn("A function that has been jitted around this trainer keeps the earlier agent.")
-        self._assigned, self._caveat = agent, self._switch(agent, fresh=False)
+            raise InputError(
+                "A function has been jitted around this trainer, and would keep the earlier agent. "
+                "Make a new Trainer for the new one, and keep the state."
+            )
+        agent = _on_task(agent, self.env)
+        check_agent(agent, self.env, self.devices.count)
+        self._check_lag(agent)
+        self._assigned, self._obstacle = agent, self._switch(agent)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("env", "loop", "lag", "devices") and getattr(self, name, value) != value:
-            return _warn(f"trainer.{name} cannot change. Make a new Trainer, and keep the state.")
+            raise InputError(
+                f"trainer.{name} cannot change. Make a new Trainer, and go on from "
+                "state = trainer.restart(state)."
+            )
         super().__setattr__(name, value)
 
     def init(self, key: Array) -> LoopState:
         """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
-        if self._in_use is not self._assigned:
-            self._caveat = self._switch(self._assigned, fresh=True)
+        if self._obstacle:
+            self._adopt(self._assigned)
+            self._obstacle = ""
         fresh = _start if self._small else _start.usual
         with self._compiling():
             train, replay, actor, faults, env_key = fresh(self._for_call(), key, *self._sizes)
@@ -135,6 +147,8 @@ class Trainer:
             metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
         if SUCCESS in self.env.logged and not self.env.gives_success:
             del metrics[SUCCESS_RATE]
+        for name in (figure(key)[0] for key in self.env.never_given & self.env.logged.keys()):
+            metrics[name] = jnp.float32(jnp.nan)
         return state, metrics
 
     def step_with(self, agent: Agent, state: LoopState, rounds: Any) -> tuple[LoopState, Metrics]:
@@ -186,6 +200,7 @@ class Trainer:
         return next(filter(is_sound, (replay, state.replay)), None)
 
     def _reset(self, state: LoopState, key: Array) -> LoopState:
+        self.env.core.in_training = True
         env_state, timestep = self.env.reset(key)
         timestep = timestep if self.env.pure else self.devices.upload(timestep)
         actor = state.actor._replace(env=env_state, timestep=timestep)
@@ -196,11 +211,14 @@ class Trainer:
     def _most_lag(self, agent: Agent) -> int:
         return 0 if self.loop == "fused" else min(agent.max_lag, 1)
 
-    def _adopt(self, agent: Agent, keep_shapes: bool = False) -> None:
-        """Set up for an agent of another kind or size, or raise and change nothing."""
+    def _check_lag(self, agent: Agent) -> None:
         if not 0 <= self.lag <= (most := self._most_lag(agent)):
             who = "The fused loop" if self.loop == "fused" else type(agent).__name__
             raise InputError(f"lag: {who} allows a lag of at most {most}, not {self.lag}.")
+
+    def _adopt(self, agent: Agent, keep_shapes: bool = False) -> None:
+        """Set up for an agent of another kind or size, or raise and change nothing."""
+        self._check_lag(agent)
         # Each episode takes a reset step too.
         episodes = math.ceil(agent.rollout_length / 2) * self.env.num_envs
         logged = tuple(self.env.logged.items())
@@ -217,7 +235,6 @@ class Trainer:
             check_round(
                 agent, with_timestep(fresh, self.env), self.env.num_envs, self.devices.count
             )
-        warn_of_unused(agent, self.env.spec)
         self._in_use, self._agent, self._sizes, self._form = agent, placed, sizes, form
         self.steps_per_round = agent.rollout_length * self.env.num_envs
         self.max_episodes_per_round, self.max_rounds = episodes, sizes[2] // episodes
@@ -226,25 +243,19 @@ class Trainer:
         if self.loop == "pipelined":
             self._loop = Pipelined(self.env, self.lag, self.devices)
 
-    def _switch(self, agent: Agent, fresh: bool) -> str:
-        """Use `agent` for a `fresh` state or for the one under way. Returns what does not work."""
-        earlier, fixed = self._in_use, () if fresh else agent._fixed_at_start
-        agent, waiting = with_earlier(agent, earlier, fixed)
-        problem = "The state under way was made for the earlier value."
+    def _switch(self, agent: Agent) -> str:
+        """Use `agent` for the state under way, or return why that cannot be done."""
+        earlier = dict(self._in_use.items())
+        for name, value in agent.items():
+            if name in agent._fixed_at_start and differs(value, earlier.get(name, value)):
+                return f"The state under way was made for the earlier agent.{name}."
         try:
-            if not same_structure(agent, earlier):
-                check_agent(agent, self.env, self.devices.count)
-                self._adopt(agent, keep_shapes=not fresh)
+            if not same_structure(agent, self._in_use):
+                self._adopt(agent, keep_shapes=True)
         except InputError as error:
-            if type(agent) is not type(earlier):
-                return (
-                    f"The new trainer.agent cannot take over, so the earlier one goes on. {error}"
-                )
-            agent, others = with_earlier(agent, earlier, static_changes(agent, earlier))
-            waiting, problem = waiting + others, str(error)
+            return str(error)
         self._in_use, self._agent = agent, self._on_device(agent)
-        names = ", ".join(f"agent.{name}" for name in waiting)
-        return f"{names} cannot change before the next trainer.init. {problem}" if names else ""
+        return ""
 
     def _on_device(self, agent: Agent) -> Any:
         """The agent with its numbers on the device, so that no call uploads them again."""
@@ -253,14 +264,20 @@ class Trainer:
         return Sharded(agent, self.devices.mesh) if isinstance(self.devices, DeviceMesh) else agent
 
     def _for_call(self) -> Any:
-        if self._caveat:
-            _warn(self._caveat)
-        self._caveat, self._traced = "", self._traced or staged()
+        if self._obstacle:
+            raise InputError(
+                f"The new trainer.agent cannot take over. {self._obstacle} Start anew with "
+                "trainer.init, or assign the earlier agent again."
+            )
+        self.env.core.refuse_changes()
+        self._traced = self._traced or staged()
         return self._agent
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, NoEffectWarning, stacklevel=4)
+def _on_task(agent: Agent, env: Env) -> Agent:
+    agent = agent.for_task(env)._normalizing_as_needed(env.spec)
+    refuse_unused(agent, env.spec)
+    return agent
 
 
 def fresh_state(
@@ -268,6 +285,11 @@ def fresh_state(
 ) -> tuple[TrainState, PyTree, Actor, Array, Array]:
     agent_key, actor_key, env_key = jax.random.split(key, 3)
     train = agent.init(agent_key, spec)
+    if overrides(getattr(agent, "_inner", agent), "init") and getattr(train.seed, "shape", ()) == (
+        2,
+    ):
+        unseeded = (train.seed == seed_of(train.params)).all()  # a table starts alike in every run
+        train = train.replace(seed=jnp.where(unseeded, seed_from(agent_key), train.seed))
     memory, log = (
         agent.init_memory(spec, num_envs),
         EpisodeLog.create(num_envs, slots, dict(logged)),

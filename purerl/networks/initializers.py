@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 
@@ -26,6 +27,17 @@ def orthogonal(scale: float = 1.0) -> Any:
         return (sequential_vmap(one) if current_device().platform == "cpu" else one)(key)
 
     return initialize
+
+
+def with_uniform_biases(weights: dict[str, Any], key: Array) -> dict[str, Any]:
+    """A module's weights, with each dense or convolutional layer's bias drawn as in PyTorch."""
+    if "kernel" in weights and "bias" in weights:
+        bias, bound = weights["bias"], math.prod(weights["kernel"].shape[:-1]) ** -0.5
+        return weights | {"bias": jax.random.uniform(key, bias.shape, bias.dtype, -bound, bound)}
+    return {
+        name: with_uniform_biases(x, jax.random.fold_in(key, i)) if isinstance(x, dict) else x
+        for i, (name, x) in enumerate(sorted(weights.items()))
+    }
 
 
 WeightInit = Literal["uniform", "lecun", "he", "orthogonal"]

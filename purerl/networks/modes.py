@@ -7,7 +7,6 @@ target network, acting and anything behind `stop_gradient` are in evaluation mod
 import contextlib
 import contextvars
 import dataclasses
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -57,12 +56,11 @@ class Training:
 
     def write(self, old: PyTree, new: PyTree) -> None:
         if get_opaque_trace_state() != self._level:
-            warnings.warn(
-                "A network is called within vmap, scan or jit in a loss, so that call does not "
-                "update its batch statistics or other state. Merge the axes into the batch.",
-                stacklevel=4,
+            raise InputError(
+                "A network is called within vmap, scan or jit in a loss, so that call cannot "
+                "update its batch statistics or other state. Merge the axes into the batch."
             )
-        elif same_structure(old, new):  # what `sow` adds is no state
+        if same_structure(old, new):  # what `sow` adds is no state
             pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
             self._written |= {id(leaf): value.astype(leaf.dtype) for leaf, value in pairs}
 
@@ -112,7 +110,7 @@ def when(due: Array, compute: Callable[[], Array]) -> Array:
 def init(network: Any, key: Array, *inputs: Any, method: Any = None) -> tuple[Any, PyTree]:
     """A Linen or NNX module's outputs for a batch of `inputs [B, ...]`, and its variables.
 
-    An NNX module's variables are the ones that it has now, whatever the `key`.
+    An NNX module's untrained layers are drawn anew from `key`, and the others kept as they are.
     """
     with _mode(train=False):
         return as_linen(network).init_with_output(key, *inputs, method=method)

@@ -6,6 +6,8 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
 
 from purerl.errors import InputError
@@ -42,9 +44,10 @@ class _Snapshot:
     """A module's graph and first arrays. As a static field, it is compared by identity."""
 
     def __init__(self, module: Any) -> None:
-        self.name = type(module).__qualname__
+        self.kind, self.name = type(module), type(module).__qualname__
         self.graph, *states = _split(module)
         self.rngs, *self.states = jax.tree.map(lambda leaf: leaf, states)  # new variables
+        self.untrained = _untrained(_by_path(self.states[0]))
 
 
 class FromNNX(nn.Module):
@@ -89,7 +92,7 @@ class FromNNX(nn.Module):
         states, rngs = [], self.snapshot.rngs
         for collection, first in zip(_COLLECTIONS, self.snapshot.states, strict=True):
             if self.is_initializing():
-                self._store(collection, first)
+                self._store(collection, self._redrawn(first) if collection == "params" else first)
             stored = traverse_util.flatten_dict(dict(self.variables.get(collection, {})))
             leaves = [stored[path] for path in _by_path(first)]
             states.append(jax.tree.unflatten(jax.tree.structure(first), leaves))
@@ -97,6 +100,23 @@ class FromNNX(nn.Module):
         module = sys.modules["flax.nnx"].merge(self.snapshot.graph, rngs, *states)
         (module.train if train else module.eval)()
         return module
+
+    @nn.nowrap
+    def _redrawn(self, weights: PyTree) -> PyTree:
+        """Another draw of each untrained layer's weights, whatever their initialiser was.
+
+        Independent draws are as likely in any order and with any signs, and so are the rows and
+        the columns of an orthogonal matrix.
+        """
+        arrays = _by_path(weights)
+        for path, orthogonal in self.snapshot.untrained.items():
+            matrix = arrays[path].reshape(-1, arrays[path].shape[-1] if orthogonal else 1)
+            for _ in range(2):
+                order, signs = jax.random.split(self.make_rng("params"))
+                flips = jax.random.rademacher(signs, (len(matrix), 1), matrix.dtype)
+                matrix = (flips * jax.random.permutation(order, jnp.asarray(matrix))).T
+            arrays[path] = matrix.reshape(arrays[path].shape)
+        return jax.tree.unflatten(jax.tree.structure(weights), arrays.values())
 
     @nn.nowrap
     def _store(self, collection: str, state: PyTree) -> None:
@@ -119,6 +139,28 @@ def _split(module: Any) -> tuple[Any, ...]:
     nnx = sys.modules["flax.nnx"]
     kinds = nnx.RngState, nnx.Param, nnx.BatchStat, nnx.Not(nnx.Intermediate)
     return nnx.split(module, *kinds, ...)[:-1]
+
+
+def _untrained(weights: dict[tuple[str, ...], Array]) -> dict[tuple[str, ...], bool]:
+    """The paths of the matrices that are still as they were drawn, and whether each is orthogonal.
+
+    Training moves biases. So a layer is untrained if its bias is constant, and one without a bias
+    if all the module's biases are.
+    """
+    arrays = {k: np.asarray(v) for k, v in weights.items() if not isinstance(v, jax.core.Tracer)}
+    constant = {path[:-1]: np.ptp(x) == 0 for path, x in arrays.items() if path[-1] == "bias"}
+    # A bias of one number is constant whatever has happened to it.
+    constant |= {p[:-1]: not x.any() for p, x in arrays.items() if p[-1] == "bias" and x.size == 1}
+    whole, found = bool(constant) and all(constant.values()), {}
+    for path, x in arrays.items():
+        drawn = x.ndim > 1 and x.min() < 0 < x.max() and len(np.unique(np.abs(x))) > 0.5 * x.size
+        if drawn and constant.get(path[:-1], whole):
+            matrix = x.reshape(-1, x.shape[-1]).astype(float)
+            gram = matrix.T @ matrix if len(matrix) > x.shape[-1] else matrix @ matrix.T
+            found[path] = len(gram) > 1 and np.allclose(
+                gram / gram[0, 0], np.eye(len(gram)), atol=1e-3
+            )
+    return found
 
 
 def _by_path(state: PyTree) -> dict[tuple[str, ...], Array]:

@@ -9,11 +9,29 @@ from purerl.errors import InputError
 from purerl.parts import ACHIEVED_GOAL, DESIRED_GOAL, columns
 from purerl.replay.ring import Replay
 from purerl.returns import n_step_window
-from purerl.types import Array, Batch, where_rows
+from purerl.types import Array, Batch, Rollout, where_rows
 
 Strategy = Literal["future", "final"]
 
 _ROWS_AT_ONCE = 64
+
+
+def prepared(replay: Replay) -> Replay:
+    """An empty replay that finds out whether a goal ends an episode, if the task does not say."""
+    says = getattr(replay.spec.goals, "terminated", True) is not None
+    return replay if says else replay.replace(goal_rewards=jnp.full(2, -jnp.inf, jnp.float32))
+
+
+def note_ends(replay: Replay, rollout: Rollout) -> Replay:
+    """Bring a `prepared` replay's `goal_rewards` up to date with a rollout `[T, B, ...]`."""
+    if replay.goal_rewards is None or replay.spec.goals is None:
+        return replay
+    steps, names = rollout.transitions(), (ACHIEVED_GOAL, DESIRED_GOAL)
+    goals = (steps.next_obs[..., columns(replay.spec.layout, name)] for name in names)
+    reward, _ = replay.spec.goals(*goals)
+    kinds = steps.valid & jnp.stack([steps.discount > 0, steps.discount == 0])
+    best = jnp.where(kinds, reward, -jnp.inf).max(axis=(1, 2))
+    return replay.replace(goal_rewards=jnp.maximum(replay.goal_rewards, best))
 
 
 def relabel(
@@ -28,7 +46,8 @@ def relabel(
     """A batch `[N, ...]` from `replay`, with a `share` of its rows made over for another goal.
 
     That is what the episode achieved at a `"future"` step, or at its `"final"` one so far. The
-    rewards and terminations of a row's n steps are those that `spec.goals` gives for it.
+    rewards and terminations of a row's n steps are those that `spec.goals` gives for it. What
+    a step paid besides its own goal's reward, such as a penalty for a crash, stays in the row.
     """
     spec, (rows, envs) = replay.spec, replay.last.shape
     if spec.goals is None or batch.indices is None:
@@ -45,7 +64,12 @@ def relabel(
     frames = replay.frame[ahead, env]
     reached, meant = frames[..., achieved], frames[..., desired]
     both = jnp.stack([jnp.broadcast_to(goal, meant.shape), meant])
-    (reward, _), (ends, ended) = spec.goals(jnp.broadcast_to(reached, both.shape), both)
+    rewards, terminations = spec.goals(jnp.broadcast_to(reached, both.shape), both)
+    if replay.goal_rewards is not None:  # a reward ends it if no episode has gone on after as much
+        going_on, terminal = replay.goal_rewards
+        terminations = (rewards > going_on) & (terminal > going_on)
+    (reward, own_reward), (ends, ended) = rewards, terminations
+    reward += replay.reward[ahead, env] - own_reward
     # An episode that ended at its own goal would have gone on. Any other end holds for every goal.
     goes_on = jnp.where(ended, 1, replay.discount[ahead, env]) * ~ends
     cut = replay.last[ahead, env] | (ahead == replay.head)

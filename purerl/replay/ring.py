@@ -23,6 +23,8 @@ class Replay(struct.PyTreeNode):
     Attributes:
         head: The row of the newest time step.
         added: Steps added so far, overwritten ones included.
+        goal_rewards: For hindsight, the best that a goal has paid in a step after which its
+            episode went on, and in one that terminated it.
     """
 
     frame: Array
@@ -34,6 +36,7 @@ class Replay(struct.PyTreeNode):
     head: Array
     added: Array
     spec: Spec = struct.field(pytree_node=False)
+    goal_rewards: Array | None = None
 
     @classmethod
     def create(cls, spec: Spec, capacity: int, num_envs: int, alpha: Array | float = 0.0) -> Self:

@@ -65,12 +65,14 @@ class WandB:
             config=config.to_config(),
             settings=self._wandb.Settings(console="off", quiet=True),
         )
+        # W&B's own step never goes back, so it would drop the rows that a resume logs again.
+        self._run.define_metric("*", step_metric="steps")
 
     def scalars(self, steps: int, values: Mapping[str, float]) -> None:
-        self._run.log(dict(values), step=steps)
+        self._run.log({"steps": steps, **values})
 
     def video(self, steps: int, mp4: Path, fps: float) -> None:
-        self._run.log({"video": self._wandb.Video(str(mp4), format="mp4")}, step=steps)
+        self._run.log({"video": self._wandb.Video(str(mp4), format="mp4"), "steps": steps})
 
     def flush(self) -> None:
         """W&B's own process has everything already."""

@@ -6,24 +6,21 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from purerl.agents import TrainState
-from purerl.config.plain import flatten
 from purerl.config.schema import Config
 from purerl.doctor.environment import rehearsal
 from purerl.envs import Env
-from purerl.envs.copies import Copies, own_holders, snapshot
+from purerl.envs.copies import Copies, moving_attributes, own_holders, snapshot
 from purerl.envs.groups import CannotOpen
 from purerl.envs.gym import Gymnasium
-from purerl.envs.ids import redefined
-from purerl.envs.simulators import in_jax
 from purerl.errors import RunError
 from purerl.loops.evaluation import scores
 from purerl.programs import repeatable
 from purerl.report.screens import check_can_watch
 from purerl.run import seeds
 from purerl.store.folder import RunFolder
+from purerl.store.provenance import is_redefined
 from purerl.store.snapshots import Milestones
 from purerl.types import Spec
 
@@ -36,8 +33,9 @@ class Environments(contextlib.ExitStack):
         train_was_closed: Whether that has cut off the training episode.
     """
 
-    take_turns = train_was_closed = _rehearsed = False
+    take_turns = train_was_closed = _rehearsed = _outdated = False
     _when_new: rehearsal.Play | None = None
+    _moving: set[str] | None = None
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -58,7 +56,13 @@ class Environments(contextlib.ExitStack):
         self._copied = config.env.originals if isinstance(config.env, Copies) else []
         if config.processes and isinstance(self.train.core, Gymnasium):
             self._copied += own_holders(self.train.core.classes)
-        self._settings = snapshot(self._copied)
+        self._env = config.env
+        self.remember_settings()
+
+    @property
+    def may_change(self) -> bool:
+        """Whether they run Python of the user's, which any other code of the user's can change."""
+        return isinstance(self.train.core, Gymnasium) and not self.train.core.free_of_jax
 
     def read_as(self, trained_on: Spec) -> None:
         for env in filter(None, (self.train, self.eval, self.video)):
@@ -84,21 +88,37 @@ class Environments(contextlib.ExitStack):
             pass  # training meets it again, and says at which step
         if getattr(agent, "hindsight", False):
             with contextlib.suppress(RunError), self.turn_of(self.eval) as env:
-                texts += rehearsal.other_rewards(env)
-        for text in (*texts, *_lost_in_saving(config)):
+                rehearsal.refuse_other_rewards(env)
+        for text in (*texts, *_redefinitions(config)):
             warnings.warn(text, stacklevel=1)
 
-    def warn_of_changes(self) -> None:
-        """Of those to an object that was copied, or to a class that subprocesses have anew."""
-        now = snapshot(self._copied)
-        if changed := [name for name in now if now[name] != self._settings.get(name)]:
-            self._copied = []  # once is enough
-            warnings.warn(
-                f"{', '.join(changed)} of {self.train.name} has changed, but the run's copies and "
-                "subprocesses have the value from its start. For a change to reach them, use no "
-                "processes, and a function that makes the environment and keeps what it has made.",
-                stacklevel=1,
-            )
+    def remember_settings(self) -> None:
+        """Note the attributes of the object that was copied, and of what subprocesses have anew."""
+        self._settings = snapshot(self._copied)
+
+    def note_changes(self) -> None:
+        """Note whether the user has set any of those since. Playing the object sets none."""
+        before, self._settings = self._settings, snapshot(self._copied)
+        changed = {name for name, value in self._settings.items() if value != before.get(name)}
+        if changed and self._moving is None:
+            self._moving = moving_attributes(self._env, self._copied)
+        self._outdated |= bool(changed - (self._moving or set()))
+
+    @contextlib.contextmanager
+    def noting_changes(self) -> Iterator[None]:
+        """Around the user's code."""
+        self.remember_settings()
+        yield
+        self.note_changes()
+
+    def follow_changes(self) -> bool:
+        """After a change that was noted, have the environments made anew, and return True."""
+        outdated, self._outdated = self._outdated, False
+        if outdated:
+            for env in filter(None, (self.train, self.eval, self.video)):
+                env.close()
+            self.train_was_closed, self._when_new = True, None
+        return outdated
 
     def warn_of_drift(self) -> None:
         """Of training's own state. It resets them, so it is for when training is over."""
@@ -121,7 +141,13 @@ class Environments(contextlib.ExitStack):
             yield env
 
     def evaluate(
-        self, config: Config, state: TrainState, final: bool, folder: RunFolder, each_step: Callable
+        self,
+        config: Config,
+        state: TrainState,
+        final: bool,
+        folder: RunFolder,
+        each_step: Callable,
+        snapshots: bool,
     ) -> dict[str, float]:
         """A periodic evaluation, or the `final` one, each on seeds of its own."""
         stream = (
@@ -129,7 +155,8 @@ class Environments(contextlib.ExitStack):
         )
         key = seeds.key_for(config.seed, *stream)
         episodes = config.eval.final_episodes if final else config.eval.episodes
-        milestones = Milestones(folder.snapshots, state, config.eval.snapshot_every)
+        period = config.eval.snapshot_every if snapshots else None
+        milestones = Milestones(folder.snapshots, state, period)
 
         def watch(*step: Any) -> None:
             each_step(*step)
@@ -152,17 +179,9 @@ class Environments(contextlib.ExitStack):
             )
 
 
-def _lost_in_saving(config: Config) -> Iterator[str]:
-    """Where the run's `config.yaml` would make another environment than this program does."""
-    if isinstance(config.env, str) and not in_jax(config.env) and redefined(config.env):
+def _redefinitions(config: Config) -> Iterator[str]:
+    if is_redefined(config):
         yield (
-            f"This program has registered {config.env} anew. Anywhere else, as in purerl eval, "
-            "that id is the usual task. Register it in a module, and name it as module:Id."
+            f"This program has registered {config.env} anew, so only a program that does the same "
+            "can evaluate or resume the run. Register it in a module, and name it as module:Id."
         )
-    for key, value in flatten(config.env_options).items():
-        if isinstance(value, tuple | np.ndarray):
-            yield (
-                f"env_options.{key} is saved as a list, which is what the environment gets after "
-                f"a load or a resume, and not a {type(value).__name__}. Pass a list, and convert "
-                "it in the constructor."
-            )

@@ -53,19 +53,19 @@ def score(figures: Mapping[str, float], best_by: str) -> float | None:
 
 
 def rescored(
-    best: Best | None, limit: int | None, by: str, config: Config, evaluate: Callable[..., Any]
+    best: Best | None, by: str, config: Config, evaluate: Callable[..., Any], other_code: bool
 ) -> Best | None:
-    """`best`, whose score was under that time limit and by that figure, as `config` would score it.
+    """`best`, whose score was by that figure, as `config` and the environment would score it now.
 
-    Training's own figures cannot be had again, so by a new one of those there is no best yet.
+    Training's own figures cannot be had again. So by a new one of those, or by one from
+    `other_code`, there is no best yet.
     """
-    evaluated = config.eval.best_by.removeprefix("-").startswith("eval_")
-    if best is None or (
-        by == config.eval.best_by and (limit == config.eval_limit or not evaluated)
-    ):
-        return best
-    value = score(of_evaluation(evaluate(best.state)), config.eval.best_by) if evaluated else None
-    return None if value is None else Best(best.state, value)
+    if best is None:
+        return None
+    if not config.eval.best_by.removeprefix("-").startswith("eval_"):
+        return best if by == config.eval.best_by and not other_code else None
+    value = score(of_evaluation(evaluate(best.state)), config.eval.best_by)
+    return None if value is None or math.isnan(value) else Best(best.state, value)
 
 
 def stops_met(figures: Mapping[str, float], stop: Stop) -> list[str]:

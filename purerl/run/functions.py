@@ -9,9 +9,10 @@ import jax
 
 from purerl.agents import Agent
 from purerl.config.layers import nest
+from purerl.config.lengths import lengthened
 from purerl.config.plain import flatten
 from purerl.config.resolve import Source
-from purerl.config.revise import edits, reopen
+from purerl.config.revise import reopen
 from purerl.config.schema import Config, Which
 from purerl.config.strangers import refuse_strangers_code
 from purerl.report.progress import Display
@@ -81,7 +82,10 @@ def resume(
         if config.steps <= so_far.steps:
             raise SettingError("steps", f"is a total, and the run has {so_far.steps:,} already.")
         passed = set(so_far.stops_met(config.stop)) - set(nest(overrides).get("stop") or ())
-        return config.replace(stop=config.stop.replace(**dict.fromkeys(passed)))
+        planned = config.planned_steps or saved["steps"]
+        stop = config.stop.replace(**dict.fromkeys(passed))
+        config = config.replace(planned_steps=planned, stop=stop)
+        return lengthened(config, config.steps, so_far.steps, so_far.latest["episodes"])
 
     with contextlib.closing(run), run._training(extend) as (session, interrupted):
         loop.train([session], interrupted, functions, progress)
@@ -110,9 +114,14 @@ def load(
     if agent is None:
         refuse_strangers_code(path, saved.config.get("algorithm"))
     config = reopen(saved.config, objects)
-    if not objects and (changed := edits(saved.trained_with, config)):
-        warnings.warn(f"The config of {path} has been edited: {changed}.", stacklevel=2)
+    if saved.edits:
+        warnings.warn(
+            f"The config of {path} has been edited: {saved.edits}. The policy is loaded with the "
+            "settings that it was trained with.",
+            stacklevel=2,
+        )
     run = Run._existing(config, saved.folder or Path(path), device)
+    run._on_disk = saved.config  # so that `fit` takes up what has been revised since
     with jax.default_device(run._device):
         run._state, run._which = saved.train_state(run.agent), checkpoint
     return run

@@ -10,7 +10,7 @@ from purerl.run import seeds
 from purerl.run.environments import Environments
 from purerl.run.progress import Progress
 from purerl.run.session import Session
-from purerl.store import checkpoints, policy
+from purerl.store import checkpoints, policy, provenance
 from purerl.store.checkpoints import Checkpoint
 from purerl.store.folder import RunFolder
 from purerl.store.saved import open_saved
@@ -58,6 +58,8 @@ def _start(session: Session) -> None:
     if saved and saved.spec != spec:
         with contextlib.suppress(InputError):  # other spaces will do, if the parameters fit them
             session.build(config, session.envs, saved.spec)
+    if saved:
+        policy.refuse_other_units(saved.spec, session.envs.train.spec, config.init_from)
     session.state = session.trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
     if saved:
         train = policy.adopt(session.train_state(), saved.arrays, config.init_from)
@@ -67,6 +69,7 @@ def _start(session: Session) -> None:
 
 def _restore(session: Session, checkpoint: Checkpoint) -> None:
     config = session.config
+    provenance.refuse_other_task(session.folder, config)
     if changed := edits(checkpoint.config, config):
         raise InputError(
             f"{session.folder.config} has been edited: {changed}. That cannot change within a "
@@ -77,4 +80,5 @@ def _restore(session: Session, checkpoint: Checkpoint) -> None:
     progress, best = checkpoint.progress(Progress.from_json), checkpoint.best(config.agent)
     key = seeds.key_for(config.seed, seeds.TRAINING)
     session.state = checkpoint.loop_state(session.trainer, key, not config.checkpoint.replay)
+    session.best_is_in_doubt = True
     session.best, session.progress, session.checkpoint = best, progress, checkpoint.path

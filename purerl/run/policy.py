@@ -24,7 +24,7 @@ from purerl.envs.info import mask_in_obs
 from purerl.envs.spaces import pack
 from purerl.envs.wrapped import mask_from_obs
 from purerl.errors import InputError, suggest
-from purerl.loops.evaluation import choose_actions, scores, values_of
+from purerl.loops.evaluation import choose_actions, refuse_broken, scores, values_of
 from purerl.programs import repeatable
 from purerl.report import playback
 from purerl.report.playback import Playback
@@ -32,7 +32,8 @@ from purerl.report.progress import Display
 from purerl.run import seeds
 from purerl.run.device import choose_device
 from purerl.settings import Count, Positive, Settings, Whole
-from purerl.store import onnx, policy
+from purerl.store import onnx, policy, provenance
+from purerl.store.folder import RunFolder
 from purerl.store.snapshots import Milestones, load_snapshot
 from purerl.types import PyTree, Spec, TimeStep
 
@@ -54,6 +55,7 @@ class Policy:
 
     _snapshots = Path("snapshots")
     _visible = False
+    _checked: Any = None  # the parameters that are known to be finite
     _source: Path | None = None  # the folder or file that the config was read from
 
     def __init__(self, config: Config, state: Any, device: str = "auto") -> None:
@@ -103,6 +105,9 @@ class Policy:
         state, obs = _masked(self.state, _as_batch(obs, memory, self.state.spec.seen), mask)
         if np.shape(starts) not in ((), (len(obs),)):
             raise InputError(f"starts should have shape [{len(obs)}], not {np.shape(starts)}.")
+        if state.params is not self._checked:
+            refuse_broken(state)
+            self._checked = state.params
         starts = np.broadcast_to(np.asarray(starts, bool), len(obs))
         with jax.default_device(self._device):
             key = next(self._act_keys) if mode == "eval" else jax.random.key(0)
@@ -210,6 +215,8 @@ class Policy:
         if self._source:  # another environment has the run's wrappers too
             own = [config.env] if env is None else []
             refuse_strangers_code(self._source, *own, *wrappers.names(config.wrappers))
+        if env is None and self._source and self._source.is_dir():
+            provenance.refuse_other_task(RunFolder(self._source), config)
         config = config if env is None else with_env(config, env)
         origin = load_snapshot(origin) if isinstance(origin, str | os.PathLike) else origin
         if not isinstance(origin, Snapshot | None):
@@ -233,8 +240,12 @@ def _as_batch(obs: Any, memory: PyTree, spec: Spec) -> np.ndarray:
         hint = " For a single one, pass obs[None]." if batch.shape == spec.obs_shape else ""
         wanted = ", ".join(["B", *map(str, spec.obs_shape)])
         raise InputError(f"Observations should have shape [{wanted}], not {batch.shape}.{hint}")
+    if not (finite := np.isfinite(batch).reshape(len(batch), -1).all(axis=-1)).all():
+        raise InputError(f"Row {finite.argmin()} of the observations has a NaN or an infinity.")
     if spec.obs_dtype == "uint8" and (batch.astype(np.uint8) != batch).any():
         raise InputError("Observations should be raw: whole numbers from 0 to 255, not scaled.")
+    if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(memory)):
+        raise InputError("memory has a NaN or an infinity.")
     if any(np.shape(leaf)[:1] != (len(batch),) for leaf in jax.tree.leaves(memory)):
         raise InputError(f"memory should be what act_with_memory gave for {len(batch)} rows.")
     return batch.astype(spec.obs_dtype, copy=False)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+from purerl.config.lengths import lengthened
 from purerl.config.schema import Config, Eval, Stop
 from purerl.envs.info import SUCCESS, figure
 from purerl.errors import InputError
@@ -145,16 +146,18 @@ class Length(Settings, kw_only=False):
         """`config`, to go on for this long from `progress`. `planned` has the run's own length."""
         limit = self.max_episode_steps or config.max_episode_steps
         config = config.replace(max_episode_steps=limit)
+        so_far = progress.steps, progress.latest["episodes"]
         if not (self.steps or self.episodes):
             if progress.reason_to_stop(config):
-                config = config.replace(steps=planned.steps, stop=planned.stop)
+                config = config.replace(stop=planned.stop)
+                config = lengthened(config, planned.steps, *so_far)
             if progress.reason_to_stop(config):
                 raise InputError("This run has finished. To train on, give steps= or episodes=.")
             return config
         stops = dict.fromkeys(progress.stops_met(config.stop))
         stops["episodes"] = self.episodes and progress.latest["episodes"] + self.episodes
-        steps = progress.steps + self.steps if self.steps else config.most_steps
-        return config.replace(steps=steps, stop=config.stop.replace(**stops))
+        config = config.replace(stop=config.stop.replace(**stops))
+        return lengthened(config, self.steps and progress.steps + self.steps, *so_far)
 
 
 def _momentary(config: Config, metrics: Mapping[str, Any]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -63,13 +62,17 @@ class Run(Policy):
         elif jax.process_count() > 1:
             raise InputError("Several hosts need --out, a folder on storage that they share.")
         name = Path(config).stem if isinstance(config, str | Path) else resolved.algorithm
-        folder = self._create(resolved, lambda: RunFolder(out) if out else RunFolder.unused(name))
+        new_folder = functools.partial(RunFolder, out) if out else lambda: RunFolder.unused(name)
+        folder = self._create(resolved, new_folder, RunFolder(out or "runs/new"))
         self._planned, self._stem, self._visible = self._config, folder.root, progress
 
-    def _create(self, config: Config, new_folder: Callable[[], RunFolder]) -> RunFolder:
-        """The folder is written last, once nothing else can be refused."""
+    def _create(
+        self, config: Config, new_folder: Callable[[], RunFolder], near: RunFolder
+    ) -> RunFolder:
+        """The folder, on the disk of `near`, is written last, once nothing else can be refused."""
         with jax.default_device(self._device), contextlib.ExitStack() as on_error:
             on_error.push((session := new_session(config)).envs)
+            session.refuse_small_disk(near)
             session.folder = folder = new_folder()
             session.hosts.create(folder, session.config)
             on_error.pop_all()
@@ -157,7 +160,9 @@ class Run(Policy):
             self.close()
             if jax.process_count() > 1:
                 raise InputError("A run on several hosts cannot start over. Make a new one.")
-            self._create(self._planned, lambda: RunFolder.beside(self._stem))
+            self._create(
+                self._planned, lambda: RunFolder.beside(self._stem), RunFolder(self._stem.parent)
+            )
         with self._training(functools.partial(length.added_to, self._planned)) as (session, stop):
             loop.train([session], stop, functions, self._visible)
         return self
@@ -174,7 +179,7 @@ class Run(Policy):
             if not jax.process_index():
                 folder.logs_until(session.progress.mark)  # refused now, while nothing has changed
             session.reconfigure(plan(session.config, session.progress))
-            _warn_if_rate_is_zero(session)
+            session.refuse_small_disk(folder)
             self._config, self._which, failed = session.config, "latest", True
             try:
                 yield session, interrupted
@@ -228,15 +233,3 @@ class Run(Policy):
         state = self._session.train_state() if self._session else self._state
         step = "" if state is None else f" at step {int(state.steps):,}"
         return f"<Run of {self._config.title}{step} in {self.path}>"
-
-
-def _warn_if_rate_is_zero(session: Session) -> None:
-    agent, steps = session.config.agent, session.progress.steps
-    goes_on = steps > 0 and not session.progress.reason_to_stop(session.config)
-    rate = agent.schedules().get("learning_rate")
-    if goes_on and rate and agent.now(rate, session.train_state()) == 0:
-        warnings.warn(
-            f"The learning rate has reached 0 by step {steps:,}, so further steps teach nothing. "
-            "Resume with agent.learning_rate set anew.",
-            stacklevel=5,
-        )

@@ -24,7 +24,7 @@ from purerl.run.multihost import Hosts
 from purerl.run.process import CompileClock
 from purerl.run.progress import Progress
 from purerl.run.signals import Interrupted, Signals
-from purerl.store import checkpoints
+from purerl.store import checkpoints, provenance
 from purerl.store.checkpoints import Best
 from purerl.store.folder import RunFolder
 from purerl.types import Metrics, PyTree, Spec, TimeStep
@@ -47,6 +47,7 @@ class Session:
     state: LoopState
     folder: RunFolder
     best: Best | None = None
+    best_is_in_doubt = False  # the environment may have changed since its score was measured
     error: Exception | None = None
     broken_off = False  # within a chunk, so that only its checkpoint can go on
     batched_replay: Callable[[], PyTree] | None = None  # copies it out of a batch
@@ -82,6 +83,8 @@ class Session:
     def reconfigure(self, config: Config) -> None:
         """Go on with another length, other reasons to stop or another time limit."""
         if config.max_episode_steps == self.config.max_episode_steps:
+            if config.agent != self.config.agent:  # its schedules have been stretched
+                self.trainer.agent = config.agent
             self.config = config
             return
         (old := self.envs).train.close()  # first, in case there can be only one
@@ -90,6 +93,12 @@ class Session:
         if not self.envs.train.pure:
             self.state = self.trainer.restart(self.state)
         self.envs.rehearse(config)
+
+    def refuse_small_disk(self, folder: RunFolder) -> None:
+        """Raise unless the checkpoints will fit, with as much of the replay as the run fills."""
+        capacity = getattr(self.config.agent, "capacity", 1)
+        filled = min(self.config.steps / capacity, 1) * self.config.checkpoint.replay
+        checkpoints.refuse_small_disk(folder, int(filled * self.trainer.replay_bytes))
 
     def reopen(self) -> None:
         """Before a step: start new episodes, if an evaluation has taken the only simulator."""
@@ -111,6 +120,21 @@ class Session:
         if self.checkpoint:
             checkpoints.set_aside_newer(self.folder, self.checkpoint)
         self.folder.rewind(self.progress.mark)
+        self._other_code = self._record_provenance()
+        self.best_is_in_doubt |= self.envs.may_change
+        self.envs.note_changes()
+
+    def _record_provenance(self) -> bool:
+        """Note the code that trains from here on. Return whether the environment's is another."""
+        steps, now = self.progress.steps, provenance.of(self.config)
+        now["simulator"] = self.envs.train.simulator
+        records = self.folder.read_provenance() if steps else []
+        if steps and not records:
+            records = [{"steps": 0}]  # it began in format 1, which did not keep this
+        last = records[-1] if records else {}
+        if last.get("simulator") != now["simulator"] or provenance.difference(last, now):
+            self.folder.write_provenance([*records, {"steps": steps, **now}])
+        return last.get("env", now["env"]) != now["env"]
 
     def next_rounds(self) -> int:
         """The next chunk's length. It ends no later than the round in which anything falls due."""
@@ -144,13 +168,14 @@ class Session:
         config, progress = self.config, self.progress
         try:
             self.check_signals()
-            before = progress.eval_limit, progress.best_by
-            self.best = figures.rescored(self.best, *before, config, self._evaluate)
-            progress.eval_limit, progress.best_by = config.eval_limit, config.eval.best_by
-            self.envs.warn_of_changes()
+            self.best_is_in_doubt |= self.envs.follow_changes()
+            self._rescore_best()
             called_off = progress.steps > progress.logged_at and self._evaluate_and_log()
             if progress.steps > self._first_step:
                 self._tell_hooks("after_rounds")
+            self.best_is_in_doubt |= self.envs.follow_changes()
+            if self.envs.may_change and (called_off or progress.reason_to_stop(config)):
+                self._choose_between_best_and_latest()
         except BaseException:  # an interrupt, or a failed evaluation or callback
             self.save()
             raise
@@ -161,6 +186,29 @@ class Session:
             figures.warn_if_unseen(config, self.envs.train, self.envs.eval)
             result = self._evaluate(state := self.train_state(config.eval.checkpoint), final=True)
             self._end(stopped_by=reason, checkpoint_steps=int(state.steps), **result)
+
+    def _rescore_best(self) -> None:
+        config, progress = self.config, self.progress
+        rules = config.eval_limit, config.eval.best_by
+        if self.best_is_in_doubt or rules != (progress.eval_limit, progress.best_by):
+            again = functools.partial(self._evaluate, snapshots=False)
+            self.best = figures.rescored(
+                self.best, progress.best_by, config, again, self._other_code
+            )
+        self.best_is_in_doubt = self._other_code = False
+        progress.eval_limit, progress.best_by = rules
+
+    def _choose_between_best_and_latest(self) -> None:
+        """At the end. A callback may have changed the task since the best score was measured."""
+        if self.best and int(self.best.state.steps) != self.progress.steps:
+            self.best_is_in_doubt = True
+            self._rescore_best()
+            self._keep_if_best()
+
+    def _keep_if_best(self) -> None:
+        score = figures.score(self.progress.figures, self.config.eval.best_by)
+        if score is not None and (self.best is None or score >= self.best.score):
+            self.best = Best(self.train_state(), score)
 
     def _evaluate_and_log(self) -> bool:
         """Whether a callback wants to stop. `progress` changes only at the end, so what an
@@ -179,7 +227,8 @@ class Session:
             with repeatable(config.deterministic):
                 row |= vital_signs(config.agent, state, self._held_out)
         try:
-            answers = [callback(row | scores) for callback in self._callbacks]
+            with self.envs.noting_changes():
+                answers = [callback(row | scores) for callback in self._callbacks]
         except Exception as error:
             error.add_note("A callback raised this. The run is saved, and can go on.")
             self.error = error
@@ -189,9 +238,7 @@ class Session:
             scores = self._score_latest()
         self.folder.append_metrics(row | scores)
         progress.mark_logged(row | scores)
-        score = figures.score(progress.figures, config.eval.best_by)
-        if score is not None and (self.best is None or score >= self.best.score):
-            self.best = Best(self.train_state(), score)
+        self._keep_if_best()
         self._tell_hooks("after_row", row | scores)
         return called_off
 
@@ -202,13 +249,15 @@ class Session:
         self._tell_hooks("after_evaluation")
         return figures.of_evaluation(result)
 
-    def _evaluate(self, state: TrainState, final: bool = False) -> dict[str, float]:
+    def _evaluate(
+        self, state: TrainState, final: bool = False, snapshots: bool = True
+    ) -> dict[str, float]:
         def each_step(_: Any, timestep: TimeStep, __: Any) -> None:
             self.check_signals()
             self._tell_hooks("in_evaluation", timestep)
 
         self._tell_hooks("before_evaluation")
-        return self.envs.evaluate(self.config, state, final, self.folder, each_step)
+        return self.envs.evaluate(self.config, state, final, self.folder, each_step, snapshots)
 
     def save(self, with_replay: bool = True) -> None:
         """Write a checkpoint."""
@@ -275,6 +324,7 @@ class Session:
 
     def _end(self, **outcome: Any) -> None:
         self.done = True
+        self.envs.remember_settings()
         self._read_clocks()
         facts = {"device": current_device().device_kind, "version": __version__}
         self.folder.write_summary(self.progress.summary() | outcome | facts)

@@ -34,6 +34,9 @@ def read(folder: Path, empty: PyTree) -> PyTree:
     """What `write` stored, in the memory of `empty`, which is spent."""
     leaves = []
     for name, leaf in trees.by_name({"replay": empty}).items():
+        if name == "replay-goal_rewards" and not (folder / f"{name}.npy").exists():
+            leaves.append(leaf)  # format 1 had none, and the next episodes fill it in
+            continue
         with (folder / f"{name}.npy").open("rb") as file:
             np.lib.format.read_magic(file)
             trees.check_shape(

@@ -164,6 +164,19 @@ def save(
     return path
 
 
+def refuse_small_disk(folder: RunFolder, replay_bytes: int) -> None:
+    """Raise unless the disk has room for the checkpoints that are kept, and for the next."""
+    place = next(each for each in (folder.root, *folder.root.parents) if each.exists())
+    files = (each.stat() for each in folder.checkpoints.glob("*/replay/**/*.npy"))
+    held = sum(getattr(facts, "st_blocks", facts.st_size // 512) * 512 for facts in files)
+    if (needed := (_KEPT + 1) * replay_bytes) > (room := shutil.disk_usage(place).free + held):
+        raise InputError(
+            f"The checkpoints need {needed / 1e9:,.2f} GB for {_KEPT + 1} copies of the replay, "
+            f"but the disk of {folder.path} has {room / 1e9:,.2f} GB free. Lower agent.capacity, "
+            "set checkpoint.replay=false, or use another disk."
+        )
+
+
 def paths(folder: RunFolder) -> list[Path]:
     """The checkpoints' folders, newest first."""
     found = folder.checkpoints.glob("[0-9]" * 10 + "*")

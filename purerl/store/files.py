@@ -12,7 +12,7 @@ import numpy as np
 
 from purerl.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 
 _HEADER = "header"
 

@@ -52,6 +52,7 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.episodes = root / "episodes.csv"
         self.summary = root / "summary.json"
+        self.provenance = root / "provenance.json"
         self.curve = root / "curve.png"
         self.checkpoints = root / "checkpoints"
         self.draft = self.checkpoints / "draft.tmp"
@@ -102,7 +103,7 @@ class RunFolder:
             self.root.mkdir(parents=True, exist_ok=True)
             with self.locked():
                 self.refuse_if_taken()
-                for log in (self.metrics, self.episodes, self.curve, self.summary):
+                for log in (self.metrics, self.episodes, self.curve, self.summary, self.provenance):
                     log.unlink(missing_ok=True)
                 write_text(self.marker, to_json({"format": FORMAT, "id": os.urandom(8).hex()}))
                 self.write_config(config)
@@ -136,11 +137,32 @@ class RunFolder:
         return not self.marker.exists() or read_json(self.marker).get("saved", False)
 
     def mark_saved(self) -> None:
-        if not self.was_saved:
-            write_text(self.marker, to_json(read_json(self.marker) | {"saved": True}))
+        if self.marker.exists():
+            old = read_json(self.marker)
+            if (new := old | {"format": FORMAT, "saved": True}) != old:
+                write_text(self.marker, to_json(new))
 
     def read_config(self) -> dict[str, Any]:
         return migrate(yaml_io.read(self.config))
+
+    def trained_config(self) -> dict[str, Any]:
+        """That of the newest checkpoint, which no edit of `config.yaml` changes."""
+        for meta in sorted(self.checkpoints.glob("[0-9]*[0-9]/meta.json"), key=_folder_name)[::-1]:
+            with contextlib.suppress(InputError, OSError, KeyError, TypeError):
+                return migrate({**yaml_io.parse_value(read_json(meta)["config"] or "", str(meta))})
+        return self.read_config()
+
+    def read_provenance(self) -> list[dict[str, Any]]:
+        """A record for each version of the code that has trained here. Format 1 has none."""
+        if not self.provenance.exists():
+            return []
+        records = read_json(self.provenance).get("records")
+        if not (isinstance(records, list) and all(isinstance(each, dict) for each in records)):
+            raise Damaged(f"{self.provenance} is damaged: it has no list of records.")
+        return records
+
+    def write_provenance(self, records: list[dict[str, Any]]) -> None:
+        write_text(self.provenance, to_json({"format": FORMAT, "records": records}, indent=2))
 
     def config_to_train(self) -> dict[str, Any]:
         """`read_config`, if it is whole and names no stranger's code."""
@@ -245,6 +267,10 @@ class RunFolder:
             raise InputError(
                 f"A run cannot be written to {self.path}: {error.strerror}."
             ) from error
+
+
+def _folder_name(path: Path) -> str:
+    return path.parent.name
 
 
 def _stamp(log: Path) -> tuple[int, int] | None:

@@ -52,10 +52,13 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
     """Give a key that a stored config lacks the value that the run had, if that is no default."""
-    if "atari_resize" in config:
+    if "uint8" in config:
         return config
     from purerl.envs.ids import atari_game
 
+    config = config | {"uint8": "pixels"}
+    if "atari_resize" in config:
+        return config
     if atari_game(config.get("env")):
         by_area = _mapping(config.get("env_options")).get("use_inter_area_resize")
         return config | {"atari_resize": "area" if by_area else "bilinear"}
@@ -80,15 +83,22 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_arrays(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Only Rainbow and SAC had a `seed`. The others drew nothing from one, so any will do."""
-    return {"seed": np.zeros(2, np.uint32), **arrays}
+    """Only Rainbow and SAC had a `seed`. The others drew nothing from one, so any will do.
+
+    In format 1 only steps moved the target network, so no update is counted toward its sync.
+    """
+    clock = {"seen_at": arrays.get("steps"), "unearned": np.float32(0)}
+    return {"seed": np.zeros(2, np.uint32), **clock, **arrays}
 
 
 def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Earlier releases kept no `is_success`, and knew no faults of a mask."""
+    """Earlier releases kept no `is_success` and no clipped task's own reward, and knew no faults
+    of a mask.
+    """
     from purerl.types import MAX_STEPS
 
-    added = {name: np.zeros(x.shape) for name, x in wanted.items() if name.endswith("-is_success")}
+    later = "-is_success", "-raw_reward"
+    added = {name: np.zeros(x.shape) for name, x in wanted.items() if name.endswith(later)}
     arrays = added | dict(saved)
     if np.shape(arrays.get("faults", ())) == (4,):
         arrays["faults"] = np.insert(arrays["faults"], 1, [MAX_STEPS] * 2)

@@ -12,8 +12,9 @@ import numpy as np
 
 from purerl.agents import Agent, TrainState
 from purerl.config.schema import Config
+from purerl.envs.spaces import describe
 from purerl.errors import InputError
-from purerl.normalizers import Moments
+from purerl.normalizers import Moments, RewardRange
 from purerl.optimizers import SGD
 from purerl.settings import Unsaved
 from purerl.store import files, trees
@@ -63,13 +64,30 @@ def restore(
     return state.replace(**copies).with_params(state.params)
 
 
+def refuse_other_units(trained_on: Spec, spec: Spec, source: object) -> None:
+    """Raise if a policy's parameters, though they may fit, would mean something else on `spec`."""
+
+    def units(spec: Spec) -> tuple[Any, ...]:
+        bounds = None if spec.discrete else (spec.action_low, spec.action_high)
+        parts = [(part.path, part.pixels, part.first) for part in spec.layout]
+        return bounds, parts
+
+    if units(trained_on) != units(spec):
+        raise InputError(
+            f"{source} does not fit this environment, whose numbers would mean something else to "
+            f"its policy. It was trained on {describe(trained_on)}. This has {describe(spec)}."
+        )
+
+
 def adopt(state: TrainState, arrays: Mapping[str, Any], source: object) -> TrainState:
     """`state` with the parameters and normalisers of another's `arrays`, and its own counters."""
     fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
-    normalizers = {name: value for name, value in fields.items() if isinstance(value, Moments)}
+    normalizers = {
+        name: value for name, value in fields.items() if isinstance(value, Moments | RewardRange)
+    }
     wanted = {"params": state.params, **normalizers}
     # What the other's network had or saw and this one would lack must not be dropped unnoticed.
-    theirs = {name for name in arrays if re.fullmatch(r"params-.*|\w*moments-var", name)}
+    theirs = {name for name in arrays if re.fullmatch(r"params-.*|\w*moments-mean", name)}
     if unused := theirs - trees.by_name(wanted).keys():
         raise InputError(f"{source} does not fit this agent, which has no {min(unused)}.")
     found = trees.fill(wanted, arrays, source)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from purerl.agents import Agent, TrainState
+from purerl.config.revise import edits
 from purerl.config.schema import Which
 from purerl.errors import InputError
 from purerl.store import checkpoints, files, policy, trees
@@ -21,7 +22,7 @@ class Saved(NamedTuple):
     arrays: dict[str, Any]
     path: str | os.PathLike[str]
     folder: RunFolder | None = None
-    trained_with: dict[str, Any] | None = None  # the config in the checkpoint, if it has one
+    edits: str = ""  # of the folder's config.yaml, which `config` does not follow
 
     def train_state(self, agent: Agent) -> TrainState:
         return policy.restore(self.arrays, agent, self.spec, self.path, exported=not self.folder)
@@ -44,7 +45,10 @@ def open_saved(path: str | os.PathLike[str], which: Which | None = None) -> Save
         chosen = which or (config.get("eval") or {}).get("checkpoint", "best")
 
     def read(found: checkpoints.Checkpoint) -> Saved:
-        return Saved(config, found.spec, found.arrays(chosen), path, folder, found.config)
+        trained = migrate(found.config) if found.config else config
+        # How a run is evaluated may change. Nothing else of config.yaml reaches its policy.
+        kept = trained | {key: config[key] for key in ("eval",) if key in config}
+        return Saved(kept, found.spec, found.arrays(chosen), path, folder, edits(trained, config))
 
     return checkpoints.open_newest(folder, read)
 
@@ -52,4 +56,4 @@ def open_saved(path: str | os.PathLike[str], which: Which | None = None) -> Save
 def saved_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """That of a run folder or an exported policy, as plain data."""
     is_file = Path(path).expanduser().is_file()
-    return open_saved(path).config if is_file else RunFolder.existing(path).read_config()
+    return open_saved(path).config if is_file else RunFolder.existing(path).trained_config()

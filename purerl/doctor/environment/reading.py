@@ -1,6 +1,6 @@
-"""Where what an environment declares would have it misread: its scale, its images, its wrappers."""
+"""Where what an environment declares would have it misread: its scale, and its images."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,26 +10,6 @@ from purerl.types import Part, Spec
 
 _LARGEST_CODE = 24  # a tenth of a pixel's range
 _LARGEST_INPUT = 1e4
-_NORMALIZED = "Each environment has statistics of its own, and none is saved with the policy."
-_WRAPPERS = {
-    "NormalizeObservation": f"{_NORMALIZED} Evaluation and a resume start from blank ones, and "
-    "the policy sees other numbers there. Remove it, and set agent.normalize_obs=true.",
-    "NormalizeReward": "Every score is then in its moving units, and not the task's. Remove it, "
-    "and set agent.normalize_rewards=true.",
-    **dict.fromkeys(
-        ("ClipReward", "ClipRewardEnv"),
-        "Every score is then a sum of clipped rewards. An Atari id clips them for learning only.",
-    ),
-    "EpisodicLifeEnv": "Every score is then that of one life, and not of a game. An Atari id "
-    "ends a life for learning only.",
-}
-
-
-def wrappers(name: str, classes: Iterable[str]) -> Iterator[str]:
-    """A sentence on each wrapper that is meant for training, and wraps evaluation too."""
-    return (
-        f"{name} is wrapped in {each}. {_WRAPPERS[each]}" for each in classes if each in _WRAPPERS
-    )
 
 
 def scale(spec: Spec, obs: np.ndarray, normalized: bool = False) -> Iterator[Finding]:
@@ -44,7 +24,7 @@ def scale(spec: Spec, obs: np.ndarray, normalized: bool = False) -> Iterator[Fin
                 "Observations are divided by 255 as pixels, but look like small codes.",
                 f"No value of {part.name} passes {show(largest)}, and its space says 0 to 255.",
                 "A grid's cell codes are declared as Box(0, 255, uint8), as MiniGrid's are.",
-                "Declare the true upper bound, or set agent.normalize_obs=true.",
+                "Set uint8=codes, or declare the true upper bound.",
             )
         elif not part.pixels and _like_a_picture(part, values) and largest > 100:
             yield Finding(

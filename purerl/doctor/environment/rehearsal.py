@@ -1,10 +1,6 @@
 """A moment of random play before training, and warnings of what it shows."""
 
-import contextlib
-import pickle
-import random
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,6 +12,7 @@ from purerl.envs import Env
 from purerl.envs.gym import Gymnasium
 from purerl.envs.spaces import random_actions
 from purerl.envs.wrapped import Masked
+from purerl.errors import InputError
 from purerl.parts import ACHIEVED_GOAL, DESIRED_GOAL, columns
 
 _STEPS = 32
@@ -25,10 +22,10 @@ _SEED = 7
 Play = list[tuple[np.ndarray, ...]]  # each step's observations, rewards and ends, `[B, ...]`
 
 
-def play(env: Env, most_steps: int = _STEPS) -> Play:
-    """Every environment gets the same actions, and a Gymnasium one the same seed."""
+def play(env: Env, most_steps: int = _STEPS, alike: bool = True) -> Play:
+    """If `alike`, every environment gets the same actions, and a Gymnasium one the same seed."""
     draws = np.random.default_rng(_SEED)
-    if isinstance(env.core, Gymnasium):
+    if alike and isinstance(env.core, Gymnasium):
         state, timestep = env.core.reset_alike(_SEED)
         state, timestep = (
             env.with_mask(state, timestep) if isinstance(env, Masked) else (state, timestep)
@@ -40,7 +37,8 @@ def play(env: Env, most_steps: int = _STEPS) -> Play:
         steps.append(tuple(map(np.array, (timestep.obs, timestep.reward, timestep.last))))
         if len(steps) > most_steps or spent > _SECONDS:
             return steps
-        action: Any = np.repeat(random_actions(env.spec, 1, draws), env.num_envs, axis=0)
+        action: Any = random_actions(env.spec, 1 if alike else env.num_envs, draws)
+        action = np.repeat(action, env.num_envs // len(action), axis=0)
         if (legal := masks.split(env.spec, steps[-1][0])[1]) is not None:
             seed = draws.integers(2**31)  # so that equal masks give equal actions
             each = (
@@ -53,49 +51,49 @@ def play(env: Env, most_steps: int = _STEPS) -> Play:
 
 
 def rehearse(env: Env, normalized: bool, auto_torso: bool) -> tuple[list[str], Play | None]:
-    """What to warn of, and the play if a seed repeats it. The global generators stay as they are.
+    """What to warn of, and the play if a seed repeats it.
 
     Args:
         normalized: Whether the agent normalises observations.
         auto_torso: Whether it leaves the choice of its network to the observations.
     """
-    repeats = None
-    with _global_generators() as used:
-        first = play(env)
-        texts = list(reading.wrappers(env.name, env.wrappers))
-        if isinstance(env.core, Gymnasium):
-            again = play(env, len(first) - 1)
-            texts = texts or _seeds(env, first, again, used)
-            repeats = None if texts else first
+    first, texts, repeats = play(env), list[str](), None
+    if isinstance(env.core, Gymnasium):
+        texts = _seeds(env, first, play(env, len(first) - 1), env.core.draws_from_globals())
+        repeats = None if texts or env.core.draws_from_globals() else first
     obs, _ = masks.split(env.spec, np.concatenate([step[0] for step in first]))
     findings = *reading.scale(env.spec.seen, obs, normalized), *reading.actions(env.spec)
     texts += [f"{env.name}: {f.message} {f.evidence} {f.fix} [{f.id}]" for f in findings]
     return texts + list(reading.unconvolved(env.spec.seen, obs) if auto_torso else ()), repeats
 
 
-def other_rewards(env: Env) -> list[str]:
-    """A warning if hindsight replay would compute other rewards than the steps give."""
+def refuse_other_rewards(env: Env) -> None:
+    """Raise if what a step pays besides `compute_reward` depends on the goal.
+
+    Hindsight replay keeps that part in a row whose goal it replaces.
+    """
     assert env.spec.goals is not None
-    with _global_generators():
-        obs, reward, last = map(np.stack, zip(*play(env), strict=True))
-    goals: Any = (
-        obs[1:, :, columns(env.spec.layout, name)] for name in (ACHIEVED_GOAL, DESIRED_GOAL)
-    )
-    computed = np.asarray(getattr(env.spec.goals, "now", env.spec.goals)(*goals)[0])[~last[:-1]]
+    obs, reward, last = map(np.stack, zip(*play(env, 4 * _STEPS, alike=False), strict=True))
+    names = ACHIEVED_GOAL, DESIRED_GOAL
+    achieved, desired = (obs[1:, :, columns(env.spec.layout, name)][~last[:-1]] for name in names)
+    computed = np.asarray(getattr(env.spec.goals, "now", env.spec.goals)(achieved, desired)[0])
     given = reward[1:][~last[:-1]]
-    wrong = ~np.isclose(computed, given, rtol=1e-3, atol=1e-4)
-    if wrong.mean() < 0.1:  # float32 may round a goal across its threshold
-        return []
-    return [
-        f"A step of {env.name} gave the reward {given[wrong][0]:g}, where its compute_reward gives "
-        f"{computed[wrong][0]:g}. Hindsight replay would mix the two. Make them agree."
-    ]
+    rest = np.where(np.isclose(computed, given, rtol=1e-3, atol=1e-4), 0, given - computed)
+    for sign in (computed, np.linalg.norm(achieved - desired, axis=-1)):
+        varied = len(rest) > 20 and np.ptp(rest) > 1e-3 and np.ptp(sign) > 0
+        # A single row may be one in which float32 has rounded a goal across its threshold.
+        if varied and np.count_nonzero(rest) > 2 and abs(np.corrcoef(rest, sign)[0, 1]) > 0.7:
+            row = np.abs(rest).argmax()
+            raise InputError(
+                f"agent.hindsight: a step of {env.name} gave the reward {given[row]:g}, where its "
+                f"compute_reward gives {computed[row]:g}, and the difference depends on the goal. "
+                "Put all that depends on the goal into compute_reward."
+            )
 
 
 def drift(env: Env, before: Play) -> str | None:
     """Whether the environments that have trained still play as new ones did."""
-    with _global_generators():
-        now = play(env, len(before) - 1)
+    now = play(env, len(before) - 1)
     # Only the first episode, and not its end: evaluation may have a time limit of its own.
     plays = _row(now, 0), _row(before, 0)
     length = min(next((t for t, step in enumerate(each) if step[2]), len(each)) for each in plays)
@@ -108,13 +106,11 @@ def drift(env: Env, before: Play) -> str | None:
     )
 
 
-def _seeds(env: Env, first: Play, again: Play, used: Any) -> list[str]:
+def _seeds(env: Env, first: Play, again: Play, share_a_stream: bool) -> list[str]:
     mend = "Call super().reset(seed=seed), and draw from self.np_random."
     repeats = _same(first, again)
-    apart = all(_same(_row(first, 0), _row(first, row)) for row in range(1, env.num_envs))
-    if not (repeats and apart) and (generator := used()):
-        effect = "its copies share one stream" if repeats else "seed does not fix the run"
-        return [f"{env.name} draws from {generator}, so {effect}. {mend}"]
+    rows = range(1, 1 if share_a_stream else env.num_envs)
+    apart = all(_same(_row(first, 0), _row(first, row)) for row in rows)
     if not repeats:
         return [
             f"With the same seed and actions, two episodes of {env.name} differ, so seed may not "
@@ -125,7 +121,7 @@ def _seeds(env: Env, first: Play, again: Play, used: Any) -> list[str]:
         return [
             f"With the same seed and actions, copies of {env.name} play differently. If they share "
             "an object, such as one simulator, each disturbs the others: make it in the "
-            "constructor. Or the constructor draws at random, and seed does not fix the run."
+            "constructor. Or the constructor draws at random, so that each copy is another task."
         ]
     return []
 
@@ -137,20 +133,3 @@ def _row(steps: Play, row: int) -> Play:
 def _same(one: Play, other: Play) -> bool:
     pairs = (pair for steps in zip(one, other, strict=False) for pair in zip(*steps, strict=True))
     return all(np.allclose(a, b, rtol=1e-4, atol=1e-5, equal_nan=True) for a, b in pairs)
-
-
-@contextlib.contextmanager
-def _global_generators() -> Iterator[Any]:
-    """Restores them. It gives a function that names the one which has been drawn from, if any."""
-    numpys, pythons = np.random.get_state(), random.getstate()
-
-    def used() -> str | None:
-        if pickle.dumps(np.random.get_state()) != pickle.dumps(numpys):
-            return "NumPy's global generator, np.random"
-        return "Python's global generator, random" if random.getstate() != pythons else None
-
-    try:
-        yield used
-    finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)

@@ -38,6 +38,9 @@ def read(path: Path) -> Signs:
         except InputError as error:
             failures.append(error)
             continue
+        if _start_over(logs):
+            some = ", ".join(file.name for file in parts[:3])
+            raise InputError(f"{path} has the logs of several runs ({some}). Name one.")
         curves = _curves(logs, notes) | curves
         for log in logs:
             facts, tags, notes = facts | log.facts, tags + log.tags, notes + log.notes
@@ -92,6 +95,17 @@ def _find(folder: Path, pattern: str) -> list[Path]:
 def _of_one_run(found: list[Path]) -> bool:
     in_parts = any(found[0].match(pattern) for pattern in _IN_PARTS)
     return len(found) == 1 or (in_parts and len({file.parent for file in found}) == 1)
+
+
+def _start_over(logs: list[files.Log]) -> bool:
+    """Whether two event files have one curve from its beginning, as a resumed run's do not."""
+    for tag in {tag for log in logs for tag in log.curves}:
+        parts = [log.curves[tag].index for log in logs if len(log.curves.get(tag, ()))]
+        parts.sort(key=min)
+        early = np.sort(parts[0])[: max(len(parts[0]) // 20, 2)] if parts else ()
+        if len(parts) > 1 and len(parts[0]) > 2 and parts[1].min() <= max(early):
+            return True
+    return False
 
 
 def _curves(logs: list[files.Log], notes: list[str]) -> dict[str, pd.Series]:
