@@ -100,7 +100,7 @@ def device_wait(microseconds: Array) -> Array:
 
 def dqn(kind: type[purerl.DQN] = purerl.DQN) -> purerl.DQN:
     nature = {"optimizer": RMSProp(centered=True), "batch_size": 32}
-    return kind(network=Blind(False), capacity=1024, warmup=0, **nature)
+    return kind(network=Blind(False), capacity=1024, warmup=0, **nature).without_task_defaults()
 
 
 def waiting_agent(name: str) -> purerl.Agent:
@@ -119,7 +119,9 @@ def waiting_agent(name: str) -> purerl.Agent:
             duration, _ = update_scan(wait, duration, jnp.arange(self.rollout_length))
             return state.replace(updates=state.updates + jnp.sign(duration)), replay, {}
 
-    return Slow(network=Blind(True), rollout_length=32) if name == "ppo" else dqn(Slow)
+    if name == "dqn":
+        return dqn(Slow)
+    return Slow(network=Blind(True), rollout_length=32).without_task_defaults()
 
 
 def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:

@@ -151,7 +151,10 @@ def main() -> None:
             result = learn(*ROWS[name], seeds)
         else:
             agents = {"ppo": purerl.PPO(), "dqn": purerl.DQN(warmup=0, capacity=10_000)}
-            result = {kind: cost(*COSTS[name], agent) for kind, agent in agents.items()}
+            result = {
+                kind: cost(*COSTS[name], agent.without_task_defaults())
+                for kind, agent in agents.items()
+            }
         print(name, result, flush=True)
         if seeds[0] < 100:
             kept = {k: v for k, v in read(RESULT).items() if k in ("learning", "cost")}

@@ -41,6 +41,11 @@ def tiny(env, start=purerl.train, algorithm="a2c", **overrides):
     return start(algorithm, env=env, **keys | overrides)
 
 
+def plain(kind):
+    """A constructor of agents that keep their fields' own defaults on every task."""
+    return lambda **settings: kind(**settings).without_task_defaults()
+
+
 def logs(run):
     """A run's rows of metrics, without their times."""
     rows = RunFolder(run.path).read_metrics()

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ def refuse_strangers_code(source: str | os.PathLike[str], *names: Any) -> None:
     """
     listed = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     vouched = {*_LIBRARIES, *os.environ.get(VARIABLE, "").split(",")}
-    for name, module in _modules(names):
+    for name, module in modules(*names).items():
         if module in sys.modules or module in vouched:
             continue
         on_path = {Path(file).resolve() for file in files_of(module, listed)}
@@ -46,16 +46,15 @@ def refuse_strangers_code(source: str | os.PathLike[str], *names: Any) -> None:
 
 def remember_as_own(*names: Any) -> None:
     """Note that the user has started a run with these names' modules."""
-    for _, module in _modules(names):
+    for module in modules(*names).values():
         for file in _files(module) if _has_records() else ():
             with contextlib.suppress(OSError):  # then the user is asked
                 _record(file).touch()
 
 
-def _modules(names: tuple[Any, ...]) -> Iterator[tuple[str, str]]:
-    for name in names:
-        if isinstance(name, str) and ":" in name:
-            yield name, name.partition(":")[0]
+def modules(*names: Any) -> dict[str, str]:
+    """The module of each name that has the form `module:Name`."""
+    return {name: name.partition(":")[0] for name in names if isinstance(name, str) and ":" in name}
 
 
 def _files(module: str) -> list[Path]:

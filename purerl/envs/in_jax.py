@@ -67,8 +67,8 @@ class Task:
 
 def _attributes(task: Task) -> dict[str, Any]:
     """Its own and its classes', with a copy of each that could be changed in place."""
-    holders = *(kind for kind in type(task).__mro__[::-1] if kind not in (object, Task)), task
-    found = {k: v for each in holders for k, v in vars(each).items() if not k.startswith("__")}
+    inherited = {k: v for kind in type(task).__mro__[::-1] for k, v in vars(kind).items()}
+    found = {k: v for k, v in inherited.items() if k[:2] != "__" and not callable(v)} | vars(task)
     return {
         k: copy.copy(v) if isinstance(v, list | dict | np.ndarray) else v for k, v in found.items()
     }

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from purerl.config import strangers
 from purerl.errors import InputError, RunError
 from purerl.experiments.slots import Slot
 
@@ -23,11 +24,15 @@ _SECONDS_TO_SAVE = 300
 
 
 class Job(NamedTuple):
-    """Run folders by their absolute paths; several are one batch. Modules are found in `cwd`."""
+    """Run folders by their absolute paths; several are one batch. Modules are found in `cwd`.
+
+    `trusted` are the modules that the user has named, which a worker's home may have no note of.
+    """
 
     folders: tuple[str, ...]
     log: str
     cwd: str
+    trusted: tuple[str, ...] = ()
 
 
 class Died(RunError):
@@ -50,7 +55,7 @@ def launch(job: Job, slot: Slot, should_stop: Callable[[], bool] = lambda: False
             stdout=subprocess.PIPE,
             stderr=log,
             cwd=job.cwd if Path(job.cwd).is_dir() else None,
-            env=slot.environment(),
+            env={**slot.environment(), strangers.VARIABLE: ",".join(job.trusted)},
             start_new_session=True,  # so that Ctrl-C reaches it once, through its input
         ) as process,
     ):

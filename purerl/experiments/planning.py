@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from purerl.config import strangers
 from purerl.config.plain import flatten
 from purerl.config.resolve import Source, resolve
 from purerl.config.revise import reopen
@@ -104,7 +105,9 @@ def jobs(runs: Runs, logs: Path, capacity: int = 1, most: int | None = None) -> 
         count = math.ceil(len(folders) / largest)
         for part in (folders[i::count] for i in range(count)):
             log = (logs / f"{part[0].root.name}.log").absolute()
-            made.append(Job(tuple(str(f.root) for f in part), str(log), str(Path.cwd())))
+            named = strangers.modules(*strangers.code_in(dict(group[part[0]].items())))
+            paths = tuple(str(folder.root) for folder in part)
+            made.append(Job(paths, str(log), str(Path.cwd()), tuple(named.values())))
     return made
 
 

@@ -29,7 +29,7 @@ _WRITTEN_THROUGH = (
     *(".lock", "checkpoints", "checkpoints/*", "videos", "snapshots"),
     *("tensorboard", "tensorboard/*", "wandb"),
 )
-_ENDS = ("steps", "episodes", "return_mean", "eval_return")
+_ENDS = ("steps", "episodes", "return_mean", "eval_return", "at_least", "at_most")
 
 
 class Mark(NamedTuple):

@@ -23,6 +23,7 @@ AGENTS = [
     A2C(**NORMALIZED),
     A3C(**NORMALIZED, workers=2),
 ]
+AGENTS = [agent.without_task_defaults() for agent in AGENTS]
 each_agent = pytest.mark.parametrize("agent", AGENTS, ids=lambda agent: type(agent).__name__)
 
 

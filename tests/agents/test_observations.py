@@ -1,15 +1,13 @@
 """`normalize_obs` in subclasses that have methods of their own."""
 
-import warnings
-
 import jax
 import numpy as np
 import pytest
 
-from purerl import DQN, SAC, Trainer, envs
+from purerl import DQN, PPO, SAC, InputError, Trainer, envs
 from purerl.agents import track_observations
-from purerl.agents.contract import NoEffectWarning
 from purerl.networks import MLP, QNetwork
+from purerl.normalizers import Moments
 from tests.agents.test_td3 import BOX
 from tests.helpers import KEY
 
@@ -29,17 +27,26 @@ class Bare(Tracking):
         return QNetwork(MLP((4,)), 2)
 
 
-@pytest.mark.parametrize("on", [False, True])
-@pytest.mark.parametrize(
-    ("kind", "method"), [(Idle, "Idle.learn"), (Bare, "Bare.make_network"), (Tracking, None)]
-)
-def test_a_warning_names_the_method_that_leaves_it_out(kind, method, on):
-    agent = kind(widths=[4], capacity=99, normalize_obs=on)
-    trainer = Trainer(agent, envs.make("purerl/CartPole-v1", 2))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        jax.eval_shape(lambda: trainer.step(trainer.init(KEY)))
-    texts = [str(each.message) for each in caught if each.category is NoEffectWarning]
-    assert [method in text for text in texts] == [True] * bool(on and method)
+class IdlePPO(PPO):
+    learn = Idle.learn
+
+
+ENV = envs.make("purerl/CartPole-v1", 2)
+
+
+@pytest.mark.parametrize("kind", [Idle, Tracking, IdlePPO])
+def test_the_normalisers_see_each_step_once_whatever_learn_does(kind):
+    trainer = Trainer(kind(widths=[4], rollout_length=3), ENV)
+    train = trainer.step(trainer.init(KEY), 2)[0].train
+    moments = jax.tree.leaves(train, lambda x: isinstance(x, Moments))
+    rows = [float(x.rows) for x in moments if isinstance(x, Moments)]
+    assert rows == ([12, 12] if kind is IdlePPO else [12, 0])  # the last is the target network's
+
+
+def test_a_network_without_a_normaliser_refuses_the_setting_and_drops_the_default():
+    with pytest.raises(InputError, match=r"normalize_obs: has no effect.*make_torso"):
+        Trainer(Bare(normalize_obs=True), ENV)
+    assert not Trainer(Bare(), ENV).agent.normalize_obs
 
 
 def test_moments_of_no_rows_leave_observations_as_they_are():

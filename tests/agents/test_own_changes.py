@@ -1,7 +1,6 @@
 """The changes that researchers make to an agent, each run and shown to take effect."""
 
 import functools
-import warnings
 
 import chex
 import flax.linen as nn
@@ -13,7 +12,7 @@ import pytest
 
 import purerl
 from purerl import A2C, A3C, DQN, PPO, PQN, Rainbow, Trainer
-from purerl.agents.contract import NoEffectWarning, overrides
+from purerl.agents.contract import overrides
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.agents.on_policy import OnPolicyAgent
 from purerl.config.resolve import resolve
@@ -98,25 +97,26 @@ def test_the_bases_for_new_algorithms_still_learn():
         (subclass(PPO(), learning_rte=1.0), "overrides nothing. Did you mean 'learning_rate'"),
     ],
 )
-def test_what_cannot_take_effect_is_a_warning(agent, message):
-    with pytest.warns(NoEffectWarning, match=message):
+def test_what_cannot_take_effect_is_refused(agent, message):
+    with pytest.raises(purerl.InputError, match=message):
         Trainer(agent, ENVS[0])
-    if "abstract" not in vars(type(agent)):  # so a config can name it
-        with pytest.warns(NoEffectWarning, match=message):
-            resolve(agent, {"env": "purerl/CartPole-v1"})
+    with pytest.raises(purerl.InputError, match=message):
+        resolve(agent, {"env": "purerl/CartPole-v1"})
 
 
-def test_a_presets_own_settings_are_no_reason_to_warn():
-    with warnings.catch_warnings(action="error", category=NoEffectWarning):
-        config = resolve("dqn-cartpole-per", {"agent.prioritized": False})
-        config.make_trainer(ENVS[0])
-    with pytest.warns(NoEffectWarning, match=r"agent\.beta has no effect"):
+def test_a_presets_settings_an_ablation_and_what_a_subclass_reads_are_accepted():
+    config = resolve("dqn-cartpole-per", {"agent.prioritized": False})
+    assert not config.make_trainer(ENVS[0]).agent.prioritized
+    assert Trainer(DQN(alpha=0.9, prioritized=False), ENVS[0]).agent.alpha == 0.9
+    reading = subclass(DQN(), weight=lambda self: self.alpha).replace(alpha=0.9)
+    assert Trainer(reading, ENVS[0]).agent.weight() == 0.9
+    with pytest.raises(purerl.InputError, match=r"agent\.beta has no effect"):
         resolve("dqn-cartpole", {"agent.beta": 0.9})
 
 
 @pytest.mark.parametrize("loop", ["fused", "pipelined"])
 def test_an_assigned_agent_takes_over_as_far_as_the_state_allows(loop, compilations):
-    agent = DQN(**REPLAY)
+    agent = DQN(**REPLAY).without_task_defaults()
     trainer = Trainer(agent, ENVS[0], loop=loop)
     state, _ = trainer.step(trainer.init(KEY), 6)
 
@@ -130,15 +130,12 @@ def test_an_assigned_agent_takes_over_as_far_as_the_state_allows(loop, compilati
     trainer.agent = agent.replace(learning_rate=0)
     assert not moves()
     assert set(compilations) <= {"jit(_join)"}  # which only packs the state
-    trainer.agent = agent.replace(widths=[5])
-    with pytest.warns(NoEffectWarning, match=r"^agent\.widths cannot change before the next"):
+    for other in (agent.replace(widths=[5]), SMALL[purerl.IQN], agent.replace(capacity=32)):
+        trainer.agent = agent
         assert moves()
-    trainer.agent = SMALL[purerl.IQN]
-    with pytest.warns(NoEffectWarning, match="cannot take over, so the earlier one goes on"):
-        assert moves()
-    trainer.agent = agent.replace(capacity=32, learning_rate=0)
-    with pytest.warns(NoEffectWarning, match=r"^agent\.capacity cannot change before the next"):
-        assert not moves()
+        trainer.agent = other
+        with pytest.raises(purerl.InputError, match=r"cannot take over.*trainer\.init"):
+            moves()
     assert len(jax.eval_shape(trainer.init, KEY).replay.last) < len(state.replay.last)
 
 
@@ -148,9 +145,9 @@ def test_an_assigned_agent_may_be_of_another_kind():
     trainer.agent = PPO(**NORMALIZED, **EPOCHS, optimizer="rmsprop")
     assert trainer.steps_per_round == 16
     assert "clip_fraction" in jax.eval_shape(trainer.step, state)[1]
-    with pytest.warns(NoEffectWarning, match="jitted around this trainer keeps the earlier"):
+    with pytest.raises(purerl.InputError, match="jitted around this trainer"):
         trainer.agent = SMALL[A2C]
-    with pytest.warns(NoEffectWarning, match=r"trainer\.env cannot change"):
+    with pytest.raises(purerl.InputError, match=r"trainer\.env cannot change"):
         trainer.env = ENVS[0]
     assert trainer.env is ENVS[1]
 
@@ -159,7 +156,8 @@ def test_each_group_of_parameters_has_its_own_optimiser_and_rate():
     over_the_run = {"type": "linear", "start": 0.5, "end": 0, "over": 1, "unit": "run"}
     groups = {"value": {"optimizer": "sgd", "learning_rate": over_the_run}}
     groups |= {"policy": {"learning_rate": 0}}
-    agent = A2C(widths=[2], optimizer="adam", max_grad_norm=None, param_groups=groups).absolute(10)
+    agent = A2C(widths=[2], optimizer="adam", max_grad_norm=None, param_groups=groups)
+    agent = agent.without_task_defaults().absolute(10)
     assert A2C.from_config(agent.to_config()) == agent
 
     @jax.jit

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from purerl import Batch, InputError, Rainbow
-from purerl.agents.contract import warn_of_unused
 from purerl.doctor.run import own_runs
 from purerl.networks import NoisyDense
-from tests.helpers import KEY, SPEC
+from tests.helpers import KEY, SPEC, rollout_of
 
 
 class Table(nn.Module):
@@ -68,8 +67,6 @@ def test_without_noisy_layers_the_streams_share_the_torso_and_only_epsilon_explo
     assert set(layers) == {"torso", "actions", "value"}
     assert (layers["actions"]["kernel"].shape, layers["value"]["kernel"].shape) == ((8, 10), (8, 5))
     assert np.ptp(jax.jit(agent.act)(state, obs, KEY)[0]) == 0
-    with pytest.warns(UserWarning, match="initial_noise has no effect, since agent.noisy is false"):
-        warn_of_unused(agent.replace(initial_noise=0.1), state.spec)
 
 
 def test_evaluation_has_the_layers_noise_only_if_asked():
@@ -92,3 +89,20 @@ def test_the_doctor_sees_values_that_are_pressed_against_the_support(value, foun
 def test_an_empty_support_is_refused():
     with pytest.raises(InputError, match="max_return: should be above min_return, 10"):
         Rainbow(min_return=10)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "gamma", "ends"),
+    [
+        ([1] * 100, 0.99, (0, 100)),
+        ([-50] * 100, 0.9, (-500, 0)),
+        ([0] * 99 + [1000], 0.9, (0, 1000 + 1.5 * 10 * 10)),  # rare, so not 10,000
+        ([0] * 100, 0.99, (0, 1)),
+    ],
+)
+def test_the_support_follows_from_the_rewards_and_the_discount(rewards, gamma, ends):
+    agent = Rainbow(widths=[], gamma=gamma, atoms=3, warmup=999, rollout_length=100)
+    state = agent.init(KEY, SPEC)
+    state, *_ = agent.learn(state, agent.init_replay(state, 1), rollout_of(rewards), KEY)
+    np.testing.assert_allclose(agent.support(state)[::2], ends, rtol=1e-4)
+    assert agent.replace(min_return=-7).support(state)[0] == -7

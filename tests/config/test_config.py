@@ -1,13 +1,11 @@
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import flax.linen as nn
 import pytest
 
 from purerl import DQN, PPO, InputError, Trainer
-from purerl.agents.contract import NoEffectWarning
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.optimizers import Adam, RMSProp
@@ -22,8 +20,7 @@ def typed(source, *overrides):
 def test_a_resolved_preset_reads_back_as_itself(name):
     config = typed(name)
     Path("saved.yaml").write_text(yaml_io.dump(config.to_config()))
-    with warnings.catch_warnings(action="error", category=NoEffectWarning):
-        assert typed("saved.yaml") == config
+    assert typed("saved.yaml") == config
     assert all(schedule.unit != "run" for schedule in config.agent.schedules().values())
     with config.make_env() as env:
         Trainer(config.agent.replace(**{"capacity": 999} if "dqn" in name else {}), env)

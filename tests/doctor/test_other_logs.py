@@ -168,3 +168,18 @@ def test_a_log_without_a_header_and_a_pickled_archive_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             check.run(name)
+
+
+@pytest.mark.parametrize("first", [1, 80])
+def test_event_files_are_one_run_only_if_the_later_goes_on_from_the_earlier(first):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for suffix, points in ((".a", range(1, 100)), (".b", range(first, 200))):
+        with SummaryWriter("logs", filename_suffix=suffix) as writer:
+            for point in points:
+                writer.add_scalar("rollout/ep_rew_mean", 4 * point, 2_048 * point)
+    if first > 1:
+        assert check.run("logs")
+    else:
+        with pytest.raises(InputError, match="several runs"):
+            check.run("logs")

@@ -2,8 +2,8 @@
 
 import json
 import re
-import subprocess
 import sqlite3
+import subprocess
 import sys
 import time
 from pathlib import Path

@@ -4,10 +4,10 @@ import dataclasses
 import random
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
 import torch
@@ -18,7 +18,8 @@ from hypothesis import given, strategies
 import purerl
 from purerl import InputError, RunError, envs
 from purerl.doctor.environment import rehearsal
-from tests.helpers import Counter, play, tiny
+from purerl.envs.simulators import TASKS
+from tests.helpers import KEY, Counter, play, tiny
 
 
 def said(env, **options):
@@ -49,11 +50,6 @@ SHARED = []
 @pytest.mark.parametrize(
     ("env", "words"),
     [
-        (lambda: wrappers.NormalizeObservation(Counter()), "agent.normalize_obs"),
-        (lambda: wrappers.NormalizeReward(Counter()), "agent.normalize_rewards"),
-        (lambda: wrappers.ClipReward(Counter(), 0, 0.5), "sum of clipped rewards"),
-        (paying(lambda self: np.random.rand()), "np.random, so seed does not fix"),
-        (paying(lambda self: random.random()), "generator, random, so seed does not fix"),
         (paying(lambda self: np.random.default_rng().random()), "seed may not fix"),
         (paying(lambda self: self.calls), "keeps state from one episode"),
     ],
@@ -208,14 +204,59 @@ def test_a_simulator_that_exists_once_takes_turns():
     assert not Robot.busy
 
 
-def test_a_curriculum_and_a_change_to_the_original_are_named():
-    original = paying(lambda self: 1.0 + (self.calls > 70))()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        tiny(original, steps=200, callbacks=lambda _: setattr(original, "length", 9))
-    texts = " ".join(str(each.message) for each in caught)
-    assert "length of Mine has changed" in texts
-    assert "Mine has changed in training" in texts
+def test_a_curriculum_is_named():
+    with pytest.warns(UserWarning, match="Mine has changed in training"):
+        tiny(paying(lambda self: 1.0 + (self.calls > 70))(), steps=200)
+
+
+def test_a_change_to_the_original_takes_effect_and_playing_it_is_none():
+    run = tiny(original := Paying(), purerl.Run, steps=200)
+
+    def play_the_original(_):
+        original.reset()
+        for _ in range(int(run.state.updates) % 3):
+            original.step(0)
+
+    assert run.fit(120, callbacks=play_the_original).summary["train_episodes"] == 20
+    original.wage = 2.0
+    assert run.fit(60).summary["return_mean"] == 10
+    run.fit(60, callbacks=lambda _: setattr(original, "wage", 3.0))
+    assert run.summary["return_mean"] == run.history.episodes["return"][-1] == 15
+
+
+def test_a_change_to_a_tasks_attribute_raises():
+    task = TASKS["purerl/CartPole-v1"]()
+    task.gravity = 9.8
+    with pytest.raises(InputError, match=r"gravity has changed"):
+        tiny(task, callbacks=lambda _: setattr(task, "gravity", 1.6))
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_seed_fixes_what_is_drawn_from_global_generators(processes):
+    class Dice(Paying):
+        def __init__(self):
+            super().__init__()
+            self.wage = np.random.rand()
+
+        def pay(self):
+            return self.wage + np.random.rand() + random.random()
+
+    def rewards(seed):
+        with envs.make(Dice, 2, processes=processes) as env:
+            return play(env, 4, key=jax.random.key(seed)).reward.tolist()
+
+    before = np.random.get_state()[1:3], random.getstate()
+    assert rewards(0) == rewards(0) != rewards(1)
+    assert not said(paying(lambda self: np.random.rand() + float(torch.rand(()))))
+    np.testing.assert_equal((np.random.get_state()[1:3], random.getstate()), before)
+
+
+def test_evaluating_on_the_training_environment_leaves_its_episodes_alone():
+    agent, env = purerl.A2C(widths=[], n_step=3), envs.make(Counter)
+    trainer = purerl.Trainer(agent, env)
+    state, _ = trainer.collect(trainer.init(KEY))
+    assert purerl.evaluate(agent, state.train, env, KEY, 1).returns.tolist() == [5]
+    assert trainer.collect(state)[1].timesteps.obs[:, 0, 0].tolist() == [3, 4, 5, 0]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -223,25 +264,59 @@ def test_a_time_limit_for_evaluation_alone_is_no_change():
     tiny(Counter, eval={"every": 0, "final_episodes": 1, "max_episode_steps": 3})
 
 
-def test_a_change_that_subprocesses_miss_is_named():
+def test_a_change_to_a_class_reaches_the_subprocesses():
     kind = paying(Paying.pay)
-    with pytest.warns(UserWarning, match="bonus of Mine has changed"):
-        tiny(kind, steps=200, processes=1, callbacks=lambda _: setattr(kind, "bonus", 9))
+    run = tiny(kind, steps=200, processes=1, callbacks=lambda _: setattr(kind, "wage", 9))
+    assert run.history.episodes["return"][-2:].tolist() == [45, 45]
 
 
-def test_a_limit_that_cannot_take_effect_is_named():
-    with pytest.warns(UserWarning, match="200 steps itself, so max_episode_steps=300"):
-        envs.make(lambda: gymnasium.make("MountainCar-v0"), max_episode_steps=300)
+def test_a_time_limit_replaces_a_factorys_own():
+    env = envs.make(lambda: gymnasium.make("MountainCar-v0"), max_episode_steps=300)
+    assert play(env, 300).last[:, 0].argmax() == 300
 
 
-def test_what_a_saved_config_would_make_otherwise_is_named(monkeypatch):
+def test_a_stock_id_with_a_variants_name_stays_on_envpool():
+    assert envs.make("MountainCarContinuous-v0").simulator == "envpool"
+
+
+def test_a_missing_simulator_is_named_for_an_option_that_envpool_lacks(monkeypatch):
+    spec = dataclasses.replace(gymnasium.spec("LunarLander-v3"), entry_point="gymnasium.gone:X")
+    monkeypatch.setitem(gymnasium.registry, "LunarLander-v3", spec)
+    with pytest.raises(InputError, match=r"no option 'enable_wind'.*cannot be imported.*gone"):
+        envs.make("LunarLander-v3", options={"enable_wind": True})
+
+
+def test_an_environment_that_refuses_to_draw_says_so():
+    def make(render_mode=None):
+        assert render_mode is None
+        return Counter()
+
+    with pytest.raises(InputError, match="refuses render_mode='rgb_array'"):
+        envs.make(make, render=True)
+
+
+def test_an_action_stays_within_bounds_that_float32_cannot_hold():
+    env = envs.make(lambda: Counter(actions=spaces.Box(-0.3, 0.3, (1,), np.float64)))
+    assert play(env, 1, lambda _: np.float32([[9]])).obs[1, 0, 1] == np.float32(0.3)
+    with pytest.raises(InputError, match="only one bound"):
+        tiny(lambda: Counter(actions=spaces.Box(5, np.inf, (1,))))
+
+
+def test_envpools_placeholders_are_no_bounds():
+    limits = np.finfo(np.float64)
+    action = spaces.Box(limits.tiny, limits.max, (1,), np.float64)
+    assert envs.spec_from_spaces("Doom", action, action).to_env(np.float32([[-3]])) == -3
+
+
+def test_an_id_that_was_registered_anew_is_not_taken_for_the_usual_task(monkeypatch, tmp_path):
     short = dataclasses.replace(gymnasium.spec("CartPole-v1"), max_episode_steps=4)
     monkeypatch.setitem(gymnasium.registry, "CartPole-v1", short)
     assert play(envs.make("CartPole-v1"), 4).last[-1, 0]
     with pytest.warns(UserWarning, match="registered CartPole-v1 anew"):
-        tiny("CartPole-v1", purerl.Run).close()
-    with pytest.warns(UserWarning, match=r"env_options\.shape is saved as a list"):
-        tiny("tests.shaped:Shaped-v0", purerl.Run, env_options={"shape": (3,)}).close()
+        path = tiny("CartPole-v1").path
+    monkeypatch.undo()
+    with pytest.raises(InputError, match="had registered anew"):
+        purerl.load(tmp_path / path).evaluate()
 
 
 def test_importing_the_package_that_envpool_has_ported_changes_no_id(monkeypatch):
@@ -261,3 +336,5 @@ def test_an_option_that_only_gymnasium_has_chooses_gymnasium():
 def test_a_game_of_several_players_is_refused():
     with pytest.raises(InputError, match="game of 2 players"):
         envs.make("TicTacToe-v1", 2)
+    with pytest.raises(InputError, match="for two players"):
+        envs.make("ALE/Joust-v5")

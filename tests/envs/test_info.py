@@ -120,9 +120,20 @@ def test_a_key_that_cannot_be_kept_is_named_before_training(env, info, message):
     assert not Path("runs").exists()
 
 
-def test_a_key_that_may_come_with_a_far_end_is_a_warning():
-    with pytest.warns(UserWarning, match="has not given 'cost'"):
-        envs.make(functools.partial(Counter, 10**9), info=["cost"])
+def test_a_key_that_never_comes_is_null():
+    run = tiny(functools.partial(Counter, 10**9), info=["cost"], max_episode_steps=6_000)
+    assert run.summary["info_cost"] is None
+    assert np.isnan(run.history["info_cost"]).all()
+
+
+@pytest.mark.parametrize("how", ["last", "sum"])
+def test_episodes_in_which_a_key_is_nan_are_left_out_of_its_mean(how):
+    class Errand(Counter):
+        def step(self, action):
+            return *super().step(action)[:4], {"minutes": 4.0 if self.calls % 2 else np.nan}
+
+    run = tiny(functools.partial(Errand, 1), info={"minutes": how}, eval={"final_episodes": 30})
+    assert run.summary["info_minutes"] == run.history["info_minutes"][-1] == 4
 
 
 @pytest.mark.parametrize("by", ["eval_success_rate", "-eval_info_work", "-entropy"])

@@ -62,7 +62,6 @@ def test_what_was_stored_keeps_the_network_that_it_was_trained_with(name, shape,
 @pytest.mark.parametrize(
     ("env", "words"),
     [
-        (lambda: Shaped((7, 7, 3), most=10), "look like small codes"),
         (lambda: Shaped((40, 40, 3), "float32"), "look like pixels from 0 to 255"),
         (lambda: Shaped((3,), "int64", 10**7), "so large"),
         (
@@ -195,3 +194,20 @@ def test_any_spaces_give_the_right_numbers_or_a_message(observation_space, actio
         assert jax.eval_shape(lambda: purerl.A2C(widths=[2]).init(KEY, env.spec)).spec == env.spec
         return
     assert "Text" in message or "empty observations" in message
+
+
+@pytest.mark.parametrize(
+    ("env", "choice", "largest"),
+    [
+        (lambda: Shaped((7, 7, 3), most=10), "auto", 10),
+        (lambda: Shaped((7, 7), most=10), "auto", 10),
+        ("MiniGrid-Empty-5x5-v0", "auto", 10),
+        (lambda: Shaped((7, 7, 3)), "codes", 255),
+    ],
+)
+def test_cell_codes_are_not_divided_by_255_and_stay_an_image(env, choice, largest):
+    made = envs.make(env, uint8=choice)
+    assert made.spec.has_images
+    assert not any(part.pixels for part in made.spec.layout)
+    assert 0.7 * largest < play(made, 8).obs.max() <= largest
+    assert any(part.pixels for part in envs.make(env, uint8="pixels").spec.layout)

@@ -141,7 +141,15 @@ def test_the_time_limits_of_envpools_suites_are_no_terminations(name, limit, suc
     assert ("is_success" in steps.info) == success
 
 
-def test_envpools_jumanji_says_that_it_ignores_a_time_limit():
-    with pytest.warns(UserWarning, match="ignores max_episode_steps"):
-        env = envs.make("Game2048-v1", max_episode_steps=2)
-    assert not play(env, 4).last.any()
+@pytest.mark.parametrize("name", ["Game2048-v1", "CliffWalking-v0"])
+def test_a_time_limit_that_envpool_ignores_holds(name):
+    steps = play(envs.make(name, 2, max_episode_steps=2, simulator="envpool"), 8)
+    assert steps.last.T.tolist() == [[False, False, True] * 3] * 2
+    assert (steps.discount.min(), np.abs(steps.reward[::3]).max()) == (1, 0)
+
+
+def test_the_time_limit_of_envpools_jumanji_bootstraps_and_cannot_be_raised():
+    steps = play(envs.make("RubiksCube-partly-scrambled-v0"), 20)
+    assert (steps.last[:, 0].argmax(), steps.discount.min()) == (20, 1)
+    with pytest.raises(InputError, match="lowered but not raised"):
+        envs.make("Maze-v0", max_episode_steps=101)

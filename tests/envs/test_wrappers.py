@@ -194,14 +194,16 @@ def test_a_strangers_wrapper_does_not_run(entry, monkeypatch):
     Path("helper.py").write_text("open('ran', 'w')")
     config = Path("config.yaml")
     config.write_text(config.read_text().replace("wrappers: []", f"wrappers: [{entry}]"))
-    with pytest.warns(UserWarning, match="edited"):
-        run = purerl.load(".")
+    (meta := max(Path().glob("checkpoints/*/meta.json"))).write_text(
+        meta.read_text().replace("wrappers: []", f"wrappers: [{entry}]")
+    )
+    run = purerl.load(".")
     for use in (
         run.evaluate,
         lambda: run.evaluate(env="CartPole-v1"),
         lambda: purerl.resume("."),
         lambda: purerl.train("config.yaml"),
     ):
-        with pytest.raises(InputError, match="came with it"):
+        with pytest.raises(InputError, match="PURERL_TRUST=helper"):
             use()
     assert not Path("ran").exists()

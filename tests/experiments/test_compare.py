@@ -4,11 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
+from experiments import SHAPES
 from PIL import Image
 
 from purerl import InputError
 from purerl.experiments import estimates
 from purerl.experiments.comparison import compare_folders
+from purerl.store.folder import RunFolder
 from tests.experiments.made_up import runs
 from tests.helpers import invoke
 
@@ -20,23 +22,60 @@ def two_methods():
     return random.gamma(2, size=(2, 3, 10)).round(1) * [[1], [2], [5]] + [[[1]], [[0]]]
 
 
-def test_the_estimates_are_scipys_and_the_intervals_rliables():
+def test_the_estimates_are_scipys():
     new, old = two_methods()
     iqm = estimates.interquartile_mean(list(new))
     assert iqm.value == pytest.approx(np.sort(new, axis=None)[7:-7].mean())
     chance = estimates.probability_of_improvement(list(new), list(old))
     assert chance.value == pytest.approx(scipy.stats.mannwhitneyu(new, old, axis=1)[0].mean() / 100)
-    # What rliable 1.2.0 gives for these scores. The rest is the noise of resampling.
-    assert iqm[1:] == pytest.approx((3.269, 5.338), abs=0.05)
-    assert chance[1:] == pytest.approx((0.448, 0.743), abs=0.01)
 
 
-def test_the_intervals_cover_at_about_the_stated_rate():
-    scores = np.random.default_rng(1).normal(size=(5, 400, 10)) + np.arange(-2, 3)[:, None, None]
-    iqm = estimates.interquartile_mean(list(scores), 500)  # by symmetry, the truth is 0
-    assert 0.9 < np.mean((iqm.low < 0) & (iqm.high > 0)) < 0.98
-    chance = estimates.probability_of_improvement([scores[2]], [scores[3] - 1], 500)
-    assert 0.9 < np.mean((chance.low < 0.5) & (chance.high > 0.5)) < 0.98
+@pytest.mark.parametrize("seeds", [5, 8, 10, 20])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_intervals_cover_at_the_stated_rate(shape, seeds):
+    random, draw = np.random.default_rng(1), SHAPES[shape]
+    truth = scipy.stats.trim_mean(draw(random, 1_000_000), 0.25)
+    scores, others = draw(random, (2, 4_000, seeds))
+    iqm = estimates.interquartile_mean([scores])
+    assert 0.94 <= np.mean((iqm.low <= truth) & (truth <= iqm.high)) < 0.99
+    for shift in (0, 1):
+        truth = np.mean(draw(random, 1_000_000) + shift > draw(random, 1_000_000)) if shift else 0.5
+        chance = estimates.probability_of_improvement([scores + shift], [others])
+        assert np.mean((chance.low <= truth) & (truth <= chance.high)) >= 0.94
+
+
+def test_the_intervals_cover_over_several_tasks_and_need_five_seeds():
+    scores = np.random.default_rng(1).normal(size=(5, 2_000, 5)) + np.arange(-2, 3)[:, None, None]
+    iqm = estimates.interquartile_mean(list(scores))  # by symmetry, the truth is 0
+    assert 0.94 <= np.mean((iqm.low < 0) & (iqm.high > 0)) < 0.995
+    assert np.isnan(estimates.interquartile_mean([scores[0, 0, :4]]).low)
+    assert estimates.probability_of_improvement([np.arange(5) + 5], [np.arange(5)]).low > 0.5
+
+
+def test_a_failed_run_ranks_last():
+    runs("a", [5] * 10, num_envs=1)
+    runs("b", [9] + [None] * 9, num_envs=2)
+    for seed in range(1, 10):
+        RunFolder(f"out/b-CartPole-v1-{seed}").write_summary({"stopped_by": "error"})
+    result = compare_folders(OUT)
+    assert result.panels[0].iqm["num_envs=2"].value == 0
+    assert [(x.chance.value, x.verdict) for x in result.improvements] == [(0.1, "worse")]
+    assert "ranked last" in invoke("compare", "out")
+
+
+@pytest.mark.parametrize(
+    ("keys", "verdict"),
+    [
+        ({"env_options": {"pay": 2}}, "none: they differ in env_options.pay"),
+        ({"max_episode_steps": 9}, "none: they differ in max_episode_steps"),
+        ({"wrappers": ["mine:Shaping"]}, "none: they differ in wrappers"),
+        ({"wrappers": [{"gymnasium.wrappers:ClipReward": {"max_reward": 1}}]}, "better"),
+    ],
+)
+def test_scores_of_different_tasks_get_no_verdict(keys, verdict):
+    runs("a", range(10))
+    runs("b", range(10, 20), **keys)
+    assert compare_folders(OUT).improvements[0].verdict == verdict
 
 
 def test_groups_are_named_by_the_fewest_settings_that_differ_on_one_environment():
@@ -52,7 +91,7 @@ def test_groups_are_named_by_the_fewest_settings_that_differ_on_one_environment(
     assert result.panels[1].iqm["algorithm=dqn"].value == 4.5
     assert [(i.new, i.verdict) for i in result.improvements] == [("algorithm=ppo", "better")] * 2
     notes = " ".join(result.notes)
-    assert all(words in notes for words in ("repeats", "also differ", "no result: out/other"))
+    assert all(words in notes for words in ("repeats", "also differ", "their end: out/other"))
     by_curve = compare_folders(OUT, "curve").panels[1].iqm["algorithm=dqn"]
     assert by_curve.value == 0.75 * 4.5
 

@@ -14,7 +14,6 @@ from flax import nnx
 
 import purerl
 from purerl import A3C, DQN, PPO, PQN, SAC, Batch, Rainbow, RecurrentPPO, Trainer, envs, networks
-from purerl.agents.contract import NoEffectWarning
 from purerl.distributions import TanhGaussian
 from tests.helpers import KEY, SPEC
 
@@ -98,7 +97,7 @@ def test_bare_layers_are_told_the_mode_and_one_that_cannot_be_is_refused():
         jax.eval_shape(lambda: stuck.values(stuck.init(KEY, SPEC), OBS))
 
 
-def test_a_loss_that_bypasses_the_mode_is_warned_of():
+def test_a_loss_that_bypasses_the_mode_is_refused():
     class Direct(DQN):
         abstract = True
 
@@ -106,7 +105,7 @@ def test_a_loss_that_bypasses_the_mode_is_warned_of():
             return self.make_network(state.spec).apply(params, batch.obs).sum(), {}
 
     agent = Direct(torso=NNX())
-    with pytest.warns(NoEffectWarning, match=r"Direct\.loss never updates.*networks\.apply"):
+    with pytest.raises(purerl.InputError, match=r"Direct\.loss never updates.*networks\.apply"):
         jax.eval_shape(lambda: agent.update(agent.init(KEY, SPEC), BATCH))
 
 
@@ -202,3 +201,35 @@ def test_an_nnx_modules_own_mode_argument_is_filled_in(flag):
     agent = DQN(torso=type("Told", (NNX,), {"__call__": call})())
     state, _ = jax.jit(lambda: agent.update(agent.init(KEY, SPEC), BATCH))()
     assert mean_of(state.params) == pytest.approx(0.5 * BATCH.obs.mean())
+
+
+class TwoLayers(nnx.Module):
+    def __init__(self, **options):
+        self.first, self.second = (nnx.Linear(n, 8, rngs=nnx.Rngs(n), **options) for n in (1, 8))
+
+    def __call__(self, obs):
+        return self.second(nnx.relu(self.first(obs)))
+
+
+def first_weights(module, seed):
+    return jax.jit(DQN(torso=module).init, static_argnums=1)(jax.random.key(seed), SPEC).params[
+        "params"
+    ]["torso"]
+
+
+def test_an_nnx_modules_untrained_layers_follow_the_seed_and_trained_ones_are_kept():
+    module = TwoLayers()
+    module.first.bias[...] = jnp.linspace(-1, 1, 8)  # as training leaves it
+    one, again, other = (first_weights(module, seed) for seed in (0, 0, 1))
+    chex.assert_trees_all_equal(one, again)
+    np.testing.assert_array_equal(other["first"]["kernel"], module.first.kernel[...])
+    assert not np.allclose(one["second"]["kernel"], other["second"]["kernel"])
+    sizes = (np.sort(np.abs(x), None) for x in (one["second"]["kernel"], module.second.kernel[...]))
+    np.testing.assert_array_equal(*sizes)
+
+
+def test_an_orthogonal_layer_stays_orthogonal():
+    module = TwoLayers(kernel_init=nnx.initializers.orthogonal())
+    kernel = first_weights(module, 0)["second"]["kernel"]
+    assert not np.allclose(kernel, module.second.kernel[...])
+    np.testing.assert_allclose(kernel.T @ kernel, np.eye(8), atol=1e-5)

@@ -1,5 +1,6 @@
 import functools
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -112,9 +113,50 @@ def test_it_is_refused_without_goals(keys):
 SAC = {"hindsight": True, "widths": [4], "warmup": 10, "batch_size": 8, "capacity": 200}
 
 
-def test_rewards_that_compute_reward_does_not_give_are_a_warning():
-    with pytest.warns(UserWarning, match="reward 0, where its compute_reward gives -1"):
-        tiny(functools.partial(Line, bonus=1), purerl.Run, "sac", agent=SAC)
+class Corridor(gymnasium.Env):
+    """Walk to the goal. Action 3 crashes. Its `compute_reward` takes one goal at a time."""
+
+    box = gymnasium.spaces.Box(-9, 9, (1,))
+    observation_space = gymnasium.spaces.Dict(achieved_goal=box, desired_goal=box)
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def __init__(self, goal_ends=False, bonus=0):
+        self.goal_ends, self.bonus = goal_ends, bonus
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x, self.goal = np.float32(self.np_random.choice(3, (2, 1), replace=False))
+        return {"achieved_goal": self.x, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.x = self.x if action == 3 else np.float32(np.clip(self.x + action - 1, 0, 2))
+        reached = self.compute_reward(self.x, self.goal, {})
+        reward = (1 + self.bonus) * reached - 50 * (action == 3)
+        ends = bool(action == 3 or (self.goal_ends and reached))
+        return {"achieved_goal": self.x, "desired_goal": self.goal}, reward, ends, False, {}
+
+    def compute_reward(self, achieved, desired, info):
+        assert achieved.shape == (1,)
+        return float(achieved[0] == desired[0]) - info.get("penalty", 0.0)
+
+
+@pytest.mark.parametrize("goal_ends", [False, True])
+def test_relabelled_rows_keep_a_penalty_and_end_as_the_task_does(goal_ends):
+    settings = {"n_step": 1, "rollout_length": 200, "batch_size": 500, "hindsight_share": 1}
+    agent = purerl.DQN(hindsight=True, widths=[], **settings)
+    trainer = purerl.Trainer(agent, envs.make(functools.partial(Corridor, goal_ends), 2))
+    state, rollout = trainer.collect(trainer.init(KEY))
+    batch = agent.sample(state.train, agent.store(state.train, state.replay, rollout), KEY)
+    reached, crashed = batch.next_obs[:, 0] == batch.next_obs[:, 1], batch.action == 3
+    assert (reached & ~crashed).any()
+    np.testing.assert_allclose(batch.reward, reached - 50.0 * crashed)
+    np.testing.assert_array_equal(batch.discount == 0, crashed | (reached & goal_ends))
+
+
+def test_a_reward_for_the_goal_that_compute_reward_lacks_is_refused():
+    env = functools.partial(Corridor, bonus=500)
+    with pytest.raises(InputError, match="the difference depends on the goal"):
+        tiny(env, purerl.Run, "dqn", agent=SAC)
 
 
 @pytest.mark.long

@@ -47,9 +47,13 @@ def test_wandb_offline_has_the_rows_the_videos_and_the_config(offline_wandb):
         return {e.key or ".".join(e.nested_key): json.loads(e.value_json) for e in entries}
 
     rows = [items(record.history.item) for record in records if record.HasField("history")]
-    assert [row["_step"] for row in rows] == run.history["steps"].tolist()
+    # W&B's own step only counts rows, so those that a resume logs again are not dropped.
+    assert [row["_step"] for row in rows] == list(range(len(rows)))
+    assert "steps" in [record.metric.step_metric for record in records]
+    videos, rows = ([row for row in rows if ("video.path" in row) == x] for x in (True, False))
+    assert [row["steps"] for row in rows] == run.history["steps"].tolist()
     assert rows[-1]["loss"] == run.history["loss"][-1]
-    assert next(Path("run/wandb").glob(f"offline-run-*/files/{rows[-1]['video.path']}")).is_file()
+    assert next(Path("run/wandb").glob(f"offline-run-*/files/{videos[-1]['video.path']}")).is_file()
     config = items(next(record.run for record in records if record.HasField("run")).config.update)
     assert (config["env"], config["agent"]["widths"]) == ("CartPole-v1", [8])
 

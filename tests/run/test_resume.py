@@ -222,14 +222,15 @@ def test_steps_extends_a_finished_run_and_nothing_else_may_change_it(copy):
 
 
 @pytest.mark.long
-def test_a_rate_of_zero_is_warned_of_and_can_be_raised(copy):
+def test_a_longer_resume_goes_on_from_a_third_of_a_rate_that_had_reached_zero(copy):
     spent = {"type": "linear", "start": 1e-3, "end": 0, "over": 100}
-    with pytest.warns(UserWarning, match="learning rate has reached 0"):
-        resume(copy, steps=2100, agent={"learning_rate": spent})
-    frozen = purerl.load(copy, checkpoint="latest").state.params
-    resume(copy, steps=2200, agent={"learning_rate": 1e-3})
+    before = purerl.load(copy, checkpoint="latest").state.params
+    run = resume(copy, steps=2100, agent={"learning_rate": spent})
+    assert run.history["learning_rate"][-1] == pytest.approx(
+        1e-3 * (1 - run.summary["steps"] / 3072)
+    )
     with pytest.raises(AssertionError):
-        chex.assert_trees_all_equal(purerl.load(copy, checkpoint="latest").state.params, frozen)
+        chex.assert_trees_all_equal(purerl.load(copy, checkpoint="latest").state.params, before)
 
 
 @pytest.mark.long

@@ -10,7 +10,6 @@ import optax
 import pytest
 
 import purerl
-from purerl.config import presets
 from purerl.run import session
 from purerl.store.folder import RunFolder
 from tests.helpers import SMALL, Counter, contents, logs, small, tiny
@@ -55,8 +54,8 @@ def test_misuse_of_a_run_is_explained(run):
 
 
 def test_a_saved_config_repeats_the_run_after_defaults_and_chunks_change(run, monkeypatch):
-    Path("changed.yaml").write_text("num_envs: 3\nagent: {gamma: 0.1, widths: [99], dueling: true}")
-    monkeypatch.setattr(presets, "task_defaults", lambda *_: Path("changed.yaml"))
+    changed = {"steps": 9, "num_envs": 3, "agent": {"gamma": 0.1, "widths": [99], "tau": 0.1}}
+    monkeypatch.setattr(purerl.DQN, "task_defaults", {"vector": changed})
     monkeypatch.setattr(session, "_CHUNK_SECONDS", 0)
     assert purerl.load(run.path).config == run.config
     again = purerl.train(run.path / "config.yaml", progress=False)

@@ -138,11 +138,11 @@ def test_code_that_came_with_a_folder_does_not_run(run, key, monkeypatch):
     with_helper(run, key)
     monkeypatch.chdir(run)
     for line in ("eval .", "play .", "resume . steps=9999", "train config.yaml"):
-        with pytest.raises(InputError, match=r"would run helper\.py.*PYTHONPATH=\."):
+        with pytest.raises(InputError, match=r"would run .*helper\.py.*PURERL_TRUST=helper"):
             invoke(*line.split())
     for line in ("report .", "plot .", "doctor ."):
         invoke(*line.split())
-    assert "That code came with it" in Path("report.html").read_text()
+    assert "not started a run with that code" in Path("report.html").read_text()
     assert not Path("ran").exists()
 
 
@@ -171,7 +171,7 @@ def test_ones_own_policy_opens_beside_its_module_and_a_strangers_does_not(monkey
     for name in ("helper.py", "p.npz"):
         shutil.copy(name, "theirs")
     monkeypatch.chdir("theirs")
-    with pytest.raises(InputError, match="That code came with it"):
+    with pytest.raises(InputError, match="not started a run with that code"):
         purerl.load("p.npz")
 
 
