@@ -1,10 +1,9 @@
 """Whether an agent's bare object, in a `Trainer` loop, learns as its name does in a whole run.
 
-python benchmarks/objects.py [AGENT...]
+python benchmarks/objects.py [AGENT...] [--seeds 0-2] [--steps N]
 """
 
 import argparse
-import json
 import math
 import statistics
 import tempfile
@@ -12,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from common import write
+from common import keep, seed_range
 
 import purerl
 from purerl.agents.registry import algorithms
 from purerl.agents.uniform import Uniform
 
 RESULTS = Path(__file__).parent / "results" / "objects.json"
-SEEDS, EPISODES = range(3), 50
+EPISODES = 50
 # Far fewer steps than the defaults, so the object's schedules are longer than the name's.
 WORKS = {
     **dict.fromkeys(("a2c", "a3c"), ("CartPole-v1", 200_000)),
@@ -36,9 +35,9 @@ def score(agent: purerl.Agent, state: Any, env: str, seed: int) -> float:
         return float(purerl.evaluate(agent, state, test, key, EPISODES).returns.mean())
 
 
-def measure(name: str) -> dict[str, Any]:
-    (env, steps), by_name, bare = WORKS[name], [], []
-    for seed in SEEDS:
+def measure(name: str, seeds: range, steps: int | None) -> dict[str, Any]:
+    env, steps, by_name, bare = WORKS[name][0], steps or WORKS[name][1], [], []
+    for seed in seeds:
         with tempfile.TemporaryDirectory() as folder:
             keys = {"env": env, "steps": steps, "seed": seed, "eval": {"final_episodes": 1}}
             run = purerl.train(name, **keys, out=folder, progress=False, doctor=False)
@@ -51,14 +50,29 @@ def measure(name: str) -> dict[str, Any]:
         bare.append(score(agent, state.train, env, seed))
     random = score(Uniform(), Uniform().state_for(state.train.spec), env, 0)
     share = (statistics.mean(bare) - random) / (statistics.mean(by_name) - random)
-    return {"env": env, "steps": steps, "name": by_name, "object": bare, "share": round(share, 3)}
+    return {
+        "agent": name,
+        "env": env,
+        "steps": steps,
+        "name": by_name,
+        "object": bare,
+        "share": round(share, 3),
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agents", nargs="*", default=list(WORKS))
-    rows = json.loads(RESULTS.read_text())["rows"] if RESULTS.exists() else {}
-    for agent_name in parser.parse_args().agents:
-        rows[agent_name] = measure(agent_name)
-        print(agent_name, rows[agent_name], flush=True)
-        write(RESULTS, "python benchmarks/objects.py", {"rows": rows})
+    parser.add_argument("--seeds", type=seed_range, default="0-2", help="From 100, none is kept.")
+    parser.add_argument("--steps", type=int)
+    options = parser.parse_args()
+    for agent_name in options.agents:
+        print(agent_name, row := measure(agent_name, options.seeds, options.steps), flush=True)
+        if options.seeds[0] < 100:
+            keep(
+                RESULTS,
+                "python benchmarks/objects.py",
+                "rows",
+                f"{agent_name} {row['steps']:09}",
+                row,
+            )

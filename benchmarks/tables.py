@@ -124,8 +124,16 @@ def intervals() -> Rows:
         yield name.capitalize(), *cells
 
 
+def objects() -> Rows:
+    yield "Agent", "Task", "Steps", "By name", "As an object", "Share"
+    for row in load("objects")["rows"].values():
+        scores = ("; ".join(f"{x:,.0f}" for x in row[side]) for side in ("name", "object"))
+        yield f"`{row['agent']}`", row["env"], f"{row['steps']:,}", *scores, f"{row['share']:.0%}"
+
+
 TABLES: dict[str, Callable[[], Rows]] = {
     "peers": peers,
+    "objects": objects,
     "peers apart": lambda: peers(apart=True),
     "kernels": kernels,
     "throughput": throughput,

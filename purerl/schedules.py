@@ -55,7 +55,7 @@ class Schedule(Settings):
 
     @property
     def length(self) -> float:
-        """The count from which a `Linear` or `Piecewise` schedule holds; 0 for any other."""
+        """The longest count that it names; 0 for a function."""
         return max(self._lengths(), default=0)
 
     def stretched(self, length: float) -> Self:
@@ -130,11 +130,6 @@ class Exponential(Schedule, kw_only=False):
     def _at(self, count: Array) -> Array:
         value = self.start * jnp.power(self.factor, count / self.every)
         return jnp.clip(value, jnp.minimum(self.start, self.end), jnp.maximum(self.start, self.end))
-
-    @property
-    def length(self) -> float:
-        """0, since it has no length of its own."""
-        return 0
 
     def _lengths(self) -> tuple[float, ...]:
         return (self.every,)

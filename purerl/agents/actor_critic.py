@@ -201,11 +201,13 @@ def track_returns(
         returns = jnp.where(step.valid, gamma * returns + step.reward, 0)
         return returns, returns
 
-    running, returns = jax.lax.scan(keeping_types(add), running, steps := rollout.transitions())
+    steps = rollout.transitions()
+    start = jnp.zeros_like(steps.reward[0]) if running is None else running
+    later, returns = jax.lax.scan(keeping_types(add), start, steps)
     # Values that `update` has learnt from the user's own batches stay in the rewards' units.
     counted = steps.valid & ((state.return_moments.rows > 0) | (state.updates == 0))
     moments = state.return_moments.update(*flatten_time((returns, counted)), state.axis)
-    return state.replace(return_moments=moments), running
+    return state.replace(return_moments=moments), None if running is None else later
 
 
 def track_observations(state: OnPolicyState, batch: Any) -> OnPolicyState:

@@ -118,7 +118,7 @@ class Agent(Settings):
 
     def __init_subclass__(cls, **options: Any) -> None:
         if own := vars(cls).get("__post_init__"):  # which knows nothing of `_unset`
-            cls.__post_init__ = lambda self, _=None: own(self)  # type: ignore[method-assign, misc]
+            cls.__post_init__ = lambda self, _=None: own(self)  # type: ignore[method-assign, assignment]
         super().__init_subclass__(**options)
 
     def __getattribute__(self, name: str) -> Any:
@@ -344,7 +344,7 @@ class Agent(Settings):
         return {name: value for name, value in self.items() if name not in self._waits}
 
     def _copy(self, unset: Unset, chosen: frozenset[str], changes: Mapping[str, Any]) -> Self:
-        usual = {f.name: f.default for f in dataclasses.fields(self) if f.name in unset.names}
+        usual: Any = {f.name: f.default for f in dataclasses.fields(self) if f.name in unset.names}
         copy = dataclasses.replace(self, **usual, **changes, _unset=unset)
         vars(copy)["_given"] = chosen
         return copy

@@ -41,7 +41,6 @@ def of_class(kind: type, task: TaskKind) -> dict[str, Any]:
     return {"agent": {}}
 
 
-@functools.cache
 def task_dependent(kind: type) -> frozenset[str]:
     """The settings of a class to which some kind of task gives a value."""
     tasks: tuple[TaskKind, ...] = "vector", "continuous", "pixels"

@@ -107,7 +107,8 @@ class Rainbow(NoisyAgent):
 
     def support(self, state: Any) -> Array:
         """The returns `[atoms]` that have a probability."""
-        low, high = self.min_return, self.max_return
+        low: Any = self.min_return
+        high: Any = self.max_return
         if low is None or high is None:
             least, greatest = state.reward_moments.returns(self.gamma)
             span = greatest - least

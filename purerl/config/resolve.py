@@ -72,10 +72,13 @@ def resolve(
         if is_file and not sets(layer, error.key):
             raise InputError(f"{source}: {error}") from error
         raise
-    if "steps" in layer and "steps" in own and not sets(layer, "agent.learning_rate"):
+    if "steps" in layer and "steps" in own:
         planned = config.planned_steps or Config.convert("steps", own["steps"])
-        longer = lengthened(config.replace(planned_steps=planned), config.steps)
+        longer = lengthened(
+            config.replace(planned_steps=planned), config.steps, given=_agent_of(layer)
+        )
         config = longer.replace(planned_steps=None)
+    config = config.absolute()
     if (least := config.agent.rollout_length * config.num_envs) > max(10 * config.steps, 100_000):
         problem = f"is {config.steps:,}, but one round takes {least:,}. Lower num_envs."
         raise SettingError("steps", problem)
@@ -124,7 +127,7 @@ def _resolve(
         names = given_agent._chosen
     agent = build_agent(kind, data)._copy(Unset(), names, {})._normalizing_as_needed(spec)
     refuse_unused(agent, spec)
-    return Config.from_config(data | {"agent": agent}).absolute()
+    return Config.from_config(data | {"agent": agent})
 
 
 def _agent_of(data: Mapping[str, Any]) -> Mapping[str, Any]:

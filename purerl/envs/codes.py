@@ -7,12 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from purerl.envs.spaces import find_part
+from purerl.errors import InputError
 from purerl.parts import Part
 from purerl.types import Spec
 
 Uint8 = Literal["auto", "pixels", "codes"]
 
 _LARGEST_CODE = 24  # a tenth of a pixel's range
+_BRIGHT = 100
 
 
 def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
@@ -34,6 +36,22 @@ def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
     if spec.parts:
         return dataclasses.replace(spec, parts=parts)
     return dataclasses.replace(spec, obs_dtype="float32", height_axis=parts[0].height_axis)
+
+
+def guessed_images(declared: Spec, spec: Spec, choice: Uint8) -> list[Part]:
+    """The images that `reading` has taken for codes, though they may only have been dark so far."""
+    pairs = zip(declared.layout, spec.layout, strict=True) if choice == "auto" else ()
+    return [old for old, new in pairs if old.pixels and old.is_image and not new.pixels]
+
+
+def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
+    """Raise if one of those `parts` of observations `[B, ...]` now looks like pixels."""
+    for part in parts:
+        if (largest := np.max(find_part(part, obs))) > _BRIGHT:
+            raise InputError(
+                f"{part.name} was read as small codes, since it began with none above "
+                f"{_LARGEST_CODE}, but now reaches {largest}. Set uint8=pixels or uint8=codes."
+            )
 
 
 def _as_codes(part: Part) -> Part:

@@ -77,7 +77,11 @@ class Copies:
 
 def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
     """The plain attributes of objects, classes or modules, to tell later which have changed."""
-    return {name: pickle.dumps(v) for each in holders for name, v in _plain_values(each).items()}
+    found: dict[str, bytes] = {}
+    for holder in holders:
+        for name, value in _plain_values(holder).items():
+            found[name] = found.get(name, b"") + pickle.dumps(value)
+    return found
 
 
 def moving_attributes(env: Any, holders: list[Any]) -> set[str]:

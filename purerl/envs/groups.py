@@ -16,13 +16,13 @@ import gymnasium
 import numpy as np
 
 from purerl import streams
-from purerl.envs import copies, readers, scoring, server, worker
+from purerl.envs import codes, copies, readers, scoring, server, worker
 from purerl.envs.drawing import as_picture
 from purerl.envs.info import SUCCESS
 from purerl.envs.spaces import pack
 from purerl.envs.waiting import Call
 from purerl.errors import InputError, RunError
-from purerl.types import Spec, TimeStep
+from purerl.types import Part, Spec, TimeStep
 
 Factory = Callable[[], gymnasium.Env]
 
@@ -138,6 +138,7 @@ class Groups:
 
     Attributes:
         given: Those of the keys that the reader awaits which have come.
+        guessed: The images that are only guessed to hold codes.
     """
 
     def __init__(
@@ -153,6 +154,7 @@ class Groups:
     ) -> None:
         self._name, self._spec, self.gives_success = name, spec, False
         self.given: set[str] = set()
+        self.guessed: list[Part] = []
         local = int(processes < count)
         rows = np.array_split(np.arange(count), processes + local)
         self._shares = [slice(share[0], share[-1] + 1) for share in rows]
@@ -189,8 +191,9 @@ class Groups:
             self.given |= {key.removeprefix(readers.GIVEN)} if info.pop(key).any() else set()
         self.gives_success = self.gives_success or max(info[SUCCESS].tolist()) >= 0
         try:
+            codes.refuse_bright(self.guessed, batch := _join(obs))
             return TimeStep(
-                obs=pack(self._spec, _join(obs)),
+                obs=pack(self._spec, batch),
                 reward=array(reward, np.float32),
                 discount=array(discount, np.float32),
                 last=array(last),

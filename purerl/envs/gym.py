@@ -103,7 +103,9 @@ class Gymnasium(HostEnv):
             *outer, _ = inner = list(layers(sample))
             spec = dataclasses.replace(spec, standardized=any(map(scoring.normalizes, outer)))
             with Call(name, "a short play"), silenced(chatty()), Generators(0):
+                declared = spec
                 spec = codes.reading(spec, wanted.uint8, survey.observations(sample, spec))
+            self._guessed = codes.guessed_images(declared, spec, wanted.uint8)
             self.spec = goals.attached(spec, goals.OnHost, functools.partial(_method, sample))
             if wanted.mask:
                 masks.with_mask(spec)  # which refuses continuous actions
@@ -148,6 +150,7 @@ class Gymnasium(HostEnv):
             self._groups = Groups(
                 self.name, self.spec, self._factory, *sizes, modules, self._reader, seeds[0]
             )
+            self._groups.guessed = self._guessed
         return HostState(self._groups), self._groups.reset(seeds)
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ It imports nothing of the package and is pickled by value, so a subprocess needs
 """
 
 import contextlib
+import copy
 import re
 from collections.abc import Callable
 from typing import Any
@@ -110,13 +111,13 @@ def normalizes(wrapper: Any) -> bool:
     return has_statistics and vars(wrapper).get("_update_running_mean", True)
 
 
-def clips(func: Callable[[Any], Any], shape: tuple[int, ...] = ()) -> bool:
+def clips(func: Callable[[Any], Any], shape: tuple[int, ...] = (), or_keeps: bool = False) -> bool:
     """Whether a function of arrays of that shape only clips them, or gives their sign."""
     sizes = np.array([0.003, 0.4, 1, 7, 1e3, 1e9])
     given = np.concatenate([-sizes[::-1], [0], sizes])
     with contextlib.suppress(Exception):
         found = np.array([np.ravel(func(np.full(shape, x)[()]))[0] for x in given], float)
-        bounded = found[0] > -1e8 or found[-1] < 1e8
+        bounded = or_keeps or found[0] > -1e8 or found[-1] < 1e8
         alike = np.clip(given, found[0], found[-1]), np.sign(given)
         return bounded and found[0] < found[-1] and any(np.allclose(found, x) for x in alike)
     return False
@@ -124,8 +125,15 @@ def clips(func: Callable[[Any], Any], shape: tuple[int, ...] = ()) -> bool:
 
 def _hides_the_score(wrapper: Any) -> bool:
     by_name = _is_named(wrapper, _FOR_REWARDS) or _is_named(wrapper, _FOR_LIVES)
-    clipping = isinstance(wrapper, stock.TransformReward) and clips(wrapper.func)
-    return by_name or clipping or bool(vars(wrapper).get("terminal_on_life_loss"))
+    if by_name or vars(wrapper).get("terminal_on_life_loss"):
+        return True
+    if not isinstance(wrapper, gymnasium.RewardWrapper):
+        return False
+    twin = copy.copy(wrapper)  # asking it must not move any statistics that it keeps
+    with contextlib.suppress(Exception):
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(wrapper).items() if k != "env"}))
+        return clips(twin.reward)
+    return False
 
 
 def _is_named(wrapper: Any, pattern: re.Pattern[str]) -> bool:
@@ -136,8 +144,8 @@ def _bypass_normalizer(outer: list[Any]) -> None:
     """The agent standardises and clips in its place, so the statistics stay with the policy."""
     places = [place for place, each in enumerate(outer) if normalizes(each)]
     for each in outer[: places[-1] + 1] if places else ():
-        transforms = type(each) is stock.TransformObservation
-        if normalizes(each) or (transforms and clips(each.func, each.observation_space.shape)):
+        plain = type(each) in (stock.TransformObservation, stock.DtypeObservation)
+        if normalizes(each) or (plain and clips(each.func, each.observation_space.shape, True)):
             each.observation = _as_floats
         elif isinstance(each, gymnasium.ObservationWrapper) and not isinstance(each, _COMMUTING):
             raise Unsupported(

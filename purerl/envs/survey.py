@@ -62,8 +62,8 @@ def reader(
     keys = {key: (blank(key), entry.how == "last") for key, entry in entries.items()}
     keys |= {scoring.RAW_REWARD: (np.zeros((), np.float32), False)} if scored else {}
     own_mask = wanted.mask and not mask_in_obs(spec)
-    mask = (LEGAL, sum(spec.choices)) if own_mask else (None, 0)
-    return readers.Reader(keys, *mask, awaited)
+    choices = sum(spec.choices) if own_mask else 0
+    return readers.Reader(keys, LEGAL if own_mask else None, choices, awaited)
 
 
 def _play(name: str, env: Any, spec: Spec, wanted: Wanted) -> tuple[dict[str, Any], int]:

@@ -71,8 +71,9 @@ class Generators:
         self._first = self._fingerprint()
 
     def __enter__(self, *exception: object) -> None:
-        numpy, python = np.random.get_bit_generator(), random.getstate()
-        np.random.set_bit_generator(self._numpy)
+        globals_: Any = np.random
+        numpy, python = globals_.get_bit_generator(), random.getstate()
+        globals_.set_bit_generator(self._numpy)
         random.setstate(self._python)
         self._numpy, self._python = numpy, python
         if self._torch:

@@ -53,23 +53,30 @@ def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
 def task_of(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
     """What gives a run's score its meaning besides the environment's name, as keys and values."""
     limit = (config.get("eval") or {}).get("max_episode_steps") or config.get("max_episode_steps")
-    named = (
-        (each, next(iter(each)) if isinstance(each, Mapping) else each)
-        for each in config.get("wrappers") or ()
-    )
+    record = _last_record(folder)
+    options = {k: v for k, v in (config.get("env_options") or {}).items() if k != "num_threads"}
+
+    def keeps_the_score(entry: Any) -> bool:
+        name = next(iter(entry), "") if isinstance(entry, Mapping) else entry
+        return name in record.get("same_score", ()) or bool(_SAME_SCORE.fullmatch(str(name)))
+
     task = {
-        **flatten(config.get("env_options") or {}, "env_options."),
+        **flatten(options, "env_options."),
         "max_episode_steps": limit,
         "atari": config.get("atari"),
-        "wrappers": [each for each, name in named if not _SAME_SCORE.fullmatch(str(name))],
-        **{key: value for key, value in _code(folder).items() if key == ENV_CODE},
+        "wrappers": [each for each in config.get("wrappers") or () if not keeps_the_score(each)],
+        **({ENV_CODE: record["task"]} if record.get("task") else {}),
     }
     return frozenset((key, repr(value)) for key, value in task.items())
 
 
+def _last_record(folder: RunFolder) -> dict[str, Any]:
+    return (folder.read_provenance() or [{}])[-1]
+
+
 def _code(folder: RunFolder) -> dict[str, str]:
     """Short digests of the user's own code, as it was when the run last trained."""
-    record = next(reversed(folder.read_provenance()), {})
+    record = _last_record(folder)
     digests = {AGENT_CODE: record.get("agent"), ENV_CODE: record.get("env")}
     return {k: f"{zlib.crc32(repr(v).encode()):08x}" for k, v in digests.items() if v}
 

@@ -284,7 +284,7 @@ def fresh_state(
     agent: Agent, key: Array, spec: Spec, num_envs: int, slots: int, logged: Any
 ) -> tuple[TrainState, PyTree, Actor, Array, Array]:
     agent_key, actor_key, env_key = jax.random.split(key, 3)
-    train = agent.init(agent_key, spec)
+    train: Any = agent.init(agent_key, spec)
     if overrides(getattr(agent, "_inner", agent), "init") and getattr(train.seed, "shape", ()) == (
         2,
     ):

@@ -85,7 +85,8 @@ def resume(
         planned = config.planned_steps or saved["steps"]
         stop = config.stop.replace(**dict.fromkeys(passed))
         config = config.replace(planned_steps=planned, stop=stop)
-        return lengthened(config, config.steps, so_far.steps, so_far.latest["episodes"])
+        given = [k for k, v in config.agent.to_config().items() if v != saved["agent"].get(k)]
+        return lengthened(config, config.steps, so_far.steps, so_far.latest["episodes"], given)
 
     with contextlib.closing(run), run._training(extend) as (session, interrupted):
         loop.train([session], interrupted, functions, progress)

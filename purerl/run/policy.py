@@ -218,6 +218,11 @@ class Policy:
         if env is None and self._source and self._source.is_dir():
             provenance.refuse_other_task(RunFolder(self._source), config)
         config = config if env is None else with_env(config, env)
+        if env is not None and self.state and not self.state.spec.seen.standardized:
+            # Format 1 kept none of this wrapper's statistics, so `env` has to bring them.
+            lost = "gymnasium.wrappers:NormalizeObservation"
+            kept = [each for each in config.wrappers if lost not in wrappers.names([each])]
+            config = config.replace(wrappers=kept)
         origin = load_snapshot(origin) if isinstance(origin, str | os.PathLike) else origin
         if not isinstance(origin, Snapshot | None):
             raise InputError(f"snapshot should be a snapshot or its file, not {origin!r}.")

@@ -72,7 +72,8 @@ def refuse_other_units(trained_on: Spec, spec: Spec, source: object) -> None:
         parts = [(part.path, part.pixels, part.first) for part in spec.layout]
         return bounds, parts
 
-    if units(trained_on) != units(spec):
+    lacks_statistics = spec.seen.standardized and not trained_on.seen.standardized
+    if lacks_statistics or units(trained_on) != units(spec):
         raise InputError(
             f"{source} does not fit this environment, whose numbers would mean something else to "
             f"its policy. It was trained on {describe(trained_on)}. This has {describe(spec)}."

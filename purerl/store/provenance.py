@@ -44,6 +44,8 @@ def of(config: Config) -> dict[str, Any]:
         "libraries": {"python": platform.python_version(), **versions},
         "agent": _digests(agent),
         "env": _digests(env),
+        "task": _digests([each for each in env if not _keeps_the_score(each[1])], task_only=True),
+        "same_score": [name for name, each in _named_wrappers(config) if _keeps_the_score(each)],
         "redefined": is_redefined(config),
         "source": {name: text for name, text in map(_source, (x for _, x in agent + env)) if text},
     }
@@ -88,6 +90,21 @@ def _of_env(config: Config) -> Iterator[tuple[str, Any]]:
     yield from _defined_by([env.originals if isinstance(env, Copies) else env, config.wrappers])
 
 
+def _named_wrappers(config: Config) -> Iterator[tuple[str, Any]]:
+    for name in (each for each in wrappers.names(config.wrappers) if isinstance(each, str)):
+        module, _, attribute = name.partition(":")
+        yield name, getattr(sys.modules.get(module), attribute, None)
+
+
+def _keeps_the_score(kind: Any) -> bool:
+    """Whether it is an agent, a network, or a wrapper of only observations or actions."""
+    if not isinstance(kind, type):
+        return False
+    steps = gymnasium.ObservationWrapper.step, gymnasium.ActionWrapper.step
+    networks = any(base.__module__.startswith("flax.") for base in kind.__mro__)
+    return networks or issubclass(kind, Settings) or getattr(kind, "step", None) in steps
+
+
 def _defined_by(value: Any) -> Iterator[tuple[str, Any]]:
     """The module and the object of each class and function within `value` that is not a library's
     on which purerl depends.
@@ -109,9 +126,11 @@ def _defined_by(value: Any) -> Iterator[tuple[str, Any]]:
             yield module, each
 
 
-def _digests(defined: list[tuple[str, Any]]) -> dict[str, str]:
+def _digests(defined: list[tuple[str, Any]], task_only: bool = False) -> dict[str, str]:
     """By module, with those of the user's that these import. A script counts only by its classes
     and functions, since the rest of it changes with each experiment.
+
+    With `task_only`, imports and the classes that have no part in a score are left out.
     """
     found = dict(_source(each) for module, each in defined if module == "__main__")
     found = {name: _digest(text.encode()) for name, text in found.items()}
@@ -124,9 +143,17 @@ def _digests(defined: list[tuple[str, Any]]) -> dict[str, str]:
             continue
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             tree = ast.parse(Path(file).read_bytes())
-            found[module] = _digest(ast.unparse(tree).encode())  # so comments do not count
             waiting += _imports(tree, module, file) if _own_file(module) else ()
+            if task_only:
+                tree.body = [node for node in tree.body if _may_score(node, module)]
+            found[module] = _digest(ast.unparse(tree).encode())  # so comments do not count
     return dict(sorted(found.items()))
+
+
+def _may_score(node: ast.stmt, module: str) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return not _keeps_the_score(getattr(sys.modules.get(module), node.name, None))
+    return not isinstance(node, ast.Import | ast.ImportFrom)
 
 
 def _own_file(module: str) -> str | None:

@@ -13,7 +13,7 @@ from purerl import A2C, A3C, PPO, InputError, PolicyBatch, Trainer, envs
 from purerl.distributions import Categorical, Gaussian
 from purerl.networks import MLP
 from purerl.optimizers import SGD, Adam
-from tests.helpers import KEY, SPEC, Counter, rollout_of
+from tests.helpers import KEY, SPEC, Counter, plain, rollout_of
 
 
 class Table(nn.Module):
@@ -39,7 +39,7 @@ def trained(agent, rounds, num_envs=4, env="purerl/CartPole-v1", **options):
 
 @pytest.mark.parametrize(("end", "final"), [("last", 2), ("terminal", 0)])
 def test_targets_bootstrap_from_the_final_observation_and_never_cross_an_end(end, final):
-    agent = A2C(network=Table(), gamma=0.5)
+    agent = plain(A2C)(network=Table(), gamma=0.5)
     state = agent.init(KEY, SPEC)
     batch = agent.batch(state, acted(agent, state, rollout_of([1, 1, 0, 8, 8], **{end: [2]})))
     assert batch.valid.tolist() == [True, True, False, True, True]
@@ -156,7 +156,7 @@ def test_a3c_with_one_worker_is_a2c():
 
 def test_a3c_follows_the_papers_rule_worker_by_worker():
     settings = {"network": Table(), "optimizer": Adam(), "learning_rate": 0.1, "n_step": 4}
-    agent, single = A3C(workers=3, **settings), A2C(**settings)
+    agent, single = plain(A3C)(workers=3, **settings), plain(A2C)(**settings)
     trainer = Trainer(agent, envs.make("purerl/CartPole-v1", 6))
     state, _ = trainer.step(trainer.init(KEY), 3)
     state, rollout = trainer.collect(state)
@@ -203,7 +203,7 @@ def test_a3cs_workers_act_on_an_update_made_by_hand():
 
 
 def test_rewards_that_hardly_vary_keep_their_differences_and_their_units():
-    agent = A2C(network=Table(), gamma=0, normalize_rewards=True)
+    agent = plain(A2C)(network=Table(), gamma=0, normalize_rewards=True)
     state = agent.init(KEY, SPEC)
     rollout = acted(agent, state, rollout_of([99, 101]))
     state, *_ = agent.replace(learning_rate=0).learn(state, jnp.zeros(1), rollout, KEY)

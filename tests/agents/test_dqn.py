@@ -11,7 +11,7 @@ from purerl.agents import replay_updates
 from purerl.config.resolve import resolve
 from purerl.optimizers import SGD
 from purerl.schedules import Linear, Piecewise
-from tests.helpers import KEY, SPEC, rollout_of
+from tests.helpers import KEY, SPEC, plain, rollout_of
 
 
 class Table(nn.Module):
@@ -47,7 +47,7 @@ def test_natures_first_rmsprop_step():
 
 @pytest.mark.parametrize(("double_q", "error"), [(False, 0.5 * 8 - 2), (True, 0.5 * 4 - 2)])
 def test_the_target_network_values_the_next_action(double_q, error):
-    agent = DQN(network=Table(), double_q=double_q)
+    agent = plain(DQN)(network=Table(), double_q=double_q)
     state = agent.init(KEY, SPEC).replace(params=table(2, 1), target_params=table(4, 8))
     assert agent.update(state, batch_of([0], discount=0.5))[1]["td_error"] == error
 
@@ -57,29 +57,30 @@ def test_the_target_network_values_the_next_action(double_q, error):
     [({}, 0.5), ({"td_loss": "squared"}, 5), ({"td_loss": "squared", "max_grad_norm": 2}, 2)],
 )
 def test_loss_weights_and_clipping(settings, step):
-    agent = DQN(network=Table(), optimizer=SGD(), learning_rate=1, **settings)
+    agent = plain(DQN)(network=Table(), optimizer=SGD(), learning_rate=1, **settings)
     state, _ = agent.update(agent.init(KEY, SPEC), batch_of([10], weight=jnp.array([0.5])))
     assert state.params["params"]["q"][0] == pytest.approx(step)
 
 
 def test_with_no_valid_row_the_optimiser_is_skipped():
-    agent = DQN(network=Table())
+    agent = plain(DQN)(network=Table())
     state, _ = agent.update(agent.init(KEY, SPEC), batch_of([1]))
     chex.assert_trees_all_equal(
-        agent.update(state, batch_of([1], valid=jnp.array([False])))[0], state
+        agent.update(state, batch_of([1], valid=jnp.array([False])))[0],
+        state.replace(unearned=state.unearned + 4),
     )
 
 
 def test_learning_rates_can_be_swept_with_any_optax_factory():
     def first_step(rate):
-        agent = DQN(network=Table(), optimizer=optax.adam, learning_rate=rate)
+        agent = plain(DQN)(network=Table(), optimizer=optax.adam, learning_rate=rate)
         return agent.update(agent.init(KEY, SPEC), batch_of([1]))[0].params["params"]["q"][0]
 
     np.testing.assert_allclose(jax.vmap(first_step)(jnp.array([0.1, 0.3])), [0.1, 0.3], rtol=1e-4)
 
 
 def test_gradients_are_averaged_over_a_device_axis_by_valid_count():
-    agent = DQN(network=Table(), optimizer=SGD(), learning_rate=1, td_loss="squared")
+    agent = plain(DQN)(network=Table(), optimizer=SGD(), learning_rate=1, td_loss="squared")
     state = agent.init(KEY, SPEC).replace(axis="devices")
     batch = batch_of([1, 2, 6, 50], valid=jnp.array([True, True, True, False]))
     halves = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), batch)
@@ -91,20 +92,22 @@ def test_gradients_are_averaged_over_a_device_axis_by_valid_count():
     ("tau", "steps", "target"), [(1, 9, 0), (1, 10, 8), (0.5, 10, 4), (0.5, 25, 6)]
 )
 def test_hard_and_polyak_syncs(tau, steps, target):
-    agent = DQN(network=Table(), target_period=10, tau=tau)
+    agent = plain(DQN)(network=Table(), target_period=10, tau=tau)
     state = agent.init(KEY, SPEC).replace(params=table(8, 8), steps=jnp.int32(steps))
     assert agent.update(state, batch_of([0]))[0].target_params["params"]["q"][0] == target
 
 
 @pytest.mark.long
 def test_periods_and_updates_count_steps_over_all_environments():
-    agent = DQN(network=Table(), target_period=501, updates_per_step=0.03, warmup=10, capacity=99)
+    agent = plain(DQN)(
+        network=Table(), target_period=501, updates_per_step=0.03, warmup=10, capacity=99
+    )
     state, _ = trained(agent, rounds=501, num_envs=10)
     assert (state.train.steps, state.train.syncs, state.train.updates) == (5010, 10, 150)
 
 
 def test_seven_moving_values_never_recompile(compilations):
-    agent = DQN(
+    agent = plain(DQN)(
         network=Table(),
         prioritized=True,
         warmup=0,
@@ -139,7 +142,7 @@ def test_a_scheduled_batch_is_masked():
 
 
 def test_new_rows_can_get_their_own_error_and_updates_replace_it():
-    agent = DQN(
+    agent = plain(DQN)(
         network=Table(), prioritized=True, new_priority="td_error", warmup=0, capacity=9, gamma=0.5
     )
     state, rollout = agent.init(KEY, SPEC), rollout_of([2, -3, 0, 5], terminal=[2])
@@ -164,7 +167,7 @@ def test_sampling_in_blocks_changes_only_the_speed(monkeypatch):
 
 
 def test_warmup_acts_at_random_and_evaluation_has_its_own_epsilon():
-    agent = DQN(network=Table(), epsilon=0, eval_epsilon=0.2, warmup=10)
+    agent = plain(DQN)(network=Table(), epsilon=0, eval_epsilon=0.2, warmup=10)
     state, obs = agent.init(KEY, SPEC).replace(params=table(1, 0)), jnp.zeros((10_000, 1))
 
     def share(steps, mode):

@@ -38,7 +38,7 @@ ENV = envs.make("purerl/CartPole-v1", 2)
 def test_the_normalisers_see_each_step_once_whatever_learn_does(kind):
     trainer = Trainer(kind(widths=[4], rollout_length=3), ENV)
     train = trainer.step(trainer.init(KEY), 2)[0].train
-    moments = jax.tree.leaves(train, lambda x: isinstance(x, Moments))
+    moments = jax.tree.leaves(train.replace(opt_state=None), lambda x: isinstance(x, Moments))
     rows = [float(x.rows) for x in moments if isinstance(x, Moments)]
     assert rows == ([12, 12] if kind is IdlePPO else [12, 0])  # the last is the target network's
 

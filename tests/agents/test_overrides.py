@@ -5,7 +5,6 @@ results still depend on it once dead code is removed.
 """
 
 import inspect
-import warnings
 
 import flax.linen as nn
 import jax
@@ -26,7 +25,7 @@ from tests.agents.small import AGENTS, each_agent, env_for
 from tests.helpers import KEY
 
 # These are for users to call, so a run does not.
-TOOLS = {"add_params", "features", "reset_optimizer"}
+TOOLS = {"add_params", "features", "reset_optimizer", "without_task_defaults"}
 # test_hindsight.py shows what these do.
 NEED_GOALS = {"hindsight", "hindsight_share", "hindsight_goal"}
 # These report on an agent, and are no part of what it learns.
@@ -56,7 +55,7 @@ def nudged(tree, amount):
     return jax.tree.map(nudge, tree)
 
 
-def with_every_method_overridden(agent):
+def with_every_method_overridden(agent, refused):
     """Each scales its arrays by a number of its own. Also returns which gave any, by name."""
     kind, called = type(agent), {}
 
@@ -64,7 +63,7 @@ def with_every_method_overridden(agent):
         def method(self, *arguments, **named):
             result = getattr(kind, name)(self, *arguments, **named)
             amount = self.nudges[name]
-            if name in ("absolute", "schedules"):  # they give settings
+            if name in ("absolute", "schedules", "for_task"):  # they give settings
                 called[name] = False
                 return result
             called[name] = any(isinstance(x, jax.Array) for x in jax.tree.leaves(result))
@@ -72,7 +71,7 @@ def with_every_method_overridden(agent):
 
         return method
 
-    methods = {name: override(name) for name in public_methods(kind)}
+    methods = {name: override(name) for name in public_methods(kind) - {*refused}}
     nudges = dict.fromkeys([*methods, "nothing"], 0.0)
     own = type("Own", (kind,), methods | {"__annotations__": {"nudges": dict}, "abstract": True})
     return own(**dict(agent.items()), nudges=nudges), called
@@ -99,9 +98,9 @@ def test_every_method_and_every_number_matters(agent, monkeypatch):
     monkeypatch.setattr(jax, "device_put", lambda tree: tree)
     for module in (fused, replay_updates):
         monkeypatch.setattr(module, "repeat", lambda _, body, carry: repeat(2, body, carry))
-    own, called = with_every_method_overridden(agent)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        program, shapes = jax.make_jaxpr(a_whole_run, return_shape=True)(own)
+    unused = agent._unused(env_for(agent).spec).keys()  # test_own_changes.py has their refusal
+    own, called = with_every_method_overridden(agent, unused)
+    program, shapes = jax.make_jaxpr(a_whole_run, return_shape=True)(own)
 
     def reaching(outputs):
         used = dce_jaxpr(program.jaxpr, outputs)[1]
@@ -113,13 +112,11 @@ def test_every_method_and_every_number_matters(agent, monkeypatch):
         reaching([True] * (params + rest)),
     )
     assert not anything.nudges["nothing"]
-    warned = " ".join(str(warning.message) for warning in caught)
-    for name in public_methods(type(agent)):
-        if f"Own.{name} is never called" in warned:
-            assert name not in called
-        elif called[name]:
+    switched_off = {name for name, on in agent._switches().items() if not getattr(agent, on)}
+    for name in public_methods(type(agent)) - unused:
+        if called[name]:
             assert (anything if name in REPORTS else learnt).nudges[name], name
-    for name in numbers(agent) - NEED_GOALS - agent._unused(env_for(agent).spec).keys():
+    for name in numbers(agent) - NEED_GOALS - unused - switched_off:
         assert all(jax.tree.leaves(getattr(anything, name))), name
 
 

@@ -7,7 +7,7 @@ import pytest
 from purerl import Batch, InputError, Rainbow
 from purerl.doctor.run import own_runs
 from purerl.networks import NoisyDense
-from tests.helpers import KEY, SPEC, rollout_of
+from tests.helpers import KEY, SPEC, plain, rollout_of
 
 
 class Table(nn.Module):
@@ -61,7 +61,7 @@ def test_noise_differs_between_environments_and_updates_and_is_off_in_evaluation
 
 
 def test_without_noisy_layers_the_streams_share_the_torso_and_only_epsilon_explores():
-    agent = Rainbow(widths=[8], warmup=0, noisy=False, atoms=5)
+    agent = plain(Rainbow)(widths=[8], warmup=0, noisy=False, atoms=5)
     state, obs = jax.jit(agent.init, static_argnums=1)(KEY, SPEC), jnp.ones((200, 1))
     layers = state.params["params"]
     assert set(layers) == {"torso", "actions", "value"}
@@ -81,14 +81,16 @@ def test_evaluation_has_the_layers_noise_only_if_asked():
 @pytest.mark.parametrize(("value", "found"), [(9.5, True), (-9.9, True), (8, False)])
 def test_the_doctor_sees_values_that_are_pressed_against_the_support(value, found):
     rows = [{"steps": 1_000 * n, "value_mean": value} for n in range(1, 20)]
-    facts = own_runs.facts_of({"agent": Rainbow().to_config()}, images=False)
+    facts = own_runs.facts_of(
+        {"agent": Rainbow(min_return=-10, max_return=10).to_config()}, images=False
+    )
     ids = [finding.id for finding in own_runs.diagnose("", rows, facts).findings]
     assert ids == ["support-too-narrow"] * found
 
 
 def test_an_empty_support_is_refused():
     with pytest.raises(InputError, match="max_return: should be above min_return, 10"):
-        Rainbow(min_return=10)
+        Rainbow(min_return=10, max_return=10)
 
 
 @pytest.mark.parametrize(

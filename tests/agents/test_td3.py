@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from purerl import TD3, Batch, InputError
-from tests.helpers import KEY, SPEC
+from tests.helpers import KEY, SPEC, plain
 
 BOX = dataclasses.replace(SPEC, discrete=False, action_shape=(1,), action_low=(-2,))
 DDPG = {"num_critics": 1, "policy_delay": 1, "target_period": 1, "target_noise": 0}
@@ -122,7 +122,7 @@ def test_a_policys_batch_statistics_move_only_in_its_own_updates():
         def policy(self, obs, train=False):
             return self.action + self.norm(obs, use_running_average=not train)
 
-    agent, means = TD3(network=Normalized()), []
+    agent, means = plain(TD3)(network=Normalized()), []
     state, update = agent.init(KEY, BOX), jax.jit(agent.update)
     for _ in range(4):
         state, _ = update(state, batch_of(4)._replace(obs=jnp.full((4, 1), 8.0)))

@@ -28,20 +28,23 @@ def test_a_resolved_preset_reads_back_as_itself(name):
 
 def test_the_nature_preset_has_the_papers_values():
     config = typed("dqn-breakout-nature")
-    assert config.agent == DQN(
-        gamma=0.99,
-        learning_rate=2.5e-4,
-        optimizer=RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True),
-        torso="nature",
-        activation="relu",
-        widths=[512],
-        capacity=1_000_000,
-        warmup=50_000,
-        batch_size=32,
-        updates_per_step=0.25,
-        target_period=10_000,
-        epsilon=Linear(1, 0.1, over=1_000_000),
-        eval_epsilon=0.05,
+    assert (
+        config.agent
+        == DQN(
+            gamma=0.99,
+            learning_rate=2.5e-4,
+            optimizer=RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True),
+            torso="nature",
+            activation="relu",
+            widths=[512],
+            capacity=1_000_000,
+            warmup=50_000,
+            batch_size=32,
+            updates_per_step=0.25,
+            target_period=10_000,
+            epsilon=Linear(1, 0.1, over=1_000_000),
+            eval_epsilon=0.05,
+        ).without_task_defaults()
     )
     assert (config.steps, config.make_env().protocol) == (50_000_000, "nature")
     evaluation = config.eval.final_episodes, config.eval.max_episode_steps, config.eval.checkpoint
@@ -69,9 +72,9 @@ def test_overrides_reach_into_schedules_and_optimisers():
     assert typed("dqn-pong", "agent.optimizer=rmsprop").agent.optimizer == RMSProp()
 
 
-def test_an_agent_object_replaces_the_presets_agent():
+def test_an_agent_object_and_further_keys_override_a_preset():
     config = resolve("dqn-cartpole", {"agent": DQN(n_step=7), "agent.gamma": 0.5})
-    assert config.agent == DQN(n_step=7, gamma=0.5)
+    assert config.agent == resolve("dqn-cartpole", {}).agent.replace(n_step=7, gamma=0.5)
 
 
 @pytest.mark.parametrize(

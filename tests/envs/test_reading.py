@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.wrappers import TransformAction
+from gymnasium.wrappers import TransformAction, TransformObservation
 from hypothesis import given, strategies
 
 import purerl
@@ -211,3 +211,13 @@ def test_cell_codes_are_not_divided_by_255_and_stay_an_image(env, choice, larges
     assert not any(part.pixels for part in made.spec.layout)
     assert 0.7 * largest < play(made, 8).obs.max() <= largest
     assert any(part.pixels for part in envs.make(env, uint8="pixels").spec.layout)
+
+
+def test_a_dark_picture_that_brightens_is_not_read_as_codes_for_long():
+    def dawn():
+        levels = iter([10] * 40 + [250] * 40)
+        return TransformObservation(Shaped((7, 7, 3)), lambda x: 0 * x + next(levels), None)
+
+    with pytest.raises(purerl.RunError, match=r"now reaches 250\. Set uint8=pixels"):
+        play(envs.make(dawn), 60)
+    assert play(envs.make(dawn, uint8="pixels"), 60).obs.max() == 250

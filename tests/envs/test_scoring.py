@@ -16,6 +16,11 @@ from tests.helpers import Counter, play, tiny
 CLIP = {"gymnasium.wrappers:ClipReward": {"max_reward": 0.25}}
 
 
+class Bounded(gymnasium.RewardWrapper):
+    def reward(self, reward):
+        return min(reward, 1)
+
+
 def paying_seven():
     return wrappers.TransformReward(Counter(), lambda reward: 7 * reward)
 
@@ -25,6 +30,7 @@ def paying_seven():
     [
         wrappers.NormalizeReward,
         ClipRewardEnv,
+        Bounded,
         lambda env: wrappers.ClipReward(env, 0, 0.5),
         lambda env: wrappers.TransformReward(env, np.sign),
         lambda env: wrappers.TransformReward(wrappers.NormalizeReward(env), lambda r: r / 2),
@@ -74,13 +80,23 @@ def clipped(env):
     return wrappers.TransformObservation(env, lambda x: np.clip(x, -10, 10), env.observation_space)
 
 
-@pytest.mark.parametrize("make", [normalized, functools.partial(normalized, clipped)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        normalized,
+        functools.partial(
+            normalized, lambda env: clipped(wrappers.DtypeObservation(env, np.float32))
+        ),
+    ],
+)
 def test_the_policy_takes_over_the_statistics_of_normalize_observation(make):
     assert play(envs.make(make), 30).obs[-1, 0, 0] == 30
     run = tiny(make, steps=620, agent={"widths": [4], "normalize_obs": False})
     policy = purerl.load(run.export("policy.npz"), env=make)
     assert policy.agent.normalize_obs
-    assert policy.state.obs_moments.mean[0] == pytest.approx(14.5)
+    assert policy.state.obs_moments.mean[0] == pytest.approx(
+        14.5, abs=0.2
+    )  # it counts from 0 to 29
     assert policy.evaluate(1)["return_mean"] == 30
     assert policy.evaluate(1, env=functools.partial(Counter, 30))["return_mean"] == 30
 

@@ -1,5 +1,6 @@
 """Further steps teach something, and what is stored and loaded is what ran."""
 
+import importlib
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ from purerl.config.lengths import lengthened
 from purerl.config.resolve import resolve
 from purerl.config.strangers import refuse_strangers_code, remember_as_own
 from purerl.schedules import Linear
+from purerl.store import provenance
 from purerl.store.saved import saved_config
 from tests.helpers import KEY, Counter, command, small, tiny
 
@@ -40,7 +42,15 @@ def test_a_step_size_that_spanned_the_run_spans_the_longer_one(rate, steps, done
     agent = purerl.PPO(learning_rate=rate, clip_range=rate, param_groups=groups)
     agent = lengthened(resolve(agent, {"env": ENV, "steps": 1_000}), steps, done).agent
     assert agent.learning_rate == agent.clip_range == wanted
-    assert agent.param_groups["value"].learning_rate == wanted
+    frozen_early = rate == Linear(1, 0, 300)
+    assert agent.param_groups["value"].learning_rate == (rate if frozen_early else wanted)
+
+
+def test_schedules_that_are_given_with_the_steps_stay_as_they_are():
+    config = {"algorithm": "ppo", "env": ENV, "steps": 1_000}
+    config["agent"] = {"learning_rate": Linear(1, 0, 0.5, unit="run")}
+    agent = resolve(config, {"steps": 8_000, "agent.clip_range": Linear(1, 0, 2_000)}).agent
+    assert (agent.learning_rate.over, agent.clip_range.over) == (4_000, 2_000)
 
 
 def test_a_preset_with_more_steps_learns_in_them_and_a_spent_function_is_refused():
@@ -157,6 +167,23 @@ def test_a_run_records_its_code_libraries_and_simulator(own_agent):
     assert record["source"]["slim:Slim"].startswith("class Slim")
     assert "secret" not in text
     assert str(Path.cwd()) not in text
+
+
+def test_an_agent_in_its_environments_module_is_no_part_of_the_task(monkeypatch):
+    def record(gamma, wage):
+        Path("both.py").write_text(
+            "import gymnasium, purerl\nfrom tests.helpers import Counter\n"
+            f"class Patient(purerl.A2C):\n    gamma = {gamma}\n"
+            f"class Paid(Counter):\n    wage = {wage}\n"
+        )
+        sys.modules.pop("both", None)
+        both = importlib.import_module("both")
+        return provenance.of(resolve(both.Patient(), {"env": both.Paid}))
+
+    monkeypatch.syspath_prepend(Path.cwd())
+    first, other_agent, other_task = record(0.5, 1), record(0.75, 1), record(0.5, 100)
+    assert first["agent"] != other_agent["agent"]
+    assert first["task"] == other_agent["task"] != other_task["task"]
 
 
 @pytest.mark.long

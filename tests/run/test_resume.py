@@ -222,15 +222,12 @@ def test_steps_extends_a_finished_run_and_nothing_else_may_change_it(copy):
 
 
 @pytest.mark.long
-def test_a_longer_resume_goes_on_from_a_third_of_a_rate_that_had_reached_zero(copy):
+def test_a_short_extension_learns_and_a_rate_that_has_run_out_is_refused(copy):
     spent = {"type": "linear", "start": 1e-3, "end": 0, "over": 100}
-    before = purerl.load(copy, checkpoint="latest").state.params
-    run = resume(copy, steps=2100, agent={"learning_rate": spent})
-    assert run.history["learning_rate"][-1] == pytest.approx(
-        1e-3 * (1 - run.summary["steps"] / 3072)
-    )
-    with pytest.raises(AssertionError):
-        chex.assert_trees_all_equal(purerl.load(copy, checkpoint="latest").state.params, before)
+    with pytest.raises(purerl.InputError, match="learning_rate: has run out by step 2,048"):
+        resume(copy, steps=2100, agent={"learning_rate": spent})
+    run = resume(copy, steps=2100)
+    assert run.history["learning_rate"][-1] > 0.3 * run.config["agent"]["learning_rate"]["start"]
 
 
 @pytest.mark.long
