@@ -60,5 +60,6 @@ def test_the_commands_use_only_public_names():
         and not (module in public and name in importlib.import_module(module).__all__)
     }
     plumbing = {("purerl", "__version__"), ("purerl", "shelf"), ("purerl.errors", "printable")}
+    plumbing.add(("purerl", "cache"))
     plumbing.add(("purerl.doctor.logs.series", "diagnose"))  # check.run, without JAX
     assert private == {*plumbing, ("purerl.experiments.jobs", "serve")}  # a sweep's own process

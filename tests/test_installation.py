@@ -56,7 +56,7 @@ def test_without_envpools_xla_interface_it_is_stepped_from_python(hidden, monkey
         with pytest.warns(UserWarning, match="no XLA interface"):
             env = envs.make("CartPole-v1", 2)
     monkeypatch.delattr("envpool.python.lax.XlaMixin.xla")
-    trainer = Trainer(DQN(widths=[]), env)
+    trainer = Trainer(DQN(widths=[], rollout_length=1), env)
     assert (trainer.loop, trainer.collect(trainer.init(KEY))[0].train.steps) == ("pipelined", 2)
 
 

@@ -13,7 +13,10 @@ from purerl.schedules import Linear
 
 
 def test_numbers_are_leaves_and_shapes_are_static():
-    structure = jax.tree.structure
+    def structure(agent):
+        return jax.tree.structure(agent.without_task_defaults())
+
+    assert jax.tree.structure(DQN(gamma=0.5)) == jax.tree.structure(DQN(gamma=0.9))
     assert structure(DQN(learning_rate=1e-4, gamma=0.5, target_period=7)) == structure(DQN())
     assert structure(DQN(epsilon=Linear(0.5, 0, over=3))) == structure(DQN())
     for change in (

@@ -23,6 +23,7 @@ from purerl.config.schema import Config, build_agent, refuse_unsaved
 from purerl.config.strangers import code_in, refuse_strangers_code
 from purerl.envs.ids import atari_game
 from purerl.errors import InputError, suggest
+from purerl.loops.memory import rollout_setting
 from purerl.schedules import Schedule
 from purerl.settings import SettingError, Settings
 from purerl.unsaved import Unsaved
@@ -80,8 +81,8 @@ def resolve(
         config = longer.replace(planned_steps=None)
     config = config.absolute()
     if (least := config.agent.rollout_length * config.num_envs) > max(10 * config.steps, 100_000):
-        problem = f"is {config.steps:,}, but one round takes {least:,}. Lower num_envs."
-        raise SettingError("steps", problem)
+        advice = f"Lower num_envs or agent.{rollout_setting(config.agent)}."
+        raise SettingError("steps", f"is {config.steps:,}, but one round takes {least:,}. {advice}")
     return config
 
 

@@ -38,6 +38,12 @@ def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
     return dataclasses.replace(spec, obs_dtype="float32", height_axis=parts[0].height_axis)
 
 
+def with_grids(spec: Spec) -> Spec:
+    """`spec`, with each image among its parts read as codes."""
+    parts = tuple(_as_codes(part) if part.is_image else part for part in spec.parts)
+    return dataclasses.replace(spec, parts=parts)
+
+
 def guessed_images(declared: Spec, spec: Spec, choice: Uint8) -> list[Part]:
     """The images that `reading` has taken for codes, though they may only have been dark so far."""
     pairs = zip(declared.layout, spec.layout, strict=True) if choice == "auto" else ()

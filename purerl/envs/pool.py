@@ -226,8 +226,9 @@ class EnvPool(HostEnv):
                 "a Gymnasium environment that plays the others."
             )
         self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
-        usual: Any = "codes" if families()[task] == "minigrid" else "pixels"
-        self.spec = codes.reading(self.spec, usual if wanted.uint8 == "auto" else wanted.uint8, ())
+        self.spec = codes.reading(self.spec, wanted.uint8, ())
+        if wanted.uint8 == "auto" and families()[task] == "minigrid":
+            self.spec = codes.with_grids(self.spec)
         if "Fetch" in task and goals.goal_part(self.spec):
             config = native.config
             distance = goals.Distance(config.distance_threshold, config.reward_type == "sparse")

@@ -13,7 +13,7 @@ from purerl import check
 from purerl.doctor.findings import RANKED
 from purerl.doctor.run import own_runs
 from purerl.doctor.script.catalogue import faults
-from tests.helpers import KEY, SPEC, Counter, invoke, small
+from tests.helpers import KEY, SPEC, Counter, invoke, plain, small
 
 
 def ids(run):
@@ -21,7 +21,7 @@ def ids(run):
 
 
 def test_vital_signs_have_their_known_values():
-    agent = purerl.DQN(widths=[4], prioritized=True, capacity=8)
+    agent = plain(purerl.DQN)(widths=[4], prioritized=True, capacity=8)
     state = agent.init(KEY, SPEC)
     hidden = {"kernel": jnp.array([[1.0, 0, 0, -1]]), "bias": jnp.array([0.0, 0, 1, 0])}
     head = {"kernel": jnp.array([[1.0, 0], [0, 0], [0, 2.5], [0, 0]]), "bias": jnp.zeros(2)}

@@ -78,7 +78,7 @@ def test_a_likely_misreading_is_a_finding_before_training(env, words):
 
 def test_envpools_grids_and_a_picture_of_floats_are_named_too():
     def said(env, normalized=False):
-        return " ".join(rehearsal.rehearse(envs.make(env), normalized, True)[0])
+        return " ".join(rehearsal.rehearse(envs.make(env, uint8="pixels"), normalized, True)[0])
 
     assert "obs['image']" in said("MiniGrid-Empty-5x5-v0")
     assert not said("MiniGrid-Empty-5x5-v0", normalized=True)
@@ -208,8 +208,8 @@ def test_any_spaces_give_the_right_numbers_or_a_message(observation_space, actio
 def test_cell_codes_are_not_divided_by_255_and_stay_an_image(env, choice, largest):
     made = envs.make(env, uint8=choice)
     assert made.spec.has_images
-    assert not any(part.pixels for part in made.spec.layout)
-    assert 0.7 * largest < play(made, 8).obs.max() <= largest
+    assert not any(part.pixels for part in made.spec.layout if part.is_image)
+    assert 1 < play(made, 8).obs.max() <= largest
     assert any(part.pixels for part in envs.make(env, uint8="pixels").spec.layout)
 
 

@@ -104,7 +104,7 @@ def test_every_agent_can_be_traced_on_them(name, observations):
     [("FrozenLake-v1", "envpool", 1, 16), ("Blackjack-v1", "gymnasium", 3, 45)],
 )
 def test_discrete_observations_of_real_simulators(name, simulator, ones, size):
-    trainer = Trainer(purerl.A2C(widths=[]), envs.make(name, 3, simulator=simulator))
+    trainer = Trainer(purerl.A2C(widths=[], n_step=5), envs.make(name, 3, simulator=simulator))
     obs = trainer.collect(trainer.init(KEY))[1].timesteps.obs
     assert obs.shape == (6, 3, size)
     assert (obs.sum(axis=-1) == ones).all()

@@ -95,7 +95,11 @@ def test_learning_beside_a_long_rollout_gives_what_learning_at_once_does(
 
 
 def test_a_state_is_packed_again_only_if_it_was_changed():
-    trainer = Trainer(DQN_.replace(learning_rate=0), envs.make("CartPole-v1", 4), loop="pipelined")
+    trainer = Trainer(
+        DQN_.replace(learning_rate=0, normalize_obs=False),
+        envs.make("CartPole-v1", 4),
+        loop="pipelined",
+    )
     state, _ = trainer.step(trainer.init(KEY))
     first, again = (trainer._loop.carried(trainer._agent, state) for _ in range(2))
     assert first is again

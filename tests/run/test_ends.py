@@ -229,7 +229,12 @@ def test_any_interruptions_give_the_unbroken_run(unbroken, tmp_path_factory, sto
 @pytest.mark.parametrize(
     ("algorithm", "keys", "message"),
     [
-        ("ppo", {"agent.rollout_length": 10**8}, r"needs [\d,.]+ GB.*GB free.*rollout_length"),
+        (
+            "ppo",
+            {"agent.rollout_length": 10**8, "steps": 10**9},
+            r"needs [\d,.]+ GB.*GB free.*rollout_length",
+        ),
+        ("ppo", {"agent.rollout_length": 10**7}, r"one round takes.*agent\.rollout_length"),
         ("ppo", {"num_envs": 10**9}, "num_envs: is too large"),
         ("a2c", {"agent.n_step": 10**9}, r"agent\.n_step: is too large"),
         ("dqn", {"agent.batch_size": 2 * 10**9}, r"Lower agent\.batch_size"),
@@ -237,7 +242,6 @@ def test_any_interruptions_give_the_unbroken_run(unbroken, tmp_path_factory, sto
         ("rainbow", {"agent.atoms": 10**8}, r"Lower agent\.atoms"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:One round takes")
 def test_a_size_that_cannot_fit_is_refused_by_name(algorithm, keys, message, monkeypatch):
     monkeypatch.setattr("purerl.loops.memory.free_memory", lambda: 10**10)
     with pytest.raises(InputError, match=message):

@@ -22,7 +22,7 @@ def run(tmp_path_factory):
 
 def test_the_folder_tells_the_whole_run(run):
     summary, rows = run.summary, logs(run)
-    assert (summary["format"], summary["steps"], summary["episodes"]) == (1, 2048, 7)
+    assert (summary["format"], summary["steps"], summary["episodes"]) == (2, 2048, 7)
     assert summary["seconds"] > summary["compile_seconds"] >= 0
     assert [row["steps"] for row in rows] == list(range(64, 2049, 64))
     assert [row["steps"] for row in rows if "eval_return_mean" in row] == [704, 1408, 2048]
@@ -171,7 +171,11 @@ def test_a_new_run_starts_from_anothers_parameters(run, exported):
 
 
 def test_the_network_of_the_run_started_from_replaces_todays_default_one():
-    earlier = tiny("CartPole-v1", algorithm="dqn", agent=purerl.DQN(widths=[3], capacity=99))
+    earlier = tiny(
+        "CartPole-v1",
+        algorithm="dqn",
+        agent=purerl.DQN(widths=[3], capacity=99).without_task_defaults(),
+    )
     agent = purerl.Run("dqn", "CartPole-v1", init_from=earlier.path).agent
     assert (agent.widths, agent.normalize_obs, agent.dueling) == ((3,), False, False)
     assert agent.double_q

@@ -127,9 +127,14 @@ def test_a_load_names_an_edit_and_a_copied_checkpoint_is_none(run):
 HELPER = "import pathlib, purerl\npathlib.Path('ran').touch()\nclass X(purerl.A2C): pass\n"
 
 
+def as_if_trained_with(run, config):
+    (run / "config.yaml").write_text(text := purerl.config.yaml_io.dump(config))
+    for meta in run.glob("checkpoints/*/meta.json"):
+        meta.write_text(json.dumps(json.loads(meta.read_text()) | {"config": text}))
+
+
 def with_helper(run, key):
-    config = RunFolder(run).read_config() | {key: "helper:X"}
-    (run / "config.yaml").write_text(purerl.config.yaml_io.dump(config))
+    as_if_trained_with(run, RunFolder(run).read_config() | {key: "helper:X"})
     (run / "helper.py").write_text(HELPER)
 
 
@@ -227,9 +232,8 @@ def test_names_stay_text_in_plots_and_terminals(run):
             "env": "$x^$\x1b]0;",
             "env_options": {"o": option},
         }
-        (folder / "config.yaml").write_text(purerl.config.yaml_io.dump(config))
-    with pytest.warns(UserWarning, match="has been edited"):
-        invoke("report", run, other)
+        as_if_trained_with(folder, config)
+    invoke("report", run, other)
     invoke("plot", run, "--out", "plot.svg")
     printed = invoke("compare", run, other)
     assert "\\x1b[2J" in printed
