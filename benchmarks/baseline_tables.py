@@ -78,7 +78,7 @@ def apart() -> Rows:
         ahead = "**Stable-Baselines3**" if min(theirs) > max(ours) else ahead
         cells = f"`{pair.agent}`", pair.env, f"{pair.steps:,}", figure(random)
         yield *cells, figures(ours), figures(theirs), ahead
-    means = ("**{:.2f}** ({:.2f} to {:.2f})".format(*interquartile_mean(each)) for each in scaled)
+    means = (f"**{interquartile_mean(each).value:.2f}**" for each in scaled)
     yield "All", "Interquartile mean", "", "0", *means, ""
 
 

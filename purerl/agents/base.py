@@ -157,7 +157,7 @@ class Agent(Settings):
             return self
         key = defaults.task_kind(spec), spec.standardized
         if key not in (known := vars(self).setdefault("_by_task", {})):
-            config, steps = self._task_config(spec, dict(self.items())), self._waiting.steps
+            config = self._task_config(spec, dict(self.items()), steps := self._waiting.steps)
             values = {name: value for name, value in config["agent"].items() if name in self._waits}
             for name, value in values.items():
                 if isinstance(value, Schedule):
@@ -350,9 +350,13 @@ class Agent(Settings):
         return copy
 
     @classmethod
-    def _task_config(cls, spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The task's defaults, but for those that the modules in `given` take the place of."""
+    def _task_config(
+        cls, spec: Spec, given: Mapping[str, Any], steps: int | None
+    ) -> dict[str, Any]:
+        """The task's defaults for a run of `steps`, less those that `given` modules replace."""
         config = defaults.of_class(cls, defaults.task_kind(spec))
+        if steps and config["agent"].get("warmup", 0) >= steps:  # or it would never learn
+            config["agent"]["warmup"] = max(steps // 2, defaults.LEAST_WARMUP)
         network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
         own_modules = network is not None or not isinstance(torso, str)
         replaced = cls._replaced_by_modules(whole=network is not None) if own_modules else ()

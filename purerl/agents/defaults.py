@@ -13,6 +13,7 @@ TaskDefaults = Mapping[TaskKind, Mapping[str, Any]]
 
 # Nothing is learnt while one of these is 0.
 STEP_SIZES = ("learning_rate", "clip_range")
+LEAST_WARMUP = 1_000  # steps, where a short run cannot have the task's
 
 
 class Unset(NamedTuple):

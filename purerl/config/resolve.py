@@ -117,7 +117,8 @@ def _resolve(
     fields = dataclasses.fields(kind)
     data = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
     if for_task:
-        data = merge(data, kind._task_config(spec, _agent_of(given)))
+        steps = Config.convert("steps", given["steps"]) if "steps" in given else None
+        data = merge(data, kind._task_config(spec, _agent_of(given), steps))
     data = merge(data, preset)
     if earlier:
         data = merge(data, {"agent": _inherited(kind, earlier, data, chosen)})

@@ -98,6 +98,7 @@ def case(request):
     agent, continuous = request.param
     # No learning at first, so that the doctor sees the returns from which it starts.
     rate = Piecewise([(STEPS / 8, 0), (STEPS / 7, 1e-2), (STEPS, 0)])
+    agent = agent.without_task_defaults()
     return agent.replace(gamma=0.8, widths=[16], learning_rate=rate), AllProbes(continuous)
 
 

@@ -70,6 +70,12 @@ def test_the_objects_own_methods_use_the_tasks_settings():
     )
 
 
+def test_the_tasks_warm_up_leaves_a_short_run_time_to_learn():
+    keys = {"env": "purerl/CartPole-v1", "steps": 3_000}
+    assert resolve("dqn", keys).agent.warmup == DQN().absolute(3_000).for_task(SPEC).warmup == 1_500
+    assert resolve("dqn", keys | {"agent.warmup": 4_000}).agent.warmup == 4_000
+
+
 def test_numbers_stay_leaves():
     def rate(value):
         return Trainer(PPO(learning_rate=value), CARTPOLE).agent.learning_rate

@@ -146,7 +146,7 @@ OTHER = {
         "critic_widths": [5],
     },
     **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
-    "renorm_warmup": 5,
+    **{"renorm_warmup": 5, "min_return": -3.0, "max_return": 3.0},
 }
 
 

@@ -42,6 +42,7 @@ def test_an_update_of_ones_own_makes_the_same_steps_and_may_change_any_field(age
         state, metrics = type(agent).update(self, state, batch)
         return state.replace(seed=state.seed + 1), {**metrics, "own": jnp.float32(2)}
 
+    agent = agent.without_task_defaults()
     assert not overrides(agent, "update", "descend", "sample", "targets")
     (plain, _), (state, metrics) = trained(agent), trained(subclass(agent, update=update))
     chex.assert_trees_all_close(state.train.params, plain.train.params, atol=1e-6)

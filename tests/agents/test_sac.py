@@ -74,6 +74,7 @@ def test_actions_that_it_cannot_take_are_refused(spec, word):
 @pytest.mark.long
 def test_the_moments_are_the_observations_own_and_no_update_moves_them():
     agent = SAC(widths=[4], normalize_obs=True, warmup=0, capacity=99, batch_size=4)
+    agent = agent.without_task_defaults()
     trainer = purerl.Trainer(agent, purerl.envs.make("purerl/Swingup-v0", 8))
     state, rollout = trainer.collect(trainer.init(KEY))
     train, *_ = agent.learn(state.train, state.replay, rollout, KEY)

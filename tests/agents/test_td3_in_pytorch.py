@@ -60,7 +60,7 @@ def distance(one, other):
 def test_the_networks_and_their_targets_move_as_in_pytorch():
     agent = purerl.TD3(
         widths=(64, 64), batch_size=ROWS, capacity=1000, warmup=200, rollout_length=2
-    )
+    ).without_task_defaults()
     learn, sample = jax.jit(agent.learn), jax.jit(agent.sample)
     with purerl.envs.make("Hopper-v4", 1) as env:
         trainer = purerl.Trainer(agent, env, lag=0)

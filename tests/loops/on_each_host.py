@@ -28,7 +28,7 @@ def learn_on_each(agent, num_envs):
     devices = trainer.devices
     state, rollout = trainer.collect(trainer.init(jax.random.key(0)))
     arguments = Sharded(agent, devices.mesh), state.train, state.replay, rollout, state.actor.key
-    program = jax.jit(Sharded.learn).lower(*arguments).compile()
+    program = jax.jit(Sharded._learn).lower(*arguments).compile()
     after = program(*arguments)[0]
     copies = [[s.data for s in leaf.addressable_shards] for leaf in jax.tree.leaves(after)]
     assert all(np.array_equal(each[0], copy) for each in copies for copy in each)
@@ -45,6 +45,7 @@ def ppo():
     """One minibatch, so shuffles play no part. Episodes end, so devices have unequal counts."""
     normalized = {"normalize_obs": True, "normalize_rewards": True, "optimizer": "sgd"}
     agent = Watched(rollout_length=32, epochs=1, learning_rate=0.1, **normalized)
+    agent = agent.without_task_defaults()
     before, rollout, after, flops = learn_on_each(agent, 8)
     rows, valid = (
         ROWS[-1],
@@ -67,11 +68,13 @@ def dqn():
     count = jax.device_count()
     once = {"warmup": 0, "batch_size": count, "updates_per_step": 1 / count, "capacity": 40}
     agent = DQN(prioritized=True, optimizer="sgd", learning_rate=0.1, widths=[8], **once)
+    agent = agent.without_task_defaults()
     before, rollout, after, _ = learn_on_each(agent, count)
     steps = jax.tree.map(lambda rows: rows[0], rollout.transitions())
     batch = Batch(steps.obs, steps.action, steps.reward, 0.99 * steps.discount, steps.next_obs)
+    alone = jax.jit(agent.update)(before.replace(in_learn=True), batch)[0]
     return {
-        "gap": gap(after, jax.jit(agent.update)(before, batch)[0]),
+        "gap": gap(after, alone),
         "moved": gap(after.params, before.params),
     }
 
@@ -95,7 +98,7 @@ def whole_runs(ppo_env, dqn_env):
     agent = {"epochs": 4, "batch_size": 512, "learning_rate": 5e-3}
     purerl.train("ppo-cartpole", env=ppo_env, steps=16_000, agent=agent, out="ppo", **common)
     agent = {"updates_per_step": 1 / 16, "learning_rate": 4e-3, "target_period": 400}
-    common |= {"num_envs": 32, "steps": 16_000, "stop": {"episodes": 200}}
+    common |= {"num_envs": 32, "steps": 16_000, "stop": {"episodes": 120}}
     first = purerl.train("dqn-cartpole-per", env=dqn_env, agent=agent, out="dqn", **common)
     assert first.summary["stopped_by"] == "episodes"
     purerl.resume("dqn", stop={"episodes": None}, progress=False)

@@ -224,7 +224,7 @@ def test_the_pixel_task_is_learnt_through_the_pipelined_loop():
         capacity=5_000,
         target_period=400,
         epsilon=Linear(1, 0.1, over=8_000),
-    )
+    ).without_task_defaults()
     trainer = Trainer(agent, envs.make("purerl/Catch-v0", 32), loop="pipelined")
     state, _ = run(trainer, 900)
     assert trainer.lag == 1

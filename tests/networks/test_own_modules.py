@@ -185,7 +185,7 @@ def test_an_nnx_module_goes_wherever_a_linen_one_does():
 
 @pytest.mark.long
 def test_an_nnx_run_is_saved_resumed_and_exported_with_its_state():
-    agent = DQN(torso=NNX(4), warmup=64, capacity=500)
+    agent = DQN(torso=NNX(4), warmup=64, capacity=500).without_task_defaults()
     keys = {"env": "purerl/CartPole-v1", "doctor": False, "progress": False}
     keys |= {"eval": {"every": 0, "final_episodes": 1}}
     whole, half = (purerl.train(agent, steps=steps, **keys) for steps in (256, 128))
