@@ -98,7 +98,10 @@ def _resolve(
     for_task: bool,
     config_of: ConfigOf | None,
 ) -> Config:
-    """The user answers for the settings that are `chosen`, and not for those of the `preset`."""
+    """Lay the user's `chosen` keys over the `preset` and the task's defaults.
+
+    A setting that has no effect is refused only if it is among the `chosen`.
+    """
     given = merge(preset, chosen)
     Config.refuse_unknown(given)
     refuse_unsaved(given)

@@ -88,7 +88,6 @@ def follow(config: Config, before: Mapping[str, Any], after: Mapping[str, Any]) 
     changes = {key: value for key, value in after.items() if value != before.get(key)}
     if agent := changes.get("agent"):  # the rest of it may be Python objects
         changed = {key: value for key, value in agent.items() if value != before["agent"].get(key)}
-        changes["agent"] = dict(config.agent.items()) | changed
-    if isinstance(changes.get("agent"), dict):
-        changes["agent"] = build_agent(type(config.agent), {**after, **changes})
+        data = {**after, "agent": dict(config.agent.items()) | changed}
+        changes["agent"] = build_agent(type(config.agent), data)
     return Config.from_config(dict(config.items()) | changes)

@@ -13,12 +13,12 @@ from purerl.types import Spec
 
 Uint8 = Literal["auto", "pixels", "codes"]
 
-_LARGEST_CODE = 24  # a tenth of a pixel's range
+LARGEST_CODE = 24  # a tenth of a pixel's range
 _BRIGHT = 100
 
 
 def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
-    """`spec`, with those of its uint8 parts that are codes no longer divided by 255.
+    """Return `spec` with each uint8 part that holds codes marked as plain numbers, not pixels.
 
     Args:
         batches: Observations `[B, ...]` as the environment gives them. For `"auto"`, they are read
@@ -27,9 +27,9 @@ def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
     largest = {part: 0 for part in spec.layout if part.pixels and choice != "pixels"}
     for obs in batches if largest and choice == "auto" else ():
         largest = {part: max(x, np.max(find_part(part, obs))) for part, x in largest.items()}
-        if min(largest.values()) > _LARGEST_CODE:
+        if min(largest.values()) > LARGEST_CODE:
             break
-    codes = [part for part, x in largest.items() if choice == "codes" or 0 < x <= _LARGEST_CODE]
+    codes = [part for part, x in largest.items() if choice == "codes" or 0 < x <= LARGEST_CODE]
     if not codes:
         return spec
     parts = tuple(_as_codes(part) if part in codes else part for part in spec.layout)
@@ -56,7 +56,7 @@ def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
         if (largest := np.max(find_part(part, obs))) > _BRIGHT:
             raise InputError(
                 f"{part.name} was read as small codes, since it began with none above "
-                f"{_LARGEST_CODE}, but now reaches {largest}. Set uint8=pixels or uint8=codes."
+                f"{LARGEST_CODE}, but now reaches {largest}. Set uint8=pixels or uint8=codes."
             )
 
 

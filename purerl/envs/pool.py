@@ -276,9 +276,8 @@ class EnvPool(HostEnv):
 
     @property
     def _through_xla(self) -> bool:
-        return (
-            self.cheap and self._repeats == 1 and not self._limit
-        )  # that interface steps all or none
+        # That interface steps all environments or none.
+        return self.cheap and self._repeats == 1 and not self._limit
 
     def _new_relay(self, simulator: Any) -> staging.Relay:
         """The step of `pool.xla()`, whose own calls would write an address into the program."""

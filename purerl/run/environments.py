@@ -106,7 +106,7 @@ class Environments(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def noting_changes(self) -> Iterator[None]:
-        """Around the user's code."""
+        """Note any of those attributes that the user's code sets within the block."""
         self.remember_settings()
         yield
         self.note_changes()

@@ -6,9 +6,9 @@ import numpy as np
 
 from purerl.doctor.arrays import show
 from purerl.doctor.findings import Finding
+from purerl.envs.codes import LARGEST_CODE
 from purerl.types import Part, Spec
 
-_LARGEST_CODE = 24  # a tenth of a pixel's range
 _LARGEST_INPUT = 1e4
 
 
@@ -18,7 +18,7 @@ def scale(spec: Spec, obs: np.ndarray, normalized: bool = False) -> Iterator[Fin
         largest = float(np.abs(values).max(initial=0))
         if normalized or part.choices or not np.isfinite(largest):
             continue
-        if part.pixels and 0 < largest <= _LARGEST_CODE:
+        if part.pixels and 0 < largest <= LARGEST_CODE:
             yield Finding(
                 "wild-scale",
                 "Observations are divided by 255 as pixels, but look like small codes.",
