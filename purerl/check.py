@@ -21,7 +21,7 @@ from purerl.doctor.functions import sampler as _sampler
 from purerl.doctor.monitor.monitor import Monitor
 from purerl.doctor.run import own_runs
 from purerl.doctor.script import launch
-from purerl.envs.as_gymnasium import register_probes
+from purerl.envs.gymnasium.adapters import register_probes
 from purerl.errors import InputError
 from purerl.store.folder import RunFolder
 

@@ -11,7 +11,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from purerl.control import pick
+from purerl.jax_utils import pick
 from purerl.types import Array
 
 __all__ = [

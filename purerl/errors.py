@@ -1,10 +1,11 @@
 """The two failures that reach users as a message instead of a traceback."""
 
+import dataclasses
 import difflib
 import importlib
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -50,3 +51,26 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if nearest:
         return f" Did you mean '{by_lower[nearest[0]]}'?"
     return f" Choose from: {', '.join(by_lower.values())}." if len(by_lower) <= 40 else ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsaved:
+    """Stands for a Python object that a config could only name. Using it is an error."""
+
+    name: str
+
+    @classmethod
+    def read(cls, value: Any) -> Any:
+        """`value`, or an `Unsaved` if it is what a config writes for a Python object."""
+        marker = isinstance(value, Mapping) and set(value) == {"python"}
+        return cls(str(value["python"])) if marker else value
+
+    @property
+    def problem(self) -> str:
+        return (
+            f"was the Python object {self.name}, which a config cannot hold. Pass it again from "
+            "Python, as agent=... or env=..., to purerl.load, resume or train."
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InputError(f"A setting of this run {self.problem}")

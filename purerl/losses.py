@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from purerl.control import masked_mean, pick
+from purerl.jax_utils import masked_mean, pick
 from purerl.types import Array
 
 __all__ = [

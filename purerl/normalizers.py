@@ -1,17 +1,17 @@
 """Running means and variances, and the normalisation of a batch."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from purerl.control import total
+from purerl.jax_utils import total
 from purerl.types import Array, where_rows
 
 __all__ = ["Moments", "standardize"]
 
-OBS_MOMENTS = "obs_moments"  # their name among the parameters of an agent that keeps them there
+OBS_MOMENTS = "obs_moments"  # the key of the observations' `Moments` in a network's variables
 LIMIT = 10.0  # standard deviations; a rare outlier must not swamp a network
 
 
@@ -107,10 +107,17 @@ class RewardRange(NamedTuple):
         return -low, jnp.where(low + high > 0, high, 1)
 
 
-def unless_moved(old: Any, new: Any, tracked: Any) -> Any:
-    """Of three `Moments` or `RewardRange`s: `new` if it is not `old` any more, else `tracked`."""
-    same = jnp.all(new.mean == old.mean) & (new.rows == old.rows)
-    return where_rows(same, tracked, new)
+def normalize_observations(moments: Moments, obs: Array) -> Array:
+    """Standardise observations `[B, ...]` by their running moments. This is `normalize_obs`.
+
+    Until the moments have seen a row, the observations are only converted to floats.
+    """
+    return jnp.where(moments.rows > 0, moments.normalize(obs), as_floats(obs))
+
+
+def as_floats(obs: Array) -> Array:
+    """Scale uint8 observations to float32 in [0, 1], and leave any others as they are."""
+    return obs.astype(jnp.float32) * (1 / 255) if obs.dtype == jnp.uint8 else obs
 
 
 def standardize(x: Array, valid: Array | None = None, axis: str | None = None) -> Array:

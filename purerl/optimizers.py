@@ -21,6 +21,7 @@ __all__ = ["SGD", "Adam", "Muon", "ParamGroup", "RAdam", "RMSProp"]
 
 Decay = Annotated[Fraction, pydantic.Field(lt=1)]
 
+UNIT_KERNEL = "unit_kernel"  # the name of a weight matrix whose columns keep a length of 1
 _LEFT_TO_ADAM = ("actions", "value", "policy", "head", "kernel_sigma")  # names in the parameters
 
 
@@ -197,3 +198,20 @@ def group_labels(params: PyTree, groups: Collection[str]) -> PyTree:
         problem = f"has no parameters of its own. The names are: {', '.join(sorted(seen))}."
         raise SettingError(f"agent.param_groups.{min(empty)}", problem)
     return labels
+
+
+def unit(x: Array, axis: int = -1) -> Array:
+    """Scale an array to a Euclidean length of 1 along an axis."""
+    return x * jax.lax.rsqrt(jnp.sum(x**2, axis, keepdims=True) + 1e-16)
+
+
+def project_unit_kernels(params: PyTree) -> PyTree:
+    """Scale the columns of every weight matrix named `UNIT_KERNEL` back to unit length.
+
+    Simba's layers (Lee et al., 2025) need this after each gradient step.
+    """
+
+    def project(path: tuple[Any, ...], x: Array) -> Array:
+        return unit(x, axis=0) if path and getattr(path[-1], "key", None) == UNIT_KERNEL else x
+
+    return jax.tree.map_with_path(project, params)

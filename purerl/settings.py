@@ -15,9 +15,8 @@ import jax
 import numpy as np
 import pydantic
 
-from purerl.errors import InputError, suggest
+from purerl.errors import InputError, Unsaved, suggest
 from purerl.types import MAX_STEPS
-from purerl.unsaved import Unsaved as Unsaved
 
 __all__ = ["Count", "Fraction", "NonNegative", "Positive", "Real", "Static", "Whole"]
 

@@ -15,10 +15,10 @@ from purerl.cli import app
 from purerl.config import presets
 from purerl.config.schema import Checkpointing, Config, Eval, Stop
 from purerl.doctor.findings import RANKED
-from purerl.envs.ale import Snapshot
-from purerl.envs.simulators import TASKS
+from purerl.envs.atari.ale import Snapshot
+from purerl.envs.jax.tasks import TASKS
 from purerl.loops import Evaluation, LoopState
-from purerl.loops.episodes import Episodes
+from purerl.loops.state import Episodes
 from purerl.report.playback import Playback
 from purerl.settings import Settings, _hints
 from purerl.types import Part, Transitions

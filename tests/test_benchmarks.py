@@ -15,7 +15,7 @@ import pytest
 import throughput
 import thunks
 
-from purerl.kernels.matmul import affine
+from purerl._accel.dense import affine
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 # In place of the real rows: one ends well, one raises, and one hangs the first time.

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from purerl.control import permutation
-from purerl.programs import Program
+from purerl._accel.programs import Program
+from purerl.jax_utils import permutation
 from tests.helpers import KEY
 
 

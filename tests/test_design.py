@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import purerl
+from purerl._accel.programs import Program
 from purerl.loops import state
-from purerl.programs import Program
 from tests.helpers import invoke
 
 PACKAGE = Path(purerl.__file__).parent

@@ -11,7 +11,7 @@ import pytest
 from tables import with_tables
 
 import purerl
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.config.schema import Checkpointing, Config, Eval, Stop

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import purerl
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.config.plain import title
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import purerl
 from purerl import InputError
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.config import yaml_io
 from purerl.config.plain import flatten
 from purerl.config.resolve import resolve

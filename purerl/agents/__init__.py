@@ -6,13 +6,12 @@ from purerl.agents.base import Agent
 from purerl.agents.crossq import CrossQ
 from purerl.agents.dqn import DQN
 from purerl.agents.iqn import IQN
-from purerl.agents.observations import track_observations
 from purerl.agents.ppo import PPO
 from purerl.agents.pqn import PQN
 from purerl.agents.rainbow import Rainbow
 from purerl.agents.recurrent_ppo import RecurrentPPO
 from purerl.agents.sac import SAC
-from purerl.agents.state import TrainState
+from purerl.agents.state import TrainState, track_observations
 from purerl.agents.td3 import TD3
 from purerl.agents.tqc import TQC
 

@@ -1,21 +1,21 @@
 """Asynchronous advantage actor-critic (Mnih et al., 2016, Algorithm S3) as a pure function."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from purerl.agents import actor_critic as shared
 from purerl.agents.a2c import A2C
-from purerl.agents.actor_critic import OnPolicyState, Response
 from purerl.agents.contract import overrides
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.state import changing_fields
+from purerl.agents.on_policy import OnPolicyState, Response
+from purerl.agents.state import changing_fields, put_obs_moments
 from purerl.agents.updates import gradient_step, keep_network_state, valid_count
-from purerl.control import flatten_time, keeping_types, masked_mean
+from purerl.jax_utils import flatten_time, keeping_types, masked_mean
+from purerl.normalizers import Moments
 from purerl.schedules import Linear
 from purerl.settings import Count, SettingError, Static
-from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
+from purerl.types import Array, Metrics, PolicyBatch, PyTree, Spec
 
 
 class A3CState(OnPolicyState, kw_only=True):
@@ -29,6 +29,13 @@ class A3CState(OnPolicyState, kw_only=True):
 
     worker_params: PyTree
     pushing: PyTree = None
+
+    def replace_obs_moments(self, moments: Moments) -> Self:
+        """Return this state with other `obs_moments`, which all the workers share."""
+        workers = len(jax.tree.leaves(self.worker_params)[0])
+        each = jax.tree.map(lambda x: jnp.broadcast_to(x, (workers, *x.shape)), moments)
+        state = super().replace_obs_moments(moments)
+        return state.replace(worker_params=put_obs_moments(self.worker_params, each))
 
 
 class A3C(A2C):
@@ -46,21 +53,6 @@ class A3C(A2C):
     workers: Static[Count] = 8
 
     task_defaults: ClassVar[TaskDefaults] = {
-        "vector": {
-            "steps": 1_000_000,
-            "num_envs": 8,
-            "agent": {
-                "gamma": 0.995,
-                "learning_rate": Linear(1e-3, 0, over=1, unit="run"),
-                "max_grad_norm": 2,
-                "n_step": 8,
-                "lam": 0.9,
-                "value_weight": 2,
-                "entropy_weight": 0.01,
-                "normalize_obs": True,
-                "normalize_rewards": True,
-            },
-        },
         "continuous": {
             "steps": 1_000_000,
             "num_envs": 16,
@@ -103,16 +95,6 @@ class A3C(A2C):
             state.worker_params, obs.reshape(self.workers, -1, *obs.shape[1:])
         )
         return *flatten_time(outputs), memory
-
-    def learn(
-        self, state: Any, replay: Array | None, rollout: Rollout, key: Array
-    ) -> tuple[Any, Array | None, Metrics]:
-        """A2C's advantages for a rollout `[T, B, ...]`, and then each worker's push in turn."""
-        state, replay = shared.track_returns(state, replay, rollout, self.gamma)
-        batch = self.batch(state, rollout)
-        state, metrics = self.improve(state, batch, key)
-        state = shared.track_observations(state, batch)
-        return state, replay, {**metrics, "explained_variance": shared.explained_variance(batch)}
 
     def improve(self, state: A3CState, batch: PolicyBatch, key: Array) -> tuple[A3CState, Metrics]:
         """One `update` for each worker, on its own rows of the batch `[T * B, ...]`."""

@@ -1,7 +1,5 @@
 """What every agent is to the loops, and the gradient step that all of them share."""
 
-import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -12,31 +10,30 @@ import optax
 import pydantic
 
 from purerl import masks
-from purerl.agents import defaults, observations, updates, vitals
-from purerl.agents.contract import differs, overrides
-from purerl.agents.defaults import TaskDefaults, Unset
-from purerl.agents.state import State, TrainState, seed_of, weights
-from purerl.errors import InputError
-from purerl.networks.by_name import Activation, TorsoName, build_torso
-from purerl.networks.initializers import BY_NAME, FAN_IN_UNIFORM, WeightInit
+from purerl.agents import updates, vitals
+from purerl.agents.contract import overrides
+from purerl.agents.defaults import TaskSettings
+from purerl.agents.state import (
+    State,
+    TrainState,
+    seed_of,
+    track_observations,
+    unless_updated,
+    weights,
+)
+from purerl.errors import InputError, Unsaved, suggest
+from purerl.networks.layers import BY_NAME, FAN_IN_UNIFORM, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
-from purerl.normalizers import OBS_MOMENTS
+from purerl.networks.torsos import Activation, TorsoName, build_torso
 from purerl.optimizers import Adam, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
-from purerl.settings import (
-    Count,
-    Fraction,
-    NonNegative,
-    Positive,
-    SettingError,
-    Settings,
-    Static,
-    Unsaved,
-)
+from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static
+from purerl.system.user_modules import import_own
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 Mode = Literal["train", "eval", "greedy"]
+_LEAST_WARMUP = 1_000  # steps, in a run that is too short for the task's default
 
 
 def _check_module(value: Any) -> Any:
@@ -56,7 +53,7 @@ Network = Annotated[Any, pydantic.AfterValidator(_check_module)]
 Torso = Annotated[TorsoName, pydantic.WrapValidator(_module_or_name)]
 
 
-class Agent(Settings):
+class Agent(TaskSettings):
     """A frozen set of hyperparameters with pure methods, each usable under `jit` and `vmap`.
 
     A subclass gives `init`, `act`, `values`, `loss` and `learn`. Its name in a config is its
@@ -85,10 +82,10 @@ class Agent(Settings):
     max_lag: ClassVar[int] = 0
     # Set by a class that no config may name. Its subclasses do not inherit it.
     abstract: ClassVar[bool] = True
+    # Whether the built-in `init` gives the network the moments of `normalize_obs`.
+    _builds_normalizer: ClassVar[bool] = False
     # Settings that only a new state or replay heeds.
     _fixed_at_start: ClassVar[tuple[str, ...]] = ()
-    _hidden: ClassVar[tuple[str, ...]] = ("_unset",)
-    task_defaults: ClassVar[TaskDefaults] = {}
 
     gamma: Fraction = 0.99
     learning_rate: Scheduled[NonNegative] = 1e-3
@@ -102,30 +99,6 @@ class Agent(Settings):
     weight_init: WeightInit | None = None
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     network: Network | None = None
-    # No field, but `dataclasses.replace` passes it on.
-    _unset: dataclasses.InitVar[Any] = None
-
-    def __new__(cls, **given: Any) -> Self:
-        agent = super().__new__(cls)
-        names = defaults.task_dependent(cls) - given.keys()
-        unset = Unset(tuple(sorted(names)))
-        if (earlier := given.pop("_unset", None)) is not None:
-            usual = {field.name: field.default for field in dataclasses.fields(cls)}
-            kept = tuple(name for name in earlier.names if not differs(given[name], usual[name]))
-            unset = Unset(kept, earlier.steps if kept else None)
-        vars(agent).update(_unset=unset, _given=frozenset(given) - {*unset.names})
-        return agent
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        if own := vars(cls).get("__post_init__"):  # which knows nothing of `_unset`
-            cls.__post_init__ = lambda self, _=None: own(self)  # type: ignore[method-assign, assignment]
-        super().__init_subclass__(**options)
-
-    def __getattribute__(self, name: str) -> Any:
-        found = super().__getattribute__(name)
-        if inspect.ismethod(found) and name[0] != "_" and name != "for_task" and self._waits:
-            return defaults.on_its_task(self, name, found)
-        return found
 
     def __post_init__(self, _unset: Any = None) -> None:
         super().__post_init__()
@@ -133,42 +106,6 @@ class Agent(Settings):
         if own_module and self.compute_dtype != "float32":
             problem = "is for the built-in torsos. Give the layers of your module a dtype instead."
             raise SettingError("compute_dtype", problem)
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed, which then count as given."""
-        names = tuple(name for name in self._waits if name not in changes)
-        return self._copy(
-            self._waiting._replace(names=names), self._chosen | changes.keys(), changes
-        )
-
-    def for_task(self, task: Any) -> Self:
-        """This agent with the defaults for a task, an `Env` or a `Spec`, in place of the settings
-        that were not given.
-
-        Their schedules span the length given to `absolute`. Without one they span the default
-        `steps`, and the learning rate ends at a tenth of its start, so a longer loop still learns.
-
-        Examples:
-            >>> purerl.PPO(epochs=2).for_task(purerl.envs.make("purerl/CartPole-v1")).normalize_obs
-            True
-        """
-        spec = getattr(task, "spec", task).seen
-        if not (self._waits or spec.standardized):
-            return self
-        key = defaults.task_kind(spec), spec.standardized
-        if key not in (known := vars(self).setdefault("_by_task", {})):
-            config = self._task_config(spec, dict(self.items()), steps := self._waiting.steps)
-            values = {name: value for name, value in config["agent"].items() if name in self._waits}
-            for name, value in values.items():
-                if isinstance(value, Schedule):
-                    value = value.unending() if not steps and name in defaults.STEP_SIZES else value
-                    values[name] = value.absolute(steps or config["steps"])
-            known[key] = self._copy(Unset(), self._chosen, values)._normalizing_as_needed(spec)
-        return known[key]
-
-    def without_task_defaults(self) -> Self:
-        """This agent with its fields' own defaults on every task: mostly those of its paper."""
-        return self._copy(Unset(), self._chosen, {})
 
     @property
     def rollout_length(self) -> int:
@@ -268,15 +205,11 @@ class Agent(Settings):
         return {name: value for name, value in self.items() if isinstance(value, Schedule)}
 
     def absolute(self, steps: int) -> Self:
-        """This agent with its schedules' fractions of the run turned into steps."""
+        """Return this agent with its schedules' fractions of the run turned into steps."""
         changes: Any = {name: s.absolute(steps) for name, s in self.schedules().items()}
         if groups := self.param_groups:
-            changes["param_groups"] = {
-                name: group.absolute(steps) for name, group in groups.items()
-            }
-        changes = {name: value for name, value in changes.items() if name not in self._waits}
-        unset = self._waiting._replace(steps=self._waiting.steps or steps)
-        return self._copy(unset, self._chosen, changes)
+            changes["param_groups"] = {k: group.absolute(steps) for k, group in groups.items()}
+        return self._with_run_length(steps, changes)
 
     def make_torso(
         self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM, usual: Activation = "relu"
@@ -287,7 +220,7 @@ class Agent(Settings):
         dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
         kernel_init = BY_NAME[self.weight_init] if self.weight_init else kernel_init
         layers = self.widths, self.activation, kernel_init, usual, self.layer_norm, dtype
-        return build_torso(self.torso, spec.seen, *layers, self._torso_normalizes)
+        return build_torso(self.torso, spec.seen, *layers)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
         """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
@@ -326,37 +259,13 @@ class Agent(Settings):
         """
         return updates.descend(self, state, grads, count)
 
-    @property
-    def _waiting(self) -> Unset:
-        return vars(self)["_unset"]
-
-    @property
-    def _waits(self) -> tuple[str, ...]:
-        """The settings that have yet to take a task's value."""
-        return self._waiting.names
-
-    @property
-    def _chosen(self) -> frozenset[str]:
-        """The settings that the user has named. A copy that JAX has made knows of none."""
-        return vars(self).get("_given", frozenset())
-
-    def _decided(self) -> dict[str, Any]:
-        return {name: value for name, value in self.items() if name not in self._waits}
-
-    def _copy(self, unset: Unset, chosen: frozenset[str], changes: Mapping[str, Any]) -> Self:
-        usual: Any = {f.name: f.default for f in dataclasses.fields(self) if f.name in unset.names}
-        copy = dataclasses.replace(self, **usual, **changes, _unset=unset)
-        vars(copy)["_given"] = chosen
-        return copy
-
     @classmethod
     def _task_config(
         cls, spec: Spec, given: Mapping[str, Any], steps: int | None
     ) -> dict[str, Any]:
-        """The task's defaults for a run of `steps`, less those that `given` modules replace."""
-        config = defaults.of_class(cls, defaults.task_kind(spec))
+        config = super()._task_config(spec, given, steps)
         if steps and config["agent"].get("warmup", 0) >= steps:  # or it would never learn
-            config["agent"]["warmup"] = max(steps // 2, defaults.LEAST_WARMUP)
+            config["agent"]["warmup"] = max(steps // 2, _LEAST_WARMUP)
         network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
         own_modules = network is not None or not isinstance(torso, str)
         replaced = cls._replaced_by_modules(whole=network is not None) if own_modules else ()
@@ -364,45 +273,33 @@ class Agent(Settings):
 
     @classmethod
     def _replaced_by_modules(cls, whole: bool) -> set[str]:
-        """The settings that mean nothing with the user's own torso, or with a `whole` network."""
+        """Name the task defaults to drop for the user's own torso, or for a `whole` network."""
         layers = {"widths", "critic_widths", "activation", "layer_norm", "weight_init"}
         return {*layers, "dueling", "initial_std"} if whole else set()
 
-    def _as_layer(self) -> dict[str, Any]:
-        """The settings with which this agent overrides a preset's or a stored run's."""
-        if self._waits and "_given" in vars(self):
-            return {name: value for name, value in self.items() if name in self._chosen}
-        return self._decided()
-
-    def _normalizing_as_needed(self, spec: Spec) -> Self:
-        """With `normalize_obs` on where the environment leaves that to the agent, and off where it
-        is only a default and the agent's network has no normaliser.
+    def _adapted_to(self, spec: Spec) -> Self:
+        """Turn `normalize_obs` on if the agent has to replace a `NormalizeObservation` wrapper, and
+        off if it is only a default and an `init` of the user's creates no moments.
         """
         agent, needed = self, spec.seen.standardized
         if needed and hasattr(self, "normalize_obs"):
-            agent = self._copy(self._waiting, self._chosen, {"normalize_obs": True})
-        works = getattr(agent, "normalize_obs", False) and agent._can_normalize(spec)
+            agent = self._with_defaults(normalize_obs=True)
+        wanted = works = getattr(agent, "normalize_obs", False)
+        if wanted and agent._builds_normalizer and overrides(agent, "init"):
+            fresh = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+            works = fresh.obs_moments is not None
         if needed and not works:
             raise InputError(
                 "The environment is wrapped in NormalizeObservation, whose work the agent has to "
                 f"take over so that the statistics are saved. This {type(self).__name__} has no "
                 "normaliser. Remove the wrapper, or set its update_running_mean to False."
             )
-        if getattr(agent, "normalize_obs", False) and not works:
-            if "normalize_obs" in self._chosen:
-                problem = "has no effect, since the network is not built on Agent.make_torso."
+        if wanted and not works:
+            if "normalize_obs" in self._given_names:
+                problem = "has no effect, since init does not build on super().init."
                 raise SettingError("agent.normalize_obs", problem)
-            return agent._copy(agent._waiting, agent._chosen, {"normalize_obs": False})
+            return agent._with_defaults(normalize_obs=False)
         return agent
-
-    def _can_normalize(self, spec: Spec) -> bool:
-        """Whether its state has the moments that `normalize_obs` asks for."""
-        own_modules = self.network is not None or not isinstance(self.torso, str)
-        if not self._torso_normalizes:
-            return True
-        if not overrides(self, "make_network", "make_torso"):
-            return not own_modules
-        return OBS_MOMENTS in jax.eval_shape(lambda: self.init(jax.random.key(0), spec)).params
 
     def _learn(
         self, state: Any, replay: PyTree, rollout: Rollout, key: Array
@@ -414,20 +311,19 @@ class Agent(Settings):
         return new.replace(in_learn=False), later, metrics
 
     def _catch_up(self, old: Any, new: Any, replay: PyTree, rollout: Rollout) -> tuple[Any, PyTree]:
-        """The `new` state and replay, with the rollout in each normaliser that has not moved."""
-        return observations.catch_up(old, new, rollout), replay
+        """Add the rollout to each normaliser of the `new` state that `learn` has not updated."""
+        if old.obs_moments is not None:
+            each = (state.obs_moments for state in (old, new, track_observations(old, rollout)))
+            new = new.replace_obs_moments(unless_updated(*each))
+        return new, replay
 
-    def _observe(self, state: State, batch: Any) -> State:
-        """The state with a batch `[N, ...]` of the user's own taken into its normalisers."""
-        return observations.track_rows(state, batch)
+    def _track(self, state: State, steps: Any) -> State:
+        """Add a rollout, or a batch that the user has passed to `update`, to the normalisers."""
+        return track_observations(state, steps)
 
     @property
     def _refreshes(self) -> bool:
         return type(self).refresh_rollout is not Agent.refresh_rollout
-
-    @property
-    def _torso_normalizes(self) -> bool:
-        return False
 
     @property
     def _delays(self) -> dict[str, int]:
@@ -460,3 +356,28 @@ def legal_values(agent: Agent, state: TrainState, obs: Array, memory: PyTree) ->
     """`values_with`, where the value of a masked action is −∞."""
     values = values_with(agent, state, obs, memory)
     return masks.rule_out(state.spec, obs, values) if values.ndim > 1 else values
+
+
+def algorithms() -> Mapping[str, type[Agent]]:
+    """Every agent class defined so far, users' own included, by its name in a config."""
+    return {name: kind for name, kind in Agent.kinds().items() if not vars(kind).get("abstract")}
+
+
+def agent_class(name: Any) -> type[Agent]:
+    """By its name in a config, or as `module:Class`."""
+    if isinstance(name, str) and ":" in name:
+        return _import_agent(name)
+    if not isinstance(name, str) or name not in algorithms():
+        problem = "is missing." if name is None else f"'{name}' is unknown."
+        raise SettingError("algorithm", problem + suggest(name, algorithms()))
+    return algorithms()[name]
+
+
+def _import_agent(name: str) -> type[Agent]:
+    module, _, attribute = name.partition(":")
+    names = vars(import_own(module, name))
+    kinds = {k: v for k, v in names.items() if isinstance(v, type) and issubclass(v, Agent)}
+    if attribute not in kinds:
+        problem = f"'{module}' has no agent class '{attribute}'."
+        raise SettingError("algorithm", problem + suggest(attribute, kinds))
+    return kinds[attribute]

@@ -38,14 +38,14 @@ def refuse_unused(agent: Any, spec: Spec) -> None:
     off = {
         name: f"agent.{switch} is false"
         for name, switch in agent._switches().items()
-        if not getattr(agent, switch) and switch not in agent._chosen
+        if not getattr(agent, switch) and switch not in agent._given_names
     }
     for name, reason in (off | agent._unused(spec)).items():
         if name in used:
             continue
         if name not in defaults and overrides(agent, name):
             raise InputError(f"{kind.__name__}.{name} is never called, since {reason}.")
-        if name in agent._chosen and differs(getattr(agent, name), defaults[name]):
+        if name in agent._given_names and differs(getattr(agent, name), defaults[name]):
             raise InputError(f"agent.{name} has no effect, since {reason}. Leave it out.")
 
 

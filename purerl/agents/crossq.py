@@ -5,14 +5,13 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax.numpy as jnp
 
-from purerl.agents.action_critics import regress
+from purerl.agents.continuous import squared_critic_loss
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.sac import SAC
 from purerl.networks import PolicyHead, SoftActorCritic
 from purerl.networks.heads import Chain
-from purerl.networks.renorm import RenormMLP
-from purerl.networks.torsos import MLP
+from purerl.networks.torsos import MLP, RenormMLP
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, SettingError, Static, Whole
@@ -100,7 +99,7 @@ class CrossQ(SAC):
         obs = jnp.concatenate([batch.obs, batch.next_obs])
         action = jnp.concatenate([batch.action.reshape(next_action.shape), next_action])
         q, next_q = jnp.split(self.q(params, state.spec, obs, action), 2, axis=1)
-        return regress(q, batch, next_q.min(axis=0) + bonus)
+        return squared_critic_loss(q, batch, next_q.min(axis=0) + bonus)
 
     def _split_torso(self, spec: Spec, widths: tuple[int, ...] | None) -> tuple[nn.Module, MLP]:
         torso, layers = super()._split_torso(spec, widths)

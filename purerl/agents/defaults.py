@@ -1,19 +1,21 @@
-"""The values that an agent's settings take on a task, unless the user has given them."""
+"""Default settings that depend on the task, and are filled in once the task is known."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
+from purerl.agents.contract import differs
+from purerl.schedules import Schedule
+from purerl.settings import Settings
 from purerl.types import Spec
 
 TaskKind = Literal["vector", "continuous", "pixels"]
 # For each kind of task, the keys of a config. Those under "agent" hold in a `Trainer` too.
 TaskDefaults = Mapping[TaskKind, Mapping[str, Any]]
-
 # Nothing is learnt while one of these is 0.
 STEP_SIZES = ("learning_rate", "clip_range")
-LEAST_WARMUP = 1_000  # steps, where a short run cannot have the task's
 
 
 class Unset(NamedTuple):
@@ -21,6 +23,126 @@ class Unset(NamedTuple):
 
     names: tuple[str, ...] = ()
     steps: int | None = None
+
+
+class TaskSettings(Settings):
+    """Settings that remember which of them were given, so that a task can fill in the others.
+
+    A public method that is passed a spec or a train state runs on `for_task` of that spec. So a
+    script may hand a bare agent to `jit` or `evaluate`.
+    """
+
+    task_defaults: ClassVar[TaskDefaults] = {}
+    _hidden: ClassVar[tuple[str, ...]] = ("_unset",)
+
+    # This is no field, but `dataclasses.replace` passes it on.
+    _unset: dataclasses.InitVar[Any] = None
+
+    def __new__(cls, **given: Any) -> Self:
+        agent = super().__new__(cls)
+        by_task = {name for kind in get_args(TaskKind) for name in of_class(cls, kind)["agent"]}
+        unset = Unset(tuple(sorted(by_task - given.keys())))
+        if (earlier := given.pop("_unset", None)) is not None:
+            usual = {field.name: field.default for field in dataclasses.fields(cls)}
+            kept = tuple(name for name in earlier.names if not differs(given[name], usual[name]))
+            unset = Unset(kept, earlier.steps if kept else None)
+        vars(agent).update(_unset=unset, _given=frozenset(given) - {*unset.names})
+        return agent
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if own := vars(cls).get("__post_init__"):  # it knows nothing of `_unset`
+            cls.__post_init__ = lambda self, _=None: own(self)  # type: ignore[method-assign, assignment]
+        super().__init_subclass__(**options)
+
+    def __post_init__(self, _unset: Any = None) -> None:
+        super().__post_init__()
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if inspect.ismethod(found) and name[0] != "_" and name != "for_task" and self._pending:
+            return _on_its_task(self, name, found)
+        return found
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some settings changed. They then count as given."""
+        names = tuple(name for name in self._pending if name not in changes)
+        unset = vars(self)["_unset"]._replace(names=names)
+        return self._copy(unset, self._given_names | changes.keys(), changes)
+
+    def for_task(self, task: Any) -> Self:
+        """Return this agent with a task's defaults in place of the settings that were not given.
+
+        The task is an `Env` or a `Spec`. The defaults' schedules span the length given to
+        `absolute`. Without one they span the default `steps`, and the learning rate ends at a tenth
+        of its start, so that a longer loop still learns.
+
+        Examples:
+            >>> purerl.PPO(epochs=2).for_task(purerl.envs.make("purerl/CartPole-v1")).normalize_obs
+            True
+        """
+        spec = getattr(task, "spec", task).seen
+        if not (self._pending or spec.standardized):
+            return self
+        key = task_kind(spec), spec.standardized
+        if key not in (known := vars(self).setdefault("_by_task", {})):
+            steps = vars(self)["_unset"].steps
+            config = self._task_config(spec, dict(self.items()), steps)
+            values = {k: value for k, value in config["agent"].items() if k in self._pending}
+            for name, value in values.items():
+                if isinstance(value, Schedule):
+                    value = value.unending() if not steps and name in STEP_SIZES else value
+                    values[name] = value.absolute(steps or config["steps"])
+            known[key] = self._copy(Unset(), self._given_names, values)._adapted_to(spec)
+        return known[key]
+
+    def without_task_defaults(self) -> Self:
+        """Return this agent with its class's own defaults, mostly the paper's, on every task."""
+        return self._copy(Unset(), self._given_names, {})
+
+    @property
+    def _pending(self) -> tuple[str, ...]:
+        """The names of the settings that have yet to take a task's default."""
+        return vars(self)["_unset"].names
+
+    @property
+    def _given_names(self) -> frozenset[str]:
+        """The names of the settings that the user has given. A copy made by JAX has none."""
+        return vars(self).get("_given", frozenset())
+
+    @classmethod
+    def _task_config(
+        cls, spec: Spec, given: Mapping[str, Any], steps: int | None
+    ) -> dict[str, Any]:
+        """Return a task's default config keys, for a run of `steps` with `given` settings."""
+        return of_class(cls, task_kind(spec))
+
+    def _adapted_to(self, spec: Spec) -> Self:
+        """Return these settings with any changes that the task itself demands."""
+        return self
+
+    def _with_defaults(self, **changes: Any) -> Self:
+        """Return a copy with some settings changed, which do not count as given."""
+        return self._copy(vars(self)["_unset"], self._given_names, changes)
+
+    def _with_run_length(self, steps: int, changes: Mapping[str, Any]) -> Self:
+        """Return a copy with `changes` to its decided settings. Its defaults will span `steps`."""
+        unset = vars(self)["_unset"]
+        changes = {name: value for name, value in changes.items() if name not in unset.names}
+        return self._copy(unset._replace(steps=unset.steps or steps), self._given_names, changes)
+
+    def _decided(self) -> dict[str, Any]:
+        return {name: value for name, value in self.items() if name not in self._pending}
+
+    def _as_layer(self) -> dict[str, Any]:
+        if self._pending and "_given" in vars(self):
+            return {name: value for name, value in self.items() if name in self._given_names}
+        return self._decided()
+
+    def _copy(self, unset: Unset, given: frozenset[str], changes: Mapping[str, Any]) -> Self:
+        usual: Any = {f.name: f.default for f in dataclasses.fields(self) if f.name in unset.names}
+        copy = dataclasses.replace(self, **usual, **changes, _unset=unset)
+        vars(copy)["_given"] = given
+        return copy
 
 
 def task_kind(spec: Spec) -> TaskKind:
@@ -42,13 +164,7 @@ def of_class(kind: type, task: TaskKind) -> dict[str, Any]:
     return {"agent": {}}
 
 
-def task_dependent(kind: type) -> frozenset[str]:
-    """The settings of a class to which some kind of task gives a value."""
-    tasks: tuple[TaskKind, ...] = "vector", "continuous", "pixels"
-    return frozenset(name for task in tasks for name in of_class(kind, task)["agent"])
-
-
-def on_its_task(agent: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+def _on_its_task(agent: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     """An agent's method, as that of `agent.for_task` wherever an argument tells the task."""
 
     @functools.wraps(method)

@@ -6,20 +6,17 @@ import flax.linen as nn
 import jax
 
 from purerl import losses, masks
-from purerl.agents.action_values import ActionValueAgent
 from purerl.agents.contract import overrides
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
-from purerl.agents.replay_updates import learn_from_replay, sync_target
+from purerl.agents.q_learning import ActionValueAgent
 from purerl.agents.state import seed_from
 from purerl.networks import QNetwork, modes
-from purerl.networks.initializers import with_uniform_biases
+from purerl.networks.layers import with_uniform_biases
 from purerl.optimizers import Adam
-from purerl.replay import Replay
 from purerl.schedules import Linear
 from purerl.settings import SettingError
-from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class DQN(ActionValueAgent, OffPolicyAgent):
@@ -110,17 +107,6 @@ class DQN(ActionValueAgent, OffPolicyAgent):
             params, spec, state_collections=modes.state_collections(params)
         )
         return state.replace(seed=seed_from(key))
-
-    def learn(
-        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
-    ) -> tuple[OffPolicyState, Replay, Metrics]:
-        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
-
-        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
-        """
-        state = sync_target(self, track_observations(state, rollout))
-        replay = self.store(state, replay, rollout)
-        return learn_from_replay(self, state, replay, rollout.steps, key)
 
     def targets(self, state: OffPolicyState, batch: Batch) -> Array:
         """The target network's action values `[N, A]` of the next observations; −∞ if masked."""

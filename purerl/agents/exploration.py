@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from purerl.agents.state import TrainState, held_key
-from purerl.control import device_count
+from purerl.jax_utils import device_count
 from purerl.types import Array
 
 

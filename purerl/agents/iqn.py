@@ -8,20 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl import losses, masks
-from purerl.agents.base import TrainState
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.noisy_layers import NoisyAgent
-from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.replay_updates import learn_from_replay, sync_target
-from purerl.control import pick
+from purerl.agents.q_learning import NoisyAgent
+from purerl.agents.state import TrainState
+from purerl.jax_utils import pick
 from purerl.networks import QuantileNetwork, modes
-from purerl.networks.by_name import split_torso
+from purerl.networks.torsos import split_torso
 from purerl.optimizers import Adam, OptimizerFactory
-from purerl.replay import Replay
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
-from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class IQN(NoisyAgent):
@@ -106,17 +103,6 @@ class IQN(NoisyAgent):
         params = self.init_params(key, spec, self.quantiles, inputs=(levels,))
         collections = modes.state_collections(params)
         return self.state_with_target(params, spec, noise_key, state_collections=collections)
-
-    def learn(
-        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
-    ) -> tuple[OffPolicyState, Replay, Metrics]:
-        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
-
-        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
-        """
-        state = sync_target(self, track_observations(state, rollout))
-        replay = self.store(state, replay, rollout)
-        return learn_from_replay(self, state, replay, rollout.steps, key)
 
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any

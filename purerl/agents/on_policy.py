@@ -1,14 +1,348 @@
-"""A base for an actor-critic of your own that differs from A2C only in its objective."""
+"""The base of the on-policy family: its network, acting, advantages, loss and `learn`."""
 
-from purerl.agents.a2c import A2C
-from purerl.agents.actor_critic import ActorCriticAgent, OnPolicyState
+import math
+from typing import Annotated, Any, Literal
 
-__all__ = ["OnPolicyAgent", "OnPolicyState"]
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pydantic
+
+from purerl import losses, masks
+from purerl.agents.base import Agent, Mode
+from purerl.agents.contract import overrides
+from purerl.agents.state import (
+    TrainState,
+    seed_from,
+    track_observations,
+    unless_updated,
+    with_obs_moments,
+)
+from purerl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from purerl.errors import InputError
+from purerl.jax_utils import flatten_time, keeping_types, masked_mean
+from purerl.networks import ActorCritic, PolicyHead, modes
+from purerl.networks.layers import orthogonal
+from purerl.normalizers import LIMIT, Moments, standardize
+from purerl.returns import gae
+from purerl.schedules import Scheduled
+from purerl.settings import Fraction, NonNegative, Positive, Static
+from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
+
+Response = tuple[Distribution, Array, PyTree]
 
 
-class OnPolicyAgent(ActorCriticAgent):
-    """A subclass gives `rollout_length`, `policy_loss` and `improve`."""
+class OnPolicyState(TrainState, kw_only=True):
+    """A train state that can normalise rewards.
+
+    Attributes:
+        return_moments: The running moments of the discounted sum of an episode's rewards so far,
+            or None without `normalize_rewards`.
+    """
+
+    return_moments: Moments | None
+
+
+class ActorCriticAgent(Agent):
+    """The actor-critics' base. A subclass gives `rollout_length`, `policy_loss` and `improve`.
+
+    A `network` of your own maps observations `[B, ...]` to one of `purerl.distributions` and to
+    state values `[B]`.
+
+    Attributes:
+        lam: λ of generalised advantage estimation; 1 gives returns to the rollout's end.
+        shared_torso: Whether policy and value share a torso; by default, for images.
+        std: Whether a Gaussian's std is a free `"parameter"` or depends on the `"state"`.
+        initial_std: Where that std starts, for actions in [−1, 1].
+        bound_weight: The weight of a penalty on a Gaussian's mean beyond the actions' bounds.
+            Far out there every sample is clipped to one action, and no gradient leads back.
+        normalize_obs: Standardise observations by their running moments.
+        normalize_rewards: Divide rewards by the running std of the discounted return.
+        normalize_advantages: Standardise the advantages of each batch.
+        eval_policy: Whether evaluation takes the `"greedy"` action or a `"sampled"` one.
+    """
 
     abstract = True
+    _builds_normalizer = True
 
-    learn, batch, loss, value_loss = A2C.learn, A2C.batch, A2C.loss, A2C.value_loss
+    max_grad_norm: Positive | None = 0.5
+    lam: Fraction = 1.0
+    value_weight: NonNegative = 0.5
+    entropy_weight: Scheduled[NonNegative] = 0.0
+    shared_torso: bool | None = None
+    std: Literal["parameter", "state"] = "parameter"
+    initial_std: Static[Annotated[Positive, pydantic.Field(ge=0.01, le=5)]] = 1.0
+    bound_weight: NonNegative = 0.0
+    normalize_obs: bool = False
+    normalize_rewards: bool = False
+    normalize_advantages: bool = False
+    eval_policy: Literal["greedy", "sampled"] = "greedy"
+
+    def torso_count(self, spec: Spec) -> int:
+        """1 if policy and value share a torso, and otherwise 2."""
+        return 1 if (spec.has_images if self.shared_torso is None else self.shared_torso) else 2
+
+    def make_parts(self, spec: Spec) -> tuple[tuple[nn.Module, ...], nn.Module]:
+        """The policy's torso, the value's unless that is the same, and the policy's head."""
+        start = orthogonal(math.sqrt(2))
+        torsos = tuple(self.make_torso(spec, start, "tanh") for _ in range(self.torso_count(spec)))
+        return torsos, PolicyHead(spec, self.std, self.initial_std)
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        """The module from observations `[B, ...]` to a distribution and values `[B]`."""
+        if self.network is not None:
+            return self.network
+        (torso, *value_torso), head = self.make_parts(spec)
+        return ActorCritic(torso, head, *value_torso)
+
+    def init(self, key: Array, spec: Spec) -> OnPolicyState:
+        """Fresh parameters, optimiser state, normalisers and counters."""
+        obs, memory = spec.seen.blank_obs(), self.init_memory(spec, 1)
+        inputs = (obs,) if memory is None else (obs, memory, None)
+        outputs, params = modes.init(self.make_network(spec.seen), key, *inputs)
+        _check_outputs(outputs if memory is None else outputs[:-1], spec)
+        return self.new_state(
+            OnPolicyState,
+            with_obs_moments(params, spec, self.normalize_obs),
+            spec,
+            seed=seed_from(key),
+            state_collections=modes.state_collections(params),
+            return_moments=Moments.create() if self.normalize_rewards else None,
+        )
+
+    def init_replay(self, state: OnPolicyState, num_envs: int) -> Array | None:
+        """There is no replay, only each environment's discounted sum of rewards so far, `[B]`."""
+        return jnp.zeros(num_envs) if self.normalize_rewards else None
+
+    def end_episodes(self, replay: Array | None) -> Array | None:
+        """The running returns `[B]` start again from 0."""
+        return jax.tree.map(jnp.zeros_like, replay)
+
+    def policy(
+        self, state: OnPolicyState, obs: Array, memory: PyTree = None, valid: Array | None = None
+    ) -> tuple[Distribution, Array]:
+        """Raw observations `[N, ...]` → the distribution over flat actions, and values `[N]`.
+
+        `memory` and `valid` are those of a `PolicyBatch`.
+        """
+        return self._forward(state, obs, memory, valid)[:2]
+
+    def values(self, state: OnPolicyState, obs: Array, memory: PyTree = None) -> Array:
+        """State values `[B]`, in the units of the rewards even where those are normalised."""
+        value = self.policy(state, obs, memory)[1]
+        return value if state.return_moments is None else value * _reward_unit(state.return_moments)
+
+    def act(
+        self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        """Observations `[B, ...]` → actions, the new memory, and `log_prob` and `value` `[B]`."""
+        respond = self.behavior if mode == "train" else self._respond
+        policy, value, memory = respond(state, obs, memory)
+        sampled = mode == "train" or (mode == "eval" and self.eval_policy == "sampled")
+        action = policy.sample(key) if sampled else policy.mode()
+        extras = {"log_prob": policy.log_prob(action), "value": value}
+        return action.reshape(len(obs), *state.spec.action_shape), memory, extras
+
+    def behavior(self, state: Any, obs: Array, memory: PyTree = None) -> Response:
+        """For observations `[B, ...]`, the `policy` that collects rollouts, and its new memory."""
+        return self._respond(state, obs, memory)
+
+    def features(self, state: OnPolicyState, obs: Array) -> Array:
+        """Raw observations `[B, ...]` → the output `[B, F]` of the policy's torso."""
+        network = self.make_network(state.spec.seen)
+        return modes.features(network, state.params, _without_mask(state, obs))
+
+    def learn(
+        self, state: OnPolicyState, replay: Array | None, rollout: Rollout, key: Array
+    ) -> tuple[OnPolicyState, Array | None, Metrics]:
+        """Advantages for a rollout `[T, B, ...]`, and then `improve` on them.
+
+        There is no replay. In its place are the running returns `[B]` that scale the rewards.
+        """
+        state, replay = track_returns(state, replay, rollout, self.gamma)
+        batch = self.batch(state, rollout)
+        state, metrics = self.improve(state, batch, key)
+        # Only now, so that the updates saw observations exactly as the acting policy did.
+        state = track_observations(state, batch)
+        return state, replay, {**metrics, "explained_variance": explained_variance(batch)}
+
+    def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:
+        """A rollout's advantages and value targets, as `[T * B, ...]` rows in order of time."""
+        steps = rollout.transitions()
+        value, next_value = steps.extras["value"], next_values(self, state, rollout)
+        reward, discount = scaled(state, steps.reward), self.gamma * steps.discount
+        advantage = gae(reward, discount, value, next_value, steps.last, self.lam)
+        return policy_batch(rollout, advantage, target=advantage + value)
+
+    def improve(self, state: Any, batch: PolicyBatch, key: Array) -> tuple[Any, Metrics]:
+        """Make a round's updates on a rollout's batch `[N, ...]`. Each algorithm has its own."""
+        raise NotImplementedError
+
+    def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
+        """The scalar that `update` descends on a minibatch `[N, ...]`, and its metrics."""
+        current = state.replace(params=params)
+        policy, value = self.policy(current, batch.obs, batch.memory, batch.valid)
+        if self.normalize_advantages:
+            batch = batch._replace(advantage=standardize(batch.advantage, batch.valid, state.axis))
+        policy_loss, metrics = self.policy_loss(
+            state, batch, log_prob_of_batch(state, policy, batch)
+        )
+        value_loss = self.value_loss(state, batch, value)
+        entropy_loss = losses.entropy_loss(policy.entropy(), batch.valid)
+        penalty, std = bound_loss(state, policy, batch)
+        loss = policy_loss + self.value_weight * value_loss
+        loss += self.now(self.entropy_weight, state) * entropy_loss
+        loss += self.bound_weight * penalty
+        parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": -entropy_loss}
+        return loss, parts | metrics | std
+
+    def policy_loss(
+        self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
+    ) -> tuple[Array, Metrics]:
+        """Return the policy's loss and metrics, given the actions' log-probabilities `[N]`."""
+        raise NotImplementedError
+
+    def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
+        """The mean squared error of the present values `[N]`."""
+        return losses.value_loss(value, batch.target, valid=batch.valid)
+
+    def _respond(self, state: OnPolicyState, obs: Array, memory: PyTree) -> Response:
+        if memory is None and self.init_memory(state.spec, len(obs)) is None:
+            return *self.policy(state, obs, None, None), None
+        policy, value, new_memory = self._forward(state, obs, memory, None)
+        if overrides(self, "policy"):  # which does not return the memory
+            policy, value = self.policy(state, obs, memory, None)
+        return policy, value, new_memory
+
+    def _forward(self, state: Any, obs: Array, memory: PyTree, valid: Array | None) -> Response:
+        network, seen = self.make_network(state.spec.seen), _without_mask(state, obs)
+        memory = self.init_memory(state.spec, len(obs)) if memory is None else memory
+        if memory is None:
+            policy, value = modes.apply(network, state.params, seen)
+        else:
+            policy, value, memory = modes.apply(network, state.params, seen, memory, valid)
+        if state.spec.unmasked:
+            policy = policy._replace(logits=masks.rule_out(state.spec, obs, policy.logits))
+        return policy, value, memory
+
+    def _catch_up(self, old: Any, new: Any, replay: Any, rollout: Rollout) -> tuple[Any, PyTree]:
+        if (before := getattr(old, "return_moments", None)) is not None and hasattr(replay, "ndim"):
+            state, running = track_returns(old, replay, rollout, self.gamma)
+            moments = unless_updated(before, new.return_moments, state.return_moments)
+            replay = jnp.where(new.return_moments.rows == before.rows, running, replay)
+            new = new.replace(return_moments=moments)
+        return super()._catch_up(old, new, replay, rollout)
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused = super()._unused(spec) | {"warming_up": "an actor-critic has no warm-up"}
+        if self.network is not None:
+            names = "shared_torso", "std", "initial_std", "make_parts"
+            unused |= dict.fromkeys(names, unused["torso"])
+        if spec.discrete:
+            unused |= dict.fromkeys(("std", "initial_std", "bound_weight"), "actions are discrete")
+        return unused
+
+
+def track_returns(
+    state: OnPolicyState, running: Any, rollout: Rollout, gamma: float
+) -> tuple[OnPolicyState, Any]:
+    """Move the moments that scale rewards, and each environment's `running [B]` return."""
+    if state.return_moments is None:
+        return state, running
+
+    def add(returns: Array, step: Any) -> tuple[Array, Array]:
+        returns = jnp.where(step.valid, gamma * returns + step.reward, 0)
+        return returns, returns
+
+    steps = rollout.transitions()
+    start = jnp.zeros_like(steps.reward[0]) if running is None else running
+    later, returns = jax.lax.scan(keeping_types(add), start, steps)
+    # Values that `update` has learnt from the user's own batches stay in the rewards' units.
+    counted = steps.valid & ((state.return_moments.rows > 0) | (state.updates == 0))
+    moments = state.return_moments.update(*flatten_time((returns, counted)), state.axis)
+    return state.replace(return_moments=moments), None if running is None else later
+
+
+def scaled(state: OnPolicyState, reward: Array) -> Array:
+    """Rewards as they are learnt from: with `normalize_rewards`, in units of the return's std."""
+    if state.return_moments is None:
+        return reward
+    limit = jnp.where(state.return_moments.rows > 0, LIMIT, jnp.inf)
+    return jnp.clip(reward / _reward_unit(state.return_moments), -limit, limit)
+
+
+def next_values(agent: ActorCriticAgent, state: OnPolicyState, rollout: Rollout) -> Array:
+    """The value `[T, B]` of each transition's next observation.
+
+    The reset step acts on an episode's final observation, so only the newest values are missing.
+    """
+    steps = rollout.timesteps
+    if rollout.memory is None:
+        newest = agent.behavior(state, steps.obs[-1])[1]
+    else:
+        obs, valid = flatten_time((steps.obs, ~steps.last))
+        newest = agent.policy(state, obs, rollout.memory, valid)[1].reshape(steps.last.shape)[-1]
+    return jnp.concatenate([rollout.extras["value"][1:], newest[None]])
+
+
+def policy_batch(rollout: Rollout, advantage: Array, target: Array) -> PolicyBatch:
+    """A rollout with its advantages and value targets `[T, B]`, as `[T * B, ...]` rows."""
+    steps, extras = rollout.transitions(), rollout.extras
+    acted = steps.obs, steps.action, extras["log_prob"], extras["value"]
+    rows = PolicyBatch(
+        *acted, advantage, target, steps.valid, None, extras.get("proximal_log_prob")
+    )
+    return flatten_time(rows)._replace(memory=rollout.memory)
+
+
+def log_prob_of_batch(state: OnPolicyState, policy: Distribution, batch: Any) -> Array:
+    """Of the batch's actions, `[N]`."""
+    chex.assert_shape(batch.action, (len(batch.obs), *state.spec.action_shape))
+    return policy.log_prob(batch.action.reshape(policy.mode().shape))
+
+
+def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[Any, Metrics]:
+    """The square of a Gaussian mean's excess over the actions' bounds, and its std as a metric."""
+    if not isinstance(policy, Gaussian):
+        return 0.0, {}
+    excess = jnp.maximum(jnp.abs(policy.mean) - 1, 0) * state.spec.bounded.reshape(-1)
+    std = masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid)
+    return masked_mean(jnp.square(excess).sum(axis=-1), batch.valid), {"std": std}
+
+
+def explained_variance(batch: PolicyBatch) -> Array:
+    """The share of the targets' variance that the acting policy's values accounted for."""
+    errors, targets = (Moments.of(x, batch.valid).var for x in (batch.advantage, batch.target))
+    return jnp.where(targets > 0, 1 - errors / targets, 0)
+
+
+def _without_mask(state: OnPolicyState, obs: Array) -> Array:
+    chex.assert_shape(obs, (None, *state.spec.obs_shape))
+    return masks.split(state.spec, obs)[0]
+
+
+def _reward_unit(returns: Moments) -> Array:
+    """The std of returns, but not so small beside their mean that every reward is clipped."""
+    return jnp.maximum(returns.std, jnp.abs(returns.mean) / (LIMIT / 2))
+
+
+def _check_outputs(outputs: Any, spec: Spec) -> None:
+    """Compare a network's outputs for one observation with what the built-in head would give."""
+    size = math.prod(spec.action_shape)
+    wanted: Any = Gaussian((1, size), (1, size))  # type: ignore[arg-type]
+    if spec.discrete:
+        kind: Any = MultiCategorical if spec.action_shape else Categorical
+        wanted = kind((1, size, max(spec.choices)) if spec.action_shape else (1, *spec.choices))
+    shapes = jax.tree.map(jnp.shape, outputs)
+    fits = type(outputs) is tuple and len(outputs) == 2 and hasattr(outputs[0], "log_prob")
+    # A distribution class of the user's own cannot be judged by its fields.
+    if (
+        not fits
+        or shapes[1] != (1,)
+        or (isinstance(outputs[0], Distribution) and shapes[0] != wanted)
+    ):
+        raise InputError(
+            "The network should return a distribution and values. For one observation their "
+            f"shapes should be {wanted} and (1,), but they are {shapes}."
+        )

@@ -1,21 +1,18 @@
 """Proximal policy optimisation (Schulman et al., 2017) with generalised advantage estimation."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 
 from purerl import losses
-from purerl.agents import actor_critic as shared
-from purerl.agents.actor_critic import ActorCriticAgent, OnPolicyState
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.minibatches import run_epochs
-from purerl.control import flatten_time, masked_mean, total
-from purerl.normalizers import standardize
+from purerl.agents.on_policy import ActorCriticAgent, OnPolicyState, log_prob_of_batch
+from purerl.agents.updates import run_epochs
+from purerl.jax_utils import flatten_time, masked_mean, total
 from purerl.optimizers import Adam, OptimizerFactory
-from purerl.returns import gae
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
-from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout
+from purerl.types import Array, Metrics, PolicyBatch, Rollout
 
 
 class PPO(ActorCriticAgent):
@@ -97,28 +94,6 @@ class PPO(ActorCriticAgent):
         },
     }
 
-    def learn(
-        self, state: OnPolicyState, replay: Array | None, rollout: Rollout, key: Array
-    ) -> tuple[OnPolicyState, Array | None, Metrics]:
-        """Advantages for a rollout `[T, B, ...]`, and then epochs of updates on them.
-
-        There is no replay. In its place are the running returns `[B]` that scale the rewards.
-        """
-        state, replay = shared.track_returns(state, replay, rollout, self.gamma)
-        batch = self.batch(state, rollout)
-        state, metrics = self.improve(state, batch, key)
-        # Only now, so that the updates saw observations exactly as the acting policy did.
-        state = shared.track_observations(state, batch)
-        return state, replay, {**metrics, "explained_variance": shared.explained_variance(batch)}
-
-    def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:
-        """A rollout's advantages and value targets, as `[T * B, ...]` rows in order of time."""
-        steps = rollout.transitions()
-        value, next_value = steps.extras["value"], shared.next_values(self, state, rollout)
-        reward, discount = shared.scaled(state, steps.reward), self.gamma * steps.discount
-        advantage = gae(reward, discount, value, next_value, steps.last, self.lam)
-        return shared.policy_batch(rollout, advantage, target=advantage + value)
-
     def improve(
         self, state: OnPolicyState, batch: PolicyBatch, key: Array
     ) -> tuple[OnPolicyState, Metrics]:
@@ -130,22 +105,6 @@ class PPO(ActorCriticAgent):
 
         may_go_on = None if self.max_kl is None else close_enough
         return run_epochs(self, state, batch, key, self.epochs, self.batch_size, may_go_on)
-
-    def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
-        """The scalar that `update` descends on a minibatch `[N, ...]`, and its metrics."""
-        current = state.replace(params=params)
-        policy, value = self.policy(current, batch.obs, batch.memory, batch.valid)
-        if self.normalize_advantages:
-            batch = batch._replace(advantage=standardize(batch.advantage, batch.valid, state.axis))
-        policy_loss, metrics = self.policy_loss(state, batch, shared.log_prob(state, policy, batch))
-        value_loss = self.value_loss(state, batch, value)
-        entropy_loss = losses.entropy_loss(policy.entropy(), batch.valid)
-        bound_loss, std = shared.bound_loss(state, policy, batch)
-        loss = policy_loss + self.value_weight * value_loss
-        loss += self.now(self.entropy_weight, state) * entropy_loss
-        loss += self.bound_weight * bound_loss
-        parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": -entropy_loss}
-        return loss, parts | metrics | std
 
     def policy_loss(
         self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
@@ -178,6 +137,6 @@ class PPO(ActorCriticAgent):
         steps = rollout.transitions()
         rows = flatten_time(steps._replace(extras=None))
         policy, value = self.policy(state, rows.obs, rollout.memory, rows.valid)
-        fresh = {"value": value, "proximal_log_prob": shared.log_prob(state, policy, rows)}
+        fresh = {"value": value, "proximal_log_prob": log_prob_of_batch(state, policy, rows)}
         fresh = {name: array.reshape(steps.valid.shape) for name, array in fresh.items()}
         return rollout._replace(extras=rollout.extras | fresh)

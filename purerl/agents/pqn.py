@@ -5,13 +5,11 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 
 from purerl import losses, masks
-from purerl.agents.action_values import ActionValueAgent
-from purerl.agents.base import TrainState
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.minibatches import run_epochs
-from purerl.agents.observations import track_observations
-from purerl.agents.state import seed_from
-from purerl.control import flatten_time, pick
+from purerl.agents.q_learning import ActionValueAgent
+from purerl.agents.state import TrainState, seed_from, track_observations
+from purerl.agents.updates import run_epochs
+from purerl.jax_utils import flatten_time, pick
 from purerl.networks import modes
 from purerl.optimizers import OptimizerFactory, RAdam
 from purerl.returns import lambda_returns

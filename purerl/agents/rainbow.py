@@ -8,19 +8,16 @@ import jax.numpy as jnp
 import pydantic
 
 from purerl import losses, masks
-from purerl.agents.base import TrainState
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.noisy_layers import NoisyAgent
-from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.replay_updates import learn_from_replay, sync_target
-from purerl.control import flatten_time
+from purerl.agents.q_learning import NoisyAgent
+from purerl.agents.state import TrainState, unless_updated
+from purerl.jax_utils import flatten_time
 from purerl.networks import DistributionalQNetwork, modes
-from purerl.networks.by_name import split_torso
 from purerl.networks.heads import CategoricalQNetwork
-from purerl.normalizers import RewardRange, unless_moved
+from purerl.networks.torsos import split_torso
+from purerl.normalizers import RewardRange
 from purerl.optimizers import Adam, OptimizerFactory
-from purerl.replay import Replay
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Real, SettingError, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
@@ -140,18 +137,6 @@ class Rainbow(NoisyAgent):
         follows = self.min_return is None or self.max_return is None
         return RainbowState(**vars(state), reward_moments=RewardRange.create() if follows else None)
 
-    def learn(
-        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
-    ) -> tuple[OffPolicyState, Replay, Metrics]:
-        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
-
-        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
-        """
-        state = _track_rewards(state, flatten_time(rollout.transitions()))
-        state = sync_target(self, track_observations(state, rollout))
-        replay = self.store(state, replay, rollout)
-        return learn_from_replay(self, state, replay, rollout.steps, key)
-
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
@@ -185,18 +170,15 @@ class Rainbow(NoisyAgent):
         return jnp.sum(jax.nn.softmax(logits) * self.support(state), axis=-1)
 
     def _catch_up(self, old: Any, new: Any, replay: Any, rollout: Rollout) -> tuple[Any, PyTree]:
-        if old.reward_moments is not None:
-            tracked = _track_rewards(old, flatten_time(rollout.transitions())).reward_moments
-            moments = unless_moved(old.reward_moments, new.reward_moments, tracked)
-            new = new.replace(reward_moments=moments)
+        each = (x.reward_moments for x in (old, new, self._track(old, rollout)))
+        new = new.replace(reward_moments=unless_updated(*each))
         return super()._catch_up(old, new, replay, rollout)
 
-    def _observe(self, state: Any, batch: Batch) -> Any:
-        return _track_rewards(super()._observe(state, batch), batch, self.n_step)
-
-
-def _track_rewards(state: Any, rows: Any, steps: int = 1) -> Any:
-    if state.reward_moments is None:
-        return state
-    moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, steps)
-    return state.replace(reward_moments=moments)
+    def _track(self, state: Any, steps: Any) -> Any:
+        state = super()._track(state, steps)
+        if state.reward_moments is None:
+            return state
+        is_rollout = isinstance(steps, Rollout)  # a batch's rewards are sums of n
+        rows, n = (flatten_time(steps.transitions()), 1) if is_rollout else (steps, self.n_step)
+        moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, n)
+        return state.replace(reward_moments=moments)

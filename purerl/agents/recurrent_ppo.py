@@ -7,7 +7,7 @@ import jax
 
 from purerl.agents.ppo import PPO
 from purerl.networks import RecurrentActorCritic
-from purerl.networks.initializers import orthogonal
+from purerl.networks.layers import orthogonal
 from purerl.settings import Count, Static
 from purerl.types import PyTree, Spec
 

@@ -6,18 +6,16 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purerl.agents.action_critics import ActionCriticAgent, regress
-from purerl.agents.base import Mode, TrainState
+from purerl.agents.base import Mode
+from purerl.agents.continuous import ActionCriticAgent, squared_critic_loss
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.replay_updates import learn_from_replay, sync_target
-from purerl.control import masked_mean
+from purerl.agents.state import TrainState
+from purerl.jax_utils import masked_mean
 from purerl.networks import PolicyHead, SoftActorCritic
-from purerl.replay import Replay
 from purerl.schedules import Linear
 from purerl.settings import Positive, Real
-from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class SAC(ActionCriticAgent):
@@ -96,17 +94,6 @@ class SAC(ActionCriticAgent):
             action = self._after_warmup(state, policy.sample(key), key)
         return action.reshape(len(obs), *state.spec.action_shape), memory, None
 
-    def learn(
-        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
-    ) -> tuple[OffPolicyState, Replay, Metrics]:
-        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
-
-        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
-        """
-        state = sync_target(self, track_observations(state, rollout))
-        replay = self.store(state, replay, rollout)
-        return learn_from_replay(self, state, replay, rollout.steps, key)
-
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
@@ -120,11 +107,11 @@ class SAC(ActionCriticAgent):
         policy = self.policy(params, spec, batch.obs)
         action, log_prob = policy.sample_with_log_prob(key)
 
-        def worth_lost() -> Array:
+        def actor_loss() -> Array:
             q = self._pooled(self.q(fixed, spec, batch.obs, action))
             return masked_mean(temperature * log_prob - q, batch.valid)
 
-        policy_loss = self._when_due(state, worth_lost)
+        policy_loss = self._when_due(state, actor_loss)
         entropy = -masked_mean(jax.lax.stop_gradient(log_prob), batch.valid)
         wanted = (
             -math.prod(spec.action_shape) if self.target_entropy is None else self.target_entropy
@@ -147,7 +134,7 @@ class SAC(ActionCriticAgent):
         """
         next_q = self.q(state.target_params, state.spec, batch.next_obs, next_action).min(axis=0)
         q = self.q(params, state.spec, batch.obs, batch.action)
-        return regress(q, batch, next_q + bonus)
+        return squared_critic_loss(q, batch, next_q + bonus)
 
     def _pooled(self, q: Array) -> Array:
         """The value `[B]` that the policy climbs, from those `[critics, B]` of all."""

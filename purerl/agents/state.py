@@ -1,14 +1,18 @@
 """The train state: all that an agent has learnt."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from purerl import masks
+from purerl.jax_utils import flatten_time
 from purerl.networks import modes
-from purerl.types import Array, PyTree, Spec
+from purerl.normalizers import OBS_MOMENTS, Moments
+from purerl.types import Array, PyTree, Rollout, Spec, where_rows
 
 _SEEDS, _LOSSES, _HELD = range(2**31, 2**31 + 3)  # folded into keys; no count of updates gets there
 
@@ -24,6 +28,8 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         seed: A random key or its bits, from which `loss_key` draws.
         axis: The name of the device axis over which gradients are averaged, if there is one.
         in_learn: Whether `learn` is under way. Outside it, `update` also moves the normalisers.
+        update_scan: Runs the loop over a round's minibatches in place of `jax.lax.scan`. On a GPU
+            the pipelined loop sets it, to cut that loop into slices.
         state_collections: The Flax collections within `params` that no optimiser touches.
     """
 
@@ -39,9 +45,20 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     spec: Spec = struct.field(pytree_node=False)
     axis: str | None = struct.field(pytree_node=False, default=None)
     in_learn: bool = struct.field(pytree_node=False, default=False)
+    update_scan: Callable[..., Any] | None = struct.field(pytree_node=False, default=None)
     state_collections: tuple[str, ...] = struct.field(
         pytree_node=False, default=modes.STATE_COLLECTIONS
     )
+
+    @property
+    def obs_moments(self) -> Moments | None:
+        """The running moments of `normalize_obs`, which lie in `params`; None if it is off."""
+        nodes = jax.tree.leaves_with_path(self.params, _is_moments)
+        return next((node for path, node in nodes if _is_obs_moments(path, node)), None)
+
+    def replace_obs_moments(self, moments: Moments) -> Self:
+        """Return this state with other `obs_moments`. A target network keeps its own."""
+        return self.replace(params=put_obs_moments(self.params, moments))
 
     def with_params(self, params: PyTree) -> Self:
         """This state with other parameters of the same shapes, in each of its `copies` too."""
@@ -98,3 +115,52 @@ def changing_fields(state: TrainState, everything: bool = False) -> dict[str, An
         return {"params": state.params, "opt_state": state.opt_state, "updates": state.updates}
     fields = dataclasses.fields(state)
     return {f.name: getattr(state, f.name) for f in fields if f.metadata.get("pytree_node", True)}
+
+
+def with_obs_moments(variables: PyTree, spec: Spec, wanted: bool) -> PyTree:
+    """Add fresh moments for `normalize_obs` to a network's variables, if they are `wanted`."""
+    return {**variables, OBS_MOMENTS: Moments.create(spec.seen.obs_shape)} if wanted else variables
+
+
+def track_observations(state: State, steps: Any) -> State:
+    """Update the running moments of `normalize_obs`, if it is on. Use it in a `learn` of your own.
+
+    Args:
+        steps: A rollout `[T, B, ...]`, or a batch with `obs [N, ...]` and `valid [N]`.
+
+    Examples:
+        >>> env = purerl.envs.make("purerl/CartPole-v1")
+        >>> trainer = purerl.Trainer(purerl.PQN(normalize_obs=True), env)
+        >>> state, rollout = trainer.collect(trainer.init(jax.random.key(0)))
+        >>> bool(purerl.agents.track_observations(state.train, rollout).obs_moments.rows > 0)
+        True
+    """
+    if (moments := state.obs_moments) is None:
+        return state
+    rows = flatten_time(steps.transitions()) if isinstance(steps, Rollout) else steps
+    obs, _ = masks.split(state.spec, rows.obs)
+    return state.replace_obs_moments(moments.update(obs, rows.valid, state.axis))
+
+
+def unless_updated(old: Any, new: Any, tracked: Any) -> Any:
+    """Return the running moments `new` if they differ from `old`, and otherwise `tracked`."""
+    if old is None:
+        return new
+    return where_rows(jnp.all(new.mean == old.mean) & (new.rows == old.rows), tracked, new)
+
+
+def put_obs_moments(params: PyTree, moments: Moments) -> PyTree:
+    """Replace the moments of `normalize_obs`, wherever in the parameters the network has them."""
+
+    def put(path: tuple[Any, ...], node: Any) -> Any:
+        return moments if _is_obs_moments(path, node) else node
+
+    return jax.tree.map_with_path(put, params, is_leaf=_is_moments)
+
+
+def _is_moments(node: Any) -> bool:
+    return isinstance(node, Moments)
+
+
+def _is_obs_moments(path: tuple[Any, ...], node: Any) -> bool:
+    return _is_moments(node) and bool(path) and getattr(path[-1], "key", None) == OBS_MOMENTS

@@ -6,19 +6,17 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from purerl.agents.action_critics import ActionCriticAgent, regress
-from purerl.agents.base import Mode, TrainState
+from purerl.agents.base import Mode
+from purerl.agents.continuous import ActionCriticAgent, squared_critic_loss
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.observations import track_observations
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.replay_updates import learn_from_replay, sync_target
-from purerl.control import masked_mean
+from purerl.agents.state import TrainState
+from purerl.jax_utils import masked_mean
 from purerl.networks import DeterministicActorCritic
-from purerl.networks.dense import dense
-from purerl.replay import Replay
+from purerl.networks.layers import dense
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, Static
-from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class TD3(ActionCriticAgent):
@@ -102,17 +100,6 @@ class TD3(ActionCriticAgent):
             action = self._after_warmup(state, jnp.clip(action + noise, -1, 1), key)
         return action.reshape(len(obs), *state.spec.action_shape), memory, None
 
-    def learn(
-        self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
-    ) -> tuple[OffPolicyState, Replay, Metrics]:
-        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
-
-        Each is `sample`, then `update` down the `loss` below, and then `reprioritize`.
-        """
-        state = sync_target(self, track_observations(state, rollout))
-        replay = self.store(state, replay, rollout)
-        return learn_from_replay(self, state, replay, rollout.steps, key)
-
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
@@ -123,13 +110,15 @@ class TD3(ActionCriticAgent):
         noise = jnp.clip(noise, -self.target_noise_clip, self.target_noise_clip)
         next_action = jnp.clip(next_action + noise, -1, 1)
         next_q = self.q(state.target_params, spec, batch.next_obs, next_action).min(axis=0)
-        value_loss, error = regress(self.q(params, spec, batch.obs, batch.action), batch, next_q)
+        value_loss, error = squared_critic_loss(
+            self.q(params, spec, batch.obs, batch.action), batch, next_q
+        )
 
-        def worth_lost() -> Array:
+        def actor_loss() -> Array:
             action = self.policy(params, spec, batch.obs)
             return -masked_mean(self._first_q(fixed, spec, batch.obs, action), batch.valid)
 
-        policy_loss = self._when_due(state, worth_lost)
+        policy_loss = self._when_due(state, actor_loss)
         return value_loss + policy_loss, {
             "td_error": error,
             "value_loss": value_loss,

@@ -1,18 +1,16 @@
 """Truncated quantile critics (Kuznetsov et al., 2020)."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from purerl import losses
-from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.sac import SAC
 from purerl.errors import InputError
 from purerl.networks import PolicyHead, QuantileActorCritic
-from purerl.schedules import Linear
 from purerl.settings import Count, SettingError, Static, Whole
 from purerl.types import Array, Batch, PyTree, Spec
 
@@ -30,25 +28,6 @@ class TQC(SAC):
 
     quantiles: Static[Count] = 25
     dropped_quantiles: Static[Whole] = 2
-
-    task_defaults: ClassVar[TaskDefaults] = {
-        "continuous": {
-            "steps": 100_000,
-            "num_envs": 8,
-            "agent": {
-                "learning_rate": Linear(2e-3, 3e-4, over=1, unit="run"),
-                "rollout_length": 2,
-                "widths": (128, 128),
-                "normalize_obs": True,
-                "warmup": 4_000,
-                "warmup_span": 64,
-                "batch_size": 128,
-                "updates_per_step": 1,
-                "tau": 0.01,
-                "initial_temperature": 0.2,
-            },
-        }
-    }
 
     def validate(self) -> None:
         """Refuse to drop every quantile."""

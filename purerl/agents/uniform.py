@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl import masks
-from purerl.agents.base import Agent, Mode, TrainState
+from purerl.agents.base import Agent, Mode
+from purerl.agents.state import TrainState
 from purerl.types import Array, PyTree, Spec
 
 

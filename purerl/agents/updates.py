@@ -1,5 +1,8 @@
 """One gradient step, in the parts that every agent shares."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -7,15 +10,14 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from purerl.agents import fused_adam
-from purerl.agents.state import State, TrainState, update_key, weights
-from purerl.control import total
+from purerl import _accel
+from purerl.agents.contract import overrides
+from purerl.agents.state import State, TrainState, changing_fields, update_key, weights
 from purerl.errors import InputError
-from purerl.kernels import descent
+from purerl.jax_utils import device_count, keeping_types, permutation, total
 from purerl.networks import modes
-from purerl.networks.simba import project
 from purerl.normalizers import Moments
-from purerl.optimizers import group_labels, with_delays
+from purerl.optimizers import Adam, group_labels, project_unit_kernels, with_delays
 from purerl.types import Array, Metrics, PyTree, where_rows
 
 if TYPE_CHECKING:
@@ -48,9 +50,9 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
     trained, untrained = modes.split(params, state.state_collections)
 
     def loss_of(trained: PyTree) -> tuple[Array, Metrics]:
-        with modes.training(trained, untrained, lambda: update_key(state)) as training:
-            loss, metrics = agent.loss(training.params, state, *batch)
-        if (written := training.new_state()) is not None:
+        with modes.recording_loss(trained, untrained, lambda: update_key(state)) as tape:
+            loss, metrics = agent.loss(tape.params, state, *batch)
+        if (written := tape.new_state()) is not None:
             return loss, {**metrics, NETWORK_STATE: written}
         held = jax.tree.leaves(untrained, lambda node: isinstance(node, Moments))
         if not all(isinstance(each, Moments) for each in held):  # a normaliser moves in `learn`
@@ -71,23 +73,35 @@ def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[
         flat, unflatten = ravel_pytree((optax.tree.scale(count, grads), 1.0 * count))
         sums, count = unflatten(total(flat, state.axis))
         grads = optax.tree.scale(1 / jnp.maximum(count, 1), sums)
-    norm, limit, moving = global_norm(grads), agent.max_grad_norm, jnp.asarray(count > 0)
+    norm, limit, moving = _accel.global_norm(grads), agent.max_grad_norm, jnp.asarray(count > 0)
     scale = None if limit is None else limit / jnp.maximum(norm, limit)
-    if fused_adam.suits(agent, state, grads):
-        params, opt_state = fused_adam.step(agent, state, grads, scale, moving)
-    else:
+    if not (new := _fused_adam(agent, state, grads, scale, moving)):
         grads = grads if scale is None else optax.tree.scale(scale, grads)
         changes, opt_state = optimizer_of(agent, state).update(grads, state.opt_state, params)
-        new = project(optax.apply_updates(params, changes)), opt_state
-        params, opt_state = where_rows(moving, new, (params, state.opt_state))
+        new = project_unit_kernels(optax.apply_updates(params, changes)), opt_state
+        new = where_rows(moving, new, (params, state.opt_state))
+    params, opt_state = new
     params = modes.combine(params, state.params)
     return state.replace(params=params, opt_state=opt_state, updates=state.updates + moving), norm
 
 
-def global_norm(tree: PyTree) -> Array:
-    """The Euclidean norm of all of a tree's arrays together."""
-    leaves = jax.tree.leaves(tree)
-    return descent.norm(leaves) if descent.suits(leaves) else optax.tree.norm(tree)
+def _fused_adam(
+    agent: "Agent", state: TrainState, grads: PyTree, scale: Array | None, moving: Array
+) -> tuple[PyTree, PyTree] | None:
+    """Take the step in one call, if the optimiser is plain Adam and the device has such a call."""
+    if type(adam := agent.optimizer) is not Adam or agent.param_groups:
+        return None
+    rate = agent.now(agent.learning_rate, state)
+    scalars = 1 if scale is None else scale, rate, adam.b1, adam.b2, adam.eps
+
+    def is_due(part: Any) -> Array:
+        return state.updates % agent._delays.get(part, 1) == 0
+
+    def if_moving(projected: Array, plain: Array) -> Array:
+        return plain if projected is plain else jnp.where(moving, projected, plain)
+
+    new = _accel.adam_step(weights(state), state.opt_state, grads, scalars, is_due, moving)
+    return new and (jax.tree.map(if_moving, project_unit_kernels(new[0]), new[0]), new[1])
 
 
 def gradient_step(
@@ -100,7 +114,7 @@ def gradient_step(
     grads, metrics = agent.gradient(state.params if at is None else at, state, batch, *given)
     new, norm = agent.descend(state, grads, valid_count(batch))
     new, metrics = keep_network_state(state, new, {**metrics, "grad_norm": norm})
-    return new if state.in_learn else agent._observe(new, batch), metrics
+    return new if state.in_learn else agent._track(new, batch), metrics
 
 
 def keep_network_state(old: State, new: State, metrics: Metrics) -> tuple[State, Metrics]:
@@ -118,3 +132,63 @@ def keep_network_state(old: State, new: State, metrics: Metrics) -> tuple[State,
 
 def valid_count(batch: Any) -> Array:
     return jnp.int32(len(batch.action)) if batch.valid is None else jnp.sum(batch.valid)
+
+
+def run_epochs(
+    agent: "Agent",
+    state: State,
+    batch: Any,
+    key: Array,
+    epochs: int,
+    batch_size: int,
+    may_go_on: Callable[[Metrics, Array], Array] | None = None,
+) -> tuple[State, Metrics]:
+    """The state after an `agent.update` on each, and the means of their metrics.
+
+    Args:
+        batch: A named tuple of `[T * B, ...]` rows in order of time, with `valid`. If it has a
+            `memory [B, ...]`, each environment's rows stay together and in order.
+        batch_size: The most rows in a minibatch over all devices, or one environment's. All are
+            of one size.
+        may_go_on: Given a minibatch's metrics and valid count. Updates stop at its first no.
+    """
+    memory = getattr(batch, "memory", None)
+    rows = batch if memory is None else batch._replace(memory=None)
+    units = len(batch.action if memory is None else jax.tree.leaves(memory)[0])
+    length = len(batch.action) // units
+    minibatches = math.ceil(units * device_count(state.axis) / max(batch_size // length, 1))
+    size = math.ceil(units / minibatches)
+
+    def shuffle(key: Array) -> Array:
+        """Numbers `[minibatches * size]`; those from `units` on are padding."""
+        count = minibatches * size
+        return permutation(key, count) if minibatches > 1 else jnp.arange(count)
+
+    def take(chosen: Array) -> Any:
+        if minibatches == 1:
+            return batch
+        real, chosen = jnp.tile(chosen < units, length), jnp.minimum(chosen, units - 1)
+        index = (units * jnp.arange(length)[:, None] + chosen).reshape(-1)
+        part = jax.tree.map(lambda array: array[index], rows)
+        if memory is not None:
+            part = part._replace(memory=jax.tree.map(lambda array: array[chosen], memory))
+        return part._replace(valid=real & (part.valid is None or part.valid))
+
+    own_step = overrides(agent, "update", "descend")
+
+    def step(carry: Any, chosen: Array) -> tuple[Any, Metrics]:
+        (fields, going), part = carry, take(chosen)
+        old = state.replace(**fields, in_learn=True)
+        new, metrics = keep_network_state(old, *agent.update(old, part))
+        changed = changing_fields(new, own_step)
+        if may_go_on:
+            going &= may_go_on(metrics, valid_count(part))
+            changed = jax.tree.map(functools.partial(jnp.where, going), changed, fields)
+        made = changed["updates"] > old.updates
+        return (changed, going), jax.tree.map(lambda x: jnp.where(made, x, 0), metrics)
+
+    order = jax.lax.map(shuffle, jax.random.split(key, epochs)).reshape(-1, size)
+    start = changing_fields(state, own_step), jnp.bool(True)
+    (fields, _), metrics = (state.update_scan or jax.lax.scan)(keeping_types(step), start, order)
+    updates = jnp.maximum(fields["updates"] - state.updates, 1)
+    return state.replace(**fields), jax.tree.map(lambda x: x.sum() / updates, metrics)

@@ -7,10 +7,11 @@ import sys
 import warnings
 from typing import Any
 
-from purerl import InputError, RunError, shelf
-from purerl.cli import experiments, pictures, runs
+from purerl import InputError, RunError
+from purerl.cli import experiments, runs
 from purerl.cli.shared import app, report
 from purerl.errors import printable
+from purerl.system import user_modules
 
 __all__ = ["main"]
 
@@ -18,9 +19,9 @@ _COMMANDS: dict[str, Any] = {
     "train": runs.train,
     "resume": runs.resume,
     "eval": runs.evaluate,
-    "play": pictures.play,
-    "plot": pictures.plot,
-    "report": pictures.report,
+    "play": runs.play,
+    "plot": runs.plot,
+    "report": runs.report,
     "doctor": runs.doctor,
     "sweep": experiments.sweep,
     "tune": experiments.tune,
@@ -34,6 +35,7 @@ app.command("job", hidden=True)(experiments.job)
 
 
 def main() -> None:
+    fresh = "jax" not in sys.modules
     gc.set_threshold(50_000, 40)  # importing and tracing make many objects, and little garbage
     if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected one on Windows has no γ
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -46,5 +48,5 @@ def main() -> None:
         sys.exit(report(error))
     finally:
         # Python's last collections take a second, but they flush the files of a user's module.
-        if shelf.is_open():
+        if fresh and not user_modules.imported:
             atexit.register(gc.freeze)

@@ -3,7 +3,6 @@
 import gc
 import importlib
 import itertools
-import os
 import re
 import sys
 from pathlib import Path
@@ -11,7 +10,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from purerl import InputError, RunError, __version__, cache, shelf
+from purerl import InputError, RunError, __version__
+from purerl.system import cache
 
 app = typer.Typer(
     help="Deep reinforcement learning as pure, jitted JAX functions.",
@@ -49,12 +49,13 @@ def report(error: InputError | RunError) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def import_for_good(module: str) -> None:
-    """Import it with no garbage collection, then or later: its objects last as long as the command.
+def import_without_gc(module: str) -> None:
+    """Import a module and hide all objects so far from the garbage collector, which saves time.
 
-    Only an open shelf shows that the process holds no object of the user's, which may need freeing.
+    They last as long as the command. A process that has imported JAX already may hold objects of
+    the user's that need freeing, so there nothing is hidden.
     """
-    if shelf.is_open():
+    if "jax" not in sys.modules:
         gc.disable()
         importlib.import_module(module)
         gc.freeze()
@@ -95,13 +96,4 @@ def _before_any_command(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    # Compiled programs are kept between commands. JAX's own variables, where set, win.
-    own, variable = cache.home() / "jax", "JAX_COMPILATION_CACHE_DIR"
-    if variable not in os.environ and cache.make_private(own):
-        os.environ[variable] = str(own)
-        cache.trim(own)
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.01")
-    folder = os.environ.get(variable)
-    if folder and "://" not in folder and cache.make_private(kept := Path(folder, "kept")):
-        cache.trim(kept)
-        shelf.open_in(kept)
+    cache.enable_for_command()

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from purerl.errors import printable
-from purerl.unsaved import Unsaved
+from purerl.errors import Unsaved, printable
 
 _AGENTS = "A2C A3C CrossQ DQN IQN PPO PQN Rainbow RecurrentPPO SAC TD3 TQC"
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from purerl.agents import Agent
+from purerl.agents.base import agent_class, algorithms
 from purerl.agents.contract import refuse_unused
 from purerl.agents.defaults import Unset
-from purerl.agents.registry import agent_class, algorithms
 from purerl.agents.uniform import Uniform
 from purerl.config import presets, yaml_io
 from purerl.config.layers import merge, nest, sets
@@ -22,11 +22,10 @@ from purerl.config.lengths import lengthened
 from purerl.config.schema import Config, build_agent, refuse_unsaved
 from purerl.config.strangers import code_in, refuse_strangers_code
 from purerl.envs.ids import atari_game
-from purerl.errors import InputError, suggest
-from purerl.loops.memory import rollout_setting
+from purerl.errors import InputError, Unsaved, suggest
+from purerl.loops.checks import rollout_setting
 from purerl.schedules import Schedule
 from purerl.settings import SettingError, Settings
-from purerl.unsaved import Unsaved
 
 Source = str | Path | Mapping[str, Any] | Agent
 ConfigOf = Callable[[Any], Mapping[str, Any]]
@@ -128,9 +127,9 @@ def _resolve(
     data = merge(data, chosen)
 
     names = frozenset(_agent_of(chosen))
-    if given_agent and not given_agent._waits:  # its layer has all its settings
-        names = given_agent._chosen
-    agent = build_agent(kind, data)._copy(Unset(), names, {})._normalizing_as_needed(spec)
+    if given_agent and not given_agent._pending:  # its layer has all its settings
+        names = given_agent._given_names
+    agent = build_agent(kind, data)._copy(Unset(), names, {})._adapted_to(spec)
     refuse_unused(agent, spec)
     return Config.from_config(data | {"agent": agent})
 

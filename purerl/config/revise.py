@@ -8,7 +8,8 @@ from purerl.config import yaml_io
 from purerl.config.layers import merge, nest
 from purerl.config.schema import Config, build_agent
 from purerl.envs.ids import atari_game
-from purerl.settings import SettingError, Unsaved
+from purerl.errors import Unsaved
+from purerl.settings import SettingError
 
 # What a resume may change: nothing that gives the saved state its shape or its meaning.
 _REVISABLE = (

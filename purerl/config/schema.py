@@ -11,20 +11,20 @@ import pydantic
 
 from purerl import envs
 from purerl.agents import Agent
+from purerl.agents.base import agent_class, algorithms
 from purerl.agents.defaults import Unset
-from purerl.agents.registry import agent_class, algorithms
 from purerl.config import literals
 from purerl.config.plain import title
-from purerl.envs.codes import Uint8
-from purerl.envs.copies import Copies
-from purerl.envs.games import Resize, Rewards
+from purerl.envs.atari.games import Resize, Rewards
+from purerl.envs.gymnasium.copies import Copies
 from purerl.envs.ids import atari_game
 from purerl.envs.info import chosen
 from purerl.envs.registry import AtariProtocol, SimulatorName
+from purerl.envs.spaces import Uint8
 from purerl.envs.wrappers import listed
-from purerl.errors import InputError
+from purerl.errors import InputError, Unsaved
+from purerl.loops.checks import check_environments, rollout_setting
 from purerl.loops.evaluation import LONGEST_EVALUATION_EPISODE
-from purerl.loops.memory import check_environments, rollout_setting
 from purerl.loops.trainer import LoopName, Trainer
 from purerl.settings import (
     Count,
@@ -33,7 +33,6 @@ from purerl.settings import (
     SettingError,
     Settings,
     UnknownKey,
-    Unsaved,
     Whole,
     as_plain,
 )

@@ -11,7 +11,7 @@ import numpy as np
 from purerl.doctor.arrays import show, to_numpy, torch
 from purerl.doctor.findings import Diagnosis, Finding
 from purerl.doctor.functions.calling import parameters
-from purerl.envs.as_gymnasium import register_probes
+from purerl.envs.gymnasium.adapters import register_probes
 from purerl.errors import InputError
 
 

@@ -1,9 +1,9 @@
-"""envpool, Gymnasium and in-JAX environments behind one protocol."""
+"""envpool, Gymnasium and in-JAX environments behind one protocol.
 
-from purerl.envs.base import Env
-from purerl.envs.gymnax_task import Gymnax
-from purerl.envs.in_jax import Task
-from purerl.envs.registry import make
-from purerl.envs.spaces import spec_from_spaces
+`registry.py` chooses the simulator for an id, and each simulator has a package of its own.
+"""
 
-__all__ = ["Env", "Gymnax", "Task", "make", "spec_from_spaces"]
+import lazy_loader
+
+# Names load on first use, so that a Gymnasium subprocess never imports JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -140,3 +140,30 @@ class Env:
 
     def __repr__(self) -> str:
         return f"<{self.num_envs} × {self.name} on {self.simulator}>"
+
+
+def as_picture(frame: Any, name: str) -> np.ndarray:
+    """What the environment `name` has drawn, as uint8 `[H, W, 3]`.
+
+    It may be grey, have an alpha, have its channels first, or be floats up to 1 or up to 255.
+    """
+    picture = np.asarray(frame)
+    if picture.ndim == 4 and len(picture):  # the frames since the last call, or a batch of one
+        picture = picture[-1]
+    picture = picture[..., None] if picture.ndim == 2 else picture
+    if picture.ndim == 3 and picture.shape[-1] not in (1, 3, 4):
+        picture = np.moveaxis(picture, 0, -1)
+    shaped = picture.ndim == 3 and picture.size and picture.shape[-1] in (1, 3, 4)
+    if not (shaped and picture.dtype.kind in "biuf"):
+        raise InputError(f"{name} cannot be drawn: its render gave no [H, W, 3] image.")
+    picture = np.repeat(picture, 3, -1) if picture.shape[-1] == 1 else picture[..., :3]
+    if picture.dtype == np.uint8:
+        return picture.copy()
+    least, most = float(picture.min()), float(picture.max())
+    scale = 255 if picture.dtype.kind in "bf" and most <= 1.5 else 1
+    if not -0.05 * 255 <= least * scale <= most * scale <= (1.5 if scale > 1 else 1.05) * 255:
+        raise InputError(
+            f"{name} cannot be drawn: its render gave {picture.dtype} values from {least:g} to "
+            f"{most:g}. They should be from 0 to 255, or floats from 0 to 1."
+        )
+    return np.rint(picture.astype(np.float32) * scale).clip(0, 255).astype(np.uint8)

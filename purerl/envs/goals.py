@@ -10,8 +10,7 @@ import numpy as np
 
 from purerl.envs.spaces import unpack_part
 from purerl.errors import InputError
-from purerl.parts import ACHIEVED_GOAL, DESIRED_GOAL, Part
-from purerl.types import Array, Spec
+from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Array, Part, Spec
 
 
 def goal_part(spec: Spec) -> Part | None:

@@ -1,8 +1,9 @@
 """What environments that run outside JAX share: specs, seeds, action checks and the callback."""
 
+import dataclasses
 import functools
 import weakref
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, Protocol
 
 import jax
@@ -11,12 +12,14 @@ import numpy as np
 from flax import struct
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
-from purerl.envs import staging
+from purerl import _accel
 from purerl.envs.base import Env, Wait
 from purerl.errors import InputError
-from purerl.programs import current_device, staged
-from purerl.types import Array, TimeStep
+from purerl.jax_utils import on_cpu, staged
+from purerl.types import Array, PyTree, TimeStep
 
 _ACTION_NAMES = {
     "Acrobot": ("TORQUE −1", "NOOP", "TORQUE +1"),
@@ -24,6 +27,24 @@ _ACTION_NAMES = {
     "LunarLander": ("NOOP", "LEFT ENGINE", "MAIN ENGINE", "RIGHT ENGINE"),
     "MountainCar": ("LEFT", "NOOP", "RIGHT"),
 }
+
+
+FAILED = 255  # in every byte of the handle of a relayed step that has raised
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Relay:
+    """A simulator's `step(handle, action)`. A program knows only the numbers of its `slots`."""
+
+    step: Callable[[Array, Array], PyTree]
+    slots: tuple[int, ...]
+    simulator: Any
+
+    def __call__(self, handle: Array, action: Array) -> PyTree:
+        return self.step(handle, action)
+
+    def __reduce__(self) -> Any:
+        return tuple, (self.slots,)
 
 
 class Simulator(Protocol):
@@ -36,7 +57,7 @@ class Simulator(Protocol):
     def render(self) -> np.ndarray: ...
 
 
-class Groups:
+class SimulatorGroups:
     """Several simulators as one. Each has an equal share of the rows, in order."""
 
     def __init__(self, simulators: list[Simulator]) -> None:
@@ -60,11 +81,18 @@ def _concatenate(timesteps: Iterable[TimeStep]) -> TimeStep:
 
 class HostState(struct.PyTreeNode):
     """Names a simulator. It is static, so a compiled program keeps its simulator alive and is
-    never used with another. `handle` only orders the calls within a program.
+    never used with another.
+
+    Attributes:
+        handle: Each step takes and returns it, which keeps the steps of a program in order.
+        relayed: Whether a compiled step goes through the relay of `purerl._accel`. Such a step does
+            not end its program if it raises. It sets the handle to `FAILED`, and leaves the error
+            as its environment's `failure`.
     """
 
     simulator: Simulator = struct.field(pytree_node=False)
     handle: Any = struct.field(default_factory=lambda: np.zeros(8, np.uint8))
+    relayed: bool = struct.field(pytree_node=False, default=False)
 
 
 def _host_states(tree: Any) -> list[HostState]:
@@ -76,12 +104,24 @@ def simulators_in(tree: Any) -> list[Simulator]:
     return [state.simulator for state in _host_states(tree)]
 
 
+def with_relay(tree: Any, relayed: bool) -> Any:
+    """Return a tree in which every `HostState` is marked as `relayed`, or as not."""
+
+    def is_host(node: Any) -> bool:
+        return isinstance(node, HostState)
+
+    def mark(node: Any) -> Any:
+        return node.replace(relayed=relayed) if is_host(node) else node
+
+    return jax.tree.map(mark, tree, is_leaf=is_host)
+
+
 def has_failed(env_state: Any) -> Array:
     """Whether a relayed step of the simulator within this state has raised, as a scalar."""
-    return jnp.array([(x.handle == staging.FAILED).all() for x in _host_states(env_state)]).any()
+    return jnp.array([(x.handle == FAILED).all() for x in _host_states(env_state)]).any()
 
 
-_relays: MutableMapping[int, staging.Relay] = weakref.WeakValueDictionary()
+_relays: MutableMapping[int, Relay] = weakref.WeakValueDictionary()
 
 
 class HostEnv(Env):
@@ -101,7 +141,7 @@ class HostEnv(Env):
         states, timesteps = zip(*(self._start(share.tolist()) for share in shares), strict=True)
         state, timestep = states[0], timesteps[0]
         if self.groups > 1:
-            state = HostState(Groups([each.simulator for each in states]))
+            state = HostState(SimulatorGroups([each.simulator for each in states]))
             timestep = _concatenate(timesteps)
         self._shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), timestep)
         return state, timestep
@@ -129,7 +169,7 @@ class HostEnv(Env):
         names = _ACTION_NAMES.get(self.name.partition("-v")[0], ())
         return names if self.spec.choices == (len(names),) else super().action_names()
 
-    def relay(self, simulator: Simulator) -> staging.Relay:
+    def relay(self, simulator: Simulator) -> Relay:
         """The same for as long as anything holds it, such as a program that calls it."""
         return _relays.get(id(simulator)) or _relays.setdefault(
             id(simulator), self._new_relay(simulator)
@@ -139,8 +179,8 @@ class HostEnv(Env):
         raise NotImplementedError
 
     def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
-        if staging.is_relayed():
-            handle, timestep = staging.stage(self.relay(state.simulator), state.handle, action)
+        if state.relayed:
+            handle, timestep = stage(self.relay(state.simulator), state.handle, action)
             return state.replace(handle=handle), timestep
         outside = HostState(state.simulator)
 
@@ -155,7 +195,7 @@ class HostEnv(Env):
             for buffer, rows in zip(*map(jax.tree.leaves, (buffers[1], call(action))), strict=True):
                 np.asarray(buffer)[...] = rows
 
-        if current_device().platform != "cpu":
+        if not on_cpu():
             # Ordered, because a pure callback may be dropped or repeated.
             return state, io_callback(call, self._shapes, action, ordered=True)
         # A CPU's buffers can be written where they lie, which is much quicker.
@@ -163,24 +203,22 @@ class HostEnv(Env):
         step = buffer_callback(
             call_in_place, shapes, has_side_effect=True, input_output_aliases={0: 0}
         )
-        handle, timestep = staging.stage(step, state.handle, action)
+        handle, timestep = stage(step, state.handle, action)
         return state.replace(handle=handle), timestep
 
-    def _new_relay(self, simulator: Any) -> staging.Relay:
-        from purerl.kernels import relay  # no other device has a need of LLVM
-
+    def _new_relay(self, simulator: Any) -> Relay:
         outside = HostState(simulator)
 
         def call_in_place(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
             (handle, action), buffers = operands, results[1:]
             try:
-                if handle[0] != staging.FAILED:
+                if handle[0] != FAILED:
                     _, timestep = self.send(outside, action)()
                     for buffer, rows in zip(buffers, jax.tree.leaves(timestep), strict=True):
                         buffer[...] = rows
                     return
             except BaseException as error:
-                self.failure, handle[...] = error, staging.FAILED
+                self.failure, handle[...] = error, FAILED
             for buffer in buffers:
                 buffer.fill(0)
 
@@ -188,12 +226,12 @@ class HostEnv(Env):
         results, structure = jax.tree.flatten((handle, self._shapes))
         dtype = jax.dtypes.canonicalize_dtype(self.spec.action_dtype)
         action = jax.ShapeDtypeStruct((len(self._shapes.last), *self.spec.action_shape), dtype)
-        slot = relay.for_function(call_in_place, (handle, action), results)
+        slot = _accel.load_kernel("relay").for_function(call_in_place, (handle, action), results)
 
         def step(*operands: Array) -> Any:
             return jax.tree.unflatten(structure, slot(results, *operands))
 
-        return staging.Relay(step, (slot.number,), simulator)
+        return Relay(step, (slot.number,), simulator)
 
     @functools.cached_property
     def _action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
@@ -216,3 +254,32 @@ class HostEnv(Env):
         if action.dtype.kind not in "iub" or (safe != action).any():
             raise InputError(f"{self.name} takes integers from {low} to {high}, not {action}.")
         return safe
+
+
+def _lower(context: Any, *operands: Any, call: Any, results: Any, owner: Any) -> Any:
+    context.module_context.add_keepalive(owner)  # and so its simulator
+    return mlir.lower_fun(call)(context, *operands)
+
+
+_step = Primitive("simulator_step")
+_step.multiple_results = True
+_step.def_abstract_eval(lambda *_, call, results, owner: results)
+mlir.register_lowering(_step, _lower)
+
+
+def stage(step: Callable[[Array, Array], PyTree], handle: Array, action: Array) -> PyTree:
+    """Call a simulator's `step(handle, action)` within a program that is being traced.
+
+    JAX dispatches a program with a declared effect through Python, at about 2 ms a call. This
+    primitive declares none to JAX, while XLA still sees the calls as side effects, and neither
+    drops nor repeats them.
+    """
+    jitted = jax.jit(step)  # traced once, for the shapes and for the lowering
+    shapes, structure = jax.tree.flatten(jax.eval_shape(jitted, handle, action))
+    results = tuple(jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes)
+
+    def call(*args: Array) -> list[Any]:
+        return jax.tree.leaves(jitted(*args))
+
+    found = _step.bind(handle, action, call=call, results=results, owner=step)
+    return jax.tree.unflatten(structure, found)

@@ -1,11 +1,8 @@
 """What an id means: whose simulator it names, whatever has been imported since."""
 
 import functools
-import importlib
 import inspect
 import re
-import sys
-import types
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -13,11 +10,10 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from purerl import shelf
-from purerl.envs.games import Game, find_game
-from purerl.envs.worker import silenced
+from purerl.envs.atari.games import Game, find_game
+from purerl.envs.gymnasium.worker import silenced
 from purerl.errors import InputError, import_extra, suggest
-from purerl.imports import import_own
+from purerl.system.user_modules import import_own
 
 # Ids that Gymnasium has retired, and envpool still knows.
 _RETIRED = {
@@ -31,35 +27,11 @@ _PORTED = (
 )
 
 
-def envpool_tasks(wanted: str = "") -> dict[str, str]:
-    """The family of each, or of enough to include the one `wanted`; none if envpool is missing."""
-    return few if wanted and wanted in (few := _common_tasks()) else _all_tasks()
-
-
 @functools.cache
-def _common_tasks() -> dict[str, str]:
-    """Registering envpool's other families is nine tenths of its import. A command puts that off
-    until it needs one, or imports a module of the user's that might.
-    """
-    if not shelf.is_open() or "envpool" in sys.modules:
-        return {}
-    sys.modules["envpool.entry"] = types.ModuleType("envpool.entry")
+def envpool_tasks() -> dict[str, str]:
+    """Return the family of each of envpool's tasks by its id, or nothing if envpool is missing."""
     try:
-        for family in ("classic_control", "box2d", "atari"):
-            importlib.import_module(f"envpool.{family}.registration")
-    except (ImportError, OSError):
-        return {}
-    finally:
-        del sys.modules["envpool.entry"]
-    shelf.on_close(_all_tasks)
-    return importlib.import_module("purerl.envs.pool").families()
-
-
-@functools.cache
-def _all_tasks() -> dict[str, str]:
-    try:
-        importlib.import_module("envpool.entry")
-        from purerl.envs.pool import families  # a second to import, so on demand
+        from purerl.envs.envpool.env import families
     except (ImportError, OSError) as error:
         warnings.warn(
             f"envpool cannot be imported ({error}), so Gymnasium and ale-py take its place. "
@@ -74,12 +46,12 @@ def best_on_envpool(name: str, options: Collection[str] = ()) -> bool:
     """Some of its toy-text tasks ignore a time limit, and a user's own id is never its. Nor is a
     task with `options` that only Gymnasium's simulator has.
     """
-    family = None if ":" in name or redefined(name) else envpool_tasks(name).get(name)
+    family = None if ":" in name or redefined(name) else envpool_tasks().get(name)
     if family is None or not (spec := gymnasium.registry.get(_RETIRED.get(name, name))):
         return family is not None
     if family == "toy_text":
         return False
-    from purerl.envs import pool
+    from purerl.envs.envpool import env as pool
 
     return not options or set(options) <= pool.option_names(name) or not _takes(spec, options)
 
@@ -92,14 +64,14 @@ def on_gymnasium(name: str, options: Collection[str]) -> bool:
 
 def redefined(name: str) -> bool:
     """Whether this program has registered an id anew that envpool has too."""
-    if name not in gymnasium.registry or name not in envpool_tasks(name):
+    if name not in gymnasium.registry or name not in envpool_tasks():
         return False
     spec = gymnasium.registry[name]
-    if not _home(spec).startswith("gymnasium.") or envpool_tasks(name)[name] == "toy_text":
+    if not _home(spec).startswith("gymnasium.") or envpool_tasks()[name] == "toy_text":
         return _registered_by_user(name)
-    from purerl.envs import pool
+    from purerl.envs.envpool import env as pool
 
-    box2d = envpool_tasks(name)[name] == "box2d"  # others have a class for each variant
+    box2d = envpool_tasks()[name] == "box2d"  # others have a class for each variant
     stock = {key: True for key in ("hardcore", "continuous") if box2d and key in name.lower()}
     other_limit = spec.max_episode_steps not in (None, pool.time_limit(name))
     return other_limit or spec.kwargs != stock or bool(spec.additional_wrappers)
@@ -109,7 +81,7 @@ def refuse_missing_simulator(name: str, options: Collection[str]) -> None:
     """Raise for options that envpool lacks, if Gymnasium's simulator might have them but cannot be
     imported.
     """
-    from purerl.envs import pool
+    from purerl.envs.envpool import env as pool
 
     spec = gymnasium.registry.get(_RETIRED.get(name, name))
     lacking = options and spec and set(options) - pool.option_names(name)
@@ -144,7 +116,7 @@ def _registered_by_user(name: str) -> bool:
     home = _home(gymnasium.registry[name]) if name in gymnasium.registry else "gymnasium"
     package = re.split("[.:]", home)[0]
     return package not in ("gymnasium", "ale_py") and not (
-        package in _PORTED and name in envpool_tasks(name)
+        package in _PORTED and name in envpool_tasks()
     )
 
 

@@ -9,28 +9,28 @@ import numpy as np
 from purerl.errors import InputError, printable, suggest
 from purerl.types import Spec
 
-How = Literal["sum", "last"] | None
+Reduction = Literal["sum", "last"] | None
 
 SUCCESS, MASK = "is_success", "action_mask"
 SUCCESS_RATE = "success_rate"
 LEGAL = "legal actions"  # within `TimeStep.info`, until the mask has joined the observation
 
 
-class Lacks(InputError):
+class MissingInfoError(InputError):
     """A simulator does not give a key or a mask. Another may."""
 
 
 class Entry(NamedTuple):
     """A key of `TimeStep.info`: how an episode's values are logged, if at all, and one's shape."""
 
-    how: How
+    how: Reduction
     shape: tuple[int, ...] = ()
 
 
-class Wanted(NamedTuple):
+class InfoRequest(NamedTuple):
     """What the user has asked of an environment besides its observations and rewards."""
 
-    keys: Mapping[str, How] = {}
+    keys: Mapping[str, Reduction] = {}
     mask: bool = False
     uint8: Any = "auto"
 
@@ -40,7 +40,7 @@ class Wanted(NamedTuple):
         for key, how in self.keys.items():
             if key not in given:
                 hint = suggest(key, map(str, given)) if given else " It is empty."
-                raise Lacks(f"info: {name} has no '{key}' in its info.{hint}")
+                raise MissingInfoError(f"info: {name} has no '{key}' in its info.{hint}")
             if (shape := _shape(given[key])) is None:
                 raise InputError(f"info: '{key}' of {name} is no number, but {given[key]!r:.60}.")
             if shape and how:
@@ -52,10 +52,10 @@ class Wanted(NamedTuple):
         return found
 
 
-NOTHING = Wanted()
+NOTHING = InfoRequest()
 
 
-def chosen(info: Any) -> dict[str, How]:
+def chosen(info: Any) -> dict[str, Reduction]:
     """The setting `info` as a mapping. A bare key stands for its last value."""
     info = [info] if isinstance(info, str) else info or {}
     if isinstance(info, Mapping | list | tuple) and all(isinstance(key, str) for key in info):
@@ -88,7 +88,7 @@ def mask_in_obs(spec: Spec) -> bool:
 
 
 def no_mask(name: str, *places: str) -> InputError:
-    return Lacks(f"action_mask: {name} has no {', '.join(places)} or obs['{MASK}'].")
+    return MissingInfoError(f"action_mask: {name} has no {', '.join(places)} or obs['{MASK}'].")
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:

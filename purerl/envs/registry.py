@@ -1,20 +1,38 @@
-"""From a name, as people spell it, to an environment."""
+"""`make`: from an id, a factory or a task to a batch of environments on the right simulator.
 
+To add a simulator, subclass `HostEnv` in a package beside this file, and choose it in `build`. A
+suite that is written in JAX needs only an entry in `jax.suites.SUITES`.
+"""
+
+import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import gymnasium
 
+from purerl.envs.atari.ale import Ale
+from purerl.envs.atari.games import FOR_TWO_PLAYERS, Game, Resize, Rewards, find_game
 from purerl.envs.base import Env
-from purerl.envs.codes import Uint8
-from purerl.envs.copies import Copies
-from purerl.envs.games import Resize, Rewards
-from purerl.envs.ids import atari_game
-from purerl.envs.in_jax import Task
-from purerl.envs.info import How, Wanted, chosen, mask_in_obs
-from purerl.envs.simulators import Request, build
-from purerl.envs.wrapped import Masked, Transformed
-from purerl.envs.wrappers import listed, load
+from purerl.envs.gymnasium.copies import Copies
+from purerl.envs.gymnasium.env import Gymnasium
+from purerl.envs.gymnasium.wrapping import drawing, with_time_limit
+from purerl.envs.ids import (
+    atari_game,
+    best_on_envpool,
+    envpool_tasks,
+    gymnasium_spec,
+    on_gymnasium,
+    refuse_missing_simulator,
+)
+from purerl.envs.info import InfoRequest, MissingInfoError, Reduction, chosen, mask_in_obs
+from purerl.envs.jax.env import JaxEnv, Task
+from purerl.envs.jax.suites import SUITES, suite_task
+from purerl.envs.jax.tasks import TASKS
+from purerl.envs.spaces import Uint8
+from purerl.envs.transforms import Masked, NotPure, Transformed
+from purerl.envs.wrappers import Wrapper, all_pure, around, as_functions, listed, load, repeats
 from purerl.errors import InputError, suggest
 
 SimulatorName = Literal["auto", "envpool", "gymnasium", "ale"]
@@ -35,7 +53,7 @@ def make(
     options: Mapping[str, Any] | None = None,
     render: bool = False,
     wrappers: Sequence[Any] = (),
-    info: Mapping[str, How] | Sequence[str] | None = None,
+    info: Mapping[str, Reduction] | Sequence[str] | None = None,
     action_mask: bool = False,
     uint8: Uint8 = "auto",
 ) -> Env:
@@ -106,7 +124,7 @@ def make(
             if not atari_game(env):
                 raise InputError(f"{key} is for Atari games, named by an id such as Breakout-v5.")
             recipe[key] = given
-    entries, wanted = listed(wrappers), Wanted(chosen(info), action_mask, uint8)
+    entries, wanted = listed(wrappers), InfoRequest(chosen(info), action_mask, uint8)
     additions: dict[str, Any] = {
         "wrappers": entries,
         "info": wanted.keys,
@@ -134,3 +152,165 @@ def _split(env: Env, groups: int) -> None:
             f"num_envs should be a multiple of env_groups, {groups}, not {env.num_envs}."
         )
     env.groups, env.cheap = groups, False
+
+
+_NOT_ATARI = "ale-py and its snapshots are for Atari games, named by an id such as Breakout-v5."
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `make`, checked."""
+
+    env: Any
+    num_envs: int
+    simulator: str
+    processes: int
+    atari: str
+    max_episode_steps: int | None
+    options: dict[str, Any]
+    render: bool
+    wanted: InfoRequest
+    wrappers: Sequence[Wrapper]
+    atari_resize: Resize = "area"
+    atari_rewards: Rewards = "clipped"
+
+    @property
+    def with_limit(self) -> dict[str, Any]:
+        """The `options`, and the time limit if there is one."""
+        limit = self.max_episode_steps
+        return self.options | ({} if limit is None else {"max_episode_steps": limit})
+
+
+def build(request: Request) -> Env:
+    env, simulator = request.env, request.simulator
+    if simulator == "ale" and not (isinstance(env, str) and atari_game(env)):
+        raise InputError(_NOT_ATARI)
+    if isinstance(env, Task) or (isinstance(env, str) and in_jax(env)):
+        return _in_jax(request)
+    if callable(env):
+        return _from_factory(request)
+    if not isinstance(env, str):
+        raise InputError(f"env should be an id or a function that makes one, not {env!r}.")
+    if simulator == "envpool" and env not in (known := envpool_tasks()) and not find_game(env):
+        problem = f"has no environment '{env}'.{suggest(env, known)}"
+        raise InputError(f"envpool {problem if known else 'cannot be imported here.'}")
+    if game := atari_game(env):
+        return _atari(request, game)
+    if simulator == "envpool" or (simulator == "auto" and best_on_envpool(env, request.options)):
+        return _on_envpool(request)
+    return _from_id(request)
+
+
+def _in_jax(request: Request) -> Env:
+    task, name = request.env, request.env if isinstance(request.env, str) else None
+    if name:
+        task = (_task if name in TASKS else suite_task)(name, request.options)
+    count, wrappers = repeats(request.wrappers)
+    env = JaxEnv(task, request.num_envs, request.max_episode_steps, name, request.wanted, count)
+    try:
+        return as_functions(env, wrappers)
+    except NotPure as error:
+        raise InputError(f"{error}. But {env.name} runs in JAX.") from None
+
+
+def _on_envpool(request: Request) -> Env:
+    """Or on Gymnasium, for wrappers or keys of `info` that need it."""
+    from purerl.envs.envpool.env import EnvPool, OneOfPool
+
+    name, options = request.env, request.with_limit
+    if request.simulator == "auto":
+        refuse_missing_simulator(name, request.options)
+    count, wrappers = repeats(request.wrappers)
+    try:
+        env = EnvPool(name, request.num_envs, options, request.render, request.wanted, count)
+        return as_functions(env, wrappers)
+    except (NotPure, MissingInfoError) as error:
+        if request.simulator == "auto" and on_gymnasium(name, request.options):
+            return _from_id(request)
+        if isinstance(error, MissingInfoError) and all_pure(wrappers):  # which add nothing to info
+            raise
+    made = _gymnasium(request, name, functools.partial(OneOfPool, name, options))
+    made.simulator = f"{made.simulator}, one envpool for each"
+    return made
+
+
+def _from_id(request: Request) -> Env:
+    # The spec, not the id: a subprocess knows nothing of what this one has registered.
+    # Gymnasium's checker would only put its own traceback before a message of ours.
+    spec = dataclasses.replace(gymnasium_spec(request.env, TASKS), disable_env_checker=True)
+    factory = functools.partial(gymnasium.make, spec, **request.with_limit)
+    return _gymnasium(request, request.env, factory)
+
+
+def _from_factory(request: Request) -> Env:
+    factory, limit = request.env, request.max_episode_steps
+    name = getattr(getattr(factory, "func", factory), "__name__", "the factory")
+    return _gymnasium(request, name, functools.partial(factory, **request.options), limit)
+
+
+def _gymnasium(
+    request: Request, name: str, factory: Callable[..., Any], limit: int | None = None
+) -> Gymnasium:
+    factory = functools.partial(drawing, factory) if request.render else factory
+    factory = functools.partial(with_time_limit, factory, limit)
+    if request.wrappers:
+        factory = functools.partial(around, factory, request.wrappers)
+    return Gymnasium(factory, name, request.num_envs, request.processes, request.wanted)
+
+
+def _atari(request: Request, game: Game) -> Env:
+    """With wrappers, an id of Gymnasium's own is its raw game, since they bring the protocol."""
+    simulator, options, wanted = request.simulator, request.with_limit, request.wanted
+    if game.rom in FOR_TWO_PLAYERS:  # the emulator would end the process
+        raise InputError(f"{request.env} is a game for two players, and an agent here acts alone.")
+    if (
+        request.wrappers
+        and simulator in ("auto", "gymnasium")
+        and request.env in gymnasium.registry
+    ):
+        if (request.atari, request.atari_rewards) != ("auto", "clipped"):
+            raise InputError(
+                f"With wrappers, {request.env} is Gymnasium's raw game, with no Atari protocol. "
+                f"For that within the wrappers, name it {game.task}."
+            )
+        return _from_id(request)
+    if simulator == "gymnasium":
+        raise InputError(
+            "The Atari protocols run on envpool or ale-py. For Gymnasium's Atari, give an id of "
+            "its own and your wrappers, or a factory that applies them."
+        )
+    protocol = game.protocol if request.atari == "auto" else request.atari
+    game = game._replace(
+        protocol=protocol, resize=request.atari_resize, rewards=request.atari_rewards
+    )
+    if simulator == "ale" and request.wrappers:
+        raise InputError("ale-py's snapshots cannot hold the state of wrappers.")
+    if wanted.mask:
+        raise InputError(f"action_mask: {game.task} has none.")
+    env: Env
+    if simulator == "ale" or (simulator == "auto" and game.task not in envpool_tasks()):
+        env = Ale(game, request.num_envs, options, wanted)
+    elif game.task not in envpool_tasks():
+        raise InputError(f"envpool cannot play {game.task} here. Try simulator=ale.")
+    else:
+        from purerl.envs.atari.pool import Atari
+
+        env = Atari(game, request.num_envs, options, request.render, wanted)
+    if repeats(request.wrappers)[0] > 1:
+        raise InputError(f"{game.task} repeats actions itself. Set env_options.frame_skip.")
+    try:
+        return as_functions(env, repeats(request.wrappers)[1])
+    except NotPure as error:
+        raise InputError(f"{error}. Gymnasium's raw game is ALE/{game.task}.") from None
+
+
+def in_jax(name: str) -> bool:
+    return name in TASKS or name.startswith(tuple(SUITES))
+
+
+def _task(name: str, options: Mapping[str, Any]) -> Task:
+    known = inspect.signature(TASKS[name]).parameters
+    for key in options:
+        if key not in known:
+            raise InputError(f"{name} has no option '{key}'.{suggest(key, known) if known else ''}")
+    return TASKS[name](**options)

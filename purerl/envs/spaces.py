@@ -1,7 +1,8 @@
 """Gymnasium's spaces as a `Spec`, and observations of several parts as one vector."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
 
 
 def describe(spec: Spec) -> str:
-    """How observations and actions are understood, in words."""
+    """Reduction observations and actions are understood, in words."""
     parts = [f"{part.name} {_words(part)}" for part in spec.seen.parts]
     more = f" and {len(parts) - 6} more parts" if len(parts) > 6 else ""
     seen = "; ".join(parts[:6]) + more if parts else _words(spec.layout[0])
@@ -230,3 +231,60 @@ def _whole_bounds(space: Any) -> tuple[Any, Any]:
         return np.zeros(space.shape, int), np.ones(space.shape, int)
     count = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return space.start, space.start + count - 1
+
+
+Uint8 = Literal["auto", "pixels", "codes"]
+
+LARGEST_CODE = 24  # a tenth of a pixel's range
+_BRIGHT = 100
+
+
+def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
+    """Return `spec` with each uint8 part that holds codes marked as plain numbers, not pixels.
+
+    Args:
+        batches: Observations `[B, ...]` as the environment gives them. For `"auto"`, they are read
+            until each part has shown a value above 24, and the other parts are codes.
+    """
+    largest = {part: 0 for part in spec.layout if part.pixels and choice != "pixels"}
+    for obs in batches if largest and choice == "auto" else ():
+        largest = {part: max(x, np.max(find_part(part, obs))) for part, x in largest.items()}
+        if min(largest.values()) > LARGEST_CODE:
+            break
+    codes = [part for part, x in largest.items() if choice == "codes" or 0 < x <= LARGEST_CODE]
+    if not codes:
+        return spec
+    parts = tuple(_as_codes(part) if part in codes else part for part in spec.layout)
+    if spec.parts:
+        return dataclasses.replace(spec, parts=parts)
+    return dataclasses.replace(spec, obs_dtype="float32", height_axis=parts[0].height_axis)
+
+
+def with_grids(spec: Spec) -> Spec:
+    """`spec`, with each image among its parts read as codes."""
+    parts = tuple(_as_codes(part) if part.is_image else part for part in spec.parts)
+    return dataclasses.replace(spec, parts=parts)
+
+
+def guessed_images(declared: Spec, spec: Spec, choice: Uint8) -> list[Part]:
+    """The images that `reading` has taken for codes, though they may only have been dark so far."""
+    pairs = zip(declared.layout, spec.layout, strict=True) if choice == "auto" else ()
+    return [old for old, new in pairs if old.pixels and old.is_image and not new.pixels]
+
+
+def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
+    """Raise if one of those `parts` of observations `[B, ...]` now looks like pixels."""
+    for part in parts:
+        if (largest := np.max(find_part(part, obs))) > _BRIGHT:
+            raise InputError(
+                f"{part.name} was read as small codes, since it began with none above "
+                f"{LARGEST_CODE}, but now reaches {largest}. Set uint8=pixels or uint8=codes."
+            )
+
+
+def _as_codes(part: Part) -> Part:
+    """It stays an image, though a matrix of floats would not be taken for one."""
+    plain = part._replace(pixels=False)
+    return plain._replace(
+        height_axis=None if plain.image_axis == part.image_axis else part.image_axis
+    )

@@ -12,12 +12,10 @@ from gymnasium import wrappers as stock
 
 from purerl.envs import spaces, transforms
 from purerl.envs.base import Env
-from purerl.envs.copies import is_own
-from purerl.envs.transforms import NotPure
-from purerl.envs.wrapped import Transformed
-from purerl.errors import InputError, suggest
-from purerl.imports import import_own
-from purerl.settings import Unsaved
+from purerl.envs.gymnasium.copies import is_own
+from purerl.envs.transforms import NotPure, Transformed
+from purerl.errors import InputError, Unsaved, suggest
+from purerl.system.user_modules import import_own
 
 _PURE: dict[Any, Callable[..., transforms.Transform]] = {
     stock.FrameStackObservation: transforms.FrameStack,
@@ -99,7 +97,7 @@ def around(factory: Callable[[], gymnasium.Env], wrappers: Sequence[Wrapper]) ->
 
 
 def repeats(wrappers: Sequence[Wrapper]) -> tuple[int, Sequence[Wrapper]]:
-    """How often the simulator itself is to repeat each action, and the other wrappers."""
+    """Reduction often the simulator itself is to repeat each action, and the other wrappers."""
     if wrappers and wrappers[0].make is stock.RepeatAction:
         return transforms.count("num_repeats", wrappers[0].options["num_repeats"]), wrappers[1:]
     return 1, wrappers

@@ -25,7 +25,7 @@ def baselines(env: str) -> tuple[float, float] | None:
     """A random and a human score, if `env` is one of the 57 games, however it is spelt."""
     if not any(row["game"].removesuffix("-v5") in env for row in _games()):
         return None
-    from purerl.envs.games import find_game  # which waits for JAX
+    from purerl.envs.atari.games import find_game
 
     game = find_game(env)
     row = next((row for row in _games() if game and row["game"] == game.task), None)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from purerl.errors import InputError
 from purerl.experiments import grid
-from purerl.streams import outliving_the_terminal
+from purerl.system.streams import outliving_the_terminal
 
 PathLike = str | os.PathLike[str]
 

@@ -108,8 +108,8 @@ def _stop_when_input_closes() -> None:
 
 
 def _finish(paths: Sequence[str]) -> dict[str, Exception]:
-    from purerl.run.batch import train_batch
-    from purerl.run.functions import resume
+    from purerl.run.loop import train_batch
+    from purerl.run.run import resume
     from purerl.store.folder import RunFolder
 
     left: dict[RunFolder, str] = {}

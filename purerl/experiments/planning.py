@@ -13,7 +13,7 @@ from purerl.config.plain import flatten
 from purerl.config.resolve import Source, resolve
 from purerl.config.revise import reopen
 from purerl.config.schema import Config
-from purerl.envs.simulators import in_jax
+from purerl.envs.registry import in_jax
 from purerl.errors import InputError
 from purerl.experiments import grid, slots
 from purerl.experiments.jobs import Job

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from purerl.errors import InputError
-from purerl.hardware import core_quota, free_memory, nvidia_gpus, usable_cores
+from purerl.system.hardware import core_quota, free_memory, nvidia_gpus, usable_cores
 
 _PROCESS_BYTES = 1e9
 

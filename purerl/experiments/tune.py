@@ -17,7 +17,7 @@ from purerl.experiments import comparison, grid, planning, sweep, tables
 from purerl.experiments.local import Machine
 from purerl.experiments.planning import Runs
 from purerl.experiments.search import Space
-from purerl.run import figures
+from purerl.run import metrics as figures
 from purerl.store import provenance
 from purerl.store.files import output, refuse_links
 from purerl.store.saved import saved_config

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from purerl.loops.memory import check_fits
+from purerl._accel import Program
+from purerl.loops.checks import check_fits
 from purerl.loops.state import LoopState
 from purerl.loops.trainer import Trainer
-from purerl.programs import Program
 from purerl.types import Array, Metrics, PyTree
 
 
@@ -45,7 +45,7 @@ class BatchTrainer:
     def step(self, rounds: int) -> Metrics:
         """Advance every run. Each metric is `[runs]`."""
         state = self._state
-        self._state, metrics = self._step(
+        self._state, metrics = self._step.jitted(self._trainer.deterministic)(
             self._agents, state.replace(replay=None), state.replay, rounds
         )
         return metrics

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from purerl.agents.base import Agent, TrainState
+from purerl._accel import Program
+from purerl.agents.base import Agent
+from purerl.agents.state import TrainState
 from purerl.loops import state as shared
 from purerl.loops.packing import Packed, Rows, pack, unpack
 from purerl.loops.state import Collected
-from purerl.programs import Program
 from purerl.types import Array, PyTree, Rollout, Spec, TimeStep
 
 
@@ -70,7 +71,7 @@ def begin(
 
 
 @functools.partial(Program, donate_argnames="packed_buffer")
-def go_on(
+def act_step(
     packed_agent: Packed, packed_train: Packed, packed: Packed, packed_buffer: Packed, step: Array
 ) -> tuple[Packed, Array]:
     """The buffer with one more `step` of the simulator, and the actions that answer it."""
@@ -91,7 +92,7 @@ def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]
 
     action, extras = joined("answers", 1)
     rollout = Rollout(joined("timesteps", 1), action, extras, collected.actor.memory)
-    collected = shared.account(spec, collected, rollout, joined("memory", 0))
+    collected = shared.record_rollout(spec, collected, rollout, joined("memory", 0))
     return pack(collected, rollout, join=packed.joins)
 
 
@@ -116,7 +117,7 @@ def _observe(spec: Spec, buffer: _Buffer, step: Array) -> _Buffer:
 def _act(agent: Agent, train: TrainState, buffer: _Buffer, join: bool) -> tuple[Packed, Array]:
     action, memory, extras = agent.act(train, buffer.obs, buffer.keys[buffer.row], buffer.memory)
     answers = _write(buffer.answers, buffer.row, (action, extras))
-    memory = shared.forget(agent, train.spec, memory, buffer.last)
+    memory = shared.reset_recurrent_state(agent, train.spec, memory, buffer.last)
     (packed,) = pack(buffer._replace(answers=answers, memory=memory), join=join)
     return packed, train.spec.to_env(action)
 

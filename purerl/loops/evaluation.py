@@ -10,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl import masks
-from purerl.agents.base import Agent, Mode, TrainState, legal_values
-from purerl.control import typed_like
+from purerl._accel import CachedProgram
+from purerl.agents.base import Agent, Mode, legal_values
+from purerl.agents.state import TrainState
 from purerl.envs.base import Env
 from purerl.envs.info import SUCCESS, figure
+from purerl.envs.spaces import random_actions
 from purerl.errors import InputError, NotFiniteError, RunError
-from purerl.loops.kept import Kept
+from purerl.jax_utils import transformed, typed_like
 from purerl.loops.packing import Packed, pack, unpack
-from purerl.loops.state import forget
-from purerl.programs import transformed
-from purerl.types import Array, PyTree, TimeStep
+from purerl.loops.state import LoopState, reset_recurrent_state
+from purerl.types import Array, Metrics, PyTree, TimeStep
 
 Watch = Callable[[PyTree, TimeStep, PyTree], None]
 
@@ -78,10 +79,16 @@ def evaluate(
 
 
 def scores(
-    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, watch: Watch | None = None
+    agent: Agent,
+    state: TrainState,
+    env: Env,
+    key: Array,
+    episodes: int,
+    watch: Watch | None = None,
+    deterministic: bool = False,
 ) -> dict[str, Any]:
     """`evaluate`'s summary, with the means of what is logged of `info`."""
-    result, info = _evaluate_on_host(agent, state, env, key, episodes, watch)
+    result, info = _evaluate_on_host(agent, state, env, key, episodes, watch, deterministic)
     kept = {key: values for key, values in info.items() if key != SUCCESS or env.gives_success}
     kept |= {key: np.zeros(0) for key in env.never_given & kept.keys()}
     return result.summary() | {k: _mean(v) for k, v in map(figure, kept, kept.values())}
@@ -103,7 +110,13 @@ def refuse_broken(state: TrainState) -> None:
 
 
 def _evaluate_on_host(
-    agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, watch: Watch | None
+    agent: Agent,
+    state: TrainState,
+    env: Env,
+    key: Array,
+    episodes: int,
+    watch: Watch | None,
+    deterministic: bool = False,
 ) -> tuple[Evaluation, dict[str, np.ndarray]]:
     def refuse_nan(what: str, values: Any) -> None:
         if not np.isfinite(values).all():
@@ -123,7 +136,7 @@ def _evaluate_on_host(
     returns, lengths, logged = [], [], env.logged
     info: dict[str, Any] = dict.fromkeys(logged, 0.0)
     finished: dict[str, list[np.ndarray]] = {name: [] for name in logged}
-    act = _act_packed.jitted()
+    act = _act_packed.jitted(deterministic)
     while remaining.any():
         if state.spec.obs_dtype != "uint8":
             refuse_nan("observation", timestep.obs)
@@ -224,7 +237,7 @@ def choose_actions(
     The memory is cleared first where `starts [B]`; None is a clear one.
     """
     fresh = agent.init_memory(state.spec, len(obs))
-    memory = fresh if memory is None else forget(agent, state.spec, memory, starts)
+    memory = fresh if memory is None else reset_recurrent_state(agent, state.spec, memory, starts)
     action, memory, _ = agent.act(state, obs, key, memory, mode)
     return state.spec.to_env(action), memory
 
@@ -232,7 +245,7 @@ def choose_actions(
 values_of = jax.jit(legal_values)
 
 
-@functools.partial(Kept, static_argnums=(3,))
+@functools.partial(CachedProgram, static_argnums=(3,))
 def _start(agent: Agent, state: TrainState, key: Array, count: int) -> tuple[Array, Array, PyTree]:
     env_key, key = jax.random.split(key)
     return env_key, key, agent.init_memory(state.spec, count)
@@ -243,10 +256,50 @@ def _act(
 ) -> tuple[Array, PyTree, Array]:
     key, now = jax.random.split(key)
     action, memory, _ = agent.act(state, obs, now, memory, "eval")
-    return state.spec.to_env(action), forget(agent, state.spec, memory, last), key
+    return state.spec.to_env(action), reset_recurrent_state(agent, state.spec, memory, last), key
 
 
-@Kept
+@CachedProgram
 def _act_packed(policy: Packed, *step: Any) -> tuple[Array, PyTree, Array]:
     """Flattening the agent and its state for each step would take longer than acting."""
     return _act(*unpack(policy)[0], *step)
+
+
+_STATES = 64
+_LEAST_STEPS = 32
+
+
+def random_answer(env: Env, timestep: TimeStep, random: np.random.Generator) -> Any:
+    """Legal actions `[B, ...]`."""
+    _, legal = masks.split(env.spec, np.asarray(timestep.obs))
+    return random_actions(env.spec, env.num_envs, random, legal)
+
+
+def held_out_states(env: Env, key: Array) -> np.ndarray:
+    """Observations `[64, ...]` from random play, as Mnih et al. (2015) track values on."""
+    random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    state, timestep = env.reset(key)
+    seen = []
+    for _ in range(max(_LEAST_STEPS, -(-_STATES // env.num_envs))):
+        state, timestep = env.step(state, random_answer(env, timestep, random))
+        seen.append(np.array(timestep.obs))
+    return random.permutation(np.concatenate(seen))[:_STATES]
+
+
+def vital_signs(
+    agent: Agent, state: LoopState, held_out: Array, deterministic: bool
+) -> dict[str, float]:
+    """On the held-out states together with those that the environments are in now."""
+    actor = state.actor
+    signs = _signs.jitted(deterministic)(
+        agent, state.train, state.replay, held_out, actor.timestep.obs, actor.rewards
+    )
+    return {name: value.item() for name, value in jax.device_get(signs).items()}
+
+
+@CachedProgram
+def _signs(
+    agent: Agent, train: TrainState, replay: PyTree, held_out: Array, now: Array, rewards: Array
+) -> Metrics:
+    signs = agent.vitals(train, replay, jnp.concatenate([held_out, now[:_STATES]]))
+    return signs | {"reward_min": rewards[0], "reward_max": rewards[1]}

@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl import fast_paths
-from purerl.agents.base import Agent, TrainState
-from purerl.control import keeping_types, repeat
-from purerl.envs import staging
+from purerl import _accel
+from purerl._accel import CachedProgram, Program
+from purerl.agents.base import Agent
+from purerl.agents.state import TrainState
 from purerl.envs.base import Env
-from purerl.envs.host import HostEnv, has_failed, simulators_in
+from purerl.envs.host import HostEnv, has_failed, simulators_in, with_relay
+from purerl.jax_utils import keeping_types, on_cpu, repeat, transformed
 from purerl.loops import state as shared
-from purerl.loops.kept import Kept
 from purerl.loops.state import Actor, Collected, Learnt, LoopState
-from purerl.programs import Program, current_device, transformed
 from purerl.types import Array, PyTree, Rollout
 
 _STEPS_IN_A_CALL, _ROUNDS_IN_A_CALL = 2_048, 16
@@ -28,15 +27,18 @@ class Fused:
 
     unspent_replay: PyTree = None  # where a `step` has failed in the environment
 
-    def __init__(self, env: Env) -> None:
-        self._env = env
+    def __init__(self, env: Env, deterministic: bool) -> None:
+        self._env, self._deterministic = env, deterministic
         self._collect = Program(self._rollout)
-        self._chunk = Kept(self._rounds, about=self._about_env, donate_argnames="replay")
+        self._chunk = CachedProgram(
+            self._rounds, about=self._about_env, live=simulators_in, donate_argnames="replay"
+        )
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
         self._env.core.failure = None
         try:
-            collected, rollout = self._collect(agent, state.train, state.actor, state.faults)
+            collect = self._collect.jitted(self._deterministic)
+            collected, rollout = collect(agent, state.train, state.actor, state.faults)
             if not self._env.pure:  # the simulator must not be closed under a running program
                 jax.block_until_ready(collected.steps)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
@@ -45,9 +47,10 @@ class Fused:
 
     def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:
         if self._env.pure:
-            return self._chunk(agent, state.replace(replay=None), state.replay, rounds)
-        suits = current_device().platform == "cpu" and self._env.core.free_of_jax
-        if suits and fast_paths.enabled("relay") and not transformed():
+            chunk = self._chunk.jitted(self._deterministic)
+            return chunk(agent, state.replace(replay=None), state.replay, rounds)
+        suits = on_cpu() and self._env.core.free_of_jax and not transformed()
+        if suits and _accel.enabled("relay") and _accel.load_kernel("relay"):
             return self._step_relayed(agent, state, rounds)
         total: Any = None
         for _ in range(rounds):  # the host never waits for the learner
@@ -56,7 +59,7 @@ class Fused:
             except BaseException:
                 self.unspent_replay = state.replay
                 raise
-            state, learnt = shared.dispatch_learn(agent, state, rollout)
+            state, learnt = shared.dispatch_learn(agent, state, rollout, self._deterministic)
             total = learnt if total is None else _add(total, learnt)
         return state, total
 
@@ -71,8 +74,7 @@ class Fused:
         for done in range(0, rounds, most):
             count = np.int32(min(most, rounds - done))
             try:
-                with staging.relaying():
-                    state, learnt = chunk(agent, state.replace(replay=None), state.replay, count)
+                state, learnt = chunk(agent, state.replace(replay=None), state.replay, count)
                 total = learnt if total is None else _add(total, learnt)
                 state.faults.block_until_ready()  # the simulator must not be closed under it
                 if self._env.core.failure:
@@ -111,7 +113,8 @@ class Fused:
                 parts, learnt = repeat(~has_failed(state.actor.env), learn, parts)
             return state.replace(train=parts[0], replay=parts[1], faults=parts[2]), learnt
 
-        return repeat(rounds, one_round, state.replace(replay=replay))
+        state, learnt = repeat(rounds, one_round, with_relay(state.replace(replay=replay), True))
+        return with_relay(state, False), learnt
 
     def _rollout(
         self, agent: Agent, train: TrainState, actor: Actor, faults: Array
@@ -119,7 +122,7 @@ class Fused:
         def step(carry: Any, key: Array) -> tuple[Any, Any]:
             env_state, obs, last, memory = carry
             action, memory, extras = agent.act(train, obs, key, memory)
-            memory = shared.forget(agent, train.spec, memory, last)
+            memory = shared.reset_recurrent_state(agent, train.spec, memory, last)
             env_state, timestep = self._env.step(env_state, train.spec.to_env(action))
             return (env_state, timestep.obs, timestep.last, memory), (timestep, action, extras)
 
@@ -132,9 +135,9 @@ class Fused:
         timesteps = jax.tree.map(lambda row, rows: jnp.concatenate([row[None], rows]), first, later)
         rollout = Rollout(timesteps, action, extras, actor.memory)
         before = Collected(actor._replace(env=env_state), faults, train.steps, train.episodes)
-        return shared.account(train.spec, before, rollout, memory), rollout
+        return shared.record_rollout(train.spec, before, rollout, memory), rollout
 
 
-@Kept
+@CachedProgram
 def _add(total: Learnt, more: Learnt) -> Learnt:
     return jax.tree.map(jnp.add, total, more)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl.programs import Program
+from purerl._accel import Program
 from purerl.types import Array, PyTree
 
 _LARGEST_JOINED = 8192  # elements; copying a larger array would cost more than passing it

@@ -13,16 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl import fast_paths
+from purerl import _accel
+from purerl._accel import keep_freed_memory
 from purerl.agents.base import Agent
 from purerl.envs.base import Env, Wait
-from purerl.loops import collecting, learners
+from purerl.jax_utils import on_cpu
+from purerl.loops import collecting, overlap
 from purerl.loops import state as shared
 from purerl.loops.devices import Devices
-from purerl.loops.learners import Learning
+from purerl.loops.overlap import Learning
 from purerl.loops.packing import Packed, pack, unpack
 from purerl.loops.state import FAULTS, NEVER, Actor, Collected, Learnt, LoopState
-from purerl.programs import current_device, keep_freed_memory
 from purerl.types import Array, PyTree, Rollout
 
 
@@ -38,11 +39,12 @@ class Carried(NamedTuple):
 class Pipelined:
     unspent_replay: PyTree = None  # where a `step` has failed in the environment
 
-    def __init__(self, env: Env, lag: int, devices: Devices) -> None:
+    def __init__(self, env: Env, lag: int, devices: Devices, deterministic: bool) -> None:
         self._env, self._lag, self._devices = env, lag, devices
+        self._deterministic = deterministic
         # On several devices, leaves that lie differently cannot be joined.
-        self._join = devices.count == 1 and fast_paths.enabled("packing")
-        if env.spec.frames > 1 and current_device().platform == "cpu":
+        self._join = devices.count == 1 and _accel.enabled("packing")
+        if env.spec.frames > 1 and on_cpu():
             keep_freed_memory()
         self._zeros: Packed | None = None
         # What the last `step` returned, so that the next need not pack it again.
@@ -50,16 +52,23 @@ class Pipelined:
 
     def collect(self, agent: Agent, state: LoopState) -> tuple[LoopState, Rollout]:
         own, train, collected = pack(agent, state.train, _collected(state), join=self._join)
-        collector = _Collector(own, agent.rollout_length, self._env, state.actor, self._devices)
+        collector = _Collector(
+            own, agent.rollout_length, self._env, state.actor, self._devices, self._deterministic
+        )
         unpacked, rollout = unpack(*collector.rollout(train, collected))
         return collector.into(state, unpacked), rollout
 
     def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:
         own, train, collected, pending = self.carried(agent, state)
         learning = Learning(train, self.no_totals(agent, state), state.replay)
-        collector = _Collector(own, agent.rollout_length, self._env, state.actor, self._devices)
-        learner = learners.choose(self._lag > 0 and agent.rollout_length > 1, self._devices.count)
-        refreshes = agent._refreshes  # otherwise it is not worth a launch
+        collector = _Collector(
+            own, agent.rollout_length, self._env, state.actor, self._devices, self._deterministic
+        )
+        learner = overlap.choose(
+            self._lag > 0 and agent.rollout_length > 1, self._devices.count, self._deterministic
+        )
+        # Only an agent that has something to refresh is worth that call.
+        refresh = agent._refreshes and overlap.refresh.jitted(self._deterministic)
         work = None
         try:
             for left in reversed(range(rounds)):
@@ -70,8 +79,8 @@ class Pipelined:
                 if pending is None:
                     collector.run(learning.train, collected)
                 else:
-                    if refreshes:
-                        pending = learners.refresh(own, learning.train, collected, pending)
+                    if refresh:
+                        pending = refresh(own, learning.train, collected, pending)
                     work = learner(own, learning, collected, pending)
                     collector.run(learning.train, collected, work.advance)
                     learning, work = work.finish(), None
@@ -117,15 +126,22 @@ class _Collector:
     """Steps the simulator through whole rollouts. Its groups of environments take turns."""
 
     def __init__(
-        self, agent: Packed, length: int, env: Env, actor: Actor, devices: Devices
+        self,
+        agent: Packed,
+        length: int,
+        env: Env,
+        actor: Actor,
+        devices: Devices,
+        deterministic: bool,
     ) -> None:
         self._agent, self._env, self._env_state, self._devices = agent, env, actor.env, devices
         self._length, rows = length, collecting.rows_for(env.spec, actor.timestep)
         # Written anew in each step. An action has come back by then, so the device has read them.
         count = env.num_envs // devices.hosts // env.groups
         self._bytes = [rows.blank(count) for _ in range(env.groups)]
-        self._begin, self._go_on = collecting.begin.jitted(), collecting.go_on.jitted()
-        self._finish_and_begin = collecting.finish_and_begin.jitted()
+        self._begin = collecting.begin.jitted(deterministic)
+        self._act_step = collecting.act_step.jitted(deterministic)
+        self._finish_and_begin = collecting.finish_and_begin.jitted(deterministic)
         # For each group that has begun the rollout under way.
         self._buffers: list[Packed] = []
         self._waits: list[Wait] = []
@@ -148,7 +164,9 @@ class _Collector:
         for _ in range(self._length - 1):
             for group in range(groups):
                 step = self._receive(group)
-                buffers[group], action = self._go_on(agent, train, collected, buffers[group], step)
+                buffers[group], action = self._act_step(
+                    agent, train, collected, buffers[group], step
+                )
                 waits[group] = self._send(group, action)
             meanwhile()
 

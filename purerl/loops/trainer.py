@@ -1,31 +1,44 @@
 """The jitted train step, over either loop."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-from purerl.agents.base import Agent, TrainState
+from purerl._accel import CachedProgram
+from purerl.agents.base import Agent
 from purerl.agents.contract import differs, overrides, refuse_unused
-from purerl.agents.state import seed_from, seed_of
-from purerl.control import same_structure
+from purerl.agents.state import TrainState, seed_from, seed_of
 from purerl.envs.base import Env
 from purerl.envs.info import SUCCESS, SUCCESS_RATE, figure
 from purerl.errors import InputError, suggest
-from purerl.kernels import random_bits
-from purerl.loops.checks import check_agent, check_faults, check_unspent, is_sound, mesh_for
-from purerl.loops.devices import DeviceMesh, Devices
-from purerl.loops.episodes import EpisodeLog, Episodes
+from purerl.jax_utils import on_cpu, same_structure, staged, transformed
+from purerl.loops.checks import (
+    check_agent,
+    check_faults,
+    check_round,
+    check_state,
+    check_unspent,
+    is_sound,
+    mesh_for,
+    size_in_bytes,
+    with_timestep,
+)
+from purerl.loops.devices import DeviceMesh, Devices, Sharded
 from purerl.loops.fused import Fused
-from purerl.loops.kept import Kept
-from purerl.loops.memory import check_round, check_state, size_in_bytes, with_timestep
 from purerl.loops.pipelined import Pipelined
-from purerl.loops.sharded import Sharded
-from purerl.loops.state import FAULTS, NEVER, Actor, Learnt, LoopState, dispatch_learn, restart_key
-from purerl.programs import current_device, repeatable, staged, transformed
+from purerl.loops.state import (
+    FAULTS,
+    NEVER,
+    Actor,
+    EpisodeLog,
+    Episodes,
+    Learnt,
+    LoopState,
+    dispatch_learn,
+    restart_key,
+)
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 LoopName = Literal["auto", "fused", "pipelined"]
@@ -80,11 +93,11 @@ class Trainer:
         self.devices = Devices() if devices == 1 else mesh_for(devices, env, loop)
         fusing = env.cheap if devices == 1 else env.pure
         self.loop = ("fused" if fusing else "pipelined") if loop == "auto" else loop
-        pays = agent.rollout_length == 1 or (devices == 1 and current_device().platform != "cpu")
+        pays = agent.rollout_length == 1 or (devices == 1 and not on_cpu())
         self.lag = (self._most_lag(agent) if pays else 0) if lag is None else lag
         if env.groups > 1 and (self.loop == "fused" or devices > 1):
             raise InputError("env_groups take turns only in the pipelined loop, on one device.")
-        self._loop: Any = Fused(env) if self.loop == "fused" else None
+        self._loop: Any = Fused(env, deterministic) if self.loop == "fused" else None
         self._form: Any = None
         self._assigned, self._obstacle, self._traced = agent, "", False
         self._adopt(agent)
@@ -109,7 +122,10 @@ class Trainer:
         self._assigned, self._obstacle = agent, self._switch(agent)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("env", "loop", "lag", "devices") and getattr(self, name, value) != value:
+        if (
+            name in ("env", "loop", "lag", "devices", "deterministic")
+            and getattr(self, name, value) != value
+        ):
             raise InputError(
                 f"trainer.{name} cannot change. Make a new Trainer, and go on from "
                 "state = trainer.restart(state)."
@@ -121,9 +137,8 @@ class Trainer:
         if self._obstacle:
             self._adopt(self._assigned)
             self._obstacle = ""
-        fresh = _start if self._small else _start.usual
-        with self._compiling():
-            train, replay, actor, faults, env_key = fresh(self._for_call(), key, *self._sizes)
+        fresh = _start.jitted(self.deterministic) if self._small else _start.usual
+        train, replay, actor, faults, env_key = fresh(self._for_call(), key, *self._sizes)
         return self._reset(LoopState(train, replay, actor, faults), env_key)
 
     def step(self, state: LoopState, rounds: int = 1) -> tuple[LoopState, Metrics]:
@@ -141,10 +156,9 @@ class Trainer:
             raise InputError(f"rounds should be at least 1, not {rounds}.")
         check_unspent(state)
         agent = self._for_call()
-        with self._compiling():
-            state, learnt = self._loop.step(agent, state, rounds)
-            state = self.devices.place(state, self.env.pure)
-            metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
+        state, learnt = self._loop.step(agent, state, rounds)
+        state = self.devices.place(state, self.env.pure)
+        metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
         if SUCCESS in self.env.logged and not self.env.gives_success:
             del metrics[SUCCESS_RATE]
         for name in (figure(key)[0] for key in self.env.never_given & self.env.logged.keys()):
@@ -164,8 +178,7 @@ class Trainer:
         """
         check_unspent(state)
         if state.pending is not None:
-            with self._compiling():
-                state, _ = dispatch_learn(self._agent, state, state.pending)
+            state, _ = dispatch_learn(self._agent, state, state.pending, self.deterministic)
         memory = self._in_use.init_memory(self.env.spec, self.env.num_envs)
         actor = state.actor._replace(
             memory=memory, episodes=state.actor.episodes.without_under_way()
@@ -176,8 +189,7 @@ class Trainer:
 
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
         """Act for one rollout `[T, B, ...]` and advance the counters, but learn nothing."""
-        with self._compiling():
-            return self._loop.collect(self._for_call(), state)
+        return self._loop.collect(self._for_call(), state)
 
     def episodes(self, state: LoopState, since: int = 0) -> Episodes:
         """Finished episodes `[N]` from number `since` on; of a long run, at least 4,096."""
@@ -188,11 +200,6 @@ class Trainer:
         an action mask could not be kept to, or if the step counter has overflowed.
         """
         check_faults(state, self.env.name)
-
-    @contextlib.contextmanager
-    def _compiling(self) -> Iterator[None]:
-        with repeatable(self.deterministic), random_bits.by_kernel(self.devices.count == 1):
-            yield
 
     def _salvage_replay(self, state: LoopState) -> PyTree:
         """After `step(state)` has raised: the replay as far as that came, or None if it is lost."""
@@ -229,8 +236,7 @@ class Trainer:
         if keep_shapes and form != self._form:
             raise InputError("The state under way has other networks, optimisers or sizes.")
         if not keep_shapes:
-            on_cpu = current_device().platform == "cpu"
-            sharing = self.devices.hosts if on_cpu else self.devices.count
+            sharing = self.devices.hosts if on_cpu() else self.devices.count
             check_state(agent, fresh := LoopState(*shapes[:4]), sharing)
             check_round(
                 agent, with_timestep(fresh, self.env), self.env.num_envs, self.devices.count
@@ -241,7 +247,7 @@ class Trainer:
         self.replay_bytes = size_in_bytes(shapes[1])
         self._small = size_in_bytes(shapes[:2]) < _SMALL_STATE_BYTES
         if self.loop == "pipelined":
-            self._loop = Pipelined(self.env, self.lag, self.devices)
+            self._loop = Pipelined(self.env, self.lag, self.devices, self.deterministic)
 
     def _switch(self, agent: Agent) -> str:
         """Use `agent` for the state under way, or return why that cannot be done."""
@@ -275,7 +281,7 @@ class Trainer:
 
 
 def _on_task(agent: Agent, env: Env) -> Agent:
-    agent = agent.for_task(env)._normalizing_as_needed(env.spec)
+    agent = agent.for_task(env)._adapted_to(env.spec)
     refuse_unused(agent, env.spec)
     return agent
 
@@ -300,10 +306,10 @@ def fresh_state(
     return train, agent.init_replay(train, num_envs), actor, faults, env_key
 
 
-_start = Kept(fresh_state, effort=0, static_argnums=(2, 3, 4, 5))
+_start = CachedProgram(fresh_state, effort=0, static_argnums=(2, 3, 4, 5))
 
 
-@Kept
+@CachedProgram
 def _metrics(agent: Agent, train: TrainState, log: EpisodeLog, learnt: Learnt) -> Metrics:
     means = {name: value / jnp.maximum(learnt.updates, 1) for name, value in learnt.sums.items()}
     return {

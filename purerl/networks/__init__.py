@@ -1,27 +1,26 @@
 """Flax modules. Torsos turn a batch of raw observations into features; heads sit on top."""
 
-from purerl.networks.conv import Conv
 from purerl.networks.heads import (
     ActionCritic,
     ActorCritic,
     DeterministicActorCritic,
+    DistributionalQNetwork,
+    NoisyDense,
     PolicyHead,
     QNetwork,
     QuantileActorCritic,
+    QuantileNetwork,
+    RecurrentActorCritic,
     SoftActorCritic,
 )
-from purerl.networks.initializers import orthogonal
+from purerl.networks.layers import BatchRenorm, Conv, orthogonal
 from purerl.networks.modes import apply, init
-from purerl.networks.noisy import DistributionalQNetwork, NoisyDense
-from purerl.networks.quantiles import QuantileNetwork
-from purerl.networks.recurrent import RecurrentActorCritic
-from purerl.networks.renorm import BatchRenorm
-from purerl.networks.simba import Simba
 from purerl.networks.torsos import (
     MLP,
     CompactCNN,
     ImpalaCNN,
     NatureCNN,
+    Simba,
     SmallCNN,
     SpectralImpalaCNN,
 )

@@ -1,12 +1,15 @@
 """Whole networks: a torso with the outputs that an agent needs."""
 
+import itertools
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from purerl._accel import matmul
 from purerl.distributions import (
     Categorical,
     Distribution,
@@ -16,10 +19,11 @@ from purerl.distributions import (
     soft_bound,
 )
 from purerl.errors import InputError
-from purerl.networks.dense import dense
-from purerl.networks.initializers import orthogonal
+from purerl.jax_utils import typed_like
+from purerl.networks.layers import FAN_IN_UNIFORM, dense, orthogonal
 from purerl.networks.nnx import Container
-from purerl.types import Array, Spec
+from purerl.networks.torsos import MLP
+from purerl.types import Array, PyTree, Spec, where_rows
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 
@@ -195,3 +199,153 @@ class Chain(Container):
 
     def __call__(self, obs: Array) -> Array:
         return self.layers(self.torso(obs))
+
+
+class NoisyDense(nn.Module):
+    """A dense layer `[B, I] → [B, F]` whose weights have factorised noise of a learnt size.
+
+    That size starts at `sigma / √I`. `noise` is standard normal: `[1, I + F]` for one draw of the
+    weights, `[B, I + F]` for a draw for each row, or None for their means. With a
+    `dtype`, the products are computed in it.
+    """
+
+    features: int
+    sigma: float = 0.5
+    dtype: Any = None
+    kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
+
+    @nn.compact
+    def __call__(self, x: Array, noise: Array | None = None) -> Array:
+        inputs = x.shape[-1]
+        start = nn.initializers.constant(self.sigma / math.sqrt(inputs))
+        kernel = self.param("kernel_sigma", start, (inputs, self.features))
+        bias = self.param("bias_sigma", start, (self.features,))
+        y = dense(self.features, self.kernel_init, dtype=self.dtype, name="mean")(x)
+        if noise is None:
+            return y
+        before, after = jnp.split(jnp.sign(noise) * jnp.sqrt(jnp.abs(noise)), [inputs], axis=-1)
+        return y + (matmul((x * before).astype(y.dtype), kernel.astype(y.dtype)) + bias) * after
+
+
+class DistributionalQNetwork(Container):
+    """Observations `[B, ...]` → logits `[B, actions, atoms]` of each action's return.
+
+    After the torso come noisy layers like those of `stream`; with `dueling`, once for the state's
+    value and once for the advantages (Hessel et al., 2018). With a `key`, the noise is drawn
+    `draws` times, which is 1 or B.
+    """
+
+    torso: nn.Module
+    stream: MLP
+    actions: int
+    atoms: int
+    dueling: bool = True
+    sigma: float = 0.5
+
+    @nn.compact
+    def __call__(self, obs: Array, key: Array | None = None, draws: int = 1) -> Array:
+        ends = (self.actions * self.atoms, self.atoms)[: 1 + self.dueling]
+        outputs = streams(self.stream, self.torso(obs), ends, self.sigma, key, draws)
+        outputs = [x.reshape(len(obs), -1, self.atoms) for x in outputs]
+        return dueling_sum(*outputs) if self.dueling else outputs[0]
+
+
+def streams(
+    like: MLP, x: Array, ends: tuple[int, ...], sigma: float | None, key: Array | None, draws: int
+) -> list[Array]:
+    """Layers of the calling module: `x [B, ..., F]` → an array `[B, ..., end]` for each of `ends`.
+
+    Each has hidden layers `like` these of its own. They are noisy unless `sigma` is None.
+    """
+    each = [(x.shape[-1], *like.widths, end) for end in ends]
+    sizes = [sum(pair) for widths in each for pair in itertools.pairwise(widths)]
+    noises = itertools.repeat(None)
+    if key is not None and sigma is not None:
+        # One draw for all layers compiles and runs far faster than one each.
+        noise = jax.random.normal(key, (draws, *[1] * (x.ndim - 2), sum(sizes)))
+        noises = iter(jnp.split(noise, np.cumsum(sizes[:-1]), axis=-1))  # type: ignore
+
+    def layer(x: Array, width: int, name: str | None = None, **fields: Any) -> Array:
+        if sigma is None:
+            return dense(width, name=name, **fields)(x)
+        return NoisyDense(width, sigma, **fields)(x, next(noises))
+
+    outputs = []
+    for end, name in zip(ends, ("actions", "value"), strict=False):
+        hidden = x
+        for width in like.widths:
+            hidden = layer(hidden, width, dtype=like.dtype, kernel_init=like.kernel_init)
+            hidden = like.activate(hidden)
+        outputs.append(layer(hidden, end, name=name))
+    return outputs
+
+
+_COSINES = 64
+
+
+class QuantileNetwork(Container):
+    """Observations `[B, ...]` and levels `[B, N]` or `[1, N]` in (0, 1) → those quantiles
+    `[B, actions, N]` of each action's return.
+
+    An embedding of each level multiplies the torso's features, and layers like those of `stream`
+    follow. With a `sigma` they are noisy, and a `key` draws their noise `draws` times: 1 or B.
+    """
+
+    torso: nn.Module
+    stream: MLP
+    actions: int
+    dueling: bool = False
+    sigma: float | None = None
+
+    @nn.compact
+    def __call__(
+        self, obs: Array, levels: Array, key: Array | None = None, draws: int = 1
+    ) -> Array:
+        features = self.torso(obs)
+        cosines = jnp.cos(levels[..., None] * (np.pi * np.arange(_COSINES, dtype=np.float32)))
+        embedding = nn.relu(dense(features.shape[-1], name="embedding")(cosines))
+        ends = (self.actions, 1)[: 1 + self.dueling]
+        q, *value = streams(
+            self.stream, features[:, None] * embedding, ends, self.sigma, key, draws
+        )
+        if value:
+            q = value[0] + q - q.mean(axis=-1, keepdims=True)
+        return jax.lax.transpose(q, (0, 2, 1))
+
+
+class RecurrentActorCritic(Container):
+    """Each of `torsos` feeds one of `cells`. The policy reads the first and the value the last.
+
+    Observations `[T * B, ...]` are in order of time, and `memory` has each cell's `[B, ...]`.
+    It is cleared after any row that is not `valid [T * B]`, since such a row ends an episode.
+    Returns the distribution, values `[T * B]`, and the memory after the last step.
+    """
+
+    torsos: tuple[nn.Module, ...]
+    cells: tuple[nn.RNNCellBase, ...]
+    policy: nn.Module
+
+    @nn.compact
+    def __call__(
+        self, obs: Array, memory: tuple[PyTree, ...], valid: Array | None = None
+    ) -> tuple[Distribution, Array, tuple[PyTree, ...]]:
+        envs = len(jax.tree.leaves(memory)[0])
+        keep = (jnp.ones(len(obs), bool) if valid is None else valid).reshape(-1, envs)
+        unroll = nn.scan(_step, variable_broadcast="params", split_rngs={"params": False})
+        memories, outputs = [], []
+        for torso, cell, carry in zip(self.torsos, self.cells, memory, strict=True):
+            carry, output = unroll(cell, carry, (torso(obs).reshape(*keep.shape, -1), keep))
+            memories.append(carry)
+            outputs.append(output.reshape(len(obs), -1))
+        return self.policy(outputs[0]), state_values(outputs[-1]), tuple(memories)
+
+    def features(self, obs: Array) -> Array:
+        """What the policy's cell is given, `[B, F]`."""
+        return self.torsos[0](obs)
+
+
+def _step(cell: nn.RNNCellBase, carry: PyTree, row: Any) -> tuple[PyTree, Array]:
+    features, keep = row
+    later, output = cell(carry, features)
+    carry = typed_like(later, carry)
+    return where_rows(keep, carry, jax.tree.map(jnp.zeros_like, carry)), output

@@ -1,12 +1,14 @@
-"""Call a network in training or evaluation mode, and keep its state apart from its weights.
+"""Call any Flax module in training or evaluation mode, and keep its state apart from its weights.
 
 A network is in training mode exactly where a loss is differentiated through its weights. So a
 target network, acting and anything behind `stop_gradient` are in evaluation mode.
+
+A loss returns no batch statistics and is given no dropout key, so the `LossTape` that supplies the
+one and collects the other cannot be an argument. It is the package's only context variable.
 """
 
 import contextlib
 import contextvars
-import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -17,17 +19,17 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import get_opaque_trace_state
 
-from purerl.control import same_structure
 from purerl.errors import InputError
-from purerl.networks.flags import with_mode
-from purerl.networks.nnx import FromNNX, as_linen
+from purerl.jax_utils import same_structure
+from purerl.networks.nnx import as_linen, with_mode
+from purerl.normalizers import OBS_MOMENTS, normalize_observations
 from purerl.types import Array, PyTree
 
-STATE_COLLECTIONS = ("batch_stats", "nnx_state")
+STATE_COLLECTIONS = ("batch_stats", "nnx_state", OBS_MOMENTS)
 EXTRA = "extra"  # the collection of `Agent.add_params`, which is trained
 
 
-class Training:
+class LossTape:
     """One evaluation of a loss, while it is being traced.
 
     Attributes:
@@ -86,22 +88,22 @@ class Training:
         return self.latest(self._state) if reached else None
 
 
-_training: contextvars.ContextVar[Training | None] = contextvars.ContextVar("loss", default=None)
+_tape: contextvars.ContextVar[LossTape | None] = contextvars.ContextVar("loss", default=None)
 
 
 @contextlib.contextmanager
-def training(weights: PyTree, state: PyTree, key: Callable[[], Array]) -> Iterator[Training]:
+def recording_loss(weights: PyTree, state: PyTree, key: Callable[[], Array]) -> Iterator[LossTape]:
     """Within the block, `apply` on these `weights` is in training mode, with keys from `key()`."""
-    token = _training.set(current := Training(weights, state, key))
+    token = _tape.set(current := LossTape(weights, state, key))
     try:
         yield current
     finally:
-        _training.reset(token)
+        _tape.reset(token)
 
 
 def when(due: Array, compute: Callable[[], Array]) -> Array:
     """The float32 scalar `compute()` if `due`, and else 0. What its networks write is kept."""
-    current = _training.get()
+    current = _tape.get()
     if current is not None and current._level == get_opaque_trace_state():
         return current.when(due, compute)
     return jax.lax.cond(due, compute, lambda: jnp.float32(0))
@@ -116,24 +118,38 @@ def init(network: Any, key: Array, *inputs: Any, method: Any = None) -> tuple[An
         return as_linen(network).init_with_output(key, *inputs, method=method)
 
 
-def apply(network: Any, variables: PyTree, *inputs: Any, method: Any = None) -> Any:
-    """A Linen or NNX module's outputs for a batch of `inputs [B, ...]`, in the right mode.
+def apply(
+    network: Any, variables: PyTree, *inputs: Any, method: Any = None, train: bool | None = None
+) -> Any:
+    """Call a Linen or NNX module on a batch of `inputs [B, ...]`, and return its outputs.
 
-    On the `params` that `Agent.loss` is given, that is training mode: dropout gets a key, and new
-    batch statistics become part of the update. On any others it is evaluation mode.
+    If the variables have the moments of `normalize_obs`, the first input is standardised by them.
+
+    Args:
+        train: Whether to call it in training mode, where dropout gets a key and new batch
+            statistics become part of the update. That mode exists only within `Agent.loss`, and is
+            the default there for the weights that the loss is differentiated through.
+
+    Examples:
+        >>> network, obs = purerl.networks.MLP(widths=(8,)), np.ones((5, 3))
+        >>> _, variables = purerl.networks.init(network, jax.random.key(0), obs)
+        >>> purerl.networks.apply(network, variables, obs).shape
+        (5, 8)
     """
-    if _has_one_mode(network := as_linen(network)):
-        return network.apply(variables, *inputs, method=method)
+    network, tape = as_linen(network), _tape.get()
+    if train and tape is None:
+        raise InputError("train=True works only within an agent's loss, during an update.")
+    if OBS_MOMENTS in variables:
+        variables = dict(variables)
+        inputs = normalize_observations(variables.pop(OBS_MOMENTS), inputs[0]), *inputs[1:]
     collections = [name for name in state_collections(variables) if name in variables]
-    if (current := _training.get()) and current.trains(variables):
+    if tape and (tape.trains(variables) if train is None else train):
         # Flax serves every other stream, such as "dropout", from this one.
-        options: Any = {"rngs": {"params": current.next_key()}, "mutable": collections}
+        options: Any = {"rngs": {"params": tape.next_key()}, "mutable": collections}
         with _mode(train=True):
-            outputs, new = network.apply(
-                current.latest(variables), *inputs, method=method, **options
-            )
+            outputs, new = network.apply(tape.latest(variables), *inputs, method=method, **options)
         for name in collections:
-            current.write(variables[name], new[name])
+            tape.write(variables[name], new[name])
         return outputs
     try:
         with _mode(train=False):
@@ -205,14 +221,3 @@ def _mode(train: bool) -> contextlib.AbstractContextManager[None]:
         return call(*args, **with_mode(method, args, kwargs, train) if callable(method) else kwargs)
 
     return nn.intercept_methods(tell)
-
-
-def _has_one_mode(part: Any) -> bool:
-    """Whether it has no module but those of purerl's own that have one mode."""
-    if isinstance(part, tuple | list):
-        return all(map(_has_one_mode, part))
-    if not isinstance(part, nn.Module) or type(part) in (nn.GRUCell, nn.OptimizedLSTMCell):
-        return True
-    fields = [getattr(part, f.name) for f in dataclasses.fields(part) if f.name != "parent"]
-    ours = type(part).__module__.startswith("purerl.") and not isinstance(part, FromNNX)
-    return ours and not getattr(part, "has_modes", False) and _has_one_mode(fields)

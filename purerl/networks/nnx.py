@@ -1,7 +1,9 @@
 """A Flax NNX module as a Linen one, so that its arrays become part of the train state."""
 
 import dataclasses
+import inspect
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -11,7 +13,6 @@ import numpy as np
 from flax import traverse_util
 
 from purerl.errors import InputError
-from purerl.networks.flags import with_mode
 from purerl.types import Array, PyTree
 
 _COLLECTIONS = ("params", "batch_stats", "nnx_state")
@@ -168,3 +169,29 @@ def _by_path(state: PyTree) -> dict[tuple[str, ...], Array]:
         tuple(str(part.key) for part in path if hasattr(part, "key")): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
+
+
+# Each with its value in training.
+_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+
+
+def with_mode(
+    method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], train: bool
+) -> dict[str, Any]:
+    """`kwargs`, with each such argument that a bound method takes and that is still open.
+
+    One is not open if the call gives it, or if the module has it as an attribute.
+    """
+    parameters = enumerate(inspect.signature(method).parameters.values())
+    names = [p.name for place, p in parameters if place >= len(args) or p.kind == p.KEYWORD_ONLY]
+    module = getattr(method, "__self__", None)
+    attributes = {name: getattr(module, name, None) for name in names if name in _FLAGS}
+    # Every NNX module has a method called `train`.
+    open_flags = (name for name, value in attributes.items() if value is None or callable(value))
+    return {name: _FLAGS[name] == train for name in open_flags} | dict(kwargs)

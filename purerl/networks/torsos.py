@@ -1,20 +1,28 @@
 """Torsos: a batch of raw observations `[B, ...]` → features `[B, F]`."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 
+from purerl._accel import matmul
 from purerl.errors import InputError
-from purerl.networks.conv import Conv, MotionConv, SpectralConv, max_pool, pool_to, with_border
-from purerl.networks.dense import dense, rectified
-from purerl.networks.initializers import FAN_IN_UNIFORM
-from purerl.normalizers import OBS_MOMENTS, Moments
-from purerl.parts import Part, outer_channels
-from purerl.types import Array
+from purerl.networks.layers import (
+    FAN_IN_UNIFORM,
+    BatchRenorm,
+    Conv,
+    MotionConv,
+    SpectralConv,
+    dense,
+    pool_to,
+    rectified,
+)
+from purerl.normalizers import as_floats
+from purerl.optimizers import UNIT_KERNEL, unit
+from purerl.types import NO_IMAGE, Array, Part, Spec, outer_channels
 
 _LARGEST_SIDE = 256
 
@@ -24,7 +32,6 @@ class MLP(nn.Module):
 
     With `layer_norm`, each layer is normalised before its activation (Ba et al., 2016).
     With a `dtype` such as bfloat16, layers compute in it. Parameters and features stay float32.
-    With `normalize_obs`, the input is standardised by moments that lie among the variables.
     """
 
     normalize_dense: ClassVar[bool] = False  # whatever `layer_norm` says
@@ -34,7 +41,6 @@ class MLP(nn.Module):
     kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
     layer_norm: bool = False
     dtype: Any = None
-    normalize_obs: bool = dataclasses.field(default=False, kw_only=True)
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
@@ -49,17 +55,9 @@ class MLP(nn.Module):
         return x if self.dtype is None else x.astype(jnp.float32)
 
     @nn.nowrap
-    def standardize(self, obs: Array) -> Array:
-        """Observations `[B, ...]`, as they are unless `normalize_obs` is set."""
-        if not self.normalize_obs:
-            return obs
-        moments = self.variable(OBS_MOMENTS, "moments", Moments.create, obs.shape[1:]).value
-        return jnp.where(moments.rows > 0, moments.normalize(obs), _as_float(obs))
-
-    @nn.nowrap
     def flatten(self, obs: Array) -> Array:
         """Observations `[B, ...]` → what the first dense layer is given, `[B, D]`."""
-        return _as_float(self.standardize(obs)).reshape(len(obs), -1)
+        return as_floats(obs).reshape(len(obs), -1)
 
     @nn.nowrap
     def activate(self, x: Array) -> Array:
@@ -78,6 +76,20 @@ class MLP(nn.Module):
         """Dense layers like this torso's own."""
         normalize = self.layer_norm or self.normalize_dense
         return MLP(widths, self.activation, self.kernel_init, normalize, self.dtype)
+
+
+class RenormMLP(MLP):
+    """An `MLP` with a `BatchRenorm` on its input and after each activation."""
+
+    warmup: int = 100_000
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        x = BatchRenorm(self.warmup)(self.flatten(obs))
+        for width in self.widths:
+            x = self.activate(dense(width, self.kernel_init, dtype=self.dtype)(x))
+            x = BatchRenorm(self.warmup)(x.astype(jnp.float32))
+        return x
 
 
 class CNN(MLP, kw_only=True):
@@ -104,7 +116,7 @@ class CNN(MLP, kw_only=True):
                 f"The torso {type(self).__name__} needs images of at least {side}×{side} pixels, "
                 f"but observations have shape {obs.shape[1:]}."
             )
-        image = _as_image(self.standardize(obs), part.image_axis, side)
+        image = _as_image(obs, part.image_axis, side)
         return self.dense(self.widths)(self.convolve(image))
 
     @nn.nowrap
@@ -174,10 +186,11 @@ class ImpalaCNN(CNN):
         """`[B, H, W, C]` → `[B, H / 8, W / 8, 32]`."""
 
         def padded(kind: type[Conv], x: Array, features: int) -> Array:
-            return kind(features, 3, 1, self.kernel_init, self.dtype)(with_border(x))
+            x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+            return kind(features, 3, 1, self.kernel_init, self.dtype)(x)
 
         for features in self.channels:
-            x = max_pool(padded(Conv, x, features))
+            x = nn.max_pool(padded(Conv, x, features), (3, 3), (2, 2), "SAME")
             for _ in range(2):
                 inner = padded(self.residual, self.activate(x), features)
                 x += padded(self.residual, self.activate(inner), features)
@@ -204,8 +217,154 @@ def _as_image(obs: Array, height_axis: int, smallest_side: int) -> Array:
     x = jnp.moveaxis(obs, (height_axis + 1, height_axis + 2), (1, 2))
     x = x.reshape(*x.shape[:3], -1)
     block = min(math.ceil(max(x.shape[1:3]) / _LARGEST_SIDE), min(x.shape[1:3]) // smallest_side)
-    return nn.avg_pool(_as_float(x), (block, block), (block, block)) if block > 1 else x
+    return nn.avg_pool(as_floats(x), (block, block), (block, block)) if block > 1 else x
 
 
-def _as_float(obs: Array) -> Array:
-    return obs.astype(jnp.float32) * (1 / 255) if obs.dtype == jnp.uint8 else obs
+_SHIFT, _EXPANSION = 3.0, 4
+
+
+class Simba(MLP):
+    """An embedding, and then a residual block for each of `widths`, which are all equal.
+
+    A block moves the features a learnt share of the way to its MLP's output, and back to unit
+    length. The result has a root mean square of 1, which suits a linear head. It expects
+    standardised observations.
+    """
+
+    widths: tuple[int, ...] = (128,)
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        x = self.flatten(obs)
+        if not self.widths:
+            return x
+        if set(self.widths) != {width := self.widths[0]}:
+            raise InputError(f"The torso simba needs equal widths, not {list(self.widths)}.")
+        # The constant keeps the observation's length, which normalising would lose.
+        x = unit(jnp.concatenate([x, jnp.full((len(x), 1), _SHIFT)], axis=-1))
+        x = unit(_Scale(math.sqrt(2 / width))(_UnitDense(width, self.dtype)(x)))
+        for _ in self.widths:
+            hidden = _UnitDense(wide := _EXPANSION * width, self.dtype)(x)
+            hidden = self.activation(_Scale(math.sqrt(2 / wide))(hidden))
+            goal = unit(_UnitDense(width, self.dtype)(hidden))
+            x = unit(x + _Scale(1 / (len(self.widths) + 1), 1 / math.sqrt(width))(goal - x))
+        return math.sqrt(width) * x
+
+    @nn.nowrap
+    def dense(self, widths: tuple[int, ...]) -> MLP:
+        """Blocks like this torso's own."""
+        return self.like(Simba, widths)
+
+
+class _UnitDense(nn.Module):
+    features: int
+    dtype: jnp.dtype | None = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        shape = x.shape[-1], self.features
+        kernel = self.param(UNIT_KERNEL, lambda key: unit(jax.random.normal(key, shape), axis=0))
+        dtype = self.dtype or jnp.float32
+        return matmul(x.astype(dtype), kernel.astype(dtype)).astype(jnp.float32)
+
+
+class _Scale(nn.Module):
+    """A learnt factor for each feature. Its size as `stored` sets its pace under Adam."""
+
+    start: float
+    stored: float | None = None
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        stored = self.stored or self.start
+        scale = self.param("scale", nn.initializers.constant(stored), x.shape[-1:])
+        return x * (scale * (self.start / stored))
+
+
+Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
+TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala", "btr", "simba"]
+
+
+class Mixed(MLP):
+    """For an observation packed from `parts`: convolutions on each image, and then dense layers on
+    those features and the other parts together.
+    """
+
+    parts: tuple[Part, ...] = ()
+    images: TorsoName = "auto"
+
+    @nn.compact
+    def __call__(self, obs: Array) -> Array:
+        features, start = [], 0
+        for part in self.parts:
+            x, start = obs[:, start : start + part.size], start + part.size
+            if part.is_image:
+                kind = _kind(self.images, part)
+                x = self.like(kind, (), **_fields(kind, part, 1))(x.reshape(len(obs), *part.shape))
+            features.append(x)
+        return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
+
+
+_KINDS = {
+    "mlp": MLP,
+    "small": SmallCNN,
+    "compact": CompactCNN,
+    "nature": NatureCNN,
+    "impala": ImpalaCNN,
+    "btr": SpectralImpalaCNN,
+    "simba": Simba,
+}
+
+
+def build_torso(
+    name: TorsoName,
+    spec: Spec,
+    widths: tuple[int, ...] | None,
+    activation: Activation | None,
+    kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM,
+    usual: Activation = "relu",
+    layer_norm: bool = False,
+    dtype: Any = None,
+) -> nn.Module:
+    """The torso of that name. `"auto"` is the larger of Nature's and the small one that fits an
+    image, and otherwise an MLP. With no `activation`, an MLP has the `usual` one and others ReLU.
+    """
+    fields: dict[str, Any] = {} if widths is None else {"widths": widths}
+    if name not in ("mlp", "simba") and spec.parts and spec.has_images:
+        kind: type[MLP] = Mixed
+        fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
+    else:
+        part = Part((), spec.obs_shape) if spec.parts else spec.layout[0]
+        kind = _kind(name, part)
+        fields |= _fields(kind, part, spec.frames)
+    function = getattr(nn, activation or (usual if kind is MLP else "relu"))
+    return kind(
+        activation=function, kernel_init=kernel_init, layer_norm=layer_norm, dtype=dtype, **fields
+    )
+
+
+def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:
+    """A torso without its last dense `layers` (by default all), and those, for a head to take
+    over. A module of the user's own stays whole, and the head gets one layer of 256. So does Simba,
+    where the head would make plain `layers` of its blocks.
+    """
+    if not isinstance(torso, MLP):
+        return torso, MLP((256,))
+    if layers and isinstance(torso, Simba):
+        return torso, MLP((256,), dtype=torso.dtype)
+    kept = torso.widths[:-layers] if layers else ()
+    return torso.clone(widths=kept), torso.dense(torso.widths[len(kept) :])
+
+
+def _kind(name: TorsoName, part: Part) -> type[MLP]:
+    if name != "auto":
+        return _KINDS[name]
+    return NatureCNN if part.side >= NatureCNN.smallest_side else SmallCNN if part.is_image else MLP
+
+
+def _fields(kind: type[MLP], part: Part, frames: int) -> dict[str, Any]:
+    """What a kind of torso has to know of its images."""
+    fields: dict[str, Any] = {"motion": frames > 1} if kind is CompactCNN else {}
+    if issubclass(kind, CNN) and part.image_axis != NO_IMAGE:
+        fields["height_axis"] = part.image_axis
+    return fields

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from purerl.errors import InputError
-from purerl.parts import ACHIEVED_GOAL, DESIRED_GOAL, columns
 from purerl.replay.ring import Replay
 from purerl.returns import n_step_window
-from purerl.types import Array, Batch, Rollout, where_rows
+from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Array, Batch, Rollout, columns, where_rows
 
 Strategy = Literal["future", "final"]
 

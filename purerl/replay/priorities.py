@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from purerl.control import pick
+from purerl.jax_utils import pick
 from purerl.types import Array
 
 FANOUT = 16

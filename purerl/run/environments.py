@@ -11,12 +11,11 @@ from purerl.agents import TrainState
 from purerl.config.schema import Config
 from purerl.doctor.environment import rehearsal
 from purerl.envs import Env
-from purerl.envs.copies import Copies, moving_attributes, own_holders, snapshot
-from purerl.envs.groups import CannotOpen
-from purerl.envs.gym import Gymnasium
+from purerl.envs.gymnasium.copies import Copies, moving_attributes, own_holders, snapshot
+from purerl.envs.gymnasium.env import Gymnasium
+from purerl.envs.gymnasium.groups import CannotOpen
 from purerl.errors import RunError
 from purerl.loops.evaluation import scores
-from purerl.programs import repeatable
 from purerl.report.screens import check_can_watch
 from purerl.run import seeds
 from purerl.store.folder import RunFolder
@@ -162,8 +161,8 @@ class Environments(contextlib.ExitStack):
             each_step(*step)
             milestones(*step)
 
-        with repeatable(config.deterministic), self.turn_of(self.eval) as env:
-            return scores(config.agent, state, env, key, episodes, watch)
+        with self.turn_of(self.eval) as env:
+            return scores(config.agent, state, env, key, episodes, watch, config.deterministic)
 
     def _take_turns(self, config: Config) -> None:
         self.take_turns = True

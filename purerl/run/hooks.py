@@ -1,7 +1,6 @@
 """What a run shows while it trains. A hook reads its session, and never changes the training."""
 
 import contextlib
-import importlib
 import math
 import warnings
 from collections.abc import Mapping
@@ -13,14 +12,14 @@ from purerl.doctor.run import own_runs
 from purerl.envs.info import in_words
 from purerl.envs.spaces import describe
 from purerl.errors import InputError
-from purerl.programs import current_device
+from purerl.jax_utils import current_device
 from purerl.report import playback, screens
 from purerl.report.loggers import Loggers
 from purerl.report.notebook import Slot, in_notebook
 from purerl.report.progress import Display
 from purerl.run import seeds
-from purerl.run.device import device_note
-from purerl.run.process import Pacer
+from purerl.run.devices import device_note
+from purerl.run.progress import Pacer
 from purerl.run.session import Session
 from purerl.store.files import write_bytes
 from purerl.store.folder import RunFolder
@@ -172,7 +171,8 @@ class LearningCurve(Hook):
             self.after_summary()
 
     def after_summary(self) -> None:
-        curves = importlib.import_module("purerl.report.curves")  # slow, but only once
+        from purerl.report import curves  # matplotlib is slow to import
+
         with self._pacer.timing():
             try:
                 png = curves.learning_curves([self._folder]).png()

@@ -1,26 +1,26 @@
 """The host's training loop: for one run, for a batch of runs, and for several hosts."""
 
 import contextlib
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
 import jax
 
-from purerl.envs.gym import Gymnasium
+from purerl.config.schema import Config
 from purerl.loops import LoopState
-from purerl.run.callbacks import Callback
+from purerl.loops.batch import BatchTrainer
+from purerl.run.devices import choose_device
 from purerl.run.hooks import open_hooks
-from purerl.run.process import CompileClock, Pacer, importing
-from purerl.run.session import Session
-from purerl.run.signals import Interrupted, Signals, watched_from_outside
+from purerl.run.progress import CompileClock, Pacer
+from purerl.run.session import Callback, Session
+from purerl.run.signals import Interrupted, Signals, deferred_signals
+from purerl.store.folder import RunFolder
 from purerl.types import Metrics
 
 Stepper = Callable[[list[Session], int], list[tuple[LoopState, Metrics]]]
 
-_FOR_THE_END = (
-    *("orbax.checkpoint", "purerl.report.curves"),
-    *("matplotlib.backends.backend_agg", "PIL.PngImagePlugin"),
-)
 _LEAST_SECONDS_BETWEEN_SAVES = 60.0
 _SHARE_FOR_SAVING = 0.01
 _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been timed
@@ -51,16 +51,11 @@ def train(
         first.state = first.hosts.follow(first.state, first.folder)
         return
     saving = _saving_pacer(sessions)
-    slow_imports = importing(*_FOR_THE_END)
     with (
         first.hosts.leading(),
-        slow_imports,
         CompileClock() as clock,
         contextlib.ExitStack() as end,
     ):
-        interrupted.last_resort = lambda: _break_off(sessions, Interrupted(), salvage=False)
-        if isinstance(first.envs.train.core, Gymnasium):
-            end.enter_context(watched_from_outside(interrupted))
         for session in sessions:
             with session.guard():
                 session.begin(interrupted, callbacks, clock)
@@ -72,7 +67,7 @@ def train(
             try:
                 results = jax.block_until_ready(step(active, rounds))
             except BaseException as error:
-                _break_off(active, error, salvage=True)
+                _break_off(active, error)
                 if isinstance(error, Exception | Interrupted):
                     break
                 raise
@@ -93,10 +88,10 @@ def train(
             raise errors[0]
 
 
-def _break_off(sessions: list[Session], error: BaseException, salvage: bool) -> None:
+def _break_off(sessions: list[Session], error: BaseException) -> None:
     """End the sessions in the middle of a chunk, with the state that they had before it."""
     for session in (session for session in sessions if not session.done):
-        session.rescue(salvage)
+        session.rescue(salvage=True)
         session.broken_off = True
         if isinstance(error, Exception):
             session.fail(error)
@@ -110,3 +105,44 @@ def _saving_pacer(sessions: list[Session]) -> Pacer:
         return Pacer(saving.seconds, math.inf)
     size = sum(session.trainer.replay_bytes for session in sessions) if saving.replay else 0
     return Pacer(_LEAST_SECONDS_BETWEEN_SAVES, _SHARE_FOR_SAVING, size / _DISK_BYTES_PER_SECOND)
+
+
+def train_batch(folders: Sequence[RunFolder]) -> dict[RunFolder, Exception]:
+    """Finish the runs in these folders, and return the error of each one that failed."""
+    failures: dict[RunFolder, Exception] = {}
+    sessions: list[Session] = []
+    with deferred_signals() as interrupted, contextlib.ExitStack() as stack:
+        for folder in folders:
+            try:
+                stack.enter_context(folder.locked())
+                config = Config.from_config(folder.config_to_train())
+                stack.enter_context(jax.default_device(choose_device(config.device)))
+                session = Session(config, folder, envs=sessions[0].envs if sessions else None)
+                stack.push(session.envs)
+                folder.logs_until(session.progress.mark)
+                sessions.append(session)
+            except Exception as error:
+                failures[folder] = error
+
+        # A kill can leave their checkpoints at different steps.
+        sessions.sort(key=lambda session: session.progress.steps)
+        for batch in [list(b) for _, b in itertools.groupby(sessions, lambda s: s.progress.steps)]:
+            try:
+                if not interrupted.is_set():
+                    train(batch, interrupted, step=_stepper(batch))
+            except Exception as error:
+                failures |= {s.folder: s.error or error for s in batch if not s.folder.finished}
+    return failures
+
+
+def _stepper(sessions: list[Session]) -> Stepper:
+    trainer = BatchTrainer([s.trainer for s in sessions], [s.state for s in sessions])
+    for run, session in enumerate(sessions):
+        session.batched_replay = functools.partial(trainer.replay, run)
+
+    def step(active: list[Session], rounds: int) -> list[tuple[LoopState, Metrics]]:
+        metrics = jax.device_get(trainer.step(rounds))  # those that have ended are still computed
+        runs = map(sessions.index, active)
+        return [(trainer.state(run), {k: v[run] for k, v in metrics.items()}) for run in runs]
+
+    return step

@@ -18,19 +18,18 @@ from purerl.config.revise import with_env
 from purerl.config.schema import Config
 from purerl.config.strangers import refuse_strangers_code
 from purerl.envs import Env, wrappers
-from purerl.envs.ale import Ale, Snapshot
-from purerl.envs.groups import CannotOpen
+from purerl.envs.atari.ale import Ale, Snapshot
+from purerl.envs.gymnasium.groups import CannotOpen
 from purerl.envs.info import mask_in_obs
 from purerl.envs.spaces import pack
-from purerl.envs.wrapped import mask_from_obs
+from purerl.envs.transforms import mask_from_obs
 from purerl.errors import InputError, suggest
 from purerl.loops.evaluation import choose_actions, refuse_broken, scores, values_of
-from purerl.programs import repeatable
 from purerl.report import playback
 from purerl.report.playback import Playback
 from purerl.report.progress import Display
 from purerl.run import seeds
-from purerl.run.device import choose_device
+from purerl.run.devices import choose_device
 from purerl.settings import Count, Positive, Settings, Whole
 from purerl.store import onnx, policy, provenance
 from purerl.store.folder import RunFolder
@@ -53,13 +52,18 @@ class _Arguments(Settings, kw_only=False):
 class Policy:
     """The part of a `Run` that needs only its config and its train state."""
 
-    _snapshots = Path("snapshots")
-    _visible = False
-    _checked: Any = None  # the parameters that are known to be finite
-    _source: Path | None = None  # the folder or file that the config was read from
-
-    def __init__(self, config: Config, state: Any, device: str = "auto") -> None:
+    def __init__(
+        self,
+        config: Config,
+        state: Any,
+        device: str = "auto",
+        progress: bool = False,
+        source: Path | None = None,
+    ) -> None:
         self._config, self._state, self._device = config, state, choose_device(device)
+        self._visible = progress
+        self._source = source  # the folder or file that the config was read from
+        self._checked: Any = None  # the parameters that are known to be finite
         key_for = functools.partial(seeds.key_for, config.seed, seeds.ACT)
         self._act_keys = map(key_for, itertools.count())  # unlike a generator, threads can share it
 
@@ -153,7 +157,7 @@ class Policy:
                     display.count_evaluation(timestep.last)
                     milestones(env_state, timestep, memory)
 
-                return scores(self.agent, self.state, made, key, count, watch)
+                return scores(self.agent, self.state, made, key, count, watch, config.deterministic)
 
         try:
             return score()
@@ -204,6 +208,10 @@ class Policy:
             policy.export(path, self._config, self.state, half)
         return Path(path)
 
+    @property
+    def _snapshots(self) -> Path:
+        return Path("snapshots")
+
     def _make_room(self) -> None:
         """Close any simulator that cannot exist beside another."""
 
@@ -229,8 +237,7 @@ class Policy:
         if origin or given.snapshot_every:
             changes["simulator"] = "ale"
         self._make_room()
-        device = jax.default_device(self._device)
-        with device, repeatable(config.deterministic), config.make_eval_env(**changes) as env:
+        with jax.default_device(self._device), config.make_eval_env(**changes) as env:
             if self.state:
                 env.read_as(self.state.spec)
             if origin and isinstance(env, Ale):

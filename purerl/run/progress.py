@@ -1,16 +1,20 @@
 """How far a run has come. It is saved in each checkpoint, so the logs go on without a seam."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
+
+import jax
 
 from purerl.config.lengths import lengthened
 from purerl.config.schema import Config, Eval, Stop
 from purerl.envs.info import SUCCESS, figure
 from purerl.errors import InputError
 from purerl.loops import Trainer
-from purerl.run.figures import settled, stops_met
+from purerl.run.metrics import settled, stops_met
 from purerl.settings import Count, Settings
 from purerl.store.folder import Mark
 
@@ -165,3 +169,54 @@ def _momentary(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     of_info = [figure(key)[0] for key in (SUCCESS, *(config.info or ()))]
     of_episodes = {"return_mean", *(name for name in of_info if name in metrics)}
     return [*COUNTERS, *sorted({*of_episodes, *config.agent.schedules()})]
+
+
+class CompileClock:
+    """Adds up the time that JAX spends tracing, lowering and compiling while it is entered."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[float, float]] = []
+
+    def __enter__(self) -> Self:
+        jax.monitoring.register_event_time_span_listener(self._record)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        jax.monitoring.unregister_event_time_span_listener(self._record)
+
+    @property
+    def seconds(self) -> float:
+        return sum(end - start for start, end in self._spans)
+
+    def now(self) -> float:
+        """The time, on a clock that stands still while JAX compiles."""
+        return time.perf_counter() - self.seconds
+
+    def _record(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
+        if event.startswith("/jax/core/compile/"):
+            while self._spans and self._spans[-1][0] >= start_time:  # traces nest
+                self._spans.pop()
+            self._spans.append((start_time, end_time))
+
+
+class Pacer:
+    """Says when a chore is due: so seldom that it takes `share` of the time, and no more often
+    than every `least` seconds. `cost` is a first guess at its seconds.
+    """
+
+    def __init__(self, least: float, share: float, cost: float = 0) -> None:
+        self._least, self._share = least, share
+        self._plan(cost)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextlib.contextmanager
+    def timing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._plan(time.monotonic() - start)
+
+    def _plan(self, cost: float) -> None:
+        self._next = time.monotonic() + max(self._least, cost / self._share)

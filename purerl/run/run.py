@@ -2,31 +2,52 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 
-from purerl.agents import TrainState
+from purerl.agents import Agent, TrainState
+from purerl.config.layers import nest
+from purerl.config.lengths import lengthened
+from purerl.config.plain import flatten
 from purerl.config.resolve import Source, resolve
-from purerl.config.revise import follow, refuse_changes
+from purerl.config.revise import follow, refuse_changes, reopen
 from purerl.config.schema import Config, Which
+from purerl.config.strangers import refuse_strangers_code
 from purerl.errors import InputError
 from purerl.report.history import History, Table
+from purerl.report.progress import Display
 from purerl.run import loop
-from purerl.run.callbacks import Callbacks, as_callbacks
-from purerl.run.device import training_device
-from purerl.run.opening import new_session, restored_session
+from purerl.run.devices import training_device
+from purerl.run.hooks import closing_words
 from purerl.run.policy import PathLike, Policy
 from purerl.run.progress import Length, Progress
-from purerl.run.session import Session
+from purerl.run.session import Callbacks, Session, as_callbacks
 from purerl.run.signals import Interrupted, Signals, deferred_signals
+from purerl.settings import SettingError
 from purerl.store.folder import RunFolder
-from purerl.store.saved import open_saved, saved_config
+from purerl.store.saved import Saved, open_saved, saved_config
 
 if TYPE_CHECKING:
     from purerl.report.figures import Plot
+
+
+class _Stored(NamedTuple):
+    """What `load` and `resume` give to `Run` in place of a config.
+
+    Attributes:
+        place: The run folder, or the exported policy's file.
+        saved: The policy to act with, if not the one behind the run's result.
+    """
+
+    config: Config
+    place: RunFolder | Path
+    device: str
+    saved: Saved | None = None
+    which: Which | None = None
 
 
 class Run(Policy):
@@ -41,9 +62,6 @@ class Run(Policy):
         overrides: Config keys, such as `seed=1` or `agent={"n_step": 3}`.
     """
 
-    _session: Session | None = None  # kept from one `fit` to the next
-    _which: Which | None = None
-
     def __init__(
         self,
         config: Source,
@@ -54,41 +72,50 @@ class Run(Policy):
         progress: bool = True,
         **overrides: Any,
     ) -> None:
-        overrides = overrides if env is None else overrides | {"env": env}
+        self._session: Session | None = None  # kept from one `fit` to the next
+        self._which: Which | None = None
+        self._on_disk: dict[str, Any] = {}  # the stored config, to tell when it has been revised
+        self._place: RunFolder | Path
+        if isinstance(config, _Stored):
+            self._open_stored(config, progress)
+        else:
+            self._open_new(config, overrides | ({} if env is None else {"env": env}), out, progress)
+        self._planned, self._stem = self._config, self._root
+
+    def _open_new(
+        self, config: Source, overrides: dict[str, Any], out: PathLike | None, progress: bool
+    ) -> None:
         resolved = resolve(config, overrides, saved_config)
-        super().__init__(resolved, None, training_device(resolved))  # before JAX is asked of hosts
+        # The device is chosen first, before JAX is asked how many hosts there are.
+        super().__init__(resolved, None, training_device(resolved), progress)
         if out is not None:
             RunFolder(out).refuse_if_taken()
         elif jax.process_count() > 1:
             raise InputError("Several hosts need --out, a folder on storage that they share.")
         name = Path(config).stem if isinstance(config, str | Path) else resolved.algorithm
         new_folder = functools.partial(RunFolder, out) if out else lambda: RunFolder.unused(name)
-        folder = self._create(resolved, new_folder, RunFolder(out or "runs/new"))
-        self._planned, self._stem, self._visible = self._config, folder.root, progress
+        self._start_session(resolved, RunFolder(out or "runs/new"), new_folder)
 
-    def _create(
-        self, config: Config, new_folder: Callable[[], RunFolder], near: RunFolder
-    ) -> RunFolder:
-        """The folder, on the disk of `near`, is written last, once nothing else can be refused."""
-        with jax.default_device(self._device), contextlib.ExitStack() as on_error:
-            on_error.push((session := new_session(config)).envs)
-            session.refuse_small_disk(near)
-            session.folder = folder = new_folder()
-            session.hosts.create(folder, session.config)
-            on_error.pop_all()
-        self._session, self._config, self._place = session, session.config, folder
-        self._on_disk = folder.read_config()
-        return folder
+    def _open_stored(self, stored: _Stored, progress: bool) -> None:
+        self._place, self._which = stored.place, stored.which
+        super().__init__(stored.config, None, stored.device, progress, source=self._root)
+        self._on_disk = stored.saved.config if stored.saved else self._folder.read_config()
+        if stored.saved:
+            with jax.default_device(self._device):
+                self._state = stored.saved.train_state(self.agent)
 
-    @classmethod
-    def _existing(cls, config: Config, place: Any, device: str, progress: bool = True) -> Self:
-        """Of a `RunFolder`, or of an exported policy's `Path`."""
-        Policy.__init__(run := object.__new__(cls), config, None, device)
-        run._planned, run._place, run._visible = config, place, progress
-        run._source = place.root if isinstance(place, RunFolder) else place.expanduser().absolute()
-        if isinstance(place, RunFolder):
-            run._stem, run._on_disk = place.root, place.read_config()
-        return run
+    def _start_session(
+        self, config: Config, near: RunFolder, new_folder: Callable[[], RunFolder]
+    ) -> None:
+        with jax.default_device(self._device):
+            self._session = session = Session(config, near, new_folder)
+        self._config, self._place = session.config, session.folder
+        self._on_disk = session.folder.read_config()
+
+    @property
+    def _root(self) -> Path:
+        place = self._place
+        return place.root if isinstance(place, RunFolder) else place.expanduser().absolute()
 
     @property
     def path(self) -> Path:
@@ -105,8 +132,8 @@ class Run(Policy):
         return self._place
 
     @property
-    def _snapshots(self) -> Path:  # type: ignore[override]
-        return getattr(self._place, "snapshots", Policy._snapshots)
+    def _snapshots(self) -> Path:
+        return getattr(self._place, "snapshots", super()._snapshots)
 
     @property
     def state(self) -> TrainState:
@@ -160,9 +187,8 @@ class Run(Policy):
             self.close()
             if jax.process_count() > 1:
                 raise InputError("A run on several hosts cannot start over. Make a new one.")
-            self._create(
-                self._planned, lambda: RunFolder.beside(self._stem), RunFolder(self._stem.parent)
-            )
+            near = RunFolder(self._stem.parent)
+            self._start_session(self._planned, near, lambda: RunFolder.beside(self._stem))
         with self._training(functools.partial(length.added_to, self._planned)) as (session, stop):
             loop.train([session], stop, functions, self._visible)
         return self
@@ -179,7 +205,7 @@ class Run(Policy):
             if not jax.process_index():
                 folder.logs_until(session.progress.mark)  # refused now, while nothing has changed
             session.reconfigure(plan(session.config, session.progress))
-            session.refuse_small_disk(folder)
+            session.refuse_small_disk()
             self._config, self._which, failed = session.config, "latest", True
             try:
                 yield session, interrupted
@@ -202,7 +228,7 @@ class Run(Policy):
         if self._session is None or not self._session.is_current:
             self.close()
             refuse_changes(saved, self._config.to_config())
-            self._session = restored_session(self._config, folder)
+            self._session = Session(self._config, folder)
         return self._session
 
     def plot(
@@ -233,3 +259,99 @@ class Run(Policy):
         state = self._session.train_state() if self._session else self._state
         step = "" if state is None else f" at step {int(state.steps):,}"
         return f"<Run of {self._config.title}{step} in {self.path}>"
+
+
+def train(
+    config: Source,
+    /,
+    *,
+    out: PathLike | None = None,
+    progress: bool = True,
+    callbacks: Callbacks = (),
+    **overrides: Any,
+) -> Run:
+    """Train an agent, as `purerl train` does. The arguments are those of `Run` and `Run.fit`.
+
+    Raises:
+        InputError: Before anything is written.
+        RunError: If training cannot go on. The checkpoints so far stay usable.
+
+    Examples:
+        >>> run = purerl.train("ppo", env="purerl/CartPole-v1", steps=1, progress=False)
+        >>> purerl.load(run.path).act(np.zeros((3, 4))).shape
+        (3,)
+    """
+    if overrides.get("env", "") is None:
+        raise SettingError("env", "should name an environment, not None.")
+    functions, run = as_callbacks(callbacks), Run(config, out=out, progress=progress, **overrides)
+    with contextlib.closing(run), run._training() as (session, interrupted):
+        loop.train([session], interrupted, functions, progress)
+        if not interrupted.is_set():
+            session.envs.warn_of_drift()
+    return run
+
+
+def resume(
+    path: PathLike, /, *, progress: bool = True, callbacks: Callbacks = (), **overrides: Any
+) -> Run:
+    """Carry a run on from its latest checkpoint, as `purerl resume` does.
+
+    Args:
+        overrides: Config keys that may change, such as `steps`, which is a total. `agent` and
+            `env` also pass the Python objects that a config could not hold.
+    """
+    functions, folder = as_callbacks(callbacks), RunFolder.existing(path)
+    config = reopen(saved := folder.config_to_train(), overrides)
+    run = Run(_Stored(config, folder, training_device(config)), progress=progress)  # type: ignore[arg-type]
+    if flatten(config.to_config()).items() >= flatten(saved).items() and folder.finished:
+        hint = "This run has finished. To train on, resume it with a larger steps=N."
+        Display(None, progress).say(f"{closing_words(folder)}\n{hint}")
+        return run
+
+    def extend(config: Config, so_far: Progress) -> Config:
+        """A new total drops the reasons to stop that hold already, unless they are given again."""
+        if config.steps == saved.get("steps"):
+            return config
+        if config.steps <= so_far.steps:
+            raise SettingError("steps", f"is a total, and the run has {so_far.steps:,} already.")
+        passed = set(so_far.stops_met(config.stop)) - set(nest(overrides).get("stop") or ())
+        planned = config.planned_steps or saved["steps"]
+        stop = config.stop.replace(**dict.fromkeys(passed))
+        config = config.replace(planned_steps=planned, stop=stop)
+        given = [k for k, v in config.agent.to_config().items() if v != saved["agent"].get(k)]
+        return lengthened(config, config.steps, so_far.steps, so_far.latest["episodes"], given)
+
+    with contextlib.closing(run), run._training(extend) as (session, interrupted):
+        loop.train([session], interrupted, functions, progress)
+        if not interrupted.is_set():
+            session.envs.warn_of_drift()
+    return run
+
+
+def load(
+    path: PathLike,
+    *,
+    checkpoint: Which | None = None,
+    device: str = "auto",
+    agent: Agent | None = None,
+    env: Any = None,
+) -> Run:
+    """Open a run folder or an exported policy, with the settings that it was trained with.
+
+    Args:
+        checkpoint: `"best"` or `"latest"`; by default the one behind the run's result.
+        agent: The agent again, if it held Python objects, which no config can.
+        env: The environment again, if it was a Python object.
+    """
+    saved = open_saved(path, checkpoint)
+    objects = {key: value for key, value in (("agent", agent), ("env", env)) if value is not None}
+    if agent is None:
+        refuse_strangers_code(path, saved.config.get("algorithm"))
+    config = reopen(saved.config, objects)
+    if saved.edits:
+        warnings.warn(
+            f"The config of {path} has been edited: {saved.edits}. The policy is loaded with the "
+            "settings that it was trained with.",
+            stacklevel=2,
+        )
+    return Run(_Stored(config, saved.folder or Path(path), device, saved, checkpoint))  # type: ignore[arg-type]

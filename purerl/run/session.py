@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,52 +12,86 @@ import jax
 import numpy as np
 
 from purerl.agents import TrainState
+from purerl.config.revise import edits
 from purerl.config.schema import Config, Which, refuse_unsaved
-from purerl.errors import NotFiniteError, RunError
+from purerl.errors import InputError, NotFiniteError, RunError
+from purerl.jax_utils import current_device
 from purerl.loops import LoopState
-from purerl.loops.vitals import held_out_states, vital_signs
-from purerl.programs import current_device, repeatable
-from purerl.run import figures, seeds
-from purerl.run.callbacks import Callback, means_stop
+from purerl.loops.evaluation import held_out_states, vital_signs
+from purerl.run import metrics, seeds
+from purerl.run.devices import Hosts
 from purerl.run.environments import Environments
-from purerl.run.multihost import Hosts
-from purerl.run.process import CompileClock
-from purerl.run.progress import Progress
+from purerl.run.progress import CompileClock, Progress
 from purerl.run.signals import Interrupted, Signals
-from purerl.store import checkpoints, provenance
-from purerl.store.checkpoints import Best
+from purerl.store import checkpoints, policy, provenance
+from purerl.store.checkpoints import Best, Checkpoint
 from purerl.store.folder import RunFolder
+from purerl.store.saved import open_saved
 from purerl.types import Metrics, PyTree, Spec, TimeStep
 from purerl.version import __version__
 
 if TYPE_CHECKING:
     from purerl.run.hooks import Hook
 
+Callback = Callable[[Mapping[str, float]], Any]
+Callbacks = Callback | Iterable[Callback]
 _CHUNK_SECONDS = 1.0  # how long progress and Ctrl-C may have to wait
 _ROWS_BETWEEN_VITALS = 4
 
 
 class Session:
-    """Making one checks the config and writes nothing. `opening` then gives it a state.
+    """A run's environments, trainer, state and progress, while it trains.
 
     Where chunks of rounds end, and where a run is interrupted, changes neither the parameters nor
-    the steps at which logs, evaluations and the stop fall. A batch's sessions share their `envs`.
+    the steps at which logs, evaluations and the stop fall.
+
+    Args:
+        folder: The run's folder, from whose newest intact checkpoint it goes on.
+        new_folder: For a new run: creates its folder, once nothing else can be refused. `folder`
+            then only says which disk that will be on.
+        envs: Those of another session, since a batch of runs shares them.
     """
 
     state: LoopState
-    folder: RunFolder
-    best: Best | None = None
-    best_is_in_doubt = False  # the environment may have changed since its score was measured
-    error: Exception | None = None
-    broken_off = False  # within a chunk, so that only its checkpoint can go on
-    batched_replay: Callable[[], PyTree] | None = None  # copies it out of a batch
-    checkpoint: Path | None = None
 
-    def __init__(self, config: Config, envs: Environments | None = None) -> None:
-        self.progress = Progress(eval_limit=config.eval_limit)
-        self.build(config, envs)
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        new_folder: Callable[[], RunFolder] | None = None,
+        envs: Environments | None = None,
+    ) -> None:
+        self.folder, self.progress = folder, Progress(eval_limit=config.eval_limit)
+        self.checkpoint: Path | None = None
+        self.best: Best | None = None
+        self.best_is_in_doubt = False  # the environment may have changed since it was scored
+        self.batched_replay: Callable[[], PyTree] | None = None  # copies it out of a batch
+        self.error: Exception | None = None
+        self.broken_off = False  # within a chunk, so that only its checkpoint can go on
+        # `begin` sets these anew for each fit.
+        self.done, self.saved_at = True, 0
+        self.hooks: list[Hook] = []
+        self._interrupted, self._clock = Signals(), CompileClock()
+        self._callbacks: Sequence[Callback] = ()
+        self._started = self._compiled_before = 0.0
+        self._first_step, self._chunk, self._other_code = 0, 1, False
 
-    def build(self, config: Config, envs: Environments | None, spec: Spec | None = None) -> None:
+        self._build(config, envs)
+        with contextlib.ExitStack() as on_error:
+            if envs is None:
+                on_error.push(self.envs)
+            if new_folder:
+                self._start()
+            else:
+                self._restore_newest()
+            self.envs.rehearse(self.config)
+            if new_folder:
+                self.refuse_small_disk()
+                self.folder = new_folder()
+                self.hosts.create(self.folder, self.config)
+            on_error.pop_all()
+
+    def _build(self, config: Config, envs: Environments | None, spec: Spec | None = None) -> None:
         """`spec` is that of saved parameters, which keep their reading of the observations."""
         refuse_unsaved(config)
         with contextlib.ExitStack() as on_error:
@@ -65,10 +99,55 @@ class Session:
             if spec:
                 envs.read_as(spec)
             self.trainer = config.make_trainer(envs.train)
-            figures.check(config, envs.train)
+            metrics.check(config, envs.train)
             self.envs, self.hosts = envs, Hosts(self.trainer)
             self.config = config.replace(loop=self.trainer.loop, lag=self.trainer.lag)
             on_error.pop_all()
+
+    def _start(self) -> None:
+        """Create the first state, with the parameters of `init_from` if there are any."""
+        config, spec = self.config, self.envs.train.spec
+        saved = open_saved(config.init_from) if config.init_from else None
+        if saved and saved.spec != spec:
+            with contextlib.suppress(
+                InputError
+            ):  # other spaces will do, if the parameters fit them
+                self._build(config, self.envs, saved.spec)
+        if saved:
+            policy.refuse_other_units(saved.spec, self.envs.train.spec, config.init_from)
+        self.state = self.trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
+        if saved:
+            train = policy.adopt(self.train_state(), saved.arrays, config.init_from)
+            state = self.state.replace(train=train)
+            self.state = self.trainer.devices.place(state, self.envs.train.pure)
+
+    def _restore_newest(self) -> None:
+        """Load the newest intact checkpoint, or start afresh if the folder has never had one."""
+        if checkpoints.paths(self.folder):
+            checkpoints.open_newest(self.folder, self._restore)
+        elif self.folder.was_saved:
+            raise InputError(
+                f"The checkpoints of {self.folder.path} are gone, so it cannot go on. To repeat "
+                "the run, train its config.yaml."
+            )
+        else:
+            self._start()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        config = self.config
+        provenance.refuse_other_task(self.folder, config)
+        if changed := edits(checkpoint.config, config):
+            raise InputError(
+                f"{self.folder.config} has been edited: {changed}. That cannot change within a "
+                "run. Undo it, or start a new run from this one with init_from."
+            )
+        if checkpoint.spec != self.envs.train.spec:
+            self._build(config, self.envs, checkpoint.spec)
+        progress, best = checkpoint.progress(Progress.from_json), checkpoint.best(config.agent)
+        key = seeds.key_for(config.seed, seeds.TRAINING)
+        self.state = checkpoint.loop_state(self.trainer, key, not config.checkpoint.replay)
+        self.best_is_in_doubt = True
+        self.best, self.progress, self.checkpoint = best, progress, checkpoint.path
 
     def train_state(self, which: Which = "latest") -> TrainState:
         """On one device."""
@@ -88,17 +167,17 @@ class Session:
             self.config = config
             return
         (old := self.envs).train.close()  # first, in case there can be only one
-        self.build(config, None, old.train.spec)
+        self._build(config, None, old.train.spec)
         old.close()
         if not self.envs.train.pure:
             self.state = self.trainer.restart(self.state)
         self.envs.rehearse(config)
 
-    def refuse_small_disk(self, folder: RunFolder) -> None:
+    def refuse_small_disk(self) -> None:
         """Raise unless the checkpoints will fit, with as much of the replay as the run fills."""
         capacity = getattr(self.config.agent, "capacity", 1)
         filled = min(self.config.steps / capacity, 1) * self.config.checkpoint.replay
-        checkpoints.refuse_small_disk(folder, int(filled * self.trainer.replay_bytes))
+        checkpoints.refuse_small_disk(self.folder, int(filled * self.trainer.replay_bytes))
 
     def reopen(self) -> None:
         """Before a step: start new episodes, if an evaluation has taken the only simulator."""
@@ -109,7 +188,7 @@ class Session:
         self, interrupted: Signals, callbacks: Sequence[Callback], clock: CompileClock
     ) -> None:
         """Start the clocks, and make the folder agree with this state and config."""
-        self.hooks: list[Hook] = []
+        self.hooks = []
         self.done, self._interrupted, self._callbacks = False, interrupted, callbacks
         self._clock, self._compiled_before = clock, self.progress.compile_seconds
         self._started = time.perf_counter() - self.progress.seconds
@@ -144,7 +223,7 @@ class Session:
         """Take over the result of a chunk that ran for so many `seconds`, without compiling."""
         progress = self.progress
         try:
-            metrics = {name: value.item() for name, value in jax.device_get(arrays).items()}
+            values = {name: value.item() for name, value in jax.device_get(arrays).items()}
             self.trainer.check(state)
         except Exception:
             self.rescue()
@@ -153,15 +232,15 @@ class Session:
         self._chunk = max(1, min(int(rounds * wanted / seconds), 2 * self._chunk))
         self._read_clocks()
         returns = []
-        if metrics["episodes"] > (before := progress.latest["episodes"]):
+        if values["episodes"] > (before := progress.latest["episodes"]):
             episodes, now = self.trainer.episodes(state, before), progress.seconds
             ends = np.interp(
-                episodes.steps, [progress.steps, metrics["steps"]], [now - seconds, now]
+                episodes.steps, [progress.steps, values["steps"]], [now - seconds, now]
             )
             self.folder.append_episodes(before + 1, episodes, ends)
             returns = episodes.returns.tolist()
         self.state = state
-        progress.add(metrics, returns, seconds, self.config)
+        progress.add(values, returns, seconds, self.config)
 
     def do_what_is_due(self) -> None:
         """Evaluate, log and save as the config says. At the run's end, also write its result."""
@@ -183,7 +262,7 @@ class Session:
         if reason or progress.crossed(config.checkpoint.every, self.saved_at):
             self.save()
         if reason:
-            figures.warn_if_unseen(config, self.envs.train, self.envs.eval)
+            metrics.warn_if_unseen(config, self.envs.train, self.envs.eval)
             result = self._evaluate(state := self.train_state(config.eval.checkpoint), final=True)
             self._end(stopped_by=reason, checkpoint_steps=int(state.steps), **result)
 
@@ -192,7 +271,7 @@ class Session:
         rules = config.eval_limit, config.eval.best_by
         if self.best_is_in_doubt or rules != (progress.eval_limit, progress.best_by):
             again = functools.partial(self._evaluate, snapshots=False)
-            self.best = figures.rescored(
+            self.best = metrics.rescored(
                 self.best, progress.best_by, config, again, self._other_code
             )
         self.best_is_in_doubt = self._other_code = False
@@ -206,7 +285,7 @@ class Session:
             self._keep_if_best()
 
     def _keep_if_best(self) -> None:
-        score = figures.score(self.progress.figures, self.config.eval.best_by)
+        score = metrics.score(self.progress.figures, self.config.eval.best_by)
         if score is not None and (self.best is None or score >= self.best.score):
             self.best = Best(self.train_state(), score)
 
@@ -224,8 +303,7 @@ class Session:
         row, period = progress.row(config), (config.log_every or 0) * _ROWS_BETWEEN_VITALS
         if config.doctor and (ending or progress.crossed(period, progress.logged_at)):
             state = self.trainer.devices.first_share(self.state.replace(replay=self._replay()))
-            with repeatable(config.deterministic):
-                row |= vital_signs(config.agent, state, self._held_out)
+            row |= vital_signs(config.agent, state, self._held_out, config.deterministic)
         try:
             with self.envs.noting_changes():
                 answers = [callback(row | scores) for callback in self._callbacks]
@@ -234,7 +312,7 @@ class Session:
             self.error = error
             raise
         called_off = any(map(means_stop, answers))
-        if not scores and (called_off or figures.stops_met(figures.settled(row), config.stop)):
+        if not scores and (called_off or metrics.stops_met(metrics.settled(row), config.stop)):
             scores = self._score_latest()
         self.folder.append_metrics(row | scores)
         progress.mark_logged(row | scores)
@@ -247,7 +325,7 @@ class Session:
             return {}
         result = self._evaluate(self.train_state())
         self._tell_hooks("after_evaluation")
-        return figures.of_evaluation(result)
+        return metrics.of_evaluation(result)
 
     def _evaluate(
         self, state: TrainState, final: bool = False, snapshots: bool = True
@@ -261,7 +339,7 @@ class Session:
 
     def save(self, with_replay: bool = True) -> None:
         """Write a checkpoint."""
-        with self._interrupted.saving:
+        with self._interrupted.saving():
             self._tell_hooks("before_checkpoint")
             self._read_clocks()
             self.progress.log_sizes = self.folder.log_sizes()
@@ -347,3 +425,17 @@ class Session:
         key = seeds.key_for(self.config.seed, seeds.VITALS)
         with self.envs.turn_of(self.envs.eval) as env:
             return jax.device_put(held_out_states(env, key))
+
+
+def as_callbacks(callbacks: Any) -> list[Callback]:
+    several = isinstance(callbacks, Iterable) and not isinstance(callbacks, str | Mapping)
+    functions = list(callbacks) if several else [callbacks]
+    if not all(map(callable, functions)):
+        raise InputError(f"callbacks should be functions of the metrics, not {callbacks!r}.")
+    return functions
+
+
+def means_stop(answer: Any) -> bool:
+    """Only a true flag stops a run: `file.write` is a fair callback, and returns a number."""
+    is_flag = isinstance(answer, np.generic | np.ndarray | jax.Array) and answer.dtype == bool
+    return answer is True or (is_flag and answer.shape == () and bool(answer))

@@ -22,7 +22,7 @@ from purerl.store.migrations import migrate, migrate_summary, missing_key
 
 if TYPE_CHECKING:  # reading a folder does not wait for JAX
     from purerl.config.schema import Config
-    from purerl.loops.episodes import Episodes
+    from purerl.loops.state import Episodes
 
 # Other files are replaced whole, which replaces a link too.
 _WRITTEN_THROUGH = (

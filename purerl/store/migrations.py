@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from purerl.parts import NO_IMAGE, Part, outer_channels
+from purerl.types import NO_IMAGE, Part, outer_channels
 
 # The keys that every release has written. An agent's are those of them that its class has.
 _ALWAYS = {
@@ -31,7 +31,7 @@ _ALWAYS = {
 
 def missing_key(config: Mapping[str, Any]) -> str | None:
     """The first key that no release has left out of a run's config, and that this one lacks."""
-    from purerl.agents.registry import algorithms
+    from purerl.agents.base import algorithms
 
     kind = algorithms().get(str(config.get("algorithm")))
     built_in = kind is not None and kind.__module__.startswith("purerl.")  # a user's may have grown
@@ -67,7 +67,7 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
 
 def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """With each plain setting that a later release has added, so that old and new runs compare."""
-    from purerl.agents.registry import algorithms
+    from purerl.agents.base import algorithms
     from purerl.config.schema import Config, Eval, Stop
 
     def filled(kind: Any, held: Any) -> dict[str, Any]:

@@ -13,10 +13,9 @@ import numpy as np
 from purerl.agents import Agent, TrainState
 from purerl.config.schema import Config
 from purerl.envs.spaces import describe
-from purerl.errors import InputError
+from purerl.errors import InputError, Unsaved
 from purerl.normalizers import Moments, RewardRange
 from purerl.optimizers import SGD
-from purerl.settings import Unsaved
 from purerl.store import files, trees
 from purerl.store.migrations import migrate_arrays
 from purerl.types import Spec

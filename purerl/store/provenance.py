@@ -17,13 +17,13 @@ import gymnasium
 
 from purerl.config.schema import Config
 from purerl.envs import wrappers
-from purerl.envs.copies import Copies, is_own
+from purerl.envs.gymnasium.copies import Copies, is_own
 from purerl.envs.ids import redefined
-from purerl.envs.simulators import in_jax
+from purerl.envs.registry import in_jax
 from purerl.errors import InputError
-from purerl.imports import files_of
 from purerl.settings import Settings
 from purerl.store.folder import RunFolder
+from purerl.system.user_modules import files_of
 from purerl.version import __version__
 
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "ale-py"

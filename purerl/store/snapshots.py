@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from purerl.agents import TrainState
-from purerl.envs.ale import Snapshot
+from purerl.envs.atari.ale import Snapshot
 from purerl.store import files
 from purerl.types import PyTree, TimeStep
 

@@ -15,7 +15,7 @@ from purerl import masks
 from purerl.errors import InputError
 from purerl.store.files import Damaged
 from purerl.store.migrations import migrate_height_axis
-from purerl.streams import native_threads_muted
+from purerl.system.streams import native_threads_muted
 from purerl.types import Part, PyTree, Spec
 
 

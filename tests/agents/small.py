@@ -3,7 +3,7 @@
 import pytest
 
 from purerl import A2C, A3C, DQN, IQN, PPO, PQN, SAC, TD3, TQC, CrossQ, Rainbow, RecurrentPPO, envs
-from purerl.envs.simulators import TASKS
+from purerl.envs.jax.tasks import TASKS
 
 ENVS = [envs.make(TASKS["purerl/ProbeAction-v0"](continuous), 4) for continuous in (False, True)]
 REPLAY = {"widths": [4], "warmup": 6, "capacity": 64, "batch_size": 4, "updates_per_step": 0.5}

@@ -25,9 +25,9 @@ from purerl import (
     Trainer,
     envs,
 )
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.agents.state import weights
-from purerl.envs.simulators import TASKS
+from purerl.envs.jax.tasks import TASKS
 from purerl.schedules import Piecewise
 from tests.helpers import KEY, logs
 

@@ -10,7 +10,7 @@ import pytest
 
 import purerl
 from purerl import DQN, PPO, SAC, Batch, Spec, Trainer, envs
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.config.resolve import resolve
 from purerl.normalizers import OBS_MOMENTS
 from tests.helpers import KEY, SPEC

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from purerl import DQN, PPO, SAC, TD3
-from purerl.kernels import leaves
+from purerl.doctor.arrays import leaves
 from purerl.optimizers import Adam, RAdam, RMSProp
 from purerl.schedules import Linear
 from tests.agents.test_td3 import BOX

@@ -15,9 +15,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 import purerl
 from purerl import Trainer
 from purerl.agents import replay_updates
-from purerl.agents.base import values_with
-from purerl.agents.registry import algorithms
-from purerl.control import repeat, zeros_like
+from purerl.agents.base import algorithms, values_with
+from purerl.jax_utils import repeat, zeros_like
 from purerl.loops import fused
 from purerl.loops.state import rollout_shapes
 from purerl.settings import Settings

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import purerl
 from purerl import InputError, RunError, envs
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from tests.helpers import KEY, SMALL, Counter, contents, play
 
 

@@ -18,7 +18,7 @@ from hypothesis import given, strategies
 import purerl
 from purerl import InputError, RunError, envs
 from purerl.doctor.environment import rehearsal
-from purerl.envs.simulators import TASKS
+from purerl.envs.jax.tasks import TASKS
 from tests.helpers import KEY, Counter, play, tiny
 
 

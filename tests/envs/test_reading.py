@@ -16,7 +16,7 @@ from hypothesis import given, strategies
 import purerl
 from purerl import InputError, envs
 from purerl.doctor.environment import rehearsal
-from purerl.envs.drawing import as_picture
+from purerl.envs.base import as_picture
 from purerl.envs.spaces import describe, spec_from_spaces
 from purerl.report.traces import observations
 from purerl.store.trees import spec_from_json, spec_to_json

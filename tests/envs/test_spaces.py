@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import purerl
 from purerl import InputError, RunError, Trainer, envs
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.envs.spaces import pack, spec_from_spaces
 from purerl.report.traces import observations
 from tests.helpers import KEY, SMALL, play

@@ -6,7 +6,7 @@ import pytest
 
 import purerl
 from purerl import InputError, envs, masks
-from purerl.envs.cartpole import CartPole
+from purerl.envs.jax.tasks import CartPole
 from purerl.envs.spaces import unpack
 from tests.helpers import KEY, play, tiny
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from purerl import InputError, envs
-from purerl.envs.swingup import Swingup
+from purerl.envs.jax.tasks import Swingup
 from tests import manual
 from tests.helpers import KEY, command, play
 

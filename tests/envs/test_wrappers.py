@@ -8,7 +8,7 @@ from gymnasium import wrappers as stock
 
 import purerl
 from purerl import InputError, Trainer, envs, masks
-from purerl.envs.one_of_pool import OneOfPool
+from purerl.envs.envpool.env import OneOfPool
 from tests.helpers import KEY, invoke, play, tiny
 from tests.tasks import Noise, first_two, halved
 

@@ -14,7 +14,7 @@ from purerl import InputError
 from purerl.config import yaml_io
 from purerl.experiments import grid, planning
 from purerl.loops.batch import BatchTrainer
-from purerl.run.batch import train_batch
+from purerl.run.loop import train_batch
 from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
 from tests.helpers import (

@@ -5,12 +5,11 @@ import sys
 
 import jax
 import numpy as np
+from purerl.kernels.lowering import portable
 
 import purerl
 from purerl import DQN, PPO, Batch, Trainer, envs
-from purerl.kernels.lowering import portable
-from purerl.loops.devices import AXIS, COPIED, ROLLOUT, DeviceMesh
-from purerl.loops.sharded import Sharded
+from purerl.loops.devices import AXIS, COPIED, ROLLOUT, DeviceMesh, Sharded
 
 ROWS = []
 

@@ -14,8 +14,8 @@ import jax
 import pytest
 
 from purerl import A2C, Trainer, envs, shelf
-from purerl.imports import import_own
-from purerl.loops.kept import Kept
+from purerl.store.logs import Kept
+from purerl.system.user_modules import import_own
 from tests.helpers import KEY
 from tests.networks.test_kernels import _on_the_cpu  # noqa: F401
 

@@ -6,7 +6,7 @@ import pytest
 
 from purerl import DQN, InputError, RunError, Trainer, envs, evaluate, hardware
 from purerl.loops import state as shared
-from purerl.loops.memory import size_in_bytes
+from purerl.loops.checks import size_in_bytes
 from purerl.optimizers import SGD
 from purerl.schedules import Linear
 from tests.helpers import KEY, Counter

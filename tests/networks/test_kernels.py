@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-
-from purerl.kernels import convolution, handlers
-from purerl.kernels.loops import Tile
-from purerl.networks import Conv, NatureCNN
 from purerl.networks.conv import as_matrix_product
+
+from purerl._accel.cpu.builder import Tile
+from purerl.kernels import convolution, handlers
+from purerl.networks import Conv, NatureCNN
 from tests.helpers import KEY
 
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from purerl._accel.cpu.builder import Tile
+from purerl._accel.dense import affine, matmul
 from purerl.kernels import blocks, handlers
-from purerl.kernels.loops import Tile
-from purerl.kernels.matmul import affine, matmul
 from purerl.networks import MLP
 from tests.helpers import KEY
 from tests.networks.test_kernels import _on_the_cpu, normal  # noqa: F401

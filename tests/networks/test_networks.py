@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from purerl import InputError, Spec
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.networks import MLP, Conv, ImpalaCNN, NatureCNN, QNetwork, SmallCNN, conv, orthogonal
-from purerl.networks.by_name import build_torso
+from purerl.networks.torsos import build_torso
 from tests.helpers import KEY
 
 

@@ -8,7 +8,7 @@ import pytest
 import purerl
 from purerl.config.resolve import resolve
 from purerl.networks import Simba, SpectralImpalaCNN
-from purerl.networks.conv import SpectralConv, pool_to
+from purerl.networks.layers import SpectralConv, pool_to
 from tests.agents.test_td3 import BOX, batch_of
 from tests.helpers import KEY, SPEC
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from purerl import InputError, Rollout, Spec, TimeStep
-from purerl.loops.memory import size_in_bytes
+from purerl.loops.checks import size_in_bytes
 from purerl.replay import Replay
 from tests.helpers import KEY, SPEC, rollout_of
 

@@ -5,7 +5,7 @@ import pytest
 
 from purerl.report.curves import moving_average, thresholds_of
 from purerl.run import hooks
-from purerl.run.process import Pacer
+from purerl.run.progress import Pacer
 from tests.helpers import invoke, small
 
 

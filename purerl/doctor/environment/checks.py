@@ -25,8 +25,8 @@ from purerl.doctor.environment.random_play import (
     spy_on_rewards,
 )
 from purerl.doctor.findings import Diagnosis, Finding
+from purerl.envs.gymnasium.worker import BrokenContract, stack
 from purerl.envs.spaces import pack, spec_from_spaces
-from purerl.envs.worker import BrokenContract, stack
 from purerl.errors import InputError
 
 _READ_STEPS = 500

@@ -14,13 +14,13 @@ import numpy as np
 from purerl import envs
 from purerl.doctor.arrays import leaves
 from purerl.doctor.environment import observations
-from purerl.envs.as_gymnasium import AsGymnasium
-from purerl.envs.copies import Copies
+from purerl.envs.gymnasium.adapters import AsGymnasium
+from purerl.envs.gymnasium.copies import Copies
+from purerl.envs.gymnasium.worker import mask_of, silenced
 from purerl.envs.ids import atari_game, best_on_envpool, gymnasium_spec
 from purerl.envs.info import MASK
-from purerl.envs.readers import mask_of
-from purerl.envs.simulators import TASKS, in_jax
-from purerl.envs.worker import silenced
+from purerl.envs.jax.tasks import TASKS
+from purerl.envs.registry import in_jax
 from purerl.errors import InputError
 
 Factory = Callable[[], gymnasium.Env]

@@ -6,7 +6,7 @@ import numpy as np
 
 from purerl.doctor.arrays import show
 from purerl.doctor.findings import Finding
-from purerl.envs.codes import LARGEST_CODE
+from purerl.envs.spaces import LARGEST_CODE
 from purerl.types import Part, Spec
 
 _LARGEST_INPUT = 1e4

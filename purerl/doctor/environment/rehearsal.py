@@ -9,11 +9,11 @@ import numpy as np
 from purerl import masks
 from purerl.doctor.environment import reading
 from purerl.envs import Env
-from purerl.envs.gym import Gymnasium
+from purerl.envs.gymnasium.env import Gymnasium
 from purerl.envs.spaces import random_actions
-from purerl.envs.wrapped import Masked
+from purerl.envs.transforms import Masked
 from purerl.errors import InputError
-from purerl.parts import ACHIEVED_GOAL, DESIRED_GOAL, columns
+from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, columns
 
 _STEPS = 32
 _SECONDS = 1.0

@@ -7,9 +7,9 @@ from typing import Any
 
 from purerl.doctor.findings import Diagnosis
 from purerl.doctor.run import rules, signs
-from purerl.errors import InputError
+from purerl.errors import InputError, Unsaved
 from purerl.schedules import Schedule
-from purerl.settings import SettingError, Unsaved
+from purerl.settings import SettingError
 from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
 

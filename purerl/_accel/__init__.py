@@ -1,0 +1,36 @@
+"""Everything that only makes purerl faster. The rest of the package imports only these names.
+
+Each function computes what its plain JAX form does, and falls back on that form wherever its kernel
+is switched off, does not suit the arrays or has failed to load.
+
+| Module | Holds |
+| --- | --- |
+| `switches` | `PURERL_DISABLE`, and the checks that a CPU kernel has to pass as it loads |
+| `programs` | `jax.jit` with each device's compiler options |
+| `program_cache` | Programs that a later command loads without tracing |
+| `dense`, `convolution`, `adam` | The operations: their plain forms, primitives and derivatives |
+| `cpu/` | The kernels themselves, in LLVM IR, each with a `self_test` |
+"""
+
+from purerl._accel.adam import adam_step, global_norm
+from purerl._accel.convolution import convolve
+from purerl._accel.dense import affine, fuses_relu, matmul
+from purerl._accel.primitives import PLAIN_FORMS
+from purerl._accel.program_cache import CachedProgram
+from purerl._accel.programs import Program, keep_freed_memory
+from purerl._accel.switches import enabled, load_kernel
+
+__all__ = [
+    "PLAIN_FORMS",
+    "CachedProgram",
+    "Program",
+    "adam_step",
+    "affine",
+    "convolve",
+    "enabled",
+    "fuses_relu",
+    "global_norm",
+    "keep_freed_memory",
+    "load_kernel",
+    "matmul",
+]

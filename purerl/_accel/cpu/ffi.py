@@ -1,0 +1,273 @@
+"""From a kernel's IR to a custom call that XLA runs on its own threads.
+
+The offsets below are those of `xla/ffi/api/c_api.h` on a 64-bit machine, in each of the versions in
+`switches.FFI_VERSIONS`. A test compares them with the header that jaxlib ships.
+"""
+
+import functools
+import math
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from llvmlite import binding, ir
+
+from purerl._accel.cpu.builder import BYTE, INT, INT32, POINTER, Builder, Int, Tile, new_function
+from purerl._accel.programs import keep_freed_memory
+from purerl._accel.switches import ffi_version
+
+OFFSETS = {
+    "CallFrame.extension_start": 8,
+    "CallFrame.api": 16,
+    "CallFrame.ctx": 24,
+    "CallFrame.args.size": 56,
+    "CallFrame.args.args": 72,
+    "CallFrame.rets.rets": 112,
+    "CallFrame.attrs.attrs": 160,
+    "CallFrame.future": 168,
+    "Scalar.value": 8,
+    "Buffer.data": 24,
+    "Buffer.rank": 32,
+    "Buffer.dims": 40,
+    "Metadata_Extension.extension_base.type": 8,
+    "Metadata_Extension.metadata": 24,
+    "Metadata.api_version.major_version": 24,
+    "Api.XLA_FFI_Error_Destroy": 64,
+    "Api.XLA_FFI_ThreadPool_Schedule": 136,
+    "Api.XLA_FFI_ThreadPool_NumThreads": 144,
+}
+_METADATA_EXTENSION = 1
+
+# Given the buffers' addresses, the number of a part, and its first and past-the-last row.
+Body = Callable[[Builder, list[ir.Value], ir.Value, ir.Value, ir.Value], None]
+
+# A job is shared by the threads of one call: these integers, and then the buffers' addresses.
+_NEXT_PART, _PARTS_DONE, _USERS, _PARTS, _ROWS, _BUFFERS = range(6)
+
+machine_code: dict[str, bytes] = {}  # of each kernel so far, as an object file
+_engines: dict[str, binding.ExecutionEngine] = {}  # the code lives as long as its engine
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _features() -> binding.FeatureMap:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.get_host_cpu_features()
+
+
+def tile_for(columns: int) -> Tile:
+    """The largest tile that fits this processor's registers, and whose width divides `columns`."""
+    if _features().get("avx512f"):  # 32 registers of 16 floats
+        width = math.gcd(columns, 64)
+        return Tile(6 if width == 64 else 10, width)
+    return Tile(6, math.gcd(columns, 16))  # AVX2's 16 registers of 8 floats, or NEON's 32 of 4
+
+
+def register(name: str, inputs: int, outputs: int, body: Body) -> None:
+    """Compile the custom call `name`, unless that has been done.
+
+    Its first input's rows are split into parts, as many as its last output has rows, and `body`
+    runs once for each. So the result never depends on the number of threads.
+    """
+
+    def define(module: ir.Module) -> None:
+        _define_handler(module, inputs, outputs, _define_work(module, inputs + outputs, body))
+
+    _register(name, define)
+
+
+class Frame:
+    """A call's buffers, each as its address and its number of elements."""
+
+    def __init__(self, code: Builder, frame: ir.Value) -> None:
+        self._code, self.address = code, frame
+        self.operands = Int(code, _field(code, frame, "CallFrame.args.size", INT))
+
+    def operand(self, index: Any) -> tuple[ir.Value, Int]:
+        return self._buffer("CallFrame.args.args", index)
+
+    def result(self, index: Any) -> tuple[ir.Value, Int]:
+        return self._buffer("CallFrame.rets.rets", index)
+
+    def _buffer(self, field: str, index: Any) -> tuple[ir.Value, Int]:
+        code = self._code
+        buffer = code.load(code.at(_field(code, self.address, field), index, INT), typ=POINTER)
+        size, dims = code.variable(INT(1)), _field(code, buffer, "Buffer.dims")
+        with code.loop(0, _field(code, buffer, "Buffer.rank", INT)) as axis:
+            length = code.load(code.at(dims, axis, INT), typ=INT)
+            code.store(code.mul(code.load(size), length), size)
+        return _field(code, buffer, "Buffer.data"), Int(code, code.load(size))
+
+
+def register_variadic(name: str, body: Callable[[Builder, Frame], None]) -> None:
+    """`register`, for a call with any number of buffers. `body` runs once, on one thread."""
+
+    def define(module: ir.Module) -> None:
+        code, frame = _function(module, "handler", POINTER)
+        _answer_version_query(code, frame)
+        body(code, Frame(code, frame))
+        if not code.block.is_terminated:
+            code.ret(POINTER(None))
+
+    _register(name, define)
+
+
+def _register(name: str, define: Callable[[ir.Module], None]) -> None:
+    if name not in machine_code:
+        define(module := ir.Module(name))
+        install(name, _compile(module))
+
+
+def install(name: str, code: bytes) -> None:
+    """Register a kernel's `machine_code`, from this process or an earlier one."""
+    with _compiling:
+        if name in _engines:
+            return
+        keep_freed_memory()
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
+        engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
+        jax.ffi.register_ffi_target(name, handler, platform="cpu")
+        _engines[name], machine_code[name] = engine, code
+
+
+def processor() -> tuple[str, str]:
+    """Its name and its features."""
+    return binding.get_host_cpu_name(), _features().flatten()
+
+
+def _machine() -> binding.TargetMachine:
+    name, features = processor()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(name, features, opt=2, jit=True)
+
+
+def _compile(module: ir.Module) -> bytes:
+    machine, code = _machine(), binding.parse_assembly(str(module))
+    code.triple, code.data_layout = machine.triple, str(machine.target_data)
+    code.verify()
+    # The loops are already as they should run. Only their variables have to become registers.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(code, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return machine.emit_object(code)
+
+
+def _function(module: ir.Module, name: str, result: ir.Type) -> tuple[Builder, ir.Value]:
+    """A new function of one pointer."""
+    code = new_function(module, name, result, POINTER)
+    return code, code.function.args[0]
+
+
+def _define_work(module: ir.Module, buffers: int, body: Body) -> ir.Function:
+    """`work(job)` takes parts of the job until none is left."""
+    code, job = _function(module, "work", ir.VoidType())
+    parts, rows = (code.load(code.at(job, slot, INT), typ=INT) for slot in (_PARTS, _ROWS))
+    addresses = [code.load(code.at(job, _BUFFERS + i, INT), typ=POINTER) for i in range(buffers)]
+    with code.loop(0, parts):
+        part = code.atomic_rmw("add", code.at(job, _NEXT_PART, INT), INT(1), "seq_cst")
+        with code.if_then(code.icmp_signed(">=", part, parts)):
+            code.ret_void()
+        start, stop = (code.sdiv(code.mul(n, rows), parts) for n in (part, code.add(part, INT(1))))
+        body(code, addresses, part, start, stop)
+        code.atomic_rmw("add", code.at(job, _PARTS_DONE, INT), INT(1), "seq_cst")
+    code.ret_void()
+    return code.function
+
+
+def _release(code: Builder, job: ir.Value) -> None:
+    """A helper may only start after the call has returned, so the job's last user frees it."""
+    users = code.atomic_rmw("sub", code.at(job, _USERS, INT), INT(1), "seq_cst")
+    with code.if_then(code.icmp_signed("==", users, INT(1))):
+        code.call_named("free", ir.VoidType(), job)
+
+
+def _define_handler(module: ir.Module, inputs: int, outputs: int, work: ir.Function) -> None:
+    """`handler(call_frame)` asks XLA's threads to help, and works itself. It then waits only for
+    parts that have been begun, so it cannot hang when those threads are all busy.
+    """
+    helper, job = _function(module, "helper", ir.VoidType())
+    helper.call(work, [job])
+    _release(helper, job)
+    helper.ret_void()
+
+    code, frame = _function(module, "handler", POINTER)
+    api, context = _field(code, frame, "CallFrame.api"), _field(code, frame, "CallFrame.ctx")
+    _answer_version_query(code, frame)
+
+    buffers = [
+        code.load(code.at(_field(code, frame, field), i, INT), typ=POINTER)
+        for field, count in (("CallFrame.args.args", inputs), ("CallFrame.rets.rets", outputs))
+        for i in range(count)
+    ]
+    rows, parts = (code.load(_field(code, buffers[i], "Buffer.dims"), typ=INT) for i in (0, -1))
+    slots = [
+        INT(0),
+        INT(0),
+        INT(1),
+        parts,
+        rows,
+        *(_field(code, b, "Buffer.data") for b in buffers),
+    ]
+    job = code.call_named("malloc", POINTER, INT(8 * len(slots)))
+    for slot, value in enumerate(slots):
+        code.store(value, code.at(job, slot, INT))
+
+    threads = code.variable(INT(1))  # it stays 1 where XLA has no thread pool
+    _call_api(code, api, "ThreadPool_NumThreads", context, threads)
+    with code.loop(1, code.call_named("llvm.smin.i64", INT, code.load(threads), parts)):
+        code.atomic_rmw("add", code.at(job, _USERS, INT), INT(1), "seq_cst")
+        _call_api(code, api, "ThreadPool_Schedule", context, helper.function, job)
+    code.call(work, [job])
+
+    waiting = code.append_basic_block()
+    code.branch(waiting)
+    code.position_at_end(waiting)
+    finished = code.load_atomic(code.at(job, _PARTS_DONE, INT), "acquire", 8, typ=INT)
+    with code.if_then(code.icmp_signed("<", finished, parts)):
+        code.call_named("SwitchToThread" if os.name == "nt" else "sched_yield", INT32)
+        code.branch(waiting)
+    _release(code, job)
+    code.ret(POINTER(None))
+
+
+def _answer_version_query(code: Builder, frame: ir.Value) -> None:
+    """On registration, XLA asks a handler which version of its interface the handler was written
+    for, and refuses one that it no longer supports.
+    """
+    extension = _field(code, frame, "CallFrame.extension_start")
+    with code.if_then(code.icmp_unsigned("!=", extension, POINTER(None))):
+        kind = _field(code, extension, "Metadata_Extension.extension_base.type", INT32)
+        with code.if_then(code.icmp_signed("==", kind, INT32(_METADATA_EXTENSION))):
+            metadata = _field(code, extension, "Metadata_Extension.metadata")
+            start = code.at(metadata, OFFSETS["Metadata.api_version.major_version"], BYTE)
+            for place, number in enumerate(ffi_version()):  # the major, and then the minor
+                code.store(INT32(number), code.at(start, place, INT32))
+            code.ret(POINTER(None))
+
+
+def _field(code: Builder, structure: ir.Value, name: str, kind: ir.Type = POINTER) -> ir.Value:
+    return code.load(code.at(structure, OFFSETS[name], BYTE), typ=kind)
+
+
+def _call_api(code: Builder, api: ir.Value, name: str, *fields: ir.Value) -> None:
+    """Each of XLA's functions takes one structure: its size, no extension, and then `fields`."""
+
+    def call(name: str, result: ir.Type, *fields: ir.Value) -> ir.Value:
+        values = [INT(8 * (2 + len(fields))), POINTER(None), *fields]
+        structure = ir.LiteralStructType([value.type for value in values])(None)
+        for index, value in enumerate(values):
+            structure = code.insert_value(structure, value, index)
+        arguments = code.variable(structure)
+        kind = ir.FunctionType(result, [arguments.type]).as_pointer()
+        return code.call(_field(code, api, f"Api.XLA_FFI_{name}", kind), [arguments])
+
+    error = call(name, POINTER, *fields)
+    with code.if_then(code.icmp_unsigned("!=", error, POINTER(None))):
+        call("Error_Destroy", ir.VoidType(), error)

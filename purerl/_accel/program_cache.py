@@ -1,0 +1,191 @@
+"""Compiled programs that a later command loads from disk, without tracing them at all.
+
+JAX's own compilation cache finds a program by its text, so it has to trace and lower it first. Here
+the key is the function's name, its arguments' structure and types, and what else a program can
+depend on. `purerl.system.cache` drops an entry when any source file changes.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import math
+import pickle
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from purerl._accel.programs import Program
+from purerl._accel.switches import enabled, load_kernel
+from purerl.jax_utils import current_device, transformed
+from purerl.system import cache
+from purerl.system.hardware import usable_cores
+
+LOADING = "/jax/core/compile/load_kept_program"  # an event, which counts as compiling
+_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
+_UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, ValueError)
+
+
+class CachedProgram(Program):
+    """A `Program` of a function that depends only on its arguments.
+
+    Args:
+        about: For a method: from its arguments to all that it reads of `self`, which lives as long
+            as the program. None means that this cannot be told.
+        live: Finds the objects among its arguments that belong to this process, such as simulators.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        effort: int = 1,
+        about: Callable[..., Any] = lambda *_: (),
+        live: Callable[[Any], list[Any]] = lambda _: [],
+        **options: Any,
+    ) -> None:
+        super().__init__(function, effort, **options)
+        self._function, self._about, self._options = function, about, options
+        self._static: tuple[int, ...] = options.get("static_argnums", ())
+        self._live = live
+        self._latest: Any = None
+
+    def jitted(self, deterministic: bool = False) -> Any:
+        return self._call if _keeping() else super().jitted(deterministic)
+
+    def eval_shape(self, *arguments: Any) -> Any:
+        """The shapes of the results."""
+        if not (_keeping() and (key := self._key("shapes", arguments))):
+            return self.usual.eval_shape(*arguments)
+        if found := cache.get(key.data):
+            return key.loads(found)
+        shapes = self.usual.eval_shape(*arguments)
+        with contextlib.suppress(*_UNPICKLABLE):
+            cache.put(key.data, key.dumps(shapes))
+        return shapes
+
+    def _call(self, *arguments: Any) -> Any:
+        static, traced = self._split(arguments)
+        if self._latest and self._latest[0] == static:
+            try:
+                return self._latest[1](*traced)
+            except TypeError:  # it was compiled for other arguments, and has not run
+                self._latest = None
+        if not (key := self._key("program", arguments)):
+            return super().jitted()(*arguments)
+        program = _load(key, jax.tree.structure((traced, {})))
+        if program is None:
+            _save(key, program := self._compile(arguments))
+        self._latest = static, program, key
+        return program(*traced)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        """Past JAX's cache, since XLA cannot save again a program that it has loaded. That cache
+        is given a name that it does not have, and is told to keep nothing.
+        """
+        renamed = functools.wraps(self._function)(lambda *given: self.usual(*given))
+        renamed.__name__ += "_kept"
+        program = Program(renamed, self._effort, **self._options).jitted()
+        before = jax.config.values[_LEAST_SECONDS]
+        jax.config.update(_LEAST_SECONDS, math.inf)
+        try:
+            return program.lower(*arguments).compile()
+        finally:
+            jax.config.update(_LEAST_SECONDS, before)
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[list[Any], tuple[Any, ...]]:
+        traced = tuple(x for i, x in enumerate(arguments) if i not in self._static)
+        return [arguments[i] for i in self._static], traced
+
+    def _key(self, kind: str, arguments: tuple[Any, ...]) -> "_Key | None":
+        if (about := self._about(*arguments)) is None:
+            return None
+        static, traced = self._split(arguments)
+        leaves, structure = jax.tree.flatten(traced)
+        types = [repr(jax.typeof(leaf)) for leaf in leaves]
+        setting = repr(sorted(jax.config.values.items())), _ffi().processor(), len(usable_cores())
+        name = self._function.__module__, self._function.__qualname__
+        try:
+            return _Key((kind, name, about, static, structure, types, setting), self._live(traced))
+        except _UNPICKLABLE:
+            return None
+
+
+def _keeping() -> bool:
+    if not cache.is_open() or transformed():
+        return False
+    options: Any = jax.config
+    debugging = options.jax_disable_jit or options.jax_debug_nans or options.jax_debug_infs
+    usual = options.jax_enable_compilation_cache and not debugging
+    alone = current_device().platform == "cpu" and jax.device_count() == 1
+    return usual and alone and enabled("kept_programs") and _ffi() is not None
+
+
+def _ffi() -> Any:
+    """Return the module that installs kernels, or None if they have failed their checks."""
+    return (matmul := load_kernel("matmul")) and matmul.ffi
+
+
+class _Key:
+    """A description as `data`. What is kept under it names its parts by their places in it, so
+    that a later process gets results which hold that process's own objects.
+    """
+
+    def __init__(self, description: Any, simulators: list[Any]) -> None:
+        self._parts: list[Any] = []
+        live = set(map(id, simulators))
+
+        def note(part: Any) -> str | None:
+            self._parts.append(part)
+            return "simulator" if id(part) in live else None
+
+        self.data = _pickled(description, note)
+
+    def dumps(self, value: Any) -> bytes:
+        places = {id(part): place for place, part in enumerate(self._parts)}
+        return _pickled(value, lambda part: places.get(id(part)))
+
+    def loads(self, data: bytes) -> Any:
+        methods = {"persistent_load": staticmethod(self._parts.__getitem__)}
+        return type("Unpickler", (pickle.Unpickler,), methods)(io.BytesIO(data)).load()
+
+
+def _pickled(value: Any, name_of: Callable[[Any], Any]) -> bytes:
+    methods = {"persistent_id": staticmethod(name_of)}
+    pickler = type("Pickler", (pickle.Pickler,), methods)(file := io.BytesIO())
+    pickler.fast = True  # so that equal values give equal bytes, whichever parts they share
+    pickler.dump(value)
+    return file.getvalue()
+
+
+def _save(key: _Key, program: Any) -> None:
+    """Unless it calls anything that only lowering it would set up."""
+    from jax.experimental.serialize_executable import serialize
+
+    calls = set(re.findall('custom_call_target="([^"]*)"', program.as_text()))
+    kernels = {name: _ffi().machine_code[name] for name in calls & _ffi().machine_code.keys()}
+    lapack = {name for name in calls if name.startswith("lapack_")}
+    if calls <= {*kernels, *lapack, "TopK"}:
+        with contextlib.suppress(*_UNPICKLABLE, NotImplementedError, jax.errors.JaxRuntimeError):
+            code, _, results = serialize(program)
+            cache.put(key.data, (code, key.dumps(results), kernels, bool(lapack)))
+
+
+def _load(key: _Key, arguments: Any) -> Any:
+    from jax.experimental.serialize_executable import deserialize_and_load
+
+    if not (found := cache.get(key.data)):
+        return None
+    code, results, kernels, lapack = found
+    if lapack:  # lowering any of its functions finds them all
+        importlib.import_module("scipy.linalg")  # which would else be timed as compiling
+        jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
+    start = time.time()
+    for name, machine_code in kernels.items():
+        _ffi().install(name, machine_code)
+    cpu = current_device()  # JAX would take a GPU, if there is one
+    program = deserialize_and_load(code, arguments, key.loads(results), cpu.client, [cpu])
+    jax.monitoring.record_event_time_span(LOADING, start, time.time())
+    return program

@@ -1,0 +1,95 @@
+"""Compiled programs, with the compiler options that suit each kind of device."""
+
+import ctypes
+import functools
+import os
+import platform
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from purerl._accel.switches import enabled
+from purerl.jax_utils import current_device, staged
+
+# By default XLA leaves convolutions and loops out of CUDA graphs, so the host launches each.
+_CUDA_GRAPHS = {
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,CONVOLUTION,WHILE"
+    ),
+    "xla_gpu_graph_min_graph_size": 1,
+    # It turns a scan's slices into copies that the host has to aim, so the loop is in no graph.
+    "xla_disable_hlo_passes": "dynamic-slice-annotator",
+}
+
+# XLA's older emitters compile in half the time. Later releases of it do not have them.
+_QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
+
+
+def compiler_options(backend: str, effort: int = 1, deterministic: bool = False) -> dict[str, Any]:
+    """Return XLA's options for a program on that kind of device, less any that XLA refuses."""
+    if backend == "cpu":
+        known = _accepts(backend, *_QUICK_EMITTERS.items())
+        return {"xla_backend_optimization_level": effort} | (_QUICK_EMITTERS if known else {})
+    graphs = backend == "gpu" and enabled("cuda_graphs")
+    options = _CUDA_GRAPHS if graphs and _accepts(backend, *_CUDA_GRAPHS.items()) else {}
+    # The user has asked for this one, so a release of XLA that lacks it has to raise.
+    return options | ({"xla_gpu_deterministic_ops": True} if deterministic else {})
+
+
+@functools.cache
+def _accepts(backend: str, *options: tuple[str, Any]) -> bool:
+    """Return whether a small loop compiles with these options, and gives the right answer."""
+
+    def count() -> jax.Array:
+        return jax.lax.fori_loop(0, 3, lambda _, total: total + 1, 0)
+
+    try:
+        with jax.core.eval_context():
+            works = jax.jit(count).lower().compile(dict(options))().item() == 3
+    except jax.errors.JaxRuntimeError:
+        works = False
+    if not works and backend == "gpu":
+        text = "This XLA refuses purerl's options for CUDA graphs, so it keeps its own defaults."
+        warnings.warn(text, stacklevel=1)
+    return bool(works)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """XLA allocates a program's working memory anew for each call. glibc would hand blocks of an
+    image batch's size back to the system, and faulting them in again takes a sixth of the time.
+    """
+    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 64)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+
+
+class Program:
+    """`jax.jit(function, **options)`, with the `compiler_options` of the device in use.
+
+    On a CPU, `effort` 1 compiles a fifth sooner than XLA's usual, and runs as fast. 0 is for what
+    is small and runs once. Within another program, that one's options hold.
+    """
+
+    def __init__(self, function: Callable[..., Any], effort: int = 1, **options: Any) -> None:
+        self.usual, self._effort = jax.jit(function, **options), effort
+        self._with_options = functools.cache(
+            lambda items: jax.jit(function, compiler_options=dict(items), **options)
+        )
+
+    def jitted(self, deterministic: bool = False) -> Any:
+        """Return the function to call on the device in use. A loop can look it up once.
+
+        If `deterministic`, it gives the same bits every time on a GPU too, which is slower.
+        """
+        if staged():
+            return self.usual
+        options = compiler_options(current_device().platform, self._effort, deterministic)
+        return self._with_options(tuple(options.items()))
+
+    def __call__(self, *arguments: Any, deterministic: bool = False) -> Any:
+        return self.jitted(deterministic)(*arguments)

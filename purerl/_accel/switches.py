@@ -1,0 +1,90 @@
+"""Which fast paths are on, and the checks that a CPU kernel has to pass as it loads.
+
+`PURERL_DISABLE=cuda_graphs,packing` in a process's environment gives it their plain forms, so that
+each can be timed, or ruled out as the cause of a fault.
+"""
+
+import importlib
+import os
+import re
+import threading
+import warnings
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import jax
+import numpy as np
+
+from purerl.errors import InputError, suggest
+
+VARIABLE = "PURERL_DISABLE"
+Name = Literal[
+    "cpu_kernels",
+    "relay",
+    "kept_programs",
+    "cuda_graphs",
+    "static_counts",
+    "packing",
+    "learner_thread",
+    "slices",
+]
+# The versions of XLA's C interface against whose headers `cpu.ffi.OFFSETS` has been checked.
+FFI_VERSIONS = (0, 3), (0, 4), (0, 5), (0, 6)  # jax 0.10.2 to 0.12.2
+
+_kernels: dict[str, Any] = {}  # each module that has passed its self-test
+_failure: Exception | None = None
+_loading = threading.RLock()
+
+
+def enabled(name: Name) -> bool:
+    """Return whether a fast path may be used, which it may unless `PURERL_DISABLE` names it."""
+    disabled = os.environ.get(VARIABLE, "").replace(",", " ").split()
+    for each in disabled:
+        if each not in (known := get_args(Name)):
+            raise InputError(f"{VARIABLE}: there is no fast path '{each}'.{suggest(each, known)}")
+    return name not in disabled
+
+
+def load_kernel(name: Literal["matmul", "convolution", "adam", "relay"]) -> Any:
+    """Return a module of `purerl._accel.cpu`, or None if plain JAX has to take its place.
+
+    The first call checks XLA's version and runs the module's `self_test`. If that or llvmlite
+    fails, one warning says so, and from then on no kernel is used.
+    """
+    global _failure
+    with _loading:
+        if _failure is None and name not in _kernels:
+            try:
+                ffi_version()
+                module = importlib.import_module(f"purerl._accel.cpu.{name}")
+                _run_self_test(module)
+                _kernels[name] = module
+            except Exception as error:
+                _failure, cause = error, str(error).strip().partition("\n")[0]
+                text = f"The CPU kernels are off, so this trains in plain JAX, more slowly: {cause}"
+                warnings.warn(text, stacklevel=1)
+        return None if _failure else _kernels[name]
+
+
+def ffi_version() -> tuple[int, ...]:
+    """Return the version of XLA's C interface, or raise if the kernels were not written for it.
+
+    It is read from jaxlib's header. Asking XLA would need the very offsets that are in doubt.
+    """
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text("utf-8")
+    version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+    if version not in FFI_VERSIONS or np.dtype(np.intp).itemsize != 8:
+        raise RuntimeError(
+            f"jax {jax.__version__} has version {'.'.join(map(str, version))} of XLA's C "
+            "interface, which this release of purerl does not know."
+        )
+    return version
+
+
+def _run_self_test(module: Any) -> None:
+    """Compare a kernel's result on a small case with NumPy's, outside whatever is being traced."""
+    cpu = jax.local_devices(backend="cpu")[0]
+    with jax.core.eval_context(), jax.default_device(cpu), jax.disable_jit(False):
+        found, wanted = module.self_test()
+    if not np.allclose(found, wanted, rtol=1e-3, atol=1e-3):
+        raise RuntimeError(f"{module.__name__} has failed its self-test.")

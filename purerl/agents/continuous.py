@@ -1,0 +1,170 @@
+"""The base of the continuous-control family, whose policy learns through critics of actions."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pydantic
+
+from purerl import losses
+from purerl.agents.base import Network
+from purerl.agents.contract import overrides
+from purerl.agents.exploration import pink_noise
+from purerl.agents.off_policy import OffPolicyAgent
+from purerl.agents.state import TrainState, with_obs_moments
+from purerl.errors import InputError
+from purerl.networks import ActionCritic, modes
+from purerl.networks.nnx import FromNNX, as_linen
+from purerl.networks.torsos import MLP, split_torso
+from purerl.schedules import Scheduled
+from purerl.settings import Count, Fraction, NonNegative, SettingError, Static
+from purerl.types import Array, Batch, PyTree, Spec
+
+
+def _refuse_twins(critics: Any) -> Any:
+    """An NNX module brings its weights, so the lower of two copies would be no lower."""
+    listed = critics if isinstance(critics, tuple | list) else ()
+    with_weights = [id(critic) for critic in listed if as_linen(critic) is not critic]
+    if len(set(with_weights)) < len(with_weights):
+        raise SettingError("", "has one NNX module twice. Build each from a seed of its own.")
+    return critics
+
+
+Critics = Annotated[
+    tuple[Network, ...], pydantic.Field(min_length=1), pydantic.BeforeValidator(_refuse_twins)
+]
+
+
+class ActionCriticAgent(OffPolicyAgent):
+    """The base of SAC and TD3, for continuous actions between bounds.
+
+    Attributes:
+        num_critics: How many. They share nothing.
+        critic_widths: Their dense layers, if not `widths`.
+        critic_networks: Flax modules of your own, usually two, each from observations `[B, ...]`
+            and flat actions `[B, D]` to values `[B]` or `[B, 1]`.
+        policy_delay: All but the critics move only in every so many updates.
+        warmup_span: The warm-up's random actions are correlated over so many steps.
+        normalize_obs: Standardise observations by their running moments. Those lie among the
+            parameters, so the target network has its own.
+    """
+
+    abstract = True
+    _builds_normalizer = True
+
+    learning_rate: Scheduled[NonNegative] = 3e-4
+    widths: Static[tuple[Count, ...] | None] = (256, 256)
+    batch_size: Static[Scheduled[Count]] = 256
+    updates_per_step: Static[Scheduled[NonNegative]] = 1.0
+    target_period: Scheduled[Count] = 1
+    tau: Annotated[Fraction, pydantic.Field(gt=0)] = 0.005
+    num_critics: Static[Count] = 2
+    critic_widths: Static[tuple[Count, ...] | None] = None
+    critic_networks: Critics | None = None
+    policy_delay: Static[Count] = 1
+    warmup_span: Static[Count] = 1
+    normalize_obs: bool = False
+
+    def validate(self) -> None:
+        """Refuse critics beside a `network`, which has its own."""
+        super().validate()
+        if self.critic_networks and self.network is not None:
+            raise SettingError(
+                "critic_networks", "cannot be given with network, which has its own."
+            )
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        """Refuse discrete and unbounded actions."""
+        if spec.discrete or not spec.bounded.all():
+            raise InputError(
+                f"{type(self).__name__} needs continuous actions with finite bounds, but this "
+                f"environment's are {'discrete' if spec.discrete else 'unbounded'}."
+            )
+        super().check(spec, num_envs)
+
+    def make_network(self, spec: Spec) -> Any:
+        """The module with the methods `policy` and `q`."""
+        raise NotImplementedError
+
+    def policy(self, params: PyTree, spec: Spec, obs: Array) -> Any:
+        """Raw observations `[B, ...]` → the distribution over flat actions, or for TD3 those."""
+        chex.assert_shape(obs, (None, *spec.obs_shape))
+        return self._apply(params, spec, "policy", obs)
+
+    def q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
+        """Each critic's value of each observation and action `[B, ...]`, as `[critics, B]`."""
+        return self._apply(params, spec, "q", obs, action)
+
+    def features(self, state: TrainState, obs: Array) -> Array:
+        """Raw observations `[B, ...]` → the output `[B, F]` of the policy's torso."""
+        return modes.features(self.make_network(state.spec), state.params["network"], obs)
+
+    def _first_q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
+        """`q(...)[0]`. Unless a user's own code could see it, the other critics are not run."""
+        if self.network is not None or overrides(self, "q", "make_network"):
+            return self.q(params, spec, obs, action)[0]
+        network = self.make_network(spec)
+        first = network.clone(critics=network.critics[:1])
+        return modes.apply(first, params["network"], obs, action, method="q")[0]
+
+    def _apply(self, params: PyTree, spec: Spec, method: str, obs: Array, *action: Array) -> Any:
+        return modes.apply(self.make_network(spec), params["network"], obs, *action, method=method)
+
+    def _critics(self, spec: Spec, quantiles: int | None = None) -> tuple[nn.Module, ...]:
+        if self.critic_networks:
+            return tuple(critic.clone() for critic in self.critic_networks)
+        parts = (self._split_torso(spec, self.critic_widths) for _ in range(self.num_critics))
+        return tuple(ActionCritic(*each, quantiles) for each in parts)
+
+    def _split_torso(self, spec: Spec, widths: tuple[int, ...] | None) -> tuple[nn.Module, MLP]:
+        """What comes before the dense layers, and those, at other `widths` if they are given."""
+        torso, layers = split_torso(self.make_torso(spec))
+        return torso, layers if widths is None else layers.clone(widths=widths)
+
+    def _fresh_state(self, key: Array, spec: Spec, **more: Array) -> Any:
+        key, noise_key = jax.random.split(key)
+        network = as_linen(self.make_network(spec))
+        method = "policy" if isinstance(network, FromNNX) else None  # it needs no __call__
+        _, variables = modes.init(network, key, spec.blank_obs(), method=method)
+        if self.policy_delay > 1 and "'critics" not in str(jax.tree.structure(variables)):
+            problem = "needs your network to hold its critics under the name critics, or else be 1."
+            raise SettingError("agent.policy_delay", problem)
+        collections = modes.state_collections(variables)
+        params = {"network": with_obs_moments(variables, spec, self.normalize_obs), **more}
+        return self.state_with_target(params, spec, noise_key, state_collections=collections)
+
+    def _after_warmup(self, state: TrainState, action: Array, key: Array) -> Array:
+        """`action [B, D]`, or during the warm-up a uniform one. So both can come from one `key`."""
+        noise = pink_noise(state, key, action.shape, self.warmup_span)
+        return jnp.where(self.warming_up(state), jax.lax.erf(noise / 2**0.5), action)
+
+    def _when_due(self, state: TrainState, policy_loss: Callable[[], Array]) -> Array:
+        """The scalar, or 0 in an update that leaves the policy alone and need not compute it."""
+        if self.policy_delay == 1:
+            return policy_loss()
+        due = state.updates % self.policy_delay == 0
+        return modes.when(due, lambda: policy_loss().astype(jnp.float32))
+
+    @property
+    def _delays(self) -> dict[str, int]:
+        return {"critics": 1, "rest": self.policy_delay}
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused, names = super()._unused(spec), ("num_critics", "critic_widths")
+        if self.network is not None:
+            return unused | dict.fromkeys(names, unused["torso"])
+        own = names if self.critic_networks else ()
+        return unused | dict.fromkeys(own, "agent.critic_networks are modules of your own")
+
+
+def squared_critic_loss(q: Array, batch: Batch, next_value: Array) -> tuple[Array, Array]:
+    """The summed squared loss of values `[critics, N]` against a batch's rewards and discounted
+    `next_value [N]`, and each row's absolute error `[N]` as a mean over the critics.
+    """
+    chex.assert_equal_shape([batch.reward, batch.discount, next_value])
+    errors = jax.lax.stop_gradient(batch.reward + batch.discount * next_value) - q
+    loss = losses.weighted_mean(jnp.sum(errors**2, axis=0) / 2, batch.weight, batch.valid)
+    return loss, jnp.abs(errors).mean(axis=0)

@@ -1,0 +1,177 @@
+"""The bases of the Q-learning family: action values, ε-greedy choice and noisy layers."""
+
+from typing import Any, ClassVar
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from purerl import masks
+from purerl.agents.base import Agent, Mode
+from purerl.agents.contract import overrides
+from purerl.agents.exploration import lasting_keys
+from purerl.agents.off_policy import OffPolicyAgent
+from purerl.agents.state import TrainState, with_obs_moments
+from purerl.distributions import epsilon_greedy
+from purerl.errors import InputError
+from purerl.jax_utils import masked_mean
+from purerl.networks import QNetwork, modes
+from purerl.schedules import Linear, Scheduled
+from purerl.settings import Count, Fraction, NonNegative, Static
+from purerl.types import Array, Metrics, PyTree, Spec
+
+
+class ActionValueAgent(Agent):
+    """For one discrete choice at each step.
+
+    A `network` of your own maps raw observations `[B, ...]` to action values `[B, A]`.
+
+    Attributes:
+        epsilon: The chance of a random action in training. During a random warm-up it is 1.
+        eval_epsilon: The same in evaluation; 0.05 in Nature's DQN.
+        noise_span: The most steps for which training keeps to one random choice.
+        normalize_obs: Whether to standardise observations by their running moments.
+    """
+
+    abstract = True
+    _builds_normalizer = True
+
+    epsilon: Scheduled[Fraction] = Linear(1.0, 0.05, over=10_000)
+    eval_epsilon: Fraction = 0.0
+    noise_span: Static[Count] = 1
+    normalize_obs: bool = False
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        """Refuse any actions but one discrete choice."""
+        if not spec.discrete or spec.action_shape:
+            kind = "several discrete choices" if spec.discrete else "continuous"
+            raise InputError(
+                f"{type(self).__name__} needs one discrete action at each step, but this "
+                f"environment's actions are {kind}, of shape {spec.action_shape}."
+            )
+        super().check(spec, num_envs)
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        """The module from observations `[B, ...]` to action values `[B, A]`."""
+        return self.network or QNetwork(self.make_torso(spec), spec.choices[0])
+
+    def init_params(
+        self, key: Array, spec: Spec, *each_action: int, inputs: tuple[Any, ...] = ()
+    ) -> PyTree:
+        """Fresh variables of a network that gives shape `each_action` for each action.
+
+        It is called with one observation, and then any further `inputs`.
+        """
+        network = self.make_network(spec.seen)
+        outputs, params = modes.init(network, key, spec.seen.blank_obs(), *inputs)
+        if jnp.shape(outputs) != (wanted := (1, *spec.choices, *each_action)):
+            raise InputError(
+                f"The network should give values for each action, shape {wanted} for one "
+                f"observation, but gave {jnp.shape(outputs)}."
+            )
+        return with_obs_moments(params, spec, self.normalize_obs)
+
+    def outputs(self, params: PyTree, spec: Spec, obs: Array, *more: Any) -> Array:
+        """Raw observations `[B, ...]` → the network's outputs `[B, A, ...]` under `params`."""
+        chex.assert_shape(obs, (None, *spec.obs_shape))
+        obs, _ = masks.split(spec, obs)
+        return jnp.asarray(modes.apply(self.make_network(spec.seen), params, obs, *more))
+
+    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
+        """Raw observations `[B, ...]` → action values `[B, A]`."""
+        return self.outputs(state.params, state.spec, obs)
+
+    def features(self, state: TrainState, obs: Array) -> Array:
+        """Raw observations `[B, ...]` → the torso's output `[B, F]`."""
+        obs, _ = masks.split(state.spec, obs)
+        return modes.features(self.make_network(state.spec.seen), state.params, obs)
+
+    def value_metrics(self, q: Array, valid: Array | None) -> Metrics:
+        """What is logged of a batch's action values `[N, A]`."""
+        return {"q_max": masked_mean(q.max(axis=-1), valid)}
+
+    def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
+        """The action values `[B, A]` on which training acts, and extras for `learn`."""
+        return self.values(state, obs), None
+
+    def act(
+        self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        """Observations `[B, ...]` → ε-greedy actions `[B]`, the memory, and `explore`'s extras."""
+        if mode == "greedy":
+            values = masks.rule_out(state.spec, obs, self.values(state, obs))
+            return jnp.argmax(values, axis=-1).astype(jnp.int32), memory, None
+        if mode == "train":
+            values, extras = self.explore(state, obs, key)
+            epsilon = jnp.where(self.warming_up(state), 1.0, self.now(self.epsilon, state))
+        else:
+            noisy = self._evaluates_with_noise
+            values = self.explore(state, obs, key)[0] if noisy else self.values(state, obs)
+            extras, epsilon = None, jnp.asarray(self.eval_epsilon)
+        _, legal = masks.split(state.spec, obs)
+        if mode == "train" and self.noise_span > 1:
+            keys = lasting_keys(state, key, len(obs), self.noise_span)
+            return (
+                jax.vmap(epsilon_greedy, (0, 0, None, 0))(keys, values, epsilon, legal),
+                memory,
+                extras,
+            )
+        return epsilon_greedy(key, values, epsilon, legal), memory, extras
+
+    @classmethod
+    def _replaced_by_modules(cls, whole: bool) -> set[str]:
+        return {*super()._replaced_by_modules(whole), "normalize_obs"}
+
+    @property
+    def _evaluates_with_noise(self) -> bool:
+        return False
+
+
+class NoisyAgent(ActionValueAgent, OffPolicyAgent):
+    """The base of Rainbow and IQN. A subclass gives `init`, `loss` and `_mean_returns`.
+
+    Attributes:
+        noisy: Whether the layers after the torso have noise. Without it, explore with `epsilon`.
+        initial_noise: σ₀ of the noisy layers.
+        eval_noise: Whether evaluation draws that noise too, as training does.
+        double_q: The online network picks the next action.
+        dueling: Separate streams for the state's value and the advantages.
+    """
+
+    abstract = True
+    _fixed_at_start: ClassVar[tuple[str, ...]] = ("capacity", "prioritized", "initial_noise")
+
+    noisy: bool = False
+    initial_noise: Static[NonNegative] = 0.5
+    eval_noise: bool = False
+    double_q: bool = False
+    dueling: bool = False
+
+    def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
+        """Raw observations `[B, ...]` → each action's mean return `[B, A]`, without noise."""
+        return self._mean_returns(state, obs)
+
+    def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
+        """Action values `[B, A]` with a draw of noise for each environment, and no extras."""
+        key = jax.random.fold_in(key, 1)  # ε has the key itself
+        noisy = self._mean_returns(state, obs, key, len(obs))
+        if overrides(self, "values"):  # those, with the same noise
+            noisy += self.values(state, obs) - self._mean_returns(state, obs)
+        return noisy, None
+
+    def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:
+        raise NotImplementedError
+
+    @property
+    def _evaluates_with_noise(self) -> bool:
+        return self.eval_noise
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused = super()._unused(spec)
+        if self.network is not None:
+            return unused | dict.fromkeys(("noisy", "initial_noise", "dueling"), unused["torso"])
+        return unused
+
+    def _switches(self) -> dict[str, str]:
+        return super()._switches() | dict.fromkeys(("initial_noise", "eval_noise"), "noisy")

@@ -1,0 +1,5 @@
+from .base import Env as Env
+from .jax.env import Task as Task
+from .jax.suites import Gymnax as Gymnax
+from .registry import make as make
+from .spaces import spec_from_spaces as spec_from_spaces

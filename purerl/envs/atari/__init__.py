@@ -1,0 +1,1 @@
+"""Atari games under the two published protocols, on envpool or on ale-py."""

@@ -1,0 +1,1 @@
+"""envpool's C++ simulators. Importing envpool is slow, so these modules are imported on demand."""

@@ -1,0 +1,341 @@
+"""envpool's simulators."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import envpool
+import gymnasium
+import jax
+import numpy as np
+
+from purerl import _accel
+from purerl.envs import goals
+from purerl.envs import info as infos
+from purerl.envs.envpool import opengl
+from purerl.envs.host import HostEnv, HostState, Relay, stage
+from purerl.envs.info import MASK, NOTHING, Entry, InfoRequest, mask_in_obs, no_mask
+from purerl.envs.spaces import pack, reading, spec_from_spaces, with_grids
+from purerl.errors import InputError, suggest
+from purerl.system.hardware import usable_cores
+from purerl.types import MAX_STEPS, Array, Spec, TimeStep
+
+# Options that would break the order of rows, the seeding or the reset convention.
+_RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
+# The others ignore max_episode_steps.
+_HEEDING_LIMITS = "atari", "box2d", "classic_control", "minigrid", "mujoco"
+# Jumanji's tasks that have a time limit, which envpool reports as a termination.
+_TIMED = (
+    *("Cleaner", "Connector", "LevelBasedForaging", "Maze", "MMST", "PacMan", "RobotWarehouse"),
+    *("RubiksCube", "SearchAndRescue", "SlidingTilePuzzle", "Snake", "Sokoban", "Tetris"),
+)
+_FPS = {"Acrobot": 15, "BipedalWalker": 50, "CartPole": 50, "LunarLander": 50}
+
+
+def families() -> dict[str, str]:
+    """The group of each task, such as `atari` or `box2d`."""
+    specs = envpool.registration.registry.specs.items()
+    return {task: entry[0].removeprefix("envpool.") for task, entry in specs}
+
+
+def time_limit(task: str) -> int | None:
+    return envpool.registration.registry.specs[task][2].get("max_episode_steps")
+
+
+def has_xla() -> bool:
+    """Whether envpool can be stepped within a compiled program."""
+    try:
+        importlib.import_module("envpool.python.xla_template")
+    except (ImportError, AttributeError):
+        return False
+    return sys.platform == "linux"
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hide the warning that Gymnasium gives for envpool's own float64 bounds."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*precision lowered")
+        yield
+
+
+@functools.cache  # an Atari game's spec takes a third of a second
+def option_names(task: str) -> frozenset[str]:
+    return frozenset(envpool.make_spec(task).config._fields) - _RESERVED
+
+
+def render_options(task: str) -> dict[str, Any]:
+    if not families()[task].startswith("mujoco"):
+        return {"render_mode": "rgb_array"}
+    if not opengl.works():
+        raise InputError(
+            f"Drawing {task} needs an OpenGL driver with EGL, and none works here. Without a "
+            "GPU, install Mesa's: on Debian or Ubuntu, apt install libegl-mesa0 libgl1-mesa-dri"
+        )
+    opengl.load()
+    return {"render_mode": "rgb_array", "render_width": 400, "render_height": 300}
+
+
+def _blank_info(native: Any) -> dict[str, np.ndarray]:
+    """One environment's, by the keys that envpool's Gymnasium interface gives."""
+    return {
+        key.removeprefix("info:"): np.zeros([n for n in array.shape if n >= 0], array.dtype)
+        for key, array in native.state_array_spec.items()
+        if key == "elapsed_step" or (key.startswith("info:") and "." not in key)
+    }
+
+
+def _fills_the_machine(num_envs: int, options: Mapping[str, Any]) -> bool:
+    """Whether a pool would have a thread for each core. Left to the system, two threads with
+    short steps are often woken on one core, while another idles.
+    """
+    return "num_threads" not in options and num_envs >= len(usable_cores()) == os.cpu_count()
+
+
+def _with_rows(timestep: TimeStep, rows: np.ndarray, new: TimeStep) -> TimeStep:
+    timestep = jax.tree.map(np.array, timestep)
+    for whole, part in zip(*map(jax.tree.leaves, (timestep, new)), strict=True):
+        whole[rows] = part
+    return timestep
+
+
+class Pool:
+    """One synchronous pool, which returns its rows in order and is deterministic.
+
+    Attributes:
+        limit: A time limit that the simulator ignores, so that it is kept here.
+        times_out_at: The step at which the simulator calls its own time limit a termination.
+    """
+
+    limit: int | None = None
+    times_out_at: int | None = None
+
+    def __init__(
+        self, pool: Any, spec: Spec, entries: Mapping[str, Entry], repeats: int = 1
+    ) -> None:
+        self._cut = np.zeros(0, np.int32)  # the rows whose episodes `limit` has just ended
+        self.pool, self.spec, self._entries, self._repeats = pool, spec, entries, repeats
+        self._action: Any = None
+
+    def send(self, action: np.ndarray) -> None:
+        self.pool.send(action)
+        self._action = action
+
+    def recv(self) -> TimeStep:
+        results = self.pool.recv()
+        timestep, under_way = self.convert(*results), None
+        if self._repeats > 1 or self.limit:
+            under_way = results[-1]["elapsed_step"] > 0
+        if under_way is not None and len(rows := self._cut):
+            obs, info = self.pool.reset(rows)
+            nothing = np.zeros(len(rows), bool)
+            timestep = _with_rows(
+                timestep, rows, self.convert(obs, 0.0 * nothing, nothing, nothing, info)
+            )
+            under_way[rows] = False
+        if under_way is not None and self._repeats > 1:
+            timestep = self._repeated(timestep, under_way)
+        if self.limit:  # one that has ended by itself is reset twice, which does no harm
+            self._cut = np.flatnonzero(timestep.last).astype(np.int32)
+        return timestep
+
+    def _repeated(self, timestep: TimeStep, under_way: np.ndarray) -> TimeStep:
+        """Step on only those environments whose episodes have neither just begun nor ended."""
+        for _ in range(self._repeats - 1):
+            if not len(rows := np.flatnonzero(under_way & ~timestep.last).astype(np.int32)):
+                break
+            later = self.convert(*self.pool.step(self._action[rows], rows))
+            later = later._replace(reward=later.reward + timestep.reward[rows])
+            timestep = _with_rows(timestep, rows, later)
+        return timestep
+
+    def render(self) -> np.ndarray:
+        return self.pool.render()[0]
+
+    def convert(
+        self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
+    ) -> TimeStep:
+        """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
+        last = terminated | truncated
+        if self.times_out_at:
+            terminated = terminated & (info["elapsed_step"] < self.times_out_at)
+        if self.limit:
+            last = last | (info["elapsed_step"] >= self.limit)
+        return TimeStep(
+            obs=pack(self.spec, obs),
+            reward=reward.astype(np.float32),
+            discount=(~terminated).astype(np.float32),
+            last=last,
+            info=infos.read(self._entries, info),
+        )
+
+
+class EnvPool(HostEnv):
+    """An envpool task. A pool's seeds are fixed when it is made, so `reset` makes a new one.
+
+    It takes each action `repeats` times, as Gymnasium's `RepeatAction` does.
+    """
+
+    simulator, free_of_jax = "envpool", True
+
+    def __init__(
+        self,
+        task: str,
+        num_envs: int,
+        options: Mapping[str, Any],
+        render: bool = False,
+        wanted: InfoRequest = NOTHING,
+        repeats: int = 1,
+    ) -> None:
+        self._repeats = repeats
+        self.name, self.num_envs, self._options = task, num_envs, dict(options)
+        try:
+            known = option_names(task)
+        except (ImportError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"envpool cannot load {task} on this machine: {cause}") from error
+        for key in options:
+            if key not in known:
+                raise InputError(f"{task} has no option '{key}' to set.{suggest(key, known)}")
+        if families()[task] == "classic_control":  # waking a second thread takes longer than a step
+            self._options.setdefault("num_threads", 1)
+        self._limit = None
+        if not families()[task].startswith(_HEEDING_LIMITS):
+            self._limit = options.get("max_episode_steps")
+            own = time_limit(task) or MAX_STEPS
+            if self._limit and self._limit > own and families()[task] != "toy_text":
+                raise InputError(
+                    f"max_episode_steps: envpool's {task} ends its episodes after {own:,} steps, "
+                    f"which can be lowered but not raised to {self._limit:,}."
+                )
+        if render:
+            self._options |= render_options(task)
+        self.fps = _FPS.get(task.partition("-v")[0], self.fps)
+        with quietly():
+            try:
+                native = envpool.make_spec(task, **options)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"envpool refused the options {options} for {task}.") from error
+            spaces = native.gymnasium_observation_space, native.gymnasium_action_space
+        if (players := native.config.max_num_players) > 1:
+            raise InputError(
+                f"{task} is a game of {players} players, and an agent here acts alone. Wrap it as "
+                "a Gymnasium environment that plays the others."
+            )
+        self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
+        self.spec = reading(self.spec, wanted.uint8, ())
+        if wanted.uint8 == "auto" and families()[task] == "minigrid":
+            self.spec = with_grids(self.spec)
+        if "Fetch" in task and goals.goal_part(self.spec):
+            config = native.config
+            distance = goals.Distance(config.distance_threshold, config.reward_type == "sparse")
+            self.spec = dataclasses.replace(self.spec, goals=distance if repeats == 1 else None)
+        self.info = wanted.entries(task, _blank_info(native))
+        if wanted.mask and not mask_in_obs(self.spec):
+            raise no_mask(f"On envpool, {task}", f"info['{MASK}']")
+        # The XLA interface writes 64-bit values into 32-bit buffers.
+        arrays = [*native.state_array_spec.values(), *native.action_array_spec.values()]
+        narrow = all(np.dtype(array.dtype).itemsize <= 4 for array in arrays)
+        self.cheap = narrow and not self.spec.has_images
+        if self.cheap and not has_xla():
+            self.cheap = False
+            warnings.warn(
+                "envpool has no XLA interface here, so it is stepped from Python, which is slower.",
+                stacklevel=1,
+            )
+        self.time_limited = native.config.max_episode_steps < MAX_STEPS
+
+    def _frames(self, config: Any) -> int:
+        return 1
+
+    def _wrap(self, pool: Any) -> Pool:
+        return Pool(pool, self.spec, self.info, self._repeats)
+
+    def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
+        options = self._options
+        if families()[self.name] == "box2d" and _fills_the_machine(len(seeds), options):
+            options = {"thread_affinity_offset": 0} | options
+        with quietly():
+            pool = envpool.make_gymnasium(self.name, num_envs=len(seeds), seed=seeds, **options)
+            simulator = self._wrap(pool)
+            simulator.limit, bare = self._limit, self.name.removeprefix("Jumanji/")
+            if families()[self.name] == "jumanji" and bare.startswith(_TIMED):
+                simulator.times_out_at = time_limit(self.name)
+            pool.async_reset()
+            return HostState(simulator), simulator.recv()
+
+    def _traced_step(self, state: HostState, action: Array) -> tuple[HostState, TimeStep]:
+        if state.relayed or not self._through_xla:
+            return super()._traced_step(state, action)
+        simulator: Any = state.simulator
+        handle, results = stage(simulator.pool.xla()[-1], state.handle, action)
+        return state.replace(handle=handle), simulator.convert(*results)
+
+    @property
+    def _through_xla(self) -> bool:
+        # That interface steps all environments or none.
+        return self.cheap and self._repeats == 1 and not self._limit
+
+    def _new_relay(self, simulator: Any) -> Relay:
+        """The step of `pool.xla()`, whose own calls would write an address into the program."""
+        if not self._through_xla:
+            return super()._new_relay(simulator)
+        relay, pool, slots, shapes = _accel.load_kernel("relay"), simulator.pool, {}, {}
+        for name, (address, (_, results), (on_cpu, _)) in pool._xla():
+            slots[name] = relay.for_capsule(pool, on_cpu, int.from_bytes(address, sys.byteorder))
+            shapes[name] = [jax.ShapeDtypeStruct(*each[::-1]) for each in results]
+
+        def step(handle: Array, action: Array) -> tuple[Array, TimeStep]:
+            pool._check_action(parts := pool._from(action))
+            sent = slots["send"](shapes["send"], handle, *parts)
+            handle, *arrays = slots["recv"](shapes["recv"], *sent)
+            return handle, simulator.convert(*pool._to(arrays, reset=False, return_info=True))
+
+        return Relay(step, tuple(slot.number for slot in slots.values()), simulator)
+
+
+class OneOfPool(gymnasium.Env):
+    """For a task whose simulator Gymnasium lacks here. It has envpool's own time limit."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(
+        self, task: str, options: Mapping[str, Any], render_mode: str | None = None
+    ) -> None:
+        with quietly():
+            native = envpool.make_spec(task, **options)
+            self.observation_space = native.gymnasium_observation_space
+            self.action_space = native.gymnasium_action_space
+        self._task, self.render_mode = task, render_mode
+        self._options = {**options, **(render_options(task) if render_mode else {})}
+        limit = native.config.max_episode_steps
+        self.spec = gymnasium.envs.registration.EnvSpec("envpool", max_episode_steps=limit)
+        self._pool: Any = None
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        if seed is not None or self._pool is None:  # a pool's seed is fixed when it is made
+            seed = int(self.np_random.integers(2**31))
+            with quietly():
+                self._pool = envpool.make_gymnasium(self._task, seed=seed, **self._options)
+        return _first(self._pool.reset())
+
+    def step(self, action: Any) -> Any:
+        space: Any = self.action_space
+        batch = np.asarray(action, space.dtype).reshape(1, *space.shape)
+        if not np.isfinite(batch).all() or (batch.dtype.kind != "f" and batch[0] not in space):
+            raise ValueError(f"{action} is not among {space}.")  # envpool might crash
+        return _first(self._pool.step(batch))
+
+    def render(self) -> Any:
+        return self._pool.render()[0]
+
+
+def _first(results: Any) -> Any:
+    return jax.tree.map(lambda rows: rows[0], results)

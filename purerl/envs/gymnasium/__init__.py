@@ -1,0 +1,1 @@
+"""Any Gymnasium environment, stepped in this process or in subprocesses."""

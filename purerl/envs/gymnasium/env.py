@@ -1,0 +1,226 @@
+"""Any Gymnasium environment, stepped in this process or in subprocesses."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import pickle
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from purerl import masks
+from purerl.envs import goals, spaces
+from purerl.envs.base import Env
+from purerl.envs.gymnasium import worker, wrapping
+from purerl.envs.gymnasium.copies import layers
+from purerl.envs.gymnasium.groups import Factory, WorkerPool, chatty
+from purerl.envs.gymnasium.hangs import Call
+from purerl.envs.gymnasium.worker import Generators, silenced
+from purerl.envs.host import HostEnv, HostState
+from purerl.envs.info import LEGAL, MASK, NOTHING, SUCCESS, Entry, InfoRequest, mask_in_obs, no_mask
+from purerl.envs.spaces import random_actions, spec_from_spaces
+from purerl.errors import InputError
+from purerl.system.hardware import free_memory
+from purerl.types import Spec, TimeStep
+
+_LIMIT = "_max_episode_steps"
+_FREE_OF_JAX = (
+    *(f"gymnasium.envs.{name}." for name in ("box2d", "classic_control", "mujoco", "toy_text")),
+    *("gymnasium.wrappers.common", "pybullet_envs_gymnasium."),
+)
+_PROCESS_BYTES = 25e6  # Python with NumPy and Gymnasium, at the least
+
+
+class Gymnasium(HostEnv):
+    """`num_envs` results of `factory()`, shared among this process and `processes` others.
+
+    Attributes:
+        classes: Those of the wrappers and the environment, with their bases.
+    """
+
+    def __init__(
+        self,
+        factory: Factory,
+        name: str,
+        num_envs: int,
+        processes: int,
+        wanted: InfoRequest = NOTHING,
+    ) -> None:
+        factory = functools.partial(wrapping.prepared, factory)
+        self.name, self.num_envs = name, num_envs
+        self._factory, self._processes = factory, min(processes, num_envs)
+        helpers = "subprocesses" if self._processes > 1 else "subprocess"
+        self.simulator = f"Gymnasium with {self._processes} {helpers}" if processes else "Gymnasium"
+        self._groups: WorkerPool | None = None
+        if (needed := self._processes * _PROCESS_BYTES) > (free := free_memory()):
+            raise InputError(
+                f"processes: {self._processes:,} subprocesses need over {needed / 1e9:,.1f} GB, "
+                f"but {free / 1e9:,.1f} GB is free."
+            )
+        if processes:
+            try:
+                cloudpickle.dumps(factory)
+            except (TypeError, pickle.PicklingError) as error:
+                raise InputError(f"{name} cannot be sent to a subprocess: {error}.") from error
+        try:
+            with Call(name, "its constructor"), Generators(0):
+                sample = factory()
+        except (Exception, SystemExit) as error:
+            plain = isinstance(error, InputError)
+            cause = error if plain else f"{type(error).__name__}: {error}"
+            raise InputError(f"{name} could not be made: {cause}") from error
+        if not isinstance(sample, gymnasium.Env):
+            raise InputError(f"{name} should return a gymnasium.Env, not {type(sample).__name__}.")
+        with contextlib.closing(sample):
+            for space in ("observation_space", "action_space"):
+                if not isinstance(getattr(sample, space, None), gymnasium.Space):
+                    raise InputError(f"{name} needs one of gymnasium.spaces as its {space}.")
+            spec = spec_from_spaces(name, sample.observation_space, sample.action_space)
+            *outer, _ = inner = list(layers(sample))
+            spec = dataclasses.replace(spec, standardized=any(map(wrapping.normalizes, outer)))
+            with Call(name, "a short play"), silenced(chatty()), Generators(0):
+                declared = spec
+                spec = spaces.reading(spec, wanted.uint8, _random_observations(sample, spec))
+            self._guessed = spaces.guessed_images(declared, spec, wanted.uint8)
+            self.spec = goals.attached(spec, goals.OnHost, functools.partial(_method, sample))
+            if wanted.mask:
+                masks.with_mask(spec)  # which refuses continuous actions
+            with Call(name, "a short play"), silenced(chatty()), Generators(0):
+                self.info, self._awaited = find_info_entries(name, sample, spec, wanted)
+            scored = isinstance(sample, wrapping.Scored)
+            self._reader = _make_reader(spec, self.info, wanted, self._awaited, scored)
+            self._gave_success = SUCCESS in wanted.keys
+            limited = any(_LIMIT in vars(wrapper) for wrapper in outer)
+            self.time_limited = bool(limited or (sample.spec and sample.spec.max_episode_steps))
+            self.classes = [kind for layer in inner for kind in type(layer).__mro__]
+            self.free_of_jax = all(type(x).__module__.startswith(_FREE_OF_JAX) for x in inner)
+            self.fps = sample.metadata.get("render_fps") or self.fps
+
+    @property
+    def gives_success(self) -> bool:
+        return self._gave_success or bool(self._groups and self._groups.gives_success)
+
+    @property
+    def never_given(self) -> set[str]:
+        return set(self._awaited) - (self._groups.given if self._groups else set())
+
+    def spare(self) -> contextlib.AbstractContextManager[Env]:
+        if not self.in_training:
+            return contextlib.nullcontext(self)
+        twin = copy.copy(self)
+        twin._groups, twin.in_training = None, False
+        return twin
+
+    def draws_from_globals(self) -> bool:
+        """Whether they have drawn from `np.random` or `random` since they were last seeded."""
+        return bool(self._groups and self._groups.draws_from_globals())
+
+    def reset_alike(self, seed: int) -> tuple[HostState, TimeStep]:
+        """`reset`, with one seed for all of them."""
+        return self._start([seed] * self.num_envs)
+
+    def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
+        if self._groups is None or self._groups.closed:
+            self.close()
+            sizes, modules = (len(seeds), self._processes), {k.__module__ for k in self.classes}
+            self._groups = WorkerPool(
+                self.name, self.spec, self._factory, *sizes, modules, self._reader, seeds[0]
+            )
+            self._groups.guessed = self._guessed
+        return HostState(self._groups), self._groups.reset(seeds)
+
+    def close(self) -> None:
+        self._gave_success, self._awaited = self.gives_success, sorted(self.never_given)
+        if self._groups is not None:
+            self._groups.close()
+
+
+def _method(env: gymnasium.Env, name: str) -> Any:
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+
+
+_EPISODES, _STEPS, _SECONDS = 5, 5_000, 5.0
+
+
+def find_info_entries(
+    name: str, env: gymnasium.Env, spec: Spec, wanted: InfoRequest
+) -> tuple[dict[str, Entry], list[str]]:
+    """The entries of `Env.info`, or an error that names what lacks. It plays only for `wanted`.
+
+    It also returns the keys that may yet come, since no episode has ended.
+    """
+    unseen: list[str] = []
+    given: dict[str, Any] = {}
+    if wanted.keys or wanted.mask:
+        try:
+            given, episodes = _play(name, env, spec, wanted)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                f"{name} failed in random play: {type(error).__name__}: {error}"
+            ) from error
+        unseen = [key for key in wanted.keys if key not in given and not episodes]
+    return {SUCCESS: Entry("last")} | wanted.entries(name, given | dict.fromkeys(unseen, 0)), unseen
+
+
+def _random_observations(env: gymnasium.Env, spec: Spec) -> Iterator[Any]:
+    """Batches of one from a short random play. Any error is left for training to meet."""
+    random = np.random.default_rng(0)
+    with contextlib.suppress(Exception):
+        obs, over = env.reset(seed=0)[0], False
+        for _ in range(32):
+            yield worker.stack([obs], env.observation_space)
+            action = random_actions(spec, 1, random)[0].astype(env.action_space.dtype)
+            obs, _, *ends, _ = (env.reset()[0], 0, False, {}) if over else env.step(action)
+            over = any(ends)
+
+
+def _make_reader(
+    spec: Spec, entries: dict[str, Entry], wanted: InfoRequest, awaited: list[str], scored: bool
+) -> worker.Reader:
+    def blank(key: str) -> np.ndarray:
+        unsaid = key == SUCCESS and key not in wanted.keys
+        return np.full(entries[key].shape, -1 if unsaid else 0, np.float32)
+
+    keys = {key: (blank(key), entry.how == "last") for key, entry in entries.items()}
+    keys |= {wrapping.RAW_REWARD: (np.zeros((), np.float32), False)} if scored else {}
+    own_mask = wanted.mask and not mask_in_obs(spec)
+    choices = sum(spec.choices) if own_mask else 0
+    return worker.Reader(keys, LEGAL if own_mask else None, choices, awaited)
+
+
+def _play(name: str, env: Any, spec: Spec, wanted: InfoRequest) -> tuple[dict[str, Any], int]:
+    """A value of each key that was seen, and the episodes that ended."""
+    random, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
+    (obs, info), episodes = env.reset(seed=0), 0
+    given = dict(info or {})
+    for _ in range(_STEPS):
+        legal = _legal(name, env, spec, obs, info or {}) if wanted.mask else None
+        if wanted.keys.keys() <= given.keys() or episodes == _EPISODES:
+            break
+        action = random_actions(spec, 1, random, legal)[0].astype(env.action_space.dtype)
+        obs, _, terminated, truncated, info = env.step(action)
+        given |= {key: value for key, value in (info or {}).items() if value is not None}
+        if terminated or truncated:
+            (obs, info), episodes = env.reset(), episodes + 1
+        if time.monotonic() > deadline:
+            break
+    return given, episodes
+
+
+def _legal(name: str, env: Any, spec: Spec, obs: Any, info: Any) -> np.ndarray:
+    mask: Any
+    if mask_in_obs(spec):
+        mask = np.asarray(obs[MASK]).reshape(-1)[-sum(spec.choices) :]  # of a stack, the newest
+    elif (mask := worker.mask_of(env, info)) is None:
+        raise no_mask(name, f"info['{MASK}'] at reset", "method action_masks()")
+    legal = masks.flat(spec, mask[None], f"The action mask of {name}")
+    if masks.stuck(spec, legal):
+        raise InputError(masks.no_legal_action(name))
+    return legal

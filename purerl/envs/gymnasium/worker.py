@@ -1,0 +1,445 @@
+"""A group of Gymnasium environments.
+
+The group lives in this process, or in a subprocess that runs `serve`. It must not import JAX.
+"""
+
+import contextlib
+import copy
+import ctypes
+import faulthandler
+import importlib
+import importlib.util
+import os
+import pickle
+import random
+import select
+import signal
+import sys
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from purerl.envs.gymnasium.wrapping import LOST_LIFE
+from purerl.system.streams import outliving_the_terminal
+
+Outcome = tuple[float, bool, bool]  # plain numbers, which are quicker to send than arrays
+Results = tuple[Any, Sequence[Outcome], dict[str, np.ndarray]]
+
+_SPACES = ("observation_space", "action_space")
+
+
+class BrokenContract(Exception):
+    """An environment does not keep to Gymnasium's interface."""
+
+
+@contextlib.contextmanager
+def silenced(active: bool = True) -> Iterator[None]:
+    """Discard all output, also what C code writes, as PyBullet does whenever it connects."""
+    if not active:
+        yield
+        return
+    _flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    sink = os.open(os.devnull, os.O_WRONLY)
+    try:
+        for descriptor in saved:
+            os.dup2(sink, descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+        os.close(sink)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if os.name == "posix":
+        ctypes.CDLL(None).fflush(None)
+
+
+class Generators:
+    """Seeded streams that take the place of NumPy's, Python's and PyTorch's global generators
+    within a block. So a seed fixes what an environment draws there, and nothing else disturbs it.
+    """
+
+    def __init__(self, seed: int, torch: Any = None) -> None:
+        # Hashed, so that they are not the streams of the environment's own generator.
+        words = np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(3).tolist()
+        self._numpy, self._python = np.random.MT19937(words[0]), random.Random(words[1]).getstate()
+        self._torch = torch
+        self._tensors = torch and torch.Generator().manual_seed(words[2]).get_state()
+        self._first = self._fingerprint()
+
+    def __enter__(self, *exception: object) -> None:
+        globals_: Any = np.random
+        numpy, python = globals_.get_bit_generator(), random.getstate()
+        globals_.set_bit_generator(self._numpy)
+        random.setstate(self._python)
+        self._numpy, self._python = numpy, python
+        if self._torch:
+            tensors = self._torch.get_rng_state()
+            self._torch.set_rng_state(self._tensors)
+            self._tensors = tensors
+
+    __exit__ = __enter__  # each swaps the two sets
+
+    @property
+    def used(self) -> bool:
+        return self._fingerprint() != self._first
+
+    def _fingerprint(self) -> bytes:
+        return pickle.dumps(
+            (self._numpy.state, self._python, self._torch and self._tensors.numpy())
+        )
+
+
+class EnvPayload(NamedTuple):
+    """A pickled factory, with what the program has set in modules and registered. See `copies`."""
+
+    factory: bytes
+    modules: set[str]
+    settings: dict[tuple[str, str], dict[str, Any]]
+    ids: dict[str, bytes]
+
+    def unpack(self) -> Callable[[], Any]:
+        factory = pickle.loads(self.factory)
+        for module in self.modules & {module for module, _ in self.settings}:
+            with contextlib.suppress(ImportError):  # then it came within the factory
+                importlib.import_module(module)
+        for (module, kind), values in self.settings.items():
+            holder = sys.modules.get(module)
+            for name, value in values.items() if holder else ():
+                with contextlib.suppress(AttributeError, TypeError):  # it is read-only
+                    setattr(getattr(holder, kind) if kind else holder, name, value)
+        for name, spec in self.ids.items():
+            with contextlib.suppress(Exception):  # it may be one that is never made
+                gymnasium.registry[name] = pickle.loads(spec)
+        return factory
+
+
+class Group:
+    """Environments stepped one after another. Each resets on the call after its episode's end.
+
+    `reset` and `step` return the observations `[B, ...]`, each row's reward, discount and whether
+    it is its episode's last, and what the reader takes from `info`, as `[B, ...]`.
+    """
+
+    _holders: ClassVar[Any] = weakref.WeakValueDictionary()  # by the id of an environment
+
+    def __init__(self) -> None:
+        self._envs: list[Any] = []
+
+    def open(self, setup: tuple[Any, int, bool, "Reader", int]) -> bool:
+        """From a factory, a count, whether making and seeding are to print nothing, a
+        `Reader`, and a seed for what constructors draw from global generators.
+        """
+        factory, count, self._quiet, self._read, seed = setup
+        factory = factory if callable(factory) else factory.unpack()
+        with silenced(self._quiet), Generators(seed, sys.modules.get("torch")):
+            for _ in range(count):
+                self._hold(factory)
+        self._observation = self._envs[0].observation_space
+        self._action = self._envs[0].action_space
+        self._boxed = hasattr(self._action, "low")  # even with no axis, a Box holds arrays
+        self._modules, layer = set(), self._envs[0]
+        while layer is not None:
+            self._modules.add(type(layer).__module__)
+            layer = vars(layer).get("env") if layer is not layer.unwrapped else None
+        return True
+
+    def has_drawn(self, _: None) -> tuple[bool]:
+        return (getattr(self._generators, "used", False),)
+
+    def reset(self, seeds: Sequence[int]) -> Results:
+        pairs = list(zip(self._envs, seeds, strict=True))
+        self._ended = np.ones(len(pairs), bool)
+        scopes = [getattr(sys.modules.get(name), "__dict__", {}) for name in self._modules]
+        torch = sys.modules.get("torch")
+        torch = torch if any(x is torch for scope in scopes for x in scope.values()) else None
+        # Gymnasium's own simulators draw from no global generator, and are spared the swapping.
+        stock = all(
+            name.startswith(("gymnasium.envs.", "gymnasium.wrappers.common"))
+            for name in self._modules
+        )
+        self._generators = contextlib.nullcontext() if stock else Generators(seeds[0], torch)
+        with silenced(self._quiet), self._generators:
+            return self._gather([self._reset(env, seed) for env, seed in pairs])
+
+    def step(self, actions: np.ndarray) -> Results:
+        actions = actions.astype(self._action.dtype)
+        if self._boxed and actions.dtype != np.float32:  # a bound may have been rounded outward
+            actions = np.clip(actions, self._action.low, self._action.high)
+        own = [actions[i, ...] for i in range(len(actions))] if self._boxed else actions
+        rows = zip(self._envs, own, self._ended.tolist(), strict=True)
+        with self._generators:
+            return self._gather(
+                [self._reset(env) if ended else _step(env, action) for env, action, ended in rows]
+            )
+
+    def render(self, _: None) -> np.ndarray:
+        return np.asarray(self._envs[0].render())
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:  # each is closed, whatever another raises
+            while self._envs:
+                self._holders.pop(id((env := self._envs.pop()).unwrapped), None)
+                stack.callback(env.close)
+
+    def _hold(self, factory: Callable[[], Any]) -> None:
+        try:
+            env = factory()
+        except Exception as error:
+            if self._envs:
+                error.add_note("The first could be made. If only one can exist, set num_envs=1.")
+            raise
+        if id(env.unwrapped) in self._holders:
+            raise BrokenContract(
+                "Its function returns the same object each time, which cannot play several "
+                "episodes at once. Make a new one in each call, or set num_envs=1."
+            )
+        self._holders[id(core := env.unwrapped)] = self
+        for name in _SPACES:  # one that the class holds would have one generator for all
+            if hasattr(space := getattr(type(core), name, None), "sample") and name not in vars(
+                core
+            ):
+                setattr(core, name, copy.deepcopy(space))
+        self._envs.append(env)
+
+    def _reset(self, env: Any, seed: int | None = None) -> tuple[Any, ...]:
+        if seed is not None:  # environments draw from their spaces too
+            for offset, name in enumerate(_SPACES, 1):
+                if (space := getattr(env.unwrapped, name, None)) is not None:
+                    space.seed(seed + offset)
+        result = env.reset(seed=seed)
+        paired = isinstance(result, tuple | list) and len(result) == 2
+        if not (paired and isinstance(result[1], Mapping | None)):
+            raise BrokenContract(f"reset should return (obs, info), not {result!r:.80}.")
+        return result[0], (0.0, True, False), result[1] or {}
+
+    def _gather(self, rows: list[tuple[Any, ...]]) -> Results:
+        obs, outcomes, infos = zip(*rows, strict=True)
+        batch = stack(obs, self._observation)
+        began, self._ended = self._ended, np.array([last for _, _, last in outcomes])
+        if isinstance(info := self._read(self._envs, infos, began, self._ended), str):
+            raise BrokenContract(info)
+        return batch, outcomes, info
+
+
+def _step(env: Any, action: Any) -> tuple[Any, Outcome, Any]:
+    result = env.step(action)
+    count = len(result) if isinstance(result, tuple | list) else 1
+    if count != 5:
+        old = ""
+        if count == 4:
+            old = " That is the old Gym's form, which merges a time limit with an end."
+        raise BrokenContract(
+            f"step should return (obs, reward, terminated, truncated, info), not {count} "
+            f"value{'s' * (count != 1)}.{old}"
+        )
+    obs, reward, terminated, truncated, info = result
+    reward = float(reward if isinstance(reward, float) else _single("reward", reward))
+    if not (isinstance(terminated, bool) and isinstance(truncated, bool)):
+        terminated, truncated = _single("terminated", terminated), _single("truncated", truncated)
+    info = info if hasattr(info, "get") else {}
+    return (
+        obs,
+        (reward, not (terminated or info.get(LOST_LIFE)), bool(terminated or truncated)),
+        info,
+    )
+
+
+def _single(name: str, value: Any) -> Any:
+    array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)  # PyTorch's
+    if array.size != 1 or not (array.dtype.kind in "biuf" or hasattr(value, "__float__")):
+        raise BrokenContract(f"step should return a single number as {name}, not {value!r:.80}.")
+    return array.item()
+
+
+def stack(rows: Sequence[Any], space: Any) -> Any:
+    """Observations as one batch, in the structure of their space."""
+    inner = getattr(space, "spaces", None)
+    if isinstance(inner, dict):
+        return {key: stack(_part(rows, key), each) for key, each in inner.items()}
+    if inner is not None:
+        return tuple(stack(_part(rows, i), each) for i, each in enumerate(inner))
+    with contextlib.suppress(ValueError):  # rows of unequal shapes
+        batch = np.array(rows)
+        if batch.shape[1:] == space.shape and batch.dtype.kind in "biuf":
+            if space.dtype == np.uint8 != batch.dtype and (batch.astype(np.uint8) != batch).any():
+                raise BrokenContract("An observation is no uint8, as its space says. Is it scaled?")
+            return batch
+    for row in rows:
+        if (shape := np.array(row, object).shape) != space.shape:
+            raise BrokenContract(
+                f"An observation has shape {shape}, but the observation space says {space.shape}."
+            )
+    raise BrokenContract(f"Observations should be numbers, not {rows!r:.80}.")
+
+
+def _part(rows: Sequence[Any], key: Any) -> list[Any]:
+    try:
+        return [row[key] for row in rows]
+    except (LookupError, TypeError):
+        raise BrokenContract(f"An observation lacks the part {key!r} of its space.") from None
+
+
+def answer(group: Group, method: str, argument: Any) -> Any:
+    """The method's result, or else the cause on one line and the environment's own traceback."""
+    try:
+        return getattr(group, method)(argument)
+    except BrokenContract as error:
+        return str(error)
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        cause = f"It called sys.exit({error})." if isinstance(error, SystemExit) else cause
+        return "\n".join([cause, "".join(traceback.format_exception(error))])
+
+
+GIVEN = "has given "
+
+
+class Reader:
+    """A key that a step lacks is its `blank`, or, if it is `held`, its episode's latest value.
+
+    Args:
+        keys: The blank of each, in its shape, and whether it is held.
+        mask: The key under which to give the legal actions, if they are wanted.
+        choices: Of all the action's components together.
+        awaited: Keys that have not come yet. Under `GIVEN + key`, the result says where one has.
+    """
+
+    def __init__(
+        self,
+        keys: Mapping[str, tuple[Any, bool]],
+        mask: str | None,
+        choices: int,
+        awaited: Sequence[str] = (),
+    ) -> None:
+        self._keys, self._mask, self._choices = keys, mask, choices
+        self._awaited = awaited
+        self._latest: dict[str, np.ndarray] = {}
+
+    def __call__(
+        self, envs: Sequence[Any], infos: Sequence[Any], began: np.ndarray, ended: np.ndarray
+    ) -> dict[str, np.ndarray] | str:
+        """Arrays `[B, ...]` by key, or what is wrong. `began` and `ended [B]` are of episodes."""
+        found = {
+            GIVEN + key: np.array([info.get(key) is not None for info in infos])
+            for key in self._awaited
+        }
+        for key, (blank, held) in self._keys.items():
+            if held and key in self._latest:
+                rows = self._latest[key].copy()
+                rows[began] = blank
+            else:
+                rows = np.full((len(infos), *blank.shape), blank)
+            for row, info in enumerate(infos):
+                if isinstance(value := info.get(key), float):  # the usual kind, and the quickest
+                    rows[row] = value
+                elif value is not None:
+                    try:
+                        rows[row] = np.reshape(value, blank.shape) if np.ndim(value) else value
+                    except (TypeError, ValueError):
+                        if blank.min() < 0:  # nobody has asked for it
+                            continue
+                        wanted = f"numbers of shape {blank.shape}" if blank.shape else "a number"
+                        return f"info[{key!r}] should be {wanted}, not {value!r:.60}."
+            found[key] = self._latest[key] = rows
+        if self._mask:
+            found[self._mask] = legal = np.ones((len(infos), self._choices), bool)
+            for row, (env, info, over) in enumerate(zip(envs, infos, ended.tolist(), strict=True)):
+                if (mask := mask_of(env, info, over)) is not None and mask.size == self._choices:
+                    legal[row] = mask.ravel() > 0
+                elif not over:
+                    given = "none" if mask is None else f"shape {mask.shape}"
+                    return f"Its action mask needs {self._choices} entries, but it gave {given}."
+        return found
+
+
+def mask_of(env: Any, info: Mapping[str, Any], over: bool = False) -> np.ndarray | None:
+    """From `info`, or from `action_masks()`, which may well raise once the episode is `over`."""
+    if isinstance(mask := info.get("action_mask"), np.ndarray):
+        return mask
+    if mask is None:
+        if not env.has_wrapper_attr("action_masks"):
+            return None
+        try:
+            mask = env.get_wrapper_attr("action_masks")()
+        except Exception:
+            if not over:
+                raise
+            return None
+    by_component = isinstance(mask, tuple | list) and np.ndim(mask[0] if mask else 0)
+    return np.concatenate(mask) if by_component else np.asarray(mask)
+
+
+_WAKEFUL_SECONDS = 0.002
+_SECONDS_AS_AN_ORPHAN = 3
+# A scheduler signals every process of a job, and the parent has a checkpoint to write first.
+_PARENTS_SIGNALS = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+
+
+def receive(pipe: Any) -> Any:
+    """The next pickled message. It polls at first: a core that sleeps is slow to wake."""
+    if os.name == "posix":
+        poll, deadline = select.poll(), time.perf_counter() + _WAKEFUL_SECONDS
+        poll.register(pipe, select.POLLIN)
+        while not poll.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
+    return pickle.load(pipe)
+
+
+def serve() -> None:
+    """Answer pickled (method, argument) requests on standard input until it closes."""
+    for name in _PARENTS_SIGNALS:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), lambda *_: None)  # SIG_IGN would be inherited
+    lifeline = int(sys.argv.pop())
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # an environment must not read the requests
+    os.dup2(2, 1)  # or print into the replies
+    with (
+        outliving_the_terminal(),
+        _dying_with_parent(lifeline, requests.fileno(), replies.fileno()),
+    ):
+        group = Group()
+        with contextlib.closing(group), contextlib.suppress(EOFError, BrokenPipeError), replies:
+            while True:
+                pickle.dump(answer(group, *receive(requests)), replies)
+                replies.flush()
+
+
+@contextlib.contextmanager
+def _dying_with_parent(lifeline: int, *pipes: int) -> Iterator[None]:
+    """A child kills this process soon after `lifeline` closes. A thread could not, if an
+    environment hangs in C. The parent's SIGURG asks where this process is.
+    """
+    if os.name != "posix":
+        yield
+        return
+    faulthandler.register(signal.SIGURG, 2)
+    own, (done, finishing) = os.getpid(), os.pipe()
+    if not (child := os.fork()):
+        for descriptor in (1, 2, finishing, *pipes):
+            os.close(descriptor)
+        (poll := select.poll()).register(done, select.POLLIN)
+        poll.register(lifeline, select.POLLIN)
+        poll.poll()
+        poll.unregister(lifeline)
+        if not poll.poll(1000 * _SECONDS_AS_AN_ORPHAN) and os.getppid() == own:
+            os.kill(own, signal.SIGKILL)
+        os._exit(0)
+    try:
+        yield
+    finally:
+        os.write(finishing, b".")
+        os.waitpid(child, 0)

@@ -1,0 +1,192 @@
+"""Reduction purerl wraps a Gymnasium environment: its time limit, render mode and true score.
+
+Wrappers that clip or normalise are meant for learning alone, so the task's own rewards are read
+from beneath them. Subprocesses import this module, so it must not import JAX.
+"""
+
+import contextlib
+import copy
+import math
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import wrappers as stock
+
+from purerl.envs.gymnasium.copies import layers
+from purerl.errors import InputError
+
+RAW_REWARD, LOST_LIFE = "raw_reward", "purerl_lost_life"  # keys of `info`
+
+_FOR_REWARDS = re.compile(r"(Clip|Norm|Sign(?!al))\w*Reward|Reward\w*(Clip|Norm)")
+_FOR_LIVES = re.compile(r"EpisodicLife")
+# These give the same result whether observations are standardised before or after them.
+_COMMUTING = stock.FrameStackObservation, stock.FlattenObservation, stock.ReshapeObservation
+
+
+class Scored(gymnasium.Wrapper):
+    """An environment whose `info` has the rewards from before they were clipped or normalised, and
+    whose episodes are whole games. A lost life is `LOST_LIFE` in `info`, for a discount of 0.
+
+    Args:
+        outer: The wrappers from the outermost to the innermost that hides rewards or lives.
+    """
+
+    def __init__(self, outer: list[Any]) -> None:
+        super().__init__(outer[0])
+        self._outer, self._tap = outer, _Tap(outer[-1].env)
+        outer[-1].env = self._tap
+        self._splits_games = any(_is_named(each, _FOR_LIVES) for each in outer)
+        self._counts_lives = False
+        for each in outer:
+            if vars(each).get("terminal_on_life_loss"):  # its reset would start a new game
+                each.terminal_on_life_loss, self._counts_lives = False, True
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        for each in self._outer:
+            if "was_real_done" in vars(each):  # or it would only go on to the next life
+                each.was_real_done = True
+        result = self.env.reset(seed=seed, options=options)
+        self._tap.reward, self._tap.over, self._tap.was_reset = 0.0, False, False
+        return result
+
+    def step(self, action: Any) -> Any:
+        lives = self._lives()
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lost = self._lives() < lives
+        if self._splits_games and terminated and not (truncated or self._tap.over):
+            clocks = {x: x._elapsed_steps for x in self._outer if isinstance(x, stock.TimeLimit)}
+            following, _ = self.env.reset()
+            for limit, elapsed in clocks.items():
+                limit._elapsed_steps = elapsed
+            if not (self._tap.was_reset or self._tap.over):
+                obs, terminated, lost = following, False, True
+        raw, self._tap.reward = self._tap.reward, 0.0
+        return (
+            obs,
+            reward,
+            terminated,
+            truncated,
+            {**(info or {}), RAW_REWARD: raw, LOST_LIFE: lost},
+        )
+
+    def _lives(self) -> int:
+        return self.unwrapped.ale.lives() if self._counts_lives else 0  # type: ignore[attr-defined]
+
+
+class _Tap(gymnasium.Wrapper):
+    """Adds up the rewards that pass through it, and notes an episode's end."""
+
+    reward, over, was_reset = 0.0, False, False
+
+    def reset(self, **arguments: Any) -> Any:
+        self.was_reset = True
+        return self.env.reset(**arguments)
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.reward += np.asarray(result[1], float).item()
+        self.over |= bool(result[2] or result[3])
+        return result
+
+
+def prepared(factory: Callable[[], Any]) -> Any:
+    """`factory()`, as `Scored` if it needs that, and without standardising its observations."""
+    if not isinstance(env := factory(), gymnasium.Wrapper):
+        return env
+    outer = [env]
+    while isinstance(outer[-1].env, gymnasium.Wrapper):
+        outer.append(outer[-1].env)
+    _bypass_normalizer(outer)
+    hiding = [place for place, each in enumerate(outer) if _hides_the_score(each)]
+    return Scored(outer[: hiding[-1] + 1]) if hiding else env
+
+
+def normalizes(wrapper: Any) -> bool:
+    """Whether it standardises observations by statistics that still move."""
+    has_statistics = isinstance(wrapper, gymnasium.ObservationWrapper) and "obs_rms" in vars(
+        wrapper
+    )
+    return has_statistics and vars(wrapper).get("_update_running_mean", True)
+
+
+def clips(func: Callable[[Any], Any], shape: tuple[int, ...] = (), or_keeps: bool = False) -> bool:
+    """Whether a function of arrays of that shape only clips them, or gives their sign."""
+    sizes = np.array([0.003, 0.4, 1, 7, 1e3, 1e9])
+    given = np.concatenate([-sizes[::-1], [0], sizes])
+    with contextlib.suppress(Exception):
+        found = np.array([np.ravel(func(np.full(shape, x)[()]))[0] for x in given], float)
+        bounded = or_keeps or found[0] > -1e8 or found[-1] < 1e8
+        alike = np.clip(given, found[0], found[-1]), np.sign(given)
+        return bounded and found[0] < found[-1] and any(np.allclose(found, x) for x in alike)
+    return False
+
+
+def _hides_the_score(wrapper: Any) -> bool:
+    by_name = _is_named(wrapper, _FOR_REWARDS) or _is_named(wrapper, _FOR_LIVES)
+    if by_name or vars(wrapper).get("terminal_on_life_loss"):
+        return True
+    if not isinstance(wrapper, gymnasium.RewardWrapper):
+        return False
+    twin = copy.copy(wrapper)  # asking it must not move any statistics that it keeps
+    with contextlib.suppress(Exception):
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(wrapper).items() if k != "env"}))
+        return clips(twin.reward)
+    return False
+
+
+def _is_named(wrapper: Any, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(kind.__name__) for kind in type(wrapper).__mro__)
+
+
+def _bypass_normalizer(outer: list[Any]) -> None:
+    """The agent standardises and clips in its place, so the statistics stay with the policy."""
+    places = [place for place, each in enumerate(outer) if normalizes(each)]
+    for each in outer[: places[-1] + 1] if places else ():
+        plain = type(each) in (stock.TransformObservation, stock.DtypeObservation)
+        if normalizes(each) or (plain and clips(each.func, each.observation_space.shape, True)):
+            each.observation = _as_floats
+        elif isinstance(each, gymnasium.ObservationWrapper) and not isinstance(each, _COMMUTING):
+            raise InputError(
+                f"{type(each).__name__} changes observations after they are normalised, so the "
+                "statistics cannot be saved with the policy. Make the normaliser the outer one."
+            )
+
+
+def _as_floats(obs: Any) -> np.ndarray:
+    return np.asarray(obs, np.float32)
+
+
+def with_time_limit(factory: Callable[..., Any], limit: int | None) -> Any:
+    """Return `factory()` with `limit` in place of any time limit that it has."""
+    env = factory()
+    if limit is None or not isinstance(env, gymnasium.Env):
+        return env
+    for layer in layers(env):
+        if isinstance(layer, gymnasium.wrappers.TimeLimit):
+            layer._max_episode_steps = math.inf  # type: ignore[assignment]
+    return gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def drawing(factory: Callable[..., gymnasium.Env]) -> gymnasium.Env:
+    """`factory()` in the mode `rgb_array`, whether or not the factory takes a `render_mode`."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*not in the possible render_modes")
+            env = factory(render_mode="rgb_array")
+    except TypeError:
+        env = factory()
+        env.unwrapped.render_mode = "rgb_array"
+    except (AssertionError, ValueError, NotImplementedError) as error:
+        factory().close()  # which raises if the mode was not the cause
+        raise InputError(
+            "It refuses render_mode='rgb_array', so it cannot be drawn. Add that to its "
+            "render_modes, and return a picture from render."
+        ) from error
+    if "rgb_array" not in env.metadata.get("render_modes", ()):
+        env.close()
+        raise InputError("'rgb_array' is not among its render_modes, so it cannot be drawn.")
+    return env

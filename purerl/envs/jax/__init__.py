@@ -1,0 +1,1 @@
+"""Environments written in JAX: the `Task` protocol, purerl's own tasks and other suites'."""

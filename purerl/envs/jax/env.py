@@ -1,0 +1,259 @@
+"""Environments written in JAX: a task's dynamics, batched and given time limits and resets."""
+
+import collections
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from purerl import masks
+from purerl._accel import Program
+from purerl.envs import goals, spaces
+from purerl.envs.base import Env, Wait, as_picture
+from purerl.envs.info import LEGAL, NOTHING, InfoRequest, mask_in_obs, no_mask, read
+from purerl.envs.spaces import pack
+from purerl.errors import InputError
+from purerl.types import Array, PyTree, Spec, TimeStep, where_rows
+
+_MOST_TURNS = 16  # of the loop that starts costly episodes
+
+
+class Task:
+    """The dynamics of one environment, as pure functions of a state of your choice.
+
+    For `action_mask`, give it a method `action_masks(state)`. For hindsight replay, give it
+    `compute_reward(achieved_goal, desired_goal, info)`, and `compute_terminated` if a goal ends an
+    episode.
+
+    Attributes:
+        costly_start: Whether to call `start` only where an episode has ended. That takes a loop,
+            so by default it is computed for every environment in every step.
+    """
+
+    spec: Spec
+    max_episode_steps: int
+    fps: float = 30
+    action_names: tuple[str, ...] = ()
+    costly_start: bool = False
+
+    def start(self, key: Array) -> PyTree:
+        """The state at the start of an episode."""
+        raise NotImplementedError
+
+    def observe(self, state: PyTree) -> PyTree:
+        """The observation, of `spec.frame_shape`: of a stack, only the newest frame. With
+        `spec.parts`, it may be a dict or tuple of them.
+        """
+        raise NotImplementedError
+
+    def advance(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        """The next state, the scalar reward, whether it terminates (a time limit is not), and
+        optionally `info`, a dict of arrays.
+        """
+        raise NotImplementedError
+
+    def render(self, state: PyTree) -> np.ndarray:
+        """Optional: a state of NumPy arrays as uint8 `[H, W, 3]`. It is not traced."""
+        raise InputError(f"{type(self).__name__} cannot be drawn: it has no render method.")
+
+    def _transition(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        return self.advance(state, action, key)
+
+
+def _attributes(task: Task) -> dict[str, Any]:
+    """Its own and its classes', with a copy of each that could be changed in place."""
+    inherited = {k: v for kind in type(task).__mro__[::-1] for k, v in vars(kind).items()}
+    found = {k: v for k, v in inherited.items() if k[:2] != "__" and not callable(v)} | vars(task)
+    return {
+        k: copy.copy(v) if isinstance(v, list | dict | np.ndarray) else v for k, v in found.items()
+    }
+
+
+def _changed(before: dict[str, Any], task: Task) -> Iterator[str]:
+    now = collections.ChainMap(vars(task), *map(vars, type(task).__mro__))  # type: ignore[arg-type]
+    return (name for name, old in before.items() if not _same(old, now.get(name)))
+
+
+def _same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_same, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return old.shape == new.shape and old.tobytes() == new.tobytes()
+    return isinstance(old, int | float | str) and type(new) is type(old) and old == new
+
+
+class JaxState(NamedTuple):
+    task: PyTree
+    obs: Array
+    elapsed: Array
+    last: Array
+    key: Array
+
+
+class _Step(NamedTuple):
+    task: PyTree
+    elapsed: Array
+    reward: Array
+    ended: Array
+    info: dict[str, Array]
+
+
+class JaxEnv(Env):
+    """`num_envs` copies of a `Task`. `max_episode_steps` replaces the task's own time limit.
+
+    It takes each action `repeats` times, as Gymnasium's `RepeatAction` does.
+    """
+
+    simulator = "JAX"
+    pure = cheap = True
+
+    def __init__(
+        self,
+        task: Task,
+        num_envs: int = 1,
+        max_episode_steps: int | None = None,
+        name: str | None = None,
+        wanted: InfoRequest = NOTHING,
+        repeats: int = 1,
+    ) -> None:
+        self.task, self.num_envs, self._repeats = task, num_envs, repeats
+        before = _attributes(task)
+        self.spec = spaces.reading(task.spec, wanted.uint8, self._first_observations())
+        self.name = name or type(task).__name__
+        if repeats == 1:
+            self.spec = goals.attached(self.spec, goals.OfTask, lambda n: getattr(task, n, None))
+        elif task.spec.frames > 1:
+            raise InputError(f"{self.name} stacks its own frames, so it cannot repeat actions.")
+        self._masked = wanted.mask and not mask_in_obs(self.spec)
+        if self._masked and not hasattr(task, "action_masks"):
+            raise no_mask(self.name, "method action_masks(state)")
+        self.info = wanted.entries(self.name, jax.eval_shape(self._sample_info))
+        self.fps = task.fps
+        self._compiled_with: dict[str, Any] | None = None
+        self._set_by_tracing = set(_changed(before, task))
+        self.recipe = {"env": task, "num_envs": num_envs, "max_episode_steps": max_episode_steps}
+        self._limit = max_episode_steps or task.max_episode_steps
+        self._reset, self._step = Program(self._pure_reset, effort=0), jax.jit(self._pure_step)
+
+    def reset(self, key: Array) -> tuple[JaxState, TimeStep]:
+        self.refuse_changes()
+        return self._reset(key)
+
+    def step(self, state: JaxState, action: Array) -> tuple[JaxState, TimeStep]:
+        return self._step(state, action)
+
+    def send(self, state: JaxState, action: Array) -> Wait:
+        result = self.step(state, action)
+        return lambda: result
+
+    def refuse_changes(self) -> None:
+        if self._compiled_with is None:
+            return
+        if changed := set(_changed(self._compiled_with, self.task)) - self._set_by_tracing:
+            raise InputError(
+                f"{self.name}.{min(changed)} has changed, but a task's attributes are compiled "
+                "into its programs. Keep what varies in the task's state, or make the environment "
+                "anew and resume with it."
+            )
+
+    def render(self, state: JaxState) -> np.ndarray:
+        first = jax.tree.map(lambda rows: np.asarray(rows)[0], state.task)
+        return as_picture(self.task.render(first), self.name)
+
+    def action_names(self) -> tuple[str, ...]:
+        return self.task.action_names or super().action_names()
+
+    def _first_observations(self) -> Iterator[Any]:
+        with jax.ensure_compile_time_eval():
+            keys = jax.random.split(jax.random.key(0), 32)
+            obs = jax.jit(jax.vmap(lambda key: self.task.observe(self.task.start(key))))(keys)
+        stacked = self.task.spec.frames > 1
+        yield (
+            np.repeat(np.asarray(obs)[:, None], self.task.spec.frames, 1)
+            if stacked
+            else jax.device_get(obs)
+        )
+
+    def _pure_reset(self, key: Array) -> tuple[JaxState, TimeStep]:
+        self._compiled_with = self._compiled_with or _attributes(self.task)
+        keys = jax.random.split(key, self.num_envs + 1)
+        task = jax.vmap(self.task.start)(keys[1:])
+        zeros = jnp.zeros(self.num_envs, jnp.float32)
+        blank = jnp.zeros((self.num_envs, *self.spec.obs_shape), self.spec.obs_dtype)
+        obs = self._observe(task, blank, jnp.ones(self.num_envs, bool))
+        state = JaxState(task, obs, zeros.astype(jnp.int32), zeros.astype(bool), keys[0])
+        info = {k: jnp.zeros((self.num_envs, *e.shape), jnp.float32) for k, e in self.info.items()}
+        return state, TimeStep(obs, zeros, zeros + 1, state.last, info | self._legal(task))
+
+    def _pure_step(self, state: JaxState, action: Array) -> tuple[JaxState, TimeStep]:
+        chex.assert_shape(action, (self.num_envs, *self.spec.action_shape))
+        keys, restart = jax.random.split(state.key, self.num_envs + 1), state.last
+        # A step either advances or restarts, so the two can share a key.
+        step = self._advance(state.task, state.elapsed, self.spec.clip(action), keys[1:])
+        task = self._restarted(step.task, restart, keys[1:])
+        elapsed = jnp.where(restart, 0, step.elapsed)
+        terminated = step.ended & ~restart
+        info = where_rows(restart, jax.tree.map(jnp.zeros_like, step.info), step.info)
+        timestep = TimeStep(
+            obs=self._observe(task, state.obs, restart),
+            reward=jnp.where(restart, 0, step.reward).astype(jnp.float32),
+            discount=(~terminated).astype(jnp.float32),
+            last=terminated | (elapsed >= self._limit),
+            info=info | self._legal(task),
+        )
+        return JaxState(task, timestep.obs, elapsed, timestep.last, keys[0]), timestep
+
+    def _advance(self, task: PyTree, elapsed: Array, action: Array, keys: Array) -> _Step:
+        def once(task: PyTree, elapsed: Array, keys: Array) -> _Step:
+            task, reward, ended, *info = jax.vmap(self.task._transition)(task, action, keys)
+            return _Step(task, elapsed + 1, reward, ended, read(self.info, dict(*info)))
+
+        def again(turn: Array, step: _Step) -> _Step:
+            fresh = jax.vmap(jax.random.fold_in, (0, None))(keys, turn)
+            later = once(step.task, step.elapsed, fresh)
+            later = later._replace(reward=step.reward + later.reward)
+            return where_rows(step.ended | (step.elapsed >= self._limit), step, later)
+
+        first = once(task, elapsed, keys)
+        return first if self._repeats == 1 else jax.lax.fori_loop(1, self._repeats, again, first)
+
+    def _restarted(self, task: PyTree, restart: Array, keys: Array) -> PyTree:
+        if not self.task.costly_start:
+            return where_rows(restart, jax.vmap(self.task.start)(keys), task)
+        count, size = self.num_envs, -(-self.num_envs // _MOST_TURNS)
+
+        def start_some(carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+            task, waiting = carry
+            (rows,) = jnp.nonzero(waiting, size=size, fill_value=count)
+            fresh = jax.vmap(self.task.start)(keys[jnp.minimum(rows, count - 1)])
+            task = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), task, fresh)
+            return task, waiting.at[rows].set(False, mode="drop")
+
+        return jax.lax.while_loop(lambda carry: carry[1].any(), start_some, (task, restart))[0]
+
+    def _observe(self, task: PyTree, obs: Array, restart: Array) -> Array:
+        frame = jax.vmap(self.task.observe)(task)
+        frame = frame if isinstance(frame, jax.Array) else pack(self.spec, frame)
+        chex.assert_shape(frame, (self.num_envs, *self.spec.frame_shape))
+        return self.spec.push_frame(obs, frame.astype(self.spec.obs_dtype), restart)
+
+    def _legal(self, task: PyTree) -> dict[str, Array]:
+        if not self._masked:
+            return {}
+        mask = jax.vmap(self.task.action_masks)(task)  # type: ignore[attr-defined]
+        return {LEGAL: masks.flat(self.spec, mask, f"The action mask of {self.name}")}
+
+    def _sample_info(self) -> dict[str, Array]:
+        key, action = jax.random.key(0), jnp.asarray(self.spec.action_bounds[0])
+        state = self.task.start(key)
+        self._legal(jax.tree.map(lambda x: jnp.asarray(x)[None], state))  # for its shape's sake
+        info = dict(*self.task._transition(state, action, key)[3:])
+        return {key: value for key, value in info.items() if not isinstance(value, dict)}

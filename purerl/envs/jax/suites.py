@@ -1,0 +1,310 @@
+"""Brax, MuJoCo Playground, Jumanji, Craftax and gymnax as tasks.
+
+Each suite's own wrappers lose an episode's final observation or take its time limit for an end, so
+none of them is used: `JaxEnv` adds the resets and the limit.
+"""
+
+import copy
+import dataclasses
+import functools
+import inspect
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium import spaces
+
+from purerl.envs.info import MASK
+from purerl.envs.jax.env import Task
+from purerl.envs.spaces import pack, space_of, spec_from_spaces
+from purerl.errors import InputError, import_extra, suggest
+from purerl.types import Array, PyTree
+
+_NO_LIMIT = 2**30
+
+
+class Suite(Task):
+    """A subclass gives `_reset` and `_step`. The state is the observation and the suite's own."""
+
+    costly_start = True
+
+    def _prepare(self, name: str, actions: Any) -> None:
+        # Jitted, so that each is traced once.
+        self._begin, self._go_on = jax.jit(self._reset), jax.jit(self._step)
+        first = jax.eval_shape(self._begin, key := jax.random.key(0))
+        self.spec = spec_from_spaces(name, space_of(first[0]), actions)
+        later = jax.eval_shape(self._go_on, first[1], self.spec.action_bounds[0], key)[0]
+        # A reset and a step often disagree on a field's type.
+        self._dtypes = jax.tree.map(_common_type, first, later)
+
+    def start(self, key: Array) -> PyTree:
+        return jax.tree.map(jnp.asarray, self._begin(key), self._dtypes)
+
+    def observe(self, state: PyTree) -> PyTree:
+        return state[0]
+
+    def advance(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        state, reward, terminated, info = self._go_on(state[1], action, key)
+        return jax.tree.map(jnp.asarray, state, self._dtypes), reward, terminated, info
+
+    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        raise NotImplementedError
+
+    def _step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+def _common_type(one: Any, other: Any) -> Any:
+    return one.dtype if one.dtype == other.dtype else jnp.result_type(one.dtype, other.dtype)
+
+
+class Physics(Suite):
+    """Of Brax or MuJoCo Playground. Bare, their `done` is termination alone."""
+
+    def __init__(self, name: str, env: Any, episode_length: int) -> None:
+        self._env, self.max_episode_steps = env, episode_length
+        self._prepare(name, spaces.Box(-1, 1, (env.action_size,)))
+
+    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        return self._observed(self._env.reset(jax.random.key_data(key)))
+
+    def _step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        state = self._env.step(state, action)
+        return self._observed(state), state.reward, state.done > 0, state.info | state.metrics
+
+    def _observed(self, state: Any) -> tuple[PyTree, PyTree]:
+        obs = state.obs
+        if isinstance(obs, Mapping):  # a privileged part is for a critic alone
+            obs = {key: part for key, part in obs.items() if "privileged" not in key}
+        return obs, state
+
+
+def brax(name: str, options: Mapping[str, Any]) -> Task:
+    """`options` are arguments of the environment's class, such as `backend`."""
+    suite = import_extra("brax.envs", "brax", name)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Brax System")  # which recommends Playground, each time
+        env = suite.get_environment(_known(name, suite._envs), **options)
+    return Physics(name, env, 1_000)
+
+
+def playground(name: str, options: Mapping[str, Any]) -> Task:
+    """`options` are keys of the environment's config."""
+    registry = import_extra("mujoco_playground", "playground", name).registry
+    bare = _known(name, registry.ALL_ENVS)
+    config = registry.get_default_config(bare)
+    # Warp's data has no axis of environments, so one of them could not be reset alone.
+    fixed = {key: value for key, value in (("impl", "jax"), ("action_repeat", 1)) if key in config}
+    if changed := [key for key in fixed if options.get(key, fixed[key]) != fixed[key]]:
+        raise InputError(f"{name} runs with {changed[0]}={fixed[changed[0]]} only.")
+    for key in {key.partition(".")[0] for key in options} - set(config):
+        raise InputError(f"{name} has no option '{key}'.{suggest(key, config)}")
+    config.update_from_flattened_dict({**options, **fixed})
+    return Physics(name, registry.load(bare, config), config.episode_length)
+
+
+class Jumanji(Suite):
+    """It reports its time limit as termination, so a copy with no limit is asked for that.
+
+    Several agents act as one, with the sum of their rewards. Where a mask is over the combinations
+    of several choices, those are one choice.
+    """
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        suite = import_extra("jumanji", "jumanji", name)
+        self._env = suite.make(_known(name, suite.registered_environments()), **options)
+        self.max_episode_steps = int(getattr(self._env, "time_limit", _NO_LIMIT))
+        self._endless = copy.copy(self._env)
+        self._endless.time_limit = _NO_LIMIT
+        native, mask = self._env.action_spec, getattr(self._env.observation_spec, MASK, None)
+        counts = np.asarray(getattr(native, "num_values", 0))
+        self._joint = tuple(counts.tolist()) if counts.ndim == 1 else None
+        self._joint = self._joint if mask is not None and mask.shape == self._joint else None
+        low, high = (np.broadcast_to(x, native.shape) for x in (native.minimum, native.maximum))
+        actions: Any
+        if self._joint or not native.shape:
+            actions = spaces.Discrete(math.prod(self._joint or [int(counts)]))
+        elif np.dtype(native.dtype).kind == "f":
+            actions = spaces.Box(low, high)
+        else:
+            actions = spaces.MultiDiscrete(high - low + 1, start=low)
+        self._prepare(name, actions)
+
+    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        state, timestep = self._env.reset(jax.random.key_data(key))
+        return self._observed(timestep), state
+
+    def _step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        action = jnp.stack(jnp.unravel_index(action, self._joint)) if self._joint else action
+        action = action.astype(self._env.action_spec.dtype)
+        # XLA computes what the two calls share once. Some change the state that they are given.
+        terminated = self._endless.step(jax.tree.map(jnp.asarray, state), action)[1].last()
+        state, timestep = self._env.step(state, action)
+        info = dict(timestep.extras or {})
+        return (self._observed(timestep), state), timestep.reward.sum(), terminated, info
+
+    def _observed(self, timestep: Any) -> dict[str, Array]:
+        leaves = jax.tree.leaves_with_path(timestep.observation)
+        obs = {jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in leaves}
+        obs = {key: jnp.asarray(part, jnp.float32) for key, part in obs.items()}
+        if "step_count" in obs and self.max_episode_steps < _NO_LIMIT:  # it runs to thousands
+            obs["step_count"] /= self.max_episode_steps
+        return obs | ({MASK: obs[MASK].reshape(-1)} if self._joint else {})
+
+
+class Craftax(Suite):
+    """Its `done` includes the time limit, so it is asked again with that lifted."""
+
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
+        suite = import_extra("craftax.craftax_env", "craftax", name)
+        kinds = ("Symbolic", "Pixels")
+        ids = [f"Craftax-{size}{kind}-v1" for size in ("", "Classic-") for kind in kinds]
+        self._env = suite.make_craftax_env_from_name(_known(name, ids), auto_reset=False)
+        fields = [field.name for field in dataclasses.fields(self._env.default_params)]
+        for key in options.keys() - set(fields):
+            raise InputError(f"{name} has no option '{key}'.{suggest(key, fields)}")
+        self._params = self._env.default_params.replace(**options)
+        self.max_episode_steps = int(self._params.max_timesteps)
+        self._prepare(name, spaces.Discrete(self._env.num_actions))
+
+    def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
+        return self._env.reset_env(jax.random.key_data(key), self._params)
+
+    def _step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        key = jax.random.key_data(key)
+        obs, state, reward, _, info = self._env.step_env(key, state, action, self._params)
+        terminated = self._env.is_terminal(state, self._params.replace(max_timesteps=_NO_LIMIT))
+        return (obs, state), reward, terminated, info
+
+
+_GYMNAX = "gymnax/"
+
+
+class Gymnax(Task):
+    """A gymnax environment with its `params`, by default its own.
+
+    gymnax's `step` replaces an episode's final observation with the next one's first, and before
+    1.0 it has one flag for termination and the time limit. So this calls `step_env`, which never
+    resets, and asks it with the time limit lifted whether the episode is over.
+    """
+
+    def __init__(self, env: Any, params: Any = None) -> None:
+        self._env, self._params = env, env.default_params if params is None else params
+        self.max_episode_steps = int(self._params.max_steps_in_episode)
+        key = jax.eval_shape(jax.random.key, 0)
+        first = jax.eval_shape(lambda key: env.reset_env(key, self._params), key)
+        observations, actions = env.observation_space(self._params), env.action_space(self._params)
+        self.spec = spec_from_spaces(env.name, _space(observations, first[0]), _space(actions))
+        action = jax.ShapeDtypeStruct(self.spec.action_shape, self.spec.action_dtype)
+        later = jax.eval_shape(lambda *x: env.step_env(*x, self._params)[:2], key, first[1], action)
+        # A reset and a step often disagree on a field's type.
+        self._dtypes = jax.tree.map(lambda a, b: jnp.result_type(a.dtype, b.dtype), first, later)
+
+    @classmethod
+    def named(cls, name: str, options: Mapping[str, Any]) -> Self:
+        """`options` are fields of its params, or arguments of its class."""
+        gymnax = import_extra("gymnax", "gymnax", name)
+        if name not in (known := [_GYMNAX + each for each in gymnax.registered_envs]):
+            raise InputError(f"Unknown environment '{name}'.{suggest(name, known)}")
+        try:
+            return cls(*_make(gymnax, name, options))
+        except InputError:
+            raise
+        except (TypeError, ValueError, LookupError, OSError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{name} could not be made: {cause}") from error
+
+    def start(self, key: Array) -> PyTree:
+        """The state at the start of an episode."""
+        return self._cast(self._env.reset_env(key, self._params))
+
+    def observe(self, state: PyTree) -> Array:
+        """The observation, of `spec.obs_shape`."""
+        return pack(self.spec, jax.tree.map(lambda array: array[None], state[0]))[0]
+
+    def advance(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, Array, Array]:
+        """The next state, the scalar reward, and whether the episode terminates."""
+        # Some observations tell the time that is left. XLA computes what the calls share once.
+        obs, _, reward, *_ = self._env.step_env(key, state[1], action, self._params)
+        endless = self._params.replace(max_steps_in_episode=_NO_LIMIT)
+        _, inner, _, terminated, _ = self._env.step_env(key, state[1], action, endless)
+        return self._cast((obs, inner)), jnp.reshape(reward, ()), jnp.bool(terminated).reshape(())
+
+    def _transition(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
+        info = self._env.step_env(key, state[1], action, self._params)[-1]
+        return (*self.advance(state, action, key), info)[:4]
+
+    def _cast(self, state: PyTree) -> PyTree:
+        return jax.tree.map(jnp.asarray, state, self._dtypes)
+
+
+def _make(gymnax: Any, name: str, options: Mapping[str, Any]) -> tuple[Any, Any]:
+    env, params = gymnax.make(bare := name.removeprefix(_GYMNAX))
+    fields = {field.name for field in dataclasses.fields(params)}
+    known = fields | inspect.signature(type(env)).parameters.keys()
+    if unknown := options.keys() - known:
+        raise InputError(f"{name} has no option '{min(unknown)}'.{suggest(min(unknown), known)}")
+    if arguments := {key: value for key, value in options.items() if key not in fields}:
+        env, params = gymnax.make(bare, **arguments)
+    return env, params.replace(**{key: options[key] for key in fields & options.keys()})
+
+
+def _space(space: Any, sample: Any = None) -> Any:
+    """Gymnasium's for gymnax's. Some declare a wrong shape, so that of a `sample` wins."""
+    kind = type(space).__name__
+    if kind == "Discrete" and not getattr(sample, "shape", ()):
+        return spaces.Discrete(int(space.n))
+    if kind == "Dict" and sample is not None:
+        return spaces.Dict({key: _space(each, sample[key]) for key, each in space.spaces.items()})
+    if kind == "Tuple" and sample is not None:
+        return spaces.Tuple(map(_space, space.spaces, sample))
+    if getattr(sample, "dtype", None) == np.uint8:
+        return spaces.Box(
+            0, 255 if np.max(getattr(space, "high", 0)) == 255 else 1, sample.shape, np.uint8
+        )
+    if hasattr(sample, "shape"):
+        return spaces.Box(-np.inf, np.inf, sample.shape)
+    if kind == "Box":
+        low, high = (np.full(space.shape, bound, np.float32) for bound in (space.low, space.high))
+        return spaces.Box(low, high)
+    return space
+
+
+SUITES: dict[str, Callable[[str, Mapping[str, Any]], Task]] = {
+    "brax/": brax,
+    "playground/": playground,
+    "jumanji/": Jumanji,
+    "craftax/": Craftax,
+    _GYMNAX: Gymnax.named,
+}
+
+
+def suite_task(name: str, options: Mapping[str, Any]) -> Task:
+    """A run makes several batches, and one task serves them all."""
+    plain = all(isinstance(value, str | int | float) for value in options.values())
+    return (_remembered if plain else _made)(name, **options)
+
+
+def _made(name: str, /, **options: Any) -> Task:
+    try:
+        return SUITES[name[: name.index("/") + 1]](name, options)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise InputError(f"{name} could not be made: {cause}") from error
+
+
+_remembered = functools.lru_cache(4)(_made)
+
+
+def _known(name: str, ids: Iterable[str]) -> str:
+    """The suite's own id."""
+    prefix, _, bare = name.partition("/")
+    if name not in (known := [f"{prefix}/{each}" for each in ids]):
+        raise InputError(f"Unknown environment '{name}'.{suggest(name, known)}")
+    return bare

@@ -1,0 +1,139 @@
+"""Small helpers around JAX: pytrees, loops, sums over devices, and what is being traced."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
+
+from purerl.types import Array, PyTree
+
+Carry = TypeVar("Carry")
+
+
+def zeros_like(shapes: PyTree) -> PyTree:
+    """Zeros for a tree of arrays or of `jax.eval_shape` results."""
+    return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def same_structure(tree: PyTree, other: PyTree) -> bool:
+    structure: Any = jax.tree.structure(tree)
+    return structure == jax.tree.structure(other)
+
+
+def typed_like(tree: Carry, earlier: PyTree) -> Carry:
+    """`tree` with the types that it had `earlier`, which `jax_enable_x64` lets sums widen."""
+    if not jax.enable_x64.value:
+        return tree
+
+    def cast(new: Any, old: Any) -> Any:
+        return new.astype(old.dtype) if getattr(old, "dtype", new.dtype) != new.dtype else new
+
+    return jax.tree.map(cast, tree, earlier)
+
+
+def keeping_types(body: Callable[[Carry, Any], Any]) -> Callable[[Carry, Any], Any]:
+    """The body of a scan, with its carry `typed_like` the one that it was given."""
+
+    def step(carry: Carry, row: Any) -> tuple[Carry, Any]:
+        new, outputs = body(carry, row)
+        return typed_like(new, carry), outputs
+
+    return step
+
+
+def repeat(
+    count: Array | int, body: Callable[[Array, Carry], tuple[Carry, Any]], carry: Carry
+) -> tuple[Carry, Any]:
+    """Run `body(i, carry) -> (carry, outputs)` `count` times and sum the outputs.
+
+    `count` may be traced, so that a new value never recompiles.
+    """
+    body = jax.jit(body)  # traced once, for the shapes and for the loop
+
+    def step(i: Array, state: tuple[Carry, Any]) -> tuple[Carry, Any]:
+        carry, outputs = body(i, state[0])
+        return typed_like((carry, jax.tree.map(jnp.add, state[1], outputs)), state)
+
+    totals = zeros_like(jax.eval_shape(body, jnp.int32(0), carry)[1])
+    if isinstance(count, int):  # a scan, whose number of turns the compiler knows
+        turns = jnp.arange(count, dtype=jnp.int32)
+        return jax.lax.scan(lambda state, i: (step(i, state), None), (carry, totals), turns)[0]
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, (carry, totals))
+
+
+def permutation(key: Array, count: int) -> Array:
+    """The integers below `count` in random order.
+
+    Each is packed under random bits, so that one sort of one array does it: on a CPU, far quicker
+    than `jax.random.permutation`. At most one pair in 16,384 has equal bits, and keeps its order.
+    """
+    if count > 2**18:
+        return jax.random.permutation(key, count)
+    low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
+    bits = jax.random.bits(key, (count,), jnp.uint32)
+    packed = (bits & ~low) | jnp.arange(count, dtype=jnp.uint32)
+    return (jax.lax.sort(packed, is_stable=False) & low).astype(jnp.int32)
+
+
+def flatten_time(tree: Carry) -> Carry:
+    """`[T, B, ...]` → `[T * B, ...]`, leaf by leaf."""
+    return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
+
+
+def total(value: PyTree, axis: str | None) -> PyTree:
+    """The sum of `value` over the devices of `axis`, or `value` itself on one device."""
+    return value if axis is None else jax.lax.psum(value, axis)
+
+
+def device_count(axis: str | None) -> int:
+    return 1 if axis is None else jax.lax.axis_size(axis)
+
+
+def own_share(count: Array, axis: str | None) -> Array:
+    """This device's part of a whole number. The parts differ by at most 1."""
+    if axis is None:
+        return count
+    return (count + jax.lax.axis_index(axis)) // jax.lax.axis_size(axis)
+
+
+def masked_mean(values: Array, valid: Array | None = None) -> Array:
+    """The mean of the entries of `values` where `valid`; 0 if there are none."""
+    if valid is None:
+        return jnp.mean(values)
+    return jnp.sum(jnp.where(valid, values, 0)) / jnp.maximum(jnp.sum(valid), 1)
+
+
+def pick(values: Array, index: Array) -> Array:
+    """`values [..., A]` at the integers `index [...]`."""
+    chex.assert_shape(index, values.shape[:-1])
+    chex.assert_type(index, int)
+    # A masked sum, not a gather: its gradient needs no scatter.
+    return jnp.sum(jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0), axis=-1)
+
+
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def current_device() -> Any:
+    """The device on which new arrays and programs are placed."""
+    device = jax.default_device.value
+    return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
+
+
+def on_cpu() -> bool:
+    """Return whether new arrays and programs are placed on a CPU."""
+    return current_device().platform == "cpu"
+
+
+def transformed() -> bool:
+    """Whether this runs under any of JAX's transformations."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
+
+
+def staged() -> bool:
+    """Whether operations are being gathered into a program, as under `jit`, and not run."""
+    return transformed() and isinstance(jnp.add(0, 0), jax.core.Tracer)

@@ -1,1 +1,0 @@
-"""CPU kernels, which llvmlite compiles for the processor at hand when a program first needs one."""

@@ -1,0 +1,188 @@
+"""Which device a run trains on, and how several hosts work together."""
+
+import contextlib
+import enum
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from purerl.config.schema import Config
+from purerl.errors import InputError, RunError, suggest
+from purerl.loops import LoopState, Trainer
+from purerl.store import blocks, checkpoints
+from purerl.store.folder import RunFolder
+from purerl.system.hardware import nvidia_gpus
+from purerl.types import PyTree
+
+_INSTALL = 'pip install "jax[cuda13]"'
+_MEMORY_VARIABLES = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_SMALL_NETWORK = 100_000  # parameters
+
+
+def choose_device(name: str) -> Any:
+    """The first device of that kind. `"auto"` is JAX's default: a GPU where there is one."""
+    if name not in (names := ("auto", "cpu", "gpu")):
+        raise InputError(f"Unknown device '{name}'.{suggest(name, names)}")
+    # JAX reads this as it starts. Without it, the first run on a GPU takes 75% of the memory.
+    if not any(variable in os.environ for variable in _MEMORY_VARIABLES):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        return jax.local_devices(backend=None if name == "auto" else name)[0]
+    except RuntimeError as error:
+        raise InputError(f"device: JAX finds no GPU. For an NVIDIA one: {_INSTALL}") from error
+
+
+def training_device(config: Config) -> str:
+    """`config.device`, but `"cpu"` in place of `"auto"` where an accelerator would be slower.
+
+    That is so for a small network whose simulator is on the host, since each step then waits for
+    a round trip that takes longer than the network does.
+    """
+    on_cpu = choose_device(config.device).platform == "cpu"
+    if on_cpu or config.device != "auto" or config.devices > 1:
+        return config.device
+    with config.make_env(num_envs=1, env_groups=1, processes=0) as env:
+        if env.pure or env.spec.has_images:
+            return "auto"
+        config.agent.check(env.spec, config.num_envs)
+        params = jax.eval_shape(lambda: config.agent.init(jax.random.key(0), env.spec)).params
+    return "cpu" if sum(leaf.size for leaf in jax.tree.leaves(params)) < _SMALL_NETWORK else "auto"
+
+
+def device_note(chosen: Any) -> str | None:
+    """Why `"auto"` has led to the CPU on a machine with a GPU, unless JAX was kept to it."""
+    if chosen.platform != "cpu":
+        return None
+    if jax.default_backend() != "cpu":
+        return (
+            "The network is small and the simulator runs on the host, so this trains on the CPU. "
+            "To use the GPU anyway: device=gpu"
+        )
+    if jax.config.jax_platforms == "cpu" or not nvidia_gpus():  # type: ignore[attr-defined]
+        return None
+    return f"This machine has an NVIDIA GPU that JAX cannot use. Try: {_INSTALL}"
+
+
+class _Order(enum.IntEnum):
+    STEP = enum.auto()
+    GATHER = enum.auto()
+    WRITE = enum.auto()
+    END = enum.auto()
+
+
+def connect_hosts(coordinator: str, hosts: int | None = None, host: int | None = None) -> None:
+    """Before JAX is first used, join the other `hosts` of a run as number `host`.
+
+    `coordinator` is the first one's `"name:port"`, or `"auto"` to ask Slurm or MPI.
+    """
+    jax.config.update("jax_enable_preemption_service", False)  # SIGTERM has to reach the run
+    try:
+        if coordinator == "auto":
+            jax.distributed.initialize(num_processes=hosts, process_id=host)
+            return
+        if hosts is None or host is None or not coordinator.rpartition(":")[2].isdigit():
+            raise ValueError("Give it as NAME:PORT, with --num-hosts and --host-id.")
+        jax.distributed.initialize(
+            coordinator,
+            hosts,
+            host,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", coordinator),
+        )
+    except (ValueError, RuntimeError) as error:
+        raise InputError(f"--coordinator {coordinator}: {error}") from error
+
+
+class Hosts:
+    """What all of a run's hosts do together. The one that `leads` decides, evaluates and writes."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        if (count := trainer.devices.count) < (hosts := jax.process_count()):
+            raise InputError(f"devices counts those of all {hosts} hosts, so cannot be {count}.")
+        self._trainer, self._devices = trainer, trainer.devices
+        self.leads, self._in_step = trainer.devices.host == 0, True
+
+    def meet(self, *numbers: int) -> np.ndarray:
+        """Wait for every host, and return the `numbers` of each, `[hosts, N]`."""
+        mine = np.array(numbers or [0], np.int32)
+        return mine[None] if self._devices.hosts == 1 else multihost_utils.process_allgather(mine)
+
+    def create(self, folder: RunFolder, config: Config) -> None:
+        self.meet()  # all have seen that the folder is free
+        if self.leads:
+            folder.create(config)
+        self.meet()
+
+    @contextlib.contextmanager
+    def leading(self) -> Iterator[None]:
+        """Let the other hosts go when the block ends."""
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            if self._in_step:
+                self._tell(_Order.END, failed)
+
+    @contextlib.contextmanager
+    def stepping(self, rounds: int) -> Iterator[None]:
+        self._tell(_Order.STEP, rounds)
+        self._in_step = False  # should this fail, the other hosts may be anywhere in it
+        yield
+        self._in_step = True
+
+    def gather(self, state: LoopState) -> LoopState:
+        """Its `loop_part`, whole."""
+        self._tell(_Order.GATHER)
+        loop, agreed = self._gather(state)
+        if not agreed:
+            raise RunError(
+                f"The devices' copies of {type(self._trainer.agent).__name__} have drifted apart. "
+                "Take its gradient steps through update or descend, which average over devices."
+            )
+        return loop
+
+    def write_replay(self, path: Path, replay: PyTree) -> None:
+        """Each host writes the shares of its own devices."""
+        self._tell(_Order.WRITE)
+        self._write(path, replay)
+
+    def follow(self, state: LoopState, folder: RunFolder) -> LoopState:
+        """On any host but the first: take part in what that one does, until it is done."""
+        while True:
+            order, number = self.meet(0, 0)[0].tolist()
+            if order == _Order.STEP:
+                state, _ = self._trainer.step(state, number)
+            elif order == _Order.GATHER:
+                self._gather(state)
+            elif order == _Order.WRITE:
+                with contextlib.suppress(OSError):  # the first host reports it
+                    self._write(folder.draft / "replay", state.replay)
+            elif number:
+                raise RunError("The run has failed. Host 0 has the cause.")
+            else:
+                return state
+
+    def _tell(self, order: _Order, number: int = 0) -> None:
+        if not self._in_step and self._devices.hosts > 1:
+            raise RunError("A step has failed, so the hosts can no longer work together.")
+        self.meet(order, number)
+
+    def _gather(self, state: LoopState) -> tuple[LoopState, bool]:
+        loop = checkpoints.loop_part(state, self._trainer.env.pure)
+        return self._devices.gather(loop), self._devices.agree(state.train)
+
+    def _write(self, path: Path, replay: PyTree) -> None:
+        failure = None
+        try:
+            for name, share in self._devices.shares(replay).items():
+                blocks.write(path / name, share)
+        except OSError as error:
+            failure = error
+        if (failed := self.meet(failure is not None)).any():
+            raise failure or OSError(f"host {failed.argmax()} could not write its replay")

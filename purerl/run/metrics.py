@@ -1,0 +1,105 @@
+"""Logged figures that a config names, to choose the best checkpoint or to stop."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from purerl.config.schema import Config, Stop
+from purerl.envs import Env
+from purerl.envs.info import SUCCESS_RATE, figure
+from purerl.errors import suggest
+from purerl.loops import LoopState
+from purerl.loops import state as shared
+from purerl.loops.checks import with_timestep
+from purerl.loops.state import RECENT
+from purerl.loops.trainer import fresh_state
+from purerl.settings import SettingError
+from purerl.store.checkpoints import Best
+
+
+def check(config: Config, env: Env) -> None:
+    """Refuse a name that no row of the logs would have."""
+    known = logged(config, env) if config.figures() else set()
+    for key, name in config.figures():
+        if name not in known:
+            raise SettingError(key, f"'{name}' is not logged in this run.{suggest(name, known)}")
+
+
+def warn_if_unseen(config: Config, *envs: Env) -> None:
+    """Only training shows whether a Gymnasium environment gives `is_success`."""
+    for key, name in config.figures():
+        if name.removeprefix("eval_") == SUCCESS_RATE and not any(e.gives_success for e in envs):
+            text = f"{key}: {envs[0].name} never gave info['is_success'], so {name} had no effect."
+            warnings.warn(text, stacklevel=1)
+
+
+def settled(row: Mapping[str, Any]) -> dict[str, float]:
+    """A row's finite figures, but for means over fewer training episodes than they will span."""
+
+    def early(name: str) -> bool:
+        of_episodes = name in ("return_mean", SUCCESS_RATE) or name.startswith("info_")
+        return of_episodes and row["episodes"] < RECENT
+
+    return {k: v for k, v in row.items() if math.isfinite(v) and not early(k)}
+
+
+def score(figures: Mapping[str, float], best_by: str) -> float | None:
+    """Higher is better. None if the figure is not among them."""
+    value = figures.get(best_by.removeprefix("-"))
+    return -value if value is not None and best_by.startswith("-") else value
+
+
+def rescored(
+    best: Best | None, by: str, config: Config, evaluate: Callable[..., Any], other_code: bool
+) -> Best | None:
+    """`best`, whose score was by that figure, as `config` and the environment would score it now.
+
+    Training's own figures cannot be had again. So by a new one of those, or by one from
+    `other_code`, there is no best yet.
+    """
+    if best is None:
+        return None
+    if not config.eval.best_by.removeprefix("-").startswith("eval_"):
+        return best if by == config.eval.best_by and not other_code else None
+    value = score(of_evaluation(evaluate(best.state)), config.eval.best_by)
+    return None if value is None or math.isnan(value) else Best(best.state, value)
+
+
+def stops_met(figures: Mapping[str, float], stop: Stop) -> list[str]:
+    def met(limits: Mapping[str, float] | None, sign: int) -> bool:
+        pairs = (limits or {}).items()
+        return any(sign * figures.get(name, math.nan) >= sign * limit for name, limit in pairs)
+
+    return ["at_least"] * met(stop.at_least, 1) + ["at_most"] * met(stop.at_most, -1)
+
+
+def of_evaluation(result: Mapping[str, float]) -> dict[str, float]:
+    """A periodic evaluation's, by their names in a row."""
+    return {f"eval_{name}": value for name, value in result.items() if name != "episodes"}
+
+
+def logged(config: Config, env: Env) -> set[str]:
+    """The names that a row of the logs can have."""
+    agent, of_info = config.agent, tuple(env.logged.items())
+    fresh = jax.eval_shape(
+        lambda: fresh_state(agent, jax.random.key(0), env.spec, env.num_envs, RECENT, of_info)
+    )
+    state = with_timestep(LoopState(*fresh[:4]), env)
+    learning = agent, state.train, state.replay, shared.rollout_shapes(agent, state)
+    names = {*jax.eval_shape(shared.learn, *learning, state.actor.key, state.faults)[-1].sums}
+    if config.doctor:
+        names |= {*jax.eval_shape(agent.vitals, *learning[1:3], state.actor.timestep.obs)}
+        names |= {"reward_min", "reward_max"}
+    of_episodes = {"return_mean", *(figure(key)[0] for key in env.logged)}
+    names |= of_episodes | {f"eval_{name}" for name in (*of_episodes, "return_std")}
+    return names | {
+        "steps",
+        "updates",
+        "episodes",
+        "seconds",
+        "steps_per_second",
+        *agent.schedules(),
+    }

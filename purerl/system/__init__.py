@@ -1,0 +1,1 @@
+"""The machine and the process: hardware, output streams, the cache folder and imports."""
