@@ -1,10 +1,10 @@
-"""Everything that has to be measured on a GPU, in order of worth, within so many minutes.
+"""Run the GPU benchmarks, the most important first, within a time budget.
 
     python benchmarks/gpu.py [--minutes 30] [--out DIR] [--rehearse]
 
-Each row runs in a process of its own, under a time limit, and writes `DIR/ROW.json` as it goes. A
-second call goes on where the first stopped. To measure a row again, delete its file and its folder
-in `DIR/runs`. `DIR/results.tar.gz` has the JSON, the policies and the profiles.
+Each benchmark (a row) runs in its own process under a time limit, and writes `DIR/ROW.json` as it
+goes. A second call continues where the first stopped. To measure a row again, delete its file and
+its folder in `DIR/runs`. `DIR/results.tar.gz` collects the JSON, the policies and the profiles.
 """
 
 import argparse
@@ -20,10 +20,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from common import read
-
-HERE = Path(__file__).parent
-# The most minutes that each row gets in one call, so that one that hangs leaves time for the rest.
+# This file is run by its path, so it cannot import the `benchmarks` package. Its rows can.
+ROOT = Path(__file__).absolute().parent.parent
+ROWS_MODULE = "benchmarks.speed.gpu_rows"
+# Each row's time limit in minutes, so that a row that hangs leaves time for the rest.
 ROWS = {
     "agreement": 4,
     "dqn-throughput": 6,
@@ -34,7 +34,7 @@ ROWS = {
     "breakout": 20,
     "nature": 25,
 }
-SECONDS_TO_SAVE = 30  # between the request to stop and the kill; a replay can have 7 GB
+SECONDS_TO_SAVE = 30  # between the request to stop and the kill; a replay buffer can be 7 GB
 _FIND_GPU = """
 import sys, purerl.run.device
 try:
@@ -46,16 +46,21 @@ _started: list[subprocess.Popen[bytes]] = []
 _ASKED_TO_STOP = -signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGTERM
 
 
+def read(path: Path) -> dict[str, Any]:
+    """Return the contents of a JSON file, or an empty dict if there is no such file."""
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 def run_row(name: str, out: Path, seconds: float, rehearse: bool) -> dict[str, Any]:
-    """The row's results, once its process has ended or has been ended."""
-    command = [sys.executable, HERE / "gpu_rows.py", name, out, *["--rehearse"] * rehearse]
+    """Run one row in a subprocess for at most `seconds`, and return the row's results."""
+    command = [sys.executable, "-m", ROWS_MODULE, name, out, *["--rehearse"] * rehearse]
     variables = {"JAX_COMPILATION_CACHE_DIR": str(out / "cache")}
-    if rehearse:  # with no thread for the learner, a CPU takes a GPU's way through the loop
+    if rehearse:  # without the learner thread, a CPU follows the GPU's code path
         variables |= {"JAX_PLATFORMS": "cpu", "PURERL_DISABLE": "learner_thread"}
     log, path = out / f"{name}.log", out / f"{name}.json"
     with log.open("w") as output:
         process = subprocess.Popen(
-            command, env=os.environ | variables, stdout=output, stderr=subprocess.STDOUT
+            command, cwd=ROOT, env=os.environ | variables, stdout=output, stderr=subprocess.STDOUT
         )
     _started.append(process)
     try:
@@ -74,6 +79,7 @@ def run_row(name: str, out: Path, seconds: float, rehearse: bool) -> dict[str, A
 
 
 def stop(process: subprocess.Popen[bytes]) -> None:
+    """Ask a process to terminate, and kill it if it is still alive after `SECONDS_TO_SAVE`."""
     process.terminate()  # a run saves a checkpoint first
     try:
         process.wait(SECONDS_TO_SAVE)
@@ -83,6 +89,7 @@ def stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def archive(out: Path) -> None:
+    """Pack the results, logs, policies and profiles in `out` into `results.tar.gz`."""
     with tarfile.open(out / "results.tar.gz", "w:gz") as tar:
         for pattern in ("*.json", "*.log", "*.npz", "profiles"):
             for path in sorted(out.glob(pattern)):
@@ -90,7 +97,7 @@ def archive(out: Path) -> None:
 
 
 def measure(out: Path, minutes: float, rehearse: bool, at_once: int = 1) -> list[str]:
-    """Run the rows that are not done, and return those that failed."""
+    """Run the rows that are not done yet, and return the names of the rows that failed."""
     deadline = time.monotonic() + 60 * minutes
     before = {name: read(out / f"{name}.json").get("status") for name in ROWS}
 
@@ -122,21 +129,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--minutes", type=float, default=30, help="for the whole call")
     parser.add_argument("--out", type=Path, help="by default benchmarks/results/gpu")
-    parser.add_argument("--rehearse", action="store_true", help="every row, tiny, on a CPU")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny dry run, on a CPU")
     options = parser.parse_args()
     if not options.minutes >= 1:
         parser.error("--minutes should be at least 1")
-    usual = HERE.parent / "runs" / "gpu-rehearsal" if options.rehearse else HERE / "results" / "gpu"
+    usual = ROOT / ("runs/gpu-rehearsal" if options.rehearse else "benchmarks/results/gpu")
     out = (options.out or usual).absolute()
     kinds = {read(out / f"{name}.json").get("rehearsal", options.rehearse) for name in ROWS}
     if kinds != {options.rehearse}:
         parser.error(f"{out} has {'real' if options.rehearse else 'rehearsed'} results")
     start = time.monotonic()
-    if not options.rehearse and subprocess.call([sys.executable, "-c", _FIND_GPU]):
+    if not options.rehearse and subprocess.call([sys.executable, "-c", _FIND_GPU], cwd=ROOT):
         sys.exit(2)
     out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    at_once = (os.cpu_count() or 1) if options.rehearse else 1  # a rehearsal's times mean nothing
+    at_once = (os.cpu_count() or 1) if options.rehearse else 1  # a dry run is not timed
     minutes = options.minutes - (time.monotonic() - start) / 60
     failed = measure(out, minutes, options.rehearse, at_once)
     print(f"The results are in {out}")

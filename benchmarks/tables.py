@@ -1,154 +1,395 @@
 """Write the tables and charts of the manual's `PAGES` from `benchmarks/results`.
 
-    python benchmarks/tables.py
+    python -m benchmarks.tables
 
-A table replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
+Each table replaces the text between `<!-- NAME -->` and `<!-- end -->`, where NAME is a key of
+`TABLES`. A table's function yields its header and then its rows.
 """
 
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import atari_tables
-import baseline_tables
-import gpu_tables
-import own_tasks
-from common import RESULTS, Rows, load
+import numpy as np
 
+from benchmarks.common import POLICIES, RESULTS, ROOT, load, read
+from benchmarks.scores.defaults import APART, PUBLISHED, Pair
+from benchmarks.scores.published import ROWS
 from purerl.config import list_presets
+from purerl.experiments.estimates import interquartile_mean
 from purerl.report.figures import new_plot
 
-DOCS = Path(__file__).parent.parent / "docs"
+Result = dict[str, Any]
+Rows = Iterator[Iterable[Any]]
+DOCS = ROOT / "docs"
 PAGES = DOCS / "performance.md", DOCS / "baselines.md"
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
     "rejax": "Rejax",
-    "sb3-gymnasium": "Stable-Baselines3 on Gymnasium's simulator",
+    "sb3-gymnasium": "Stable-Baselines3, not on envpool",
 }
+REPORTED_SEEDS = "0", "1", "2"
 
 
-def mean(runs: list[dict[str, Any]], key: str, digits: int = 1) -> str:
+def mean(runs: list[Result], key: str, digits: int = 1) -> str:
+    """Format the mean of `key` over runs, or return an empty cell if the runs lack that key."""
     return f"{statistics.mean(run[key] for run in runs):,.{digits}f}" if key in runs[0] else ""
 
 
-def comparisons(apart: bool) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each work with each peer: those on purerl's simulator, or those `apart` from it."""
-    for result in sorted(load("peers")["works"].values(), key=lambda each: each["work"]["title"]):
-        yield from ((result, side) for side in result["ratios"] if ("-" in side) == apart)
+def format_score(score: float) -> str:
+    """Format a score with about three significant digits."""
+    return f"{score:,.{0 if abs(score) >= 100 else 1 if abs(score) >= 10 else 2}f}"
 
 
-def peers(apart: bool = False) -> Rows:
-    yield "Work", "Peer", "purerl, s", "Peer, s", "Ratio", "Scores", "Seeds"
-    for result, side in comparisons(apart):
+def format_scores(scores: Iterable[float]) -> str:
+    return "; ".join(map(format_score, scores))
+
+
+# Speed
+
+
+def comparisons() -> Iterator[tuple[Result, str]]:
+    """Yield each workload's result once for each peer that ran it, with the peer's key."""
+    results = load("speed/peers")["works"].values()
+    for result in sorted(results, key=lambda each: each["work"]["title"]):
+        yield from ((result, side) for side in result["ratios"])
+
+
+def peers() -> Rows:
+    yield "Workload", "Peer", "purerl, s", "Peer, s", "Speed-up", "Returns", "Seeds"
+    for result, side in comparisons():
         both = result["runs"]["purerl"], result["runs"][side]
         scores = ", ".join(filter(None, (mean(runs, "return_mean", 0) for runs in both)))
         seconds, ratio = [mean(runs, "seconds") for runs in both], result["ratios"][side]
-        yield (
-            result["work"]["title"],
-            PEERS[side],
-            *seconds,
-            f"**{ratio:.2f}**",
-            scores,
-            len(both[0]),
-        )
+        title = result["work"]["title"]
+        yield title, PEERS[side], *seconds, f"**{ratio:.2f}**", scores, len(both[0])
+
+
+def throughput() -> Rows:
+    yield "Preset", "`num_envs`", "Simulator", "Learner", "Loop", "GFLOPS", "Peak", "Compiling, s"
+    for preset, rows in load("speed/throughput")["presets"].items():
+        for row in rows:
+            rates = [f"{row[part]:,}" for part in ("simulator", "learner", "loop")]
+            rest = [row[key] for key in ("learner_gflops", "peak_gflops", "compile_seconds")]
+            yield f"`{preset}`", row["num_envs"], *rates, *rest
 
 
 def kernels() -> Rows:
-    yield "Kernel", "purerl, µs", "Best peer", "Peer, µs", "Ratio"
-    for name, result in load("kernels")["kernels"].items():
+    yield "Function", "purerl, µs", "Best peer", "Peer, µs", "Speed-up"
+    for name, result in load("speed/kernels")["kernels"].items():
         times = dict(result["microseconds"])
         ours, peer = times.pop("purerl"), min(times, key=times.__getitem__)
         yield name, f"{ours:,.1f}", peer, f"{times[peer]:,.1f}", f"{result['ratio']:.2f}"
 
 
-def throughput() -> Rows:
-    yield (
-        *("Preset", "Environments", "Simulator", "Learner", "Loop", "Share"),
-        *("Learner's GFLOPS", "Peak", "Compiling, s"),
-    )
-    for preset, rows in load("throughput")["presets"].items():
-        for row in rows:
-            rates = [f"{row[part]:,}" for part in ("simulator", "learner", "loop")]
-            rest = [row[key] for key in ("learner_gflops", "peak_gflops", "compile_seconds")]
-            yield f"`{preset}`", row["num_envs"], *rates, f"{row['share_of_slower']:.0%}", *rest
+def convolutions() -> Rows:
+    batches = load("speed/convolutions")["batches"]
+    sides = next(iter(batches.values()))["microseconds_a_sample"]
+    yield "Batch", *(f"{side}, µs" for side in sides), "Speed-up"
+    for batch, result in batches.items():
+        yield batch, *result["microseconds_a_sample"].values(), f"**{result['ratio']:.2f}**"
 
 
 def startup() -> Rows:
-    result = load("startup")
-    yield (
-        *("`purerl …`", "Release", "First time, s", "Repeated, s"),
-        *("Of that, compiling", "Peak memory, MB", "Ratio"),
-    )
-    yield "`--help`", "This", "", result["help"], "", "", ""
-    for preset, sides in result["runs"].items():
-        ratio = f"**{sides['earlier']['repeated'] / sides['now']['repeated']:.2f}**"
-        for side, name, last in (("now", "This", ratio), ("earlier", "The earlier", "")):
-            own = sides[side]
-            times = own["first"], own["repeated"], f"{own['share']:.0%}"
-            yield f"`train {preset}`", name, *times, own["peak_megabytes"], last
-
-
-def learnt() -> dict[str, list[dict[str, Any]]]:
-    """The runs of each preset, and of each algorithm with its defaults, that has been scored."""
-    names = [*list_presets(), *sorted(path.stem for path in RESULTS.glob("defaults-*.json"))]
-    results = [load(name) for name in names if (RESULTS / f"{name}.json").exists()]
-    return {re.search(r"\.py (.*?) --", each["command"])[1]: each["runs"] for each in results}
-
-
-def scores() -> Rows:
-    yield "`purerl train …`", "Seeds", "Episodes each", "Mean score", "Worst seed", "Seconds"
-    for name, runs in learnt().items():
-        times = sorted(run["command_seconds"] for run in runs if "command_seconds" in run)
-        seconds = f"{times[0]:.0f}–{times[-1]:.0f}" if times else "not measured"
-        seeds, worst = f"{runs[0]['seed']}–{runs[-1]['seed']}", min(r["return_mean"] for r in runs)
-        score = mean(runs, "return_mean")
-        yield f"`{name}`", seeds, runs[0]["episodes"], score, f"{worst:,.1f}", seconds
+    result = load("speed/startup")
+    yield "`purerl …`", "First run, s", "Repeated, s", "Share compiling", "Peak memory, MB"
+    yield "`--help`", "", result["help"], "", ""
+    for preset, run in result["runs"].items():
+        times = run["first"], run["repeated"], f"{run['share']:.0%}"
+        yield f"`train {preset}`", *times, run["peak_megabytes"]
 
 
 def batch() -> Rows:
-    result = load("batch")
-    yield "How", "Seconds", "Share", "Mean score"
+    result = load("speed/batch")
+    yield "Method", "Seconds", "Share", "Mean score"
     for side, name in (("commands", "16 `purerl train` commands"), ("sweep", "One `purerl sweep`")):
         seconds, score = result[side]["seconds"], statistics.mean(result[side]["scores"])
         yield name, seconds, f"{seconds / result['commands']['seconds']:.0%}", f"{score:.1f}"
 
 
+def masks() -> Rows:
+    yield "Environment", "PPO", "DQN"
+    for name, row in load("speed/masks")["cost"].items():
+        yield name, *(f"{ratio:.0%}" for ratio in row.values())
+
+
+# The GPU
+
+
+def _agreement(result: Result) -> str:
+    return ", ".join(f"{name.upper()} {gap:.2%}" for name, gap in result["differences"].items())
+
+
+def _throughput(result: Result) -> str:
+    share, choices = result["loop"] / result["simulator"], ", ".join(result["chosen"])
+    rate = f"{result['loop']:,} steps/s, {share:.0%} of the simulator alone"
+    return f"{rate}, with {choices or 'the defaults'}"
+
+
+def _beside(own: str, peer: str, result: Result) -> str:
+    return f"{own}; " + (
+        f"{result['ratio']}× {peer}" if "ratio" in result else f"{peer} is not installed"
+    )
+
+
+def _score(result: Result) -> str:
+    run = result["summary"]
+    score = f"{run['return_mean']:.1f} ± {run['return_std']:.1f} over {run['episodes']} games"
+    return f"{score}, after {run['steps']:,} steps and {run['seconds']:,.0f} s (1 seed)"
+
+
+# For each row of `gpu.py`: its title, and the function that formats its result.
+GPU_ROWS: dict[str, tuple[str, Callable[[Result], str]]] = {
+    "agreement": ("Agreement with the CPU", _agreement),
+    "dqn-throughput": ("DQN's throughput on Breakout", _throughput),
+    "ppo-throughput": ("PPO's throughput on Breakout", _throughput),
+    "priorities": (
+        "Prioritised sample and update, a million rows",
+        lambda result: _beside(f"{result['microseconds']['purerl']:.0f} µs", "Flashbax", result),
+    ),
+    "in-jax": (
+        "In-JAX PPO on CartPole, 1,024 seeds",
+        lambda result: _beside(f"{result['steps_per_second']:,} steps/s", "Rejax", result),
+    ),
+    "pong": ("`pong-gpu`", _score),
+    "breakout": ("`breakout-gpu`", _score),
+    "nature": ("`dqn-breakout-nature`, 10 million steps", _score),
+}
+
+
+def gpu(folder: Path = RESULTS / "gpu") -> Rows:
+    """Yield the table of `gpu.py`'s results in `folder`. A dry run counts as not measured."""
+    yield "Benchmark", "Result"
+    for name, (title, describe) in GPU_ROWS.items():
+        result = read(folder / f"{name}.json")
+        status = None if result.get("rehearsal", True) else result["status"]
+        if status == "done":
+            yield title, describe(result) + "; {device}, {cores} cores".format(**result["machine"])
+        else:
+            yield title, "**failed**" if status == "failed" else "not measured"
+
+
+def launches() -> Rows:
+    yield "Preset", "Updates", "Launches to learn", "Without `cuda_graphs`", "Launches to act", "GB"
+    for preset, row in sorted(load("speed/launches")["presets"].items()):
+        parts = "learning", "learning_without_graphs", "acting"
+        counts = (f"{row[part]['launches']:,}" for part in parts)
+        yield f"`{preset}`", row["updates"], *counts, f"{row['megabytes'] / 1000:.1f}"
+
+
+def host_time() -> Rows:
+    yield "ms per round of DQN", "84 × 84 frames", "4 × 4", "84 × 84, one round per call"
+    for name, times in load("speed/overlap")["host_milliseconds"].items():
+        yield name, *(f"{times[case]:.2f}" for case in ("atari", "small", "single"))
+
+
+def overlap() -> Rows:
+    yield "Learner time / simulator time", "½", "1", "2"
+    for name, shares in load("speed/overlap")["shares"].items():
+        yield name, *(f"{share:.0%}" for share in shares.values())
+
+
+# Scores
+
+
+def preset_runs() -> dict[str, list[Result]]:
+    """Return the runs that `learning.py` recorded, keyed by the arguments of `purerl train`."""
+    folder = RESULTS / "scores/presets"
+    names = [*list_presets(), *sorted(path.stem for path in folder.glob("defaults-*.json"))]
+    results = filter(None, (read(folder / f"{name}.json") for name in names))
+    return {re.search(r"\.py (.*?) --", each["command"])[1]: each["runs"] for each in results}
+
+
+def scores() -> Rows:
+    yield "`purerl train …`", "Seeds", "Episodes", "Mean score", "Worst", "Seconds"
+    for name, runs in preset_runs().items():
+        times = sorted(run["command_seconds"] for run in runs if "command_seconds" in run)
+        seconds = f"{times[0]:.0f}–{times[-1]:.0f}" if times else ""
+        score, worst = mean(runs, "return_mean"), min(run["return_mean"] for run in runs)
+        yield f"`{name}`", len(runs), runs[0]["episodes"], score, f"{worst:,.1f}", seconds
+
+
+def own_tasks() -> Rows:
+    yield "Agent", "Environment", "Steps", "Random", "Seeds", "Returns", "Success rates"
+    for name, row in load("scores/own-tasks")["learning"].items():
+        cells = (
+            ", ".join(f"{run[key]:g}" for run in row["runs"] if key in run)
+            for key in ("return_mean", "success_rate")
+        )
+        task = name.partition(" on ")[0], f"`{row['env']}`", f"{row['steps']:,}"
+        yield *task, f"{row['random']:g}", len(row["runs"]), *cells
+
+
+def lag() -> Rows:
+    yield "Preset", "Steps", "`lag`", "Seeds", "Final evaluation", "Mean training return"
+    for row in load("scores/lag")["rows"]:
+        columns = ([run[key] for run in row["runs"]] for key in ("final", "curve"))
+        cells = (
+            f"{statistics.mean(each):.0f} ± {statistics.stdev(each) / len(each) ** 0.5:.0f}"
+            for each in columns
+        )
+        yield f"`{row['preset']}`", f"{row['steps']:,}", row["lag"], len(row["runs"]), *cells
+
+
+def atari_results() -> dict[str, Result]:
+    """Return what `atari.py` recorded in `benchmarks/policies`, keyed by the policy's name."""
+    return {path.stem: read(path) for path in sorted(POLICIES.glob("*.json"))}
+
+
+def atari_runs() -> Rows:
+    yield "Preset", "Steps", "Seeds", "Scores", "Mean", "Minutes", "Cores", "envpool alone, steps/s"
+    for result in atari_results().values():
+        each = result["runs"]
+        scores = [run["return_mean"] for run in each]
+        minutes = ", ".join(f"{run['seconds'] / 60:.1f}" for run in each)
+        yield (
+            f"`{result['preset']}`",
+            f"{each[0]['steps']:,}",
+            len(each),
+            ", ".join(f"{score:.1f}" for score in scores),
+            f"**{statistics.mean(scores):.1f}**",
+            "not timed" if result.get("untimed") else minutes,
+            result["cores"],
+            f"{result['envpool_steps_per_second']:,}",
+        )
+
+
+def atari_policies() -> Rows:
+    ways = {
+        "purerl": "`purerl eval`",
+        "gymnasium": "Plain Gymnasium",
+        "sticky": "Sticky actions",
+        "epsilon": "ε = 0.05",
+    }
+    yield "Policy", "Actions", *ways.values()
+    for name, result in atari_results().items():
+        if "scores" not in result:  # only its curve is kept
+            continue
+        scores = [result["scores"].get(way) for way in ways]
+        cells = ("{return_mean} ± {return_std}".format(**s) if s else "" for s in scores)
+        yield f"`{name}.npz`", result["evaluation_policy"], *cells
+
+
+def reproduced_runs(name: str) -> list[Result]:
+    """Return the reported runs of one of the `ROWS` of published scores."""
+    runs = read(RESULTS / f"scores/reproduce/{name}.json").get("seeds", {})
+    return [runs[seed] for seed in REPORTED_SEEDS if seed in runs]
+
+
+def defaults_result(pair: Pair) -> Result:
+    """Return what `defaults.py` recorded for an agent and a task."""
+    return read(RESULTS / f"scores/defaults/{pair.name}.json")
+
+
+def reproduced() -> Rows:
+    yield "Task", "Steps", "Source", "Measure", "Published", "Each seed", "Mean", "Reached"
+    for name, row in ROWS.items():
+        published = format_score(row.score) + (f" ± {row.spread:g}" if row.spread else "")
+        cells = row.title, f"{row.steps:,}", row.source, row.measure.title(), published
+        if not (scores := [run[row.measure] for run in reproduced_runs(name)]):
+            yield *cells, "not measured", "", ""
+            continue
+        mean = statistics.mean(scores)
+        reached = (
+            "yes" if mean >= row.score - (row.spread or 0) else "[no](#where-a-score-falls-short)"
+        )
+        reached = reached if len(scores) == len(REPORTED_SEEDS) else "too few seeds"
+        yield *cells, format_scores(scores), f"**{format_score(mean)}**", reached
+
+
+def defaults_published() -> Rows:
+    """Yield the default agents' scores, normalised so that random is 0% and published is 100%."""
+    yield "Agent", "Task", "Steps", "Published", "Score", "Normalised"
+    for pair in PUBLISHED:
+        notes = [pair.source] * (pair.source != "RL Zoo")
+        notes += [f"{pair.its_steps:,} steps"] if pair.its_steps else []
+        published = f"{pair.published:,}" + (f" ({', '.join(notes)})" if notes else "")
+        cells = f"`{pair.agent}`", pair.env, f"{pair.steps:,}", published
+        if not (scores := (result := defaults_result(pair)).get("seeds")):
+            yield *cells, "not measured", ""
+            continue
+        random, score = result["random"]["0"], statistics.mean(scores.values())
+        share = (score - random) / (pair.published - random)
+        seeds = f" ({len(scores)} seeds)" if len(scores) > 1 else ""
+        normalised = f"{share:.0%}" if share >= 0.8 else f"**{share:.0%}, a miss**"
+        yield *cells, format_score(score) + seeds, normalised
+
+
+def defaults_held_out() -> Rows:
+    """Yield the held-out scores. The last row pools them, with random as 0 and the best as 1."""
+    yield "Agent", "Task", "Steps", "Random", "purerl", "Stable-Baselines3", "Ahead"
+    scaled: tuple[list[np.ndarray], ...] = [], []
+    for pair in APART:
+        result = defaults_result(pair)
+        ours, theirs = (np.array(list(result[side].values())) for side in ("seeds", "sb3"))
+        random, best = result["random"]["0"], max(*ours, *theirs)
+        for pooled, scores in zip(scaled, (ours, theirs), strict=True):
+            pooled.append((scores - random) / (best - random))
+        ahead = "purerl" if min(ours) > max(theirs) else "neither"
+        ahead = "**Stable-Baselines3**" if min(theirs) > max(ours) else ahead
+        cells = f"`{pair.agent}`", pair.env, f"{pair.steps:,}", format_score(random)
+        yield *cells, format_scores(ours), format_scores(theirs), ahead
+    means = (f"**{interquartile_mean(each).value:.2f}**" for each in scaled)
+    yield "All", "Interquartile mean", "", "0", *means, ""
+
+
+def to_5000() -> Rows:
+    yield "`purerl train …`", "Seeds", "Seconds", "Steps", "Score"
+    results = {
+        path.stem: read(path)["runs"] for path in (RESULTS / "scores/to-5000").glob("*.json")
+    }
+    for name in sorted(results, key=lambda name: results[name][0]["command_seconds"]):
+        columns = ("command_seconds", "steps", "return_mean")
+        runs = results[name]
+        yield (
+            f"`{name}`",
+            len(runs),
+            *(format_scores(run[each] for run in runs) for each in columns),
+        )
+
+
+# Reliability
+
+
 def intervals() -> Rows:
-    rows = load("intervals")["rows"]
+    rows = load("reliability/intervals")["rows"]
     yield "Scores", *(f"{seeds} seeds" for seeds in sorted({row["seeds"] for row in rows}))
     for name in dict.fromkeys(row["scores"] for row in rows):
         cells = (f"{r['covered']:.0%}, {r['alarms']:.0%}" for r in rows if r["scores"] == name)
         yield name.capitalize(), *cells
 
 
-def objects() -> Rows:
-    yield "Agent", "Task", "Steps", "By name", "As an object", "Share"
-    for row in load("objects")["rows"].values():
-        scores = ("; ".join(f"{x:,.0f}" for x in row[side]) for side in ("name", "object"))
-        yield f"`{row['agent']}`", row["env"], f"{row['steps']:,}", *scores, f"{row['share']:.0%}"
-
-
 TABLES: dict[str, Callable[[], Rows]] = {
     "peers": peers,
-    "objects": objects,
-    "peers apart": lambda: peers(apart=True),
-    "kernels": kernels,
     "throughput": throughput,
+    "kernels": kernels,
+    "convolutions": convolutions,
     "startup": startup,
-    "scores": scores,
     "batch": batch,
+    "masks": masks,
+    "gpu": gpu,
+    "launches": launches,
+    "host time": host_time,
+    "overlap": overlap,
+    "scores": scores,
+    "own tasks": own_tasks,
+    "lag": lag,
+    "atari runs": atari_runs,
+    "atari policies": atari_policies,
+    "reproduced": reproduced,
+    "defaults published": defaults_published,
+    "defaults held out": defaults_held_out,
+    "to 5000": to_5000,
     "intervals": intervals,
-    **atari_tables.TABLES,
-    **baseline_tables.TABLES,
-    **gpu_tables.TABLES,
-    **own_tasks.TABLES,
 }
 
 
 def with_tables(page: str) -> str:
+    """Return a page's text with every marked table rebuilt from the results."""
+
     def table(match: re.Match[str]) -> str:
         head, *rows = (list(map(str, row)) for row in TABLES[match[1]]())
         lines = ["| " + " | ".join(row) + " |" for row in (head, ["---"] * len(head), *rows)]
@@ -157,8 +398,13 @@ def with_tables(page: str) -> str:
     return re.sub(r"<!-- ([\w ]+) -->.*?<!-- end -->", table, page, flags=re.DOTALL)
 
 
+# Charts
+
+
 def draw_ratios(path: Path) -> None:
-    bars = sorted((r["ratios"][side], r["work"]["title"], side) for r, side in comparisons(False))
+    """Save a bar chart of purerl's speed-up over each peer on the same simulator."""
+    alike = [(result, side) for result, side in comparisons() if side != "sb3-gymnasium"]
+    bars = sorted((result["ratios"][side], result["work"]["title"], side) for result, side in alike)
     with new_plot(8, 0.9 + 0.3 * len(bars)) as plot:
         axes = plot.subplots()
         for number, side in enumerate(list(PEERS)[:3]):
@@ -166,19 +412,22 @@ def draw_ratios(path: Path) -> None:
                 *((i, b[0]) for i, b in enumerate(bars) if b[2] == side), strict=True
             )
             drawn = axes.barh(rows, ratios, color=f"C{number}", label=PEERS[side])
-            clear = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # of the line at 1
+            clear = {"facecolor": "white", "edgecolor": "none", "pad": 1}  # hides the line at 1
             axes.bar_label(drawn, fmt="{:.2f}×", padding=3, fontsize=9, bbox=clear)
         axes.axvline(1, color="0.2", lw=1, ls="--", zorder=0)
         axes.set_yticks(range(len(bars)), [title for _, title, _ in bars], fontsize=9)
-        axes.set_xlabel("the peer's time over purerl's, on two CPU cores")
+        axes.set_xlabel("purerl's speed-up over each peer, on two CPU cores")
         axes.margins(x=0.1, y=0.02)
         axes.grid(False)
         axes.legend(loc="lower right")
     plot.save(path)
 
 
-def draw_curves(path: Path) -> None:
-    timed = {name: runs for name, runs in learnt().items() if "evaluated_after_seconds" in runs[0]}
+def draw_time_to_score(path: Path) -> None:
+    """Save a chart of each timed preset's evaluation returns against wall-clock time."""
+    timed = {
+        name: runs for name, runs in preset_runs().items() if "evaluated_after_seconds" in runs[0]
+    }
     columns = min(len(timed), 3)
     rows = -(-len(timed) // columns)
     with new_plot(3.1 * columns, 0.4 + 2.1 * rows) as plot:
@@ -192,10 +441,45 @@ def draw_curves(path: Path) -> None:
     plot.save(path)
 
 
+def draw_atari(path: Path) -> None:
+    """Save a chart of the Atari runs' training returns against steps."""
+    results = list(atari_results().values())
+    rows = -(-len(results) // 2)
+    with new_plot(8.7, 0.4 + 2.6 * rows) as plot:
+        for number, result in enumerate(results, 1):
+            axes = plot.add_subplot(rows, 2, number)
+            for run in result["runs"]:
+                millions = [steps / 1e6 for steps in run["curve"]["steps"]]
+                axes.plot(millions, run["curve"]["return_mean"], lw=1)
+            axes.set(title=result["preset"], xlim=(0, None))
+        plot.supxlabel("millions of steps; a line for each seed", size=10)
+        plot.supylabel("mean of the last 100 training games", size=10)
+    plot.save(path)
+
+
+def draw_reproduced(path: Path) -> None:
+    """Save a chart of each reproduction's training curves beside the published score."""
+    measured = {name: runs for name in ROWS if (runs := reproduced_runs(name))}
+    rows = -(-len(measured) // 3)
+    with new_plot(9.6, 0.4 + 2.1 * rows) as plot:
+        for number, (name, runs) in enumerate(measured.items(), 1):
+            row, axes = ROWS[name], plot.add_subplot(rows, 3, number)
+            for run in runs:
+                steps, returns = np.transpose(run["curve"])
+                axes.plot(steps / 1000, returns, lw=1)
+            spread = row.spread or 0
+            axes.axhspan(row.score - spread, row.score + spread, color="0.85", lw=0, zorder=0)
+            axes.axhline(row.score, color="0.2", lw=1, ls="--", zorder=1)
+            axes.set(title=name, xlim=(0, None))
+        plot.supxlabel("thousands of steps; a line for each seed, and the published score", size=10)
+        plot.supylabel("training return", size=10)
+    plot.save(path)
+
+
 if __name__ == "__main__":
     for page in PAGES:
         page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
-    baseline_tables.draw_curves(DOCS / "images" / "reproduced.png")
-    draw_ratios(DOCS / "images" / "peers.png")
-    draw_curves(DOCS / "images" / "time-to-score.png")
-    atari_tables.draw_curves(DOCS / "images" / "atari.png")
+    draw_ratios(DOCS / "images/peers.png")
+    draw_time_to_score(DOCS / "images/time-to-score.png")
+    draw_atari(DOCS / "images/atari.png")
+    draw_reproduced(DOCS / "images/reproduced.png")

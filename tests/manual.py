@@ -1,4 +1,4 @@
-"""Follow a page of the manual, block by block, with each run cut to a round or so."""
+"""Helpers that run the manual's code blocks, with each training run cut to about one round."""
 
 import importlib
 import re
@@ -39,7 +39,7 @@ def page(name):
 
 
 def blocks(name):
-    """The heading, language and text of each."""
+    """Yield the heading, language and text of each code block on a page."""
     heading = ""
     for title, language, text in re.findall(r"(?ms)^#+ ([^\n]*)|^```(\w*)\n(.*?)^```", page(name)):
         heading = title or heading
@@ -48,6 +48,7 @@ def blocks(name):
 
 
 def type_in(line):
+    """Run one shell line of the manual, or only check its arguments if it cannot run here."""
     words = shlex.split(line, comments=True)
     while words[0] == "srun" or "=" in words[0]:
         words.pop(0)
@@ -61,14 +62,16 @@ def type_in(line):
         command.make_context("dask", arguments[1:])
     elif program == "make":
         subprocess.run(["make", "-n", *arguments], cwd=ROOT, check=True, capture_output=True)
-    elif program.endswith("python") and arguments[0].startswith("benchmarks/"):
-        source = page(arguments[0])
+    elif script := re.search(r"python (?:-m )?(benchmarks\S+?)(?:\.py)?(?: |$)", line):
+        path = script[1].replace(".", "/")
+        source = page(f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py")
         assert all(f'"{word}"' in source for word in arguments if word.startswith("--")), line
     else:
         assert line.startswith(OTHER_PROGRAMS), line
 
 
 def parse(name, *arguments):
+    """Check that a `purerl` command's options and config are valid, without running it."""
     given = typer.main.get_command(app).commands[name].make_context(name, list(arguments)).params
     overrides = given.get("overrides") or []
     if name == "sweep":
@@ -78,6 +81,7 @@ def parse(name, *arguments):
 
 
 def run(name, *arguments):
+    """Run a shortened `purerl` command, and check its exit status and the files that it wrote."""
     shorter = SHORTER.get(name, [])
     if name == "resume" and arguments[1:]:
         shorter = [f"steps={RunFolder(arguments[0]).read_summary()['steps'] + 1}"]

@@ -1,4 +1,4 @@
-"""What the benchmarks do around their measurements."""
+"""The benchmarks' own logic: scheduling the GPU rows, and counting launches and FLOPs."""
 
 import json
 import subprocess
@@ -6,15 +6,12 @@ import sys
 import tarfile
 from pathlib import Path
 
-import gpu
-import gpu_rows
-import gpu_tables
 import jax
 import jax.numpy as jnp
 import pytest
-import throughput
-import thunks
 
+from benchmarks import gpu, tables
+from benchmarks.speed import gpu_rows, launches, throughput
 from purerl.kernels.matmul import affine
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
@@ -59,8 +56,9 @@ def result(path):
 
 def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(monkeypatch):
     here = Path.cwd()
-    Path("gpu_rows.py").write_text(ROWS)
-    monkeypatch.setattr(gpu, "HERE", here)
+    Path("fake_rows.py").write_text(ROWS)
+    monkeypatch.setattr(gpu, "ROOT", here)
+    monkeypatch.setattr(gpu, "ROWS_MODULE", "fake_rows")
     monkeypatch.setattr(gpu, "ROWS", {"broken": 1, "slow": 3 / 60, "sound": 1})
     assert gpu.measure(here, minutes=5, rehearse=True) == ["broken"]
     assert "RuntimeError: out of memory" in result("broken.json")["note"]
@@ -78,7 +76,7 @@ def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results():
     assert ("ratio" in measured) != ("skipped" in measured.get("note", ""))
 
     def cells():
-        return [row[2] for row in gpu_tables.gpu(Path.cwd())][1:]
+        return [row[1] for row in tables.gpu(Path.cwd())][1:]
 
     assert set(cells()) == {"not measured"}
     line = [sys.executable, FOLDER / "gpu.py", "--out", "."]
@@ -89,16 +87,16 @@ def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results():
 
 def test_every_row_has_its_code_and_its_line_in_the_table():
     rows = list(gpu.ROWS)
-    assert rows == list(gpu_rows.ROWS) == list(gpu_tables._ROWS)
+    assert rows == list(gpu_rows.ROWS) == list(tables.GPU_ROWS)
 
 
 def test_launches_and_waits_are_counted_through_loops_branches_and_graphs():
-    tree = thunks.parse(LISTING)
+    tree = launches.parse(LISTING)
     metadata = 'thunk_info {\n  profile_annotation: "while.4"\n  thunk_id: 2\n}'
     program = '%while.4 = (s32[]) while(%t), backend_config={"known_trip_count":{"n":"7"}}'
-    turns = thunks.known_turns(metadata, program)
-    assert thunks.count(tree, turns) == {"launches": 1 + 7 * 2 + 2, "waits": 1}
-    assert thunks.count(tree, {}) == {"launches": 1 + (2 + 2) + 2, "waits": 2 + 1}
+    turns = launches.known_trip_counts(metadata, program)
+    assert launches.count(tree, turns) == {"launches": 1 + 7 * 2 + 2, "waits": 1}
+    assert launches.count(tree, {}) == {"launches": 1 + (2 + 2) + 2, "waits": 2 + 1}
 
 
 @pytest.mark.parametrize("layer", [affine, lambda x, weights, bias: x @ weights + bias])
@@ -108,4 +106,4 @@ def test_a_dense_layers_arithmetic_is_counted_whether_or_not_it_is_a_kernel(laye
 
     operands = jnp.ones((5, 7)), jnp.ones((7, 11)), jnp.ones(11)
     program = jax.make_jaxpr(jax.value_and_grad(loss, (0, 1)))(*operands)
-    assert throughput.product_flops(program.jaxpr) == 3 * 2 * 5 * 7 * 11
+    assert throughput.matmul_flops(program.jaxpr) == 3 * 2 * 5 * 7 * 11

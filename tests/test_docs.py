@@ -8,9 +8,9 @@ from pathlib import Path
 import dask
 import numpy as np
 import pytest
-from tables import with_tables
 
 import purerl
+from benchmarks.tables import with_tables
 from purerl.agents.registry import algorithms
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
@@ -20,7 +20,9 @@ from tests import manual
 from tests.manual import ROOT, page
 
 PAGES = [
-    path.relative_to(ROOT).as_posix() for at in ("*.md", "docs/*.md") for path in ROOT.glob(at)
+    path.relative_to(ROOT).as_posix()
+    for at in ("*.md", "docs/*.md", "benchmarks/*.md")
+    for path in ROOT.glob(at)
 ]
 
 
@@ -172,7 +174,7 @@ def test_every_key_and_preset_is_documented():
 
 
 @pytest.mark.parametrize("name", ["docs/performance.md", "docs/baselines.md"])
-def test_the_tables_of_figures_are_those_of_the_results(name):
-    figures = page(name)
-    emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", figures)
-    assert emptied != figures == with_tables(emptied)
+def test_the_tables_match_the_stored_results(name):
+    text = page(name)
+    emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", text)
+    assert emptied != text == with_tables(emptied)

@@ -1,4 +1,4 @@
-"""Each notebook runs in a real kernel, with its cell of sizes followed by smaller ones."""
+"""Each notebook runs in a real kernel, with its step counts overridden by smaller ones."""
 
 from pathlib import Path
 

@@ -1,10 +1,10 @@
-"""Each kept Atari policy plays a short game on Gymnasium's own wrappers."""
+"""Each stored Atari policy plays a short game on Gymnasium's own wrappers."""
 
-import plain_gymnasium
 import pytest
-from common import POLICIES
 
 import purerl
+from benchmarks.common import POLICIES
+from benchmarks.scores import plain_gymnasium
 from purerl.config import yaml_io
 from purerl.config.resolve import resolve
 

@@ -1,13 +1,13 @@
-"""What the doctor finds in faulty programs, and that it finds nothing in healthy ones.
+"""Check that the doctor names known faults, and finds nothing in healthy programs.
 
-    python benchmarks/doctor.py faults --json result.json
-    python benchmarks/doctor.py scripts --json result.json
-    python benchmarks/doctor.py presets --runs runs/healthy --json result.json
-    python benchmarks/doctor.py peers --json result.json
-    python benchmarks/doctor.py environments --json result.json
+    python -m benchmarks.doctor faults --json result.json
+    python -m benchmarks.doctor scripts --json result.json
+    python -m benchmarks.doctor presets --runs runs/healthy --json result.json
+    python -m benchmarks.doctor peers --json result.json
+    python -m benchmarks.doctor environments --json result.json
 
-`presets` trains those runs that the folder lacks, and reads each log as it stood after every row,
-so a finding that appeared only for a while counts too. `environments` needs
+`presets` trains the runs that the folder lacks, and diagnoses each log after every row, so a
+finding that appeared only for a while counts too. `environments` needs
 `pip install "gymnasium[box2d]" opencv-python-headless`.
 """
 
@@ -25,13 +25,13 @@ import gymnasium
 import numpy as np
 import stable_baselines3
 import torch
-from common import write
-from faults import actor_critic, cases, dqn, ppo
-from script_faults import CASES
 from stable_baselines3.common import atari_wrappers, logger
 from stable_baselines3.common.env_util import make_vec_env
 
 import purerl
+from benchmarks.common import write
+from benchmarks.doctor.faults import actor_critic, cases, dqn, ppo
+from benchmarks.doctor.script_faults import CASES
 from purerl import check
 from purerl.config import list_presets
 from purerl.doctor.run import own_runs
@@ -70,6 +70,7 @@ def ids(diagnosis: check.Diagnosis) -> list[str]:
 
 
 def faults() -> Rows:
+    """Yield the doctor's findings for each program in `faults`, with each fault and with none."""
     groups = {"known": cases.FAULTS, "symptom": cases.SYMPTOMS, "unseen": cases.UNSEEN}
     for group, members in groups.items():
         for case in members:
@@ -94,6 +95,7 @@ def faults() -> Rows:
 
 
 def preset_runs(home: Path) -> Rows:
+    """Yield the doctor's findings for 5 seeds of each CPU preset, trained under `home`."""
     for preset, seed in itertools.product(ON_A_CPU, range(5)):
         if not (path := home / f"{preset}-{seed}").exists():
             purerl.train(preset, seed=seed, out=path, progress=False)
@@ -108,6 +110,7 @@ def preset_runs(home: Path) -> Rows:
 
 
 def peers() -> Rows:
+    """Yield the doctor's findings for the logs of healthy Stable-Baselines3 runs."""
     for (name, (envs, steps, settings)), seed in itertools.product(PEERS.items(), range(2)):
         env = make_vec_env("CartPole-v1", envs, seed)
         model = getattr(stable_baselines3, name)("MlpPolicy", env, seed=seed, **settings)
@@ -122,6 +125,8 @@ def peers() -> Rows:
 
 
 def environments() -> Rows:
+    """Yield the doctor's findings for standard Gymnasium and Atari environments."""
+
     def standard(name: str) -> gymnasium.Env:
         env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make(name, frameskip=1))
         return gymnasium.wrappers.FrameStackObservation(env, 4)
@@ -142,7 +147,7 @@ def environments() -> Rows:
 
 
 def scripts() -> Rows:
-    """Each plain program, as it is and with each fault, through `purerl doctor SCRIPT`."""
+    """Yield the doctor's first finding for each program in `scripts`, with and without faults."""
     for name, case in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
@@ -166,7 +171,7 @@ def main() -> None:
         print(row, flush=True)
         rows.append(row)
     if options.json:
-        write(options.json, f"doctor.py {options.what}", {"rows": rows})
+        write(options.json, f"doctor {options.what}", {"rows": rows})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Faults to put into the plain programs in `scripts`, each alone, and the doctor's words."""
+"""Faults to inject into the programs in `scripts`, each with the finding that it should get."""
 
 import shutil
 from pathlib import Path
@@ -8,13 +8,17 @@ PROGRAMS = Path(__file__).with_name("scripts")
 
 
 class Case(NamedTuple):
-    """`edits` alternate between a text and its replacement. `words` are in the first finding."""
+    """A program, the edits that inject one fault, and `words` expected in the first finding.
+
+    `edits` alternate between a text and its replacement.
+    """
 
     program: str
     words: str | None = None
     edits: tuple[str, ...] = ()
 
     def write(self, folder: Path) -> Path:
+        """Copy the program to `folder`, apply the edits, and return the path of its script."""
         shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
         files = sorted(folder.glob(f"{self.program}*.py"))
         for old, new in zip(self.edits[::2], self.edits[1::2], strict=True):

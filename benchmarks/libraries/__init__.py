@@ -1,1 +1,1 @@
-"""One piece of work, as each library does it. A side's module imports only its own library."""
+"""The shared workloads, and one module for each library that trains them."""

@@ -1,28 +1,28 @@
-"""purerl, through its public `Trainer`."""
+"""Train a workload with purerl, through its public `Trainer`."""
 
 import os
 import time
 from typing import Any
 
-# No side's imports are timed, and purerl and JAX put these off until they are needed.
+# Imports are not timed for any library, and purerl and JAX would import these lazily.
 import envpool  # noqa: F401
 import jax
 import llvmlite.binding  # noqa: F401
 import scipy.linalg  # noqa: F401
 
 import purerl
+from benchmarks.libraries.workloads import BULLET_SWINGUP, CONTINUOUS, Result, Workload
 from purerl import Trainer
 from purerl.optimizers import Adam, RMSProp
 from purerl.schedules import Linear
-from sides.works import BULLET_SWINGUP, CONTINUOUS, Result, Work
 
 
-def agent_for(work: Work) -> purerl.Agent:
-    """With the peers' settings alone, so that both do the same work."""
+def agent_for(work: Workload) -> purerl.Agent:
+    """Return an agent with the workload's settings and no task defaults, to match the peers."""
     return _with_settings_of(work).without_task_defaults()
 
 
-def _with_settings_of(work: Work) -> purerl.Agent:
+def _with_settings_of(work: Workload) -> purerl.Agent:
     common: dict[str, Any] = {
         "gamma": work.gamma,
         "learning_rate": work.learning_rate,
@@ -57,16 +57,17 @@ def _with_settings_of(work: Work) -> purerl.Agent:
     )
 
 
-def env_for(work: Work) -> purerl.envs.Env:
+def env_for(work: Workload) -> purerl.envs.Env:
     processes = (os.cpu_count() or 1) - 1 if work.env == BULLET_SWINGUP else 0
     return purerl.envs.make("purerl/" * work.in_jax + work.env, work.num_envs, processes=processes)
 
 
-def loop_for(work: Work) -> Any:
+def loop_for(work: Workload) -> Any:
     return "fused" if work.env == BULLET_SWINGUP else "auto"
 
 
-def run(work: Work, seed: int) -> Result:
+def run(work: Workload, seed: int) -> Result:
+    """Train the workload with purerl, and return the time and the policy."""
     start = time.perf_counter()
     agent = agent_for(work)
     with env_for(work) as env:

@@ -1,4 +1,4 @@
-"""Rejax, on gymnax's environments, with its evaluations turned off."""
+"""Train a workload with Rejax, on gymnax's environments and without evaluations."""
 
 import time
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import rejax
 
-from sides.works import Result, Work
+from benchmarks.libraries.workloads import Result, Workload
 
 
-def run(work: Work, seed: int) -> Result:
+def run(work: Workload, seed: int) -> Result:
+    """Train the workload with Rejax, and return the time and the policy."""
     start = time.perf_counter()
     algorithm = rejax.PPO.create(
         env=work.env,

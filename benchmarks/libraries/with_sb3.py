@@ -1,10 +1,11 @@
-"""Stable-Baselines3, and SBX, which has its interface on JAX."""
+"""Train with Stable-Baselines3, or with SBX, which has the same interface on JAX."""
 
 import dataclasses
+import importlib
 import itertools
 import os
 import time
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import envpool
@@ -12,18 +13,19 @@ import gymnasium
 import numpy as np
 import pybullet_envs_gymnasium  # noqa: F401
 import torch
-from stable_baselines3.common import vec_env
+from stable_baselines3.common import evaluation, vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
-from sides.works import BULLET_SWINGUP, CONTINUOUS, Result, Work
+from benchmarks.libraries.workloads import BULLET_SWINGUP, CONTINUOUS, Result, Workload
 
 _TRIAL_SHARE, _TRIAL_TURNS = 100, 3
+EPISODES, EVALUATION_SEED = 100, 10_000
 
 
 class Pool(vec_env.DummyVecEnv):
-    """envpool, with the reset in the step that ends an episode, as these libraries expect."""
+    """An envpool `VecEnv` that resets as soon as an episode ends, as these libraries expect."""
 
-    def __init__(self, work: Work, seed: int) -> None:
+    def __init__(self, work: Workload, seed: int) -> None:
         options: dict[str, Any] = {"reward_clip": True} if work.atari else {}
         if work.env.startswith(("CartPole", "Pendulum")):
             options["num_threads"] = 1  # the quickest, and what purerl uses
@@ -52,7 +54,7 @@ class Pool(vec_env.DummyVecEnv):
         pass
 
 
-def _environments(work: Work, simulator: str, seed: int) -> Any:
+def _environments(work: Workload, simulator: str, seed: int) -> Any:
     if simulator == "envpool":
         env = Pool(work, seed)
     else:
@@ -62,7 +64,7 @@ def _environments(work: Work, simulator: str, seed: int) -> Any:
     return vec_env.VecNormalize(env, gamma=work.gamma) if work.normalize else env
 
 
-def _model(library: ModuleType, work: Work, env: Any, seed: int) -> Any:
+def _model(library: ModuleType, work: Workload, env: Any, seed: int) -> Any:
     network: dict[str, Any] = {} if work.atari else {"net_arch": list(work.widths)}
     common = {
         "policy": "CnnPolicy" if work.atari else "MlpPolicy",
@@ -100,7 +102,7 @@ def _model(library: ModuleType, work: Work, env: Any, seed: int) -> Any:
     return library.PPO(**common, n_epochs=work.epochs, batch_size=work.batch_size)
 
 
-def _train(library: ModuleType, work: Work, seed: int, simulator: str, threads: int) -> Result:
+def _train(library: ModuleType, work: Workload, seed: int, simulator: str, threads: int) -> Result:
     torch.set_num_threads(threads)
     start = time.perf_counter()
     env = _environments(work, simulator, seed)
@@ -122,8 +124,8 @@ def _train(library: ModuleType, work: Work, seed: int, simulator: str, threads: 
     return Result(seconds, act, simulator + f", {threads} PyTorch threads" * uses_torch)
 
 
-def run(library: ModuleType, work: Work, seed: int, on_gymnasium: bool) -> Result:
-    """Train in whichever setting has the quickest of several short trials."""
+def run(library: ModuleType, work: Workload, seed: int, on_gymnasium: bool) -> Result:
+    """Train the workload with the thread count and vector environment that short trials favour."""
     on_gymnasium |= work.env == BULLET_SWINGUP
     simulators = ["DummyVecEnv", "SubprocVecEnv"] if on_gymnasium else ["envpool"]
     cores = os.cpu_count() or 1
@@ -137,3 +139,53 @@ def run(library: ModuleType, work: Work, seed: int, on_gymnasium: bool) -> Resul
         turns = settings * _TRIAL_TURNS  # one alone may meet a slow moment of the machine
         settings = sorted(turns, key=lambda each: _train(library, trial, seed, *each).seconds)
     return _train(library, work, seed, *settings[0])
+
+
+class _Positions(vec_env.VecEnvWrapper):
+    """CartPole with zeros for its velocities."""
+
+    _KEPT = np.float32([1, 0, 1, 0])
+
+    def reset(self) -> np.ndarray:
+        return self.venv.reset() * self._KEPT
+
+    def step_wait(self) -> tuple[Any, ...]:
+        obs, reward, done, infos = self.venv.step_wait()
+        for info in (info for info in infos if "terminal_observation" in info):
+            info["terminal_observation"] = info["terminal_observation"] * self._KEPT
+        return obs * self._KEPT, reward, done, infos
+
+
+def score(
+    algorithm: str,
+    env: str,
+    steps: int,
+    seed: int,
+    num_envs: int = 1,
+    normalize: bool = False,
+    positions: bool = False,
+    policy: str = "MlpPolicy",
+    **settings: Any,
+) -> float:
+    """Train with Stable-Baselines3 on envpool, and return the final greedy policy's mean return.
+
+    `algorithm` is the name of a class in Stable-Baselines3 or sb3-contrib.
+    """
+
+    def make(count: int, seed: int) -> Any:
+        work: Any = SimpleNamespace(env=env, num_envs=count, atari=False)
+        pool = vec_env.VecMonitor(Pool(work, seed))
+        return _Positions(pool) if positions else pool
+
+    torch.set_num_threads(1)
+    train, test = make(num_envs, 100 * seed), make(20, EVALUATION_SEED)
+    if normalize:
+        train = vec_env.VecNormalize(train, gamma=settings["gamma"])
+        test = vec_env.VecNormalize(test, training=False)
+        test.obs_rms = train.obs_rms
+    library = importlib.import_module("stable_baselines3")
+    kind = getattr(library, algorithm, None) or getattr(
+        importlib.import_module("sb3_contrib"), algorithm
+    )
+    model = kind(policy, train, seed=seed, **settings).learn(steps)
+    return float(evaluation.evaluate_policy(model, test, EPISODES)[0])

@@ -1,4 +1,4 @@
-"""The work that every side is given, in no library's terms."""
+"""The training workloads that every library is timed on, described independently of any library."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,14 +8,16 @@ BULLET_SWINGUP = "InvertedPendulumSwingupBulletEnv-v0"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Work:
-    """Attributes:
-    peers: Sides other than purerl's. A name that ends in `-gymnasium` is not given envpool.
-    steps: The timed steps of one seed, summed over environments.
-    warm_steps: Untimed steps before those. With none, compilation is timed too.
-    length: Steps of each environment in a round.
-    updates: Of a replay agent in a round.
-    seeds: Runs made at once, under `vmap`.
+class Workload:
+    """The task and hyperparameters of one timed training run.
+
+    Attributes:
+        peers: The other libraries to time. A name that ends in `-gymnasium` does not use envpool.
+        steps: The timed steps of one seed, summed over environments.
+        warm_steps: Untimed steps before those. With none, compilation is timed too.
+        length: Steps of each environment in a round.
+        updates: An off-policy agent's gradient steps in a round.
+        seeds: The number of runs trained at once, under `vmap`.
     """
 
     title: str
@@ -51,14 +53,14 @@ class Work:
 
 
 class Result(NamedTuple):
-    """`act` maps raw observations `[B, ...]` to the greedy actions of the first seed's policy."""
+    """A run's time, its greedy policy on raw observations `[B, ...]`, and how it was set up."""
 
     seconds: float
     act: Callable[[Any], Any]
     setting: str
 
 
-_PPO_CARTPOLE = Work(
+_PPO_CARTPOLE = Workload(
     title="PPO on CartPole",
     peers=("sb3", "sbx", "sb3-gymnasium"),
     algorithm="ppo",
@@ -71,7 +73,7 @@ _PPO_CARTPOLE = Work(
     gamma=0.98,
     lam=0.8,
 )
-_SAC = Work(
+_SAC = Workload(
     title="SAC on Pendulum, 64 × 64",
     peers=("sb3", "sbx"),
     algorithm="sac",
@@ -87,11 +89,11 @@ _SAC = Work(
 _SAC_LARGE = dataclasses.replace(
     _SAC, title="SAC on Pendulum, 256 × 256", widths=(256, 256), batch_size=256, steps=6_000
 )
-CONTINUOUS = {"sac": "SAC", "td3": "TD3", "tqc": "TQC", "crossq": "CrossQ"}  # every side's names
+CONTINUOUS = {"sac": "SAC", "td3": "TD3", "tqc": "TQC", "crossq": "CrossQ"}  # class names
 _IN_JAX = dataclasses.replace(_PPO_CARTPOLE, peers=("rejax",), in_jax=True)
 
-WORKS = {
-    "ppo-lunarlander": Work(
+WORKLOADS = {
+    "ppo-lunarlander": Workload(
         title="PPO on LunarLander",
         peers=("sb3", "sbx"),
         algorithm="ppo",
@@ -107,7 +109,7 @@ WORKS = {
         entropy_weight=0.01,
     ),
     "ppo-cartpole": _PPO_CARTPOLE,
-    "a2c-swingup": Work(
+    "a2c-swingup": Workload(
         title="A2C on PyBullet's swing-up",
         peers=("sb3",),
         algorithm="a2c",
@@ -118,7 +120,7 @@ WORKS = {
         learning_rate=1e-3,
         normalize=True,
     ),
-    "dqn-cartpole": Work(
+    "dqn-cartpole": Workload(
         title="DQN on CartPole",
         peers=("sb3", "sbx"),
         algorithm="dqn",
@@ -146,7 +148,7 @@ WORKS = {
     },
     "in-jax-1": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 1 seed"),
     "in-jax-16": dataclasses.replace(_IN_JAX, title="In-JAX PPO on CartPole, 16 seeds", seeds=16),
-    "dqn-breakout": Work(
+    "dqn-breakout": Workload(
         title="DQN on Breakout, once running",
         peers=("sb3",),
         algorithm="dqn",
@@ -162,7 +164,7 @@ WORKS = {
         capacity=20_000,
         target_period=10_000,
     ),
-    "ppo-breakout": Work(
+    "ppo-breakout": Workload(
         title="PPO on Breakout, once running",
         peers=("sb3",),
         algorithm="ppo",
@@ -178,7 +180,7 @@ WORKS = {
     ),
 }
 # Too much for a CPU, so these run only when they are named.
-LARGE_WORKS = {
+LARGE_WORKLOADS = {
     "in-jax-1024": dataclasses.replace(
         _IN_JAX, title="In-JAX PPO on CartPole, 1,024 seeds", seeds=1024
     ),

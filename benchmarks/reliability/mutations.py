@@ -1,8 +1,8 @@
-"""Put faults, one at a time, into a copy of the source, and see whether the tests catch each.
+"""Inject faults into a copy of the source, one at a time, and check that the tests catch each.
 
-    python benchmarks/mutations.py [WORD]
+    python -m benchmarks.reliability.mutations [WORD]
 
-With a word, only the faults whose names have it. The exit status is 1 if any goes uncaught.
+A word selects the faults whose names contain it. The exit status is 1 if any fault goes uncaught.
 """
 
 import concurrent.futures
@@ -14,9 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import write
+from benchmarks.common import RESULTS, ROOT, write
 
-ROOT = Path(__file__).parent.parent
 # The tests that are run for a fault in each file.
 TESTS = {
     "returns.py": "test_returns.py replay/test_ring.py",
@@ -107,7 +106,7 @@ FAULTS = [
 
 
 def catcher(fault: tuple[str, str, str, str]) -> str | None:
-    """The first test that fails with this fault in place."""
+    """Return the name of the first test that fails with this fault injected, or None."""
     name, file, before, after = fault
     with tempfile.TemporaryDirectory() as copy:
         for part in ("purerl", "tests", "configs"):
@@ -133,6 +132,5 @@ if __name__ == "__main__":
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as threads:
         caught = dict(zip([name for name, *_ in chosen], threads.map(catcher, chosen), strict=True))
     if chosen == FAULTS:
-        path = ROOT / "benchmarks/results/mutations.json"
-        write(path, "python benchmarks/mutations.py", {"caught_by": caught})
+        write(RESULTS / "reliability/mutations.json", "mutations.py", {"caught_by": caught})
     sys.exit(None in caught.values())

@@ -1,10 +1,9 @@
-"""PPO's loss and gradient beside Stable-Baselines3's, for the same parameters and batch.
+"""Compare PPO's loss and gradient with Stable-Baselines3's, for the same parameters and batch.
 
-    python benchmarks/ppo_agreement.py --peer-python .venv-peers/bin/python
+    python -m benchmarks.reliability.ppo_agreement --peer-python .venv-peers/bin/python
 
-The peer collects a rollout, has its parameters disturbed so that some ratios are clipped, and runs
-its own `train` for one minibatch. It hands over the parameters, the batch, the loss and the
-gradient. The exit status is 1 if any difference is above 1e-5.
+Stable-Baselines3 collects a rollout, has its parameters perturbed so that some ratios are clipped,
+and runs its own `train` for one minibatch. The exit status is 1 if any difference is above 1e-5.
 """
 
 import argparse
@@ -15,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import write
+
+from benchmarks.common import write
 
 TASKS = ("CartPole-v1", "Pendulum-v1")
 TOLERANCE = 1e-5
@@ -31,6 +31,7 @@ FIELDS = ("observations", "actions", "log_probs", "values", "advantages", "retur
 
 
 def peer(task: str, file: str) -> None:
+    """Save the parameters, batch, loss and gradient of one Stable-Baselines3 update to `file`."""
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -53,6 +54,7 @@ def peer(task: str, file: str) -> None:
 
 
 def compare(task: str, theirs: Any) -> dict[str, float]:
+    """Return how far purerl's loss and gradient are from the ones that `peer` saved."""
     import jax
     from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -109,7 +111,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for task in TASKS:
             file = Path(scratch, f"{task}.npz")
-            subprocess.run([options.peer_python, __file__, "--as-peer", task, file], check=True)
+            subprocess.run(
+                [options.peer_python, "-m", __spec__.name, "--as-peer", task, file], check=True
+            )
             results[task] = compare(task, np.load(file))
             print(task, results[task])
     if options.json:

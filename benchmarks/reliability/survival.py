@@ -1,8 +1,8 @@
-"""Kill runs at random moments, resume them, and compare each with an unbroken run.
+"""Kill runs at random moments, resume them, and compare each with an uninterrupted run.
 
-    python benchmarks/survival.py --kills 20 --json result.json
+    python -m benchmarks.reliability.survival --kills 20 --json result.json
 
-The agents take turns. Every second kill waits until a checkpoint is being written.
+The kills rotate through the agents. Every second kill waits until a checkpoint is being written.
 """
 
 import argparse
@@ -17,9 +17,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from common import write
 
 import purerl
+from benchmarks.common import write
 
 AGENTS = {
     "dqn": ["steps=20000", "agent.prioritized=true", "agent.widths=[64,64]"],
@@ -31,7 +31,7 @@ PURERL = [sys.executable, "-m", "purerl"]
 
 
 def start(algorithm: str, env: str, folder: Path) -> subprocess.Popen[bytes]:
-    """Returns once there is a run folder."""
+    """Start `purerl train`, and return its process once the run folder exists."""
     settings = [f"env={env}", "checkpoint.seconds=0.3", *AGENTS[algorithm], "--out", folder]
     process = subprocess.Popen([*PURERL, "train", algorithm, *settings], stdout=subprocess.DEVNULL)
     while process.poll() is None and not (folder / "config.yaml").exists():
@@ -40,6 +40,7 @@ def start(algorithm: str, env: str, folder: Path) -> subprocess.Popen[bytes]:
 
 
 def fingerprint(folder: Path) -> dict[str, list[bytes]]:
+    """Return a run's final state, logged steps and episodes as bytes, for exact comparison."""
     run = purerl.load(folder, checkpoint="latest")
     episodes = [run.history.episodes[name] for name in ("episode", "steps", "return")]
     parts = {"state": run.state, "rows": run.history["steps"], "episodes": episodes}
@@ -49,6 +50,10 @@ def fingerprint(folder: Path) -> dict[str, list[bytes]]:
 def kill_once(
     algorithm: str, env: str, folder: Path, delay: float, in_save: bool
 ) -> dict[str, Any]:
+    """Start a run, kill it after `delay` seconds, and return what it left in its folder.
+
+    With `in_save`, the kill also waits until a checkpoint is being written.
+    """
     process, draft = start(algorithm, env, folder), folder / "checkpoints" / "draft.tmp"
     time.sleep(delay)
     while in_save and process.poll() is None and not draft.exists():

@@ -1,13 +1,13 @@
-"""What keeping a run costs, in time and in memory.
+"""Measure the time and memory that logging, checkpoints and the doctor add to a run.
 
-    python benchmarks/upkeep.py time dqn-cartpole-per ppo-lunarlander --json result.json
-    python benchmarks/upkeep.py memory dqn-cartpole-per ppo-cartpole --json result.json
-    python benchmarks/upkeep.py replay --json result.json
+    python -m benchmarks.reliability.upkeep time dqn-cartpole-per ppo-lunarlander
+    python -m benchmarks.reliability.upkeep memory dqn-cartpole-per ppo-cartpole
+    python -m benchmarks.reliability.upkeep replay
 
-`time` runs a preset with TensorBoard on and no evaluations, in short turns with a bare loop around
+`time` runs a preset with TensorBoard on and no evaluations, alternating with a bare loop around
 `Trainer.step` that takes the same steps. `memory` watches a run of ten times a preset's length.
-`replay` saves and restores a full million-step Atari replay, which needs 8 GB of memory and of
-disk.
+`replay` saves and restores a full million-step Atari replay buffer, which needs 8 GB of memory and
+of disk.
 """
 
 import argparse
@@ -26,9 +26,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
-from common import write
 
 import purerl
+from benchmarks.common import write
 from purerl.config.resolve import resolve
 from purerl.loops.memory import size_in_bytes
 from purerl.run import hooks, process, seeds, session
@@ -40,10 +40,12 @@ STEPS, TURNS = {"dqn-cartpole-per": 1_500_000, "ppo-lunarlander": 4_000_000}, 50
 
 
 def resident() -> int:
+    """Return this process's resident memory in bytes."""
     return psutil.Process().memory_info().rss
 
 
 def time_cost(preset: str, scratch: Path) -> dict[str, Any]:
+    """Return the share of a whole run's time that a bare `Trainer` loop would save."""
     config = resolve(preset, {})
     keys = {"steps": STEPS[preset], "agent": config.agent, "loggers": "tensorboard"}
     keys |= {"eval.every": 0, "eval.final_episodes": 1, "stop.eval_return": None}
@@ -54,7 +56,7 @@ def time_cost(preset: str, scratch: Path) -> dict[str, Any]:
     resumed = time.perf_counter()
 
     def take_turn(row: dict[str, float]) -> None:
-        """The bare loop catches up with the run, so both do the very same work."""
+        """Advance the bare loop to the step that the run has reached, and time both."""
         nonlocal state, at, resumed
         if row["steps"] - at >= STEPS[preset] / TURNS:
             start = time.perf_counter()
@@ -76,7 +78,7 @@ def time_cost(preset: str, scratch: Path) -> dict[str, Any]:
     last = STEPS[preset] * (1 - 1.5 / TURNS)
     clock = mock.Mock(monotonic=lambda: time.monotonic() - spent["paused"])
     with (
-        mock.patch.object(process, "time", clock),  # chores fall due by the run's own time
+        mock.patch.object(process, "time", clock),  # the run's timers ignore the bare loop
         timed(session, "vital_signs", "doctor"),
         timed(hooks.Doctor, "diagnose", "doctor"),
         timed(session.Session, "save", "checkpoints"),
@@ -91,6 +93,7 @@ def time_cost(preset: str, scratch: Path) -> dict[str, Any]:
 
 
 def memory_over_time(preset: str, scratch: Path) -> dict[str, Any]:
+    """Return the memory in use at each tenth of a run of ten times the preset's length."""
     steps, sizes = 10 * resolve(preset, {}).steps, []
     keys = {"steps": steps, "stop.eval_return": None, "loggers": "tensorboard"}
     keys |= {"checkpoint.every": steps // 20, "out": scratch / preset, "progress": False}
@@ -100,7 +103,7 @@ def memory_over_time(preset: str, scratch: Path) -> dict[str, Any]:
 
 
 def measured(work: Callable[[], Any]) -> tuple[Any, int, float]:
-    """The result, the most resident memory meanwhile, and the seconds."""
+    """Call `work`, and return its result, the peak resident memory and the seconds."""
     done, sizes, start = threading.Event(), [resident()], time.perf_counter()
 
     def watch() -> None:
@@ -117,6 +120,7 @@ def measured(work: Callable[[], Any]) -> tuple[Any, int, float]:
 
 
 def replay_memory(scratch: Path) -> dict[str, Any]:
+    """Return the time and peak memory of saving and restoring a full Atari replay buffer."""
     config, folder = resolve("dqn-breakout-nature", {}), RunFolder(scratch)
     trainer = purerl.Trainer(config.agent, config.make_env())
     importlib.import_module("orbax.checkpoint")  # no part of the cost

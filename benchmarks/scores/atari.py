@@ -1,11 +1,11 @@
-"""Keep a trained Atari policy with its config and curves, and score it in other ways.
+"""Store a trained Atari policy with its config and curves, and score it under several protocols.
 
-    python benchmarks/atari.py keep pong pong-cpu runs/pong-0 runs/pong-1 --cores 1
-    python benchmarks/atari.py score pong
-    python benchmarks/atari.py rate pong
+    python -m benchmarks.scores.atari keep pong pong-cpu runs/pong-0 runs/pong-1 --cores 1
+    python -m benchmarks.scores.atari score pong
+    python -m benchmarks.scores.atari rate pong
 
-All three add to `benchmarks/policies/NAME.json`. Take the rate on the machine that trained the
-runs, while it is idle.
+All three add to `benchmarks/policies/NAME.json`. `rate` times envpool alone: run it on the machine
+that trained the policy, while that machine is idle.
 """
 
 import argparse
@@ -19,16 +19,16 @@ from typing import Any
 
 import envpool
 import numpy as np
-import plain_gymnasium
-from common import POLICIES, read, write
 
 import purerl
+from benchmarks.common import POLICIES, read, write
+from benchmarks.scores import plain_gymnasium
 
 GAMES, POINTS = 30, 100
 
 
 def keep(policy: Path, preset: str, folders: list[Path], cores: int) -> dict[str, Any]:
-    """Every run's result and curve, and the policy of the lowest seed, whatever its score."""
+    """Export the policy of the lowest seed, and return every run's result and learning curve."""
     runs = sorted(map(purerl.load, folders), key=lambda run: run.config["seed"])
     runs[0].export(policy)
     shutil.copy(runs[0].path / "config.yaml", policy.with_suffix(".yaml"))
@@ -52,6 +52,7 @@ def keep(policy: Path, preset: str, folders: list[Path], cores: int) -> dict[str
 
 
 def score(policy: Path, way: str) -> dict[str, Any]:
+    """Return a policy's score over 30 games, under the evaluation protocol that `way` names."""
     run = purerl.load(policy)
     game = run.config["env"].removesuffix("-v5")
     if way == "gymnasium":
@@ -65,7 +66,7 @@ def score(policy: Path, way: str) -> dict[str, Any]:
 
 
 def simulator_rate() -> int:
-    """Steps a second of envpool alone on Breakout, with 32 environments and every core."""
+    """Return envpool's steps a second on Breakout, with 32 environments and every core."""
     pool, random = envpool.make_gymnasium("Breakout-v5", num_envs=32), np.random.default_rng(0)
     pool.reset()
 

@@ -1,12 +1,12 @@
-"""What each agent scores with no setting but `env` and `steps`.
+"""Score each agent with its default settings, given only `env` and `steps`.
 
-    python benchmarks/defaults.py published [AGENT...] --seeds 0
-    python benchmarks/defaults.py apart [AGENT...] --seeds 0-2
-    .venv-peers/bin/python benchmarks/defaults.py sb3 [AGENT...] --seeds 0-2
+    python -m benchmarks.scores.defaults published [AGENT...] --seeds 0
+    python -m benchmarks.scores.defaults apart [AGENT...] --seeds 0-2
+    .venv-peers/bin/python -m benchmarks.scores.defaults sb3 [AGENT...] --seeds 0-2
 
-`published` has tasks with a published score. `apart` has tasks on which the defaults were never
-tuned, and `sb3` runs Stable-Baselines3 with its own defaults on those. Scores are added to
-`benchmarks/results/defaults`.
+`published` runs tasks that have a published score. `apart` runs held-out tasks, on which no default
+was tuned, and `sb3` runs Stable-Baselines3 with its own defaults on the held-out tasks. Scores are
+added to `benchmarks/results/scores/defaults`.
 """
 
 import argparse
@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-from common import RESULTS, keep, seed_range
 
 import purerl
+from benchmarks.common import RESULTS, add_result, seed_range
 from purerl.agents.uniform import Uniform
 
 
 class Pair(NamedTuple):
-    """An agent on a task for so many `steps`, with what a source `published` after `its_steps`."""
+    """An agent and a task to train for `steps`, and the score `published` after `its_steps`."""
 
     agent: str
     env: str
@@ -109,8 +109,9 @@ APART = [
 
 
 def score(pair: Pair, seed: int, part: str) -> float:
+    """Train one seed of an agent on its task, and return the evaluation return."""
     if part == "sb3":
-        peer = importlib.import_module("sides.sb3_scores")
+        peer = importlib.import_module("benchmarks.libraries.with_sb3")
         return peer.score(pair.agent.upper(), pair.env, pair.steps, seed)
     keys = {"env": pair.env, "steps": pair.steps, "seed": seed, "progress": False}
     if part == "apart":  # the final parameters, as Stable-Baselines3 has no others
@@ -120,6 +121,7 @@ def score(pair: Pair, seed: int, part: str) -> float:
 
 
 def random_play(name: str) -> float:
+    """Return a random policy's mean return over 100 episodes of the named environment."""
     with purerl.envs.make(name, 20) as env:
         agent, key = Uniform(), jax.random.key(0)
         return float(
@@ -132,17 +134,17 @@ def main() -> None:
     parser.add_argument("part", choices=("published", "apart", "sb3"))
     parser.add_argument("agents", nargs="*", metavar="AGENT", help="or AGENT-ENV; by default all")
     parser.add_argument("--seeds", type=seed_range, default="0", help="FIRST-LAST")
-    parser.add_argument("--results", type=Path, default=RESULTS / "defaults")
+    parser.add_argument("--results", type=Path, default=RESULTS / "scores/defaults")
     options = parser.parse_args()
     for pair in PUBLISHED if options.part == "published" else APART:
         if options.agents and not {pair.agent, pair.name} & set(options.agents):
             continue
         path, command = options.results / f"{pair.name}.json", f"defaults.py {options.part}"
         if options.part != "sb3":
-            keep(path, command, "random", "0", round(random_play(pair.env), 2))
+            add_result(path, command, "random", "0", round(random_play(pair.env), 2))
         for seed in options.seeds:
             found = round(score(pair, seed, options.part), 2)
-            keep(path, command, "sb3" if options.part == "sb3" else "seeds", str(seed), found)
+            add_result(path, command, "sb3" if options.part == "sb3" else "seeds", str(seed), found)
             print(f"{pair.name}, seed {seed}: {found}; published {pair.published}", flush=True)
 
 

@@ -1,6 +1,6 @@
-"""Score and wall-clock time of the whole `purerl train` command, over several seeds.
+"""Measure the score and the wall-clock time of a whole `purerl train` command, over several seeds.
 
-    python benchmarks/learning.py dqn-cartpole-per --seeds 0-9 --json result.json
+    python -m benchmarks.scores.learning dqn-cartpole-per --seeds 0-9 --json result.json
 
 Seeds run one after another, each with an empty compilation cache, so every time includes imports,
 compilation and the final evaluation.
@@ -17,13 +17,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from common import seed_range, write
+from benchmarks.common import seed_range, write
 
 SCORES = ("return_mean", "return_std", "episodes", "steps", "checkpoint_steps")
 TIMES = ("compile_seconds", "steps_per_second")
 
 
 def run_once(arguments: list[str], seed: int, untimed: bool) -> dict[str, Any]:
+    """Run `purerl train` for one seed, and return its scores and, unless `untimed`, its times."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
         command = [sys.executable, "-m", "purerl", "train", *arguments, f"seed={seed}"]

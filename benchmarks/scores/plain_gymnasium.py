@@ -1,5 +1,12 @@
-"""Atari games on Gymnasium and its own wrappers, in which purerl's environments have no part."""
+"""Play Atari on Gymnasium's own wrappers, without JAX or purerl.
 
+Run as a script, it scores an ONNX policy:
+
+    purerl export benchmarks/policies/pong.npz --out pong.onnx
+    python -m benchmarks.scores.plain_gymnasium pong.onnx Pong 30
+"""
+
+import sys
 from collections.abc import Callable
 
 import ale_py
@@ -13,7 +20,10 @@ gymnasium.register_envs(ale_py)
 def play(
     act: Callable[[np.ndarray], np.ndarray], game: str, games: int, steps: int = 4_500
 ) -> np.ndarray:
-    """The scores `[games]` under Nature's protocol. `act` takes frame stacks `[B, 4, 84, 84]`."""
+    """Play games under the Nature DQN protocol, and return their scores `[games]`.
+
+    `act` maps frame stacks `[B, 4, 84, 84]` to actions. Each game lasts at most `steps`.
+    """
 
     def make() -> gymnasium.Env:
         env = gymnasium.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=0.0)
@@ -31,3 +41,25 @@ def play(
         if not envs:
             break
     return scores
+
+
+def main(path: str, game: str, games: str) -> None:
+    """Print the score of an ONNX policy that acts as `run.act(obs, mode="eval")` does."""
+    import onnxruntime  # an optional extra, which `play` does not need
+
+    model, random = onnxruntime.InferenceSession(path), np.random.default_rng(0)
+    metadata = model.get_modelmeta().custom_metadata_map
+
+    def act(obs: np.ndarray) -> np.ndarray:
+        action, scores = model.run(None, {"obs": obs})
+        if metadata.get("eval_policy") == "sampled":
+            return np.argmax(scores + random.gumbel(size=scores.shape), axis=-1)
+        explores = random.random(len(obs)) < float(metadata.get("eval_epsilon", 0))
+        return np.where(explores, random.integers(scores.shape[-1], size=len(obs)), action)
+
+    scores = play(act, game, int(games))
+    print(f"{scores.mean():.1f} ± {scores.std():.1f} over {games} games")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,21 +1,128 @@
-"""Published scores, each with its source's settings.
+"""Published scores, each with the settings that its source used.
 
-`reproduce.py` trains each agent without the task's defaults, so no row depends on those.
+`reproduce.py` trains each agent without its task defaults, so no row depends on those defaults.
 """
 
 import dataclasses
 import functools
 import importlib
-from typing import Any
+import math
+from typing import Any, Literal
 
+import flax.linen as nn
 import gymnasium
+import jax
+import jax.numpy as jnp
 import numpy as np
-from sides import lstm_first, minatar
-from sources import CLEANRL, IQN_REPOSITORY, PGX, SIMBA, SLM, ZOO, Row
 
 import purerl
+from purerl.distributions import Categorical
+from purerl.networks import MLP, Conv, PolicyHead, RecurrentActorCritic
 from purerl.optimizers import Adam, RMSProp
 from purerl.schedules import Linear, Piecewise
+
+CLEANRL = "[CleanRL](https://docs.cleanrl.dev/rl-algorithms/overview/)"
+ZOO = "[RL Zoo](https://github.com/DLR-RM/rl-baselines3-zoo/blob/master/benchmark.md)"
+SIMBA = "[SimbaV2's results](https://github.com/dojeon-ai/SimbaV2/tree/master/results)"
+SLM = "[SLM Lab](https://github.com/kengz/SLM-Lab/blob/master/docs/BENCHMARKS.md)"
+IQN_REPOSITORY = "[IQN-and-Extensions](https://github.com/BY571/IQN-and-Extensions)"
+PGX = "[Pgx](https://github.com/sotetsuk/pgx/tree/main/examples/minatar-ppo)"
+_HAIKU_INIT = nn.initializers.variance_scaling(0.88**2, "fan_in", "truncated_normal")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    """A published score, and the agent and task that should reproduce it.
+
+    Attributes:
+        spread: The published standard deviation, over seeds or, for RL Zoo, over episodes.
+        measure: The mean of the last 100 `"training"` episodes, or a final `"evaluation"`.
+        config: Further config keys of the run.
+        in_sb3: The settings as Stable-Baselines3 arguments, if the source used that library.
+    """
+
+    title: str
+    source: str
+    score: float
+    spread: float | None
+    measure: Literal["training", "evaluation"]
+    agent: purerl.Agent
+    env: Any
+    steps: int
+    num_envs: int = 1
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    in_sb3: dict[str, Any] | None = None
+
+
+class LSTMFirstCell(nn.Module):
+    """An LSTM followed by an MLP, the order of Stable-Baselines3's recurrent policy."""
+
+    @nn.compact
+    def __call__(self, memory: Any, obs: jax.Array) -> tuple[Any, jax.Array]:
+        start = nn.initializers.variance_scaling(1 / 3, "fan_out", "uniform")  # PyTorch's
+        cell = nn.OptimizedLSTMCell(64, kernel_init=start, recurrent_kernel_init=start)
+        memory, output = cell(memory, obs)
+        return memory, MLP((64,))(output)
+
+
+def lstm_first_network(spec: purerl.Spec) -> RecurrentActorCritic:
+    """Return an actor-critic laid out like Stable-Baselines3's `MlpLstmPolicy`."""
+    return RecurrentActorCritic(
+        (MLP(()), MLP(())), (LSTMFirstCell(), LSTMFirstCell()), PolicyHead(spec)
+    )
+
+
+class MinAtarBreakout(purerl.envs.Task):
+    """Pgx's MinAtar Breakout: three actions, sticky one time in ten. Needs `pip install pgx`."""
+
+    spec = purerl.Spec.with_choices(3, obs_shape=(10, 10, 4), obs_dtype="bool")
+    max_episode_steps = 100_000
+
+    @functools.cached_property
+    def game(self) -> Any:
+        with jax.core.eval_context():  # Pgx makes arrays as it is imported
+            return importlib.import_module("pgx").make("minatar-breakout")
+
+    def start(self, key: jax.Array) -> Any:
+        return self.game.init(key)
+
+    def observe(self, state: Any) -> jax.Array:
+        return state.observation
+
+    def advance(self, state: Any, action: jax.Array, key: jax.Array) -> tuple[Any, ...]:
+        state = self.game.step(state, action, key)
+        return state, state.rewards[0], state.terminated
+
+
+class _Encoder(nn.Module):
+    """A 2×2 convolution that is averaged over 2×2 blocks, and a dense layer."""
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> jax.Array:
+        image = jnp.pad(obs.astype(jnp.float32), ((0, 0), (0, 1), (0, 1), (0, 0)))
+        conv = Conv(32, 2, 2, _HAIKU_INIT)  # for each corner of the blocks in turn
+        corners = (image[:, i : i + 10, j : j + 10] for i in range(2) for j in range(2))
+        return MLP((64,), nn.relu, _HAIKU_INIT)(sum(nn.relu(conv(x)) for x in corners) / 4)
+
+
+class MinAtarNetwork(nn.Module):
+    """The network of Pgx's PPO example: two tanh heads on a shared encoder.
+
+    It encodes a batch in chunks that fit a CPU's cache.
+    """
+
+    @nn.compact
+    def __call__(self, obs: jax.Array) -> tuple[Categorical, jax.Array]:
+        encoder = _Encoder(parent=None)
+        params = self.param("encoder", lambda key: encoder.init(key, obs)["params"])
+        encode = jax.checkpoint(lambda piece: encoder.apply({"params": params}, piece))
+        pieces = obs.reshape(-1, math.gcd(len(obs), 64), *obs.shape[1:])
+        x = jax.lax.map(encode, pieces).reshape(len(obs), -1)
+        logits, value = (
+            nn.Dense(size, kernel_init=_HAIKU_INIT)(MLP((64, 64), nn.tanh, _HAIKU_INIT)(x))
+            for size in (3, 1)
+        )
+        return Categorical(logits), value[:, 0]
 
 
 def _to_zero(start: float) -> Linear:
@@ -27,7 +134,7 @@ def _positions(obs: Any) -> Any:
 
 
 class EndsAtLimit(purerl.PQN):
-    """As in CleanRL's, a time limit counts as a termination."""
+    """PQN that treats a time limit as a termination, as CleanRL's PQN does."""
 
     def batch(self, state: Any, rollout: purerl.Rollout) -> Any:
         steps = rollout.timesteps
@@ -168,7 +275,7 @@ ROWS = {
             clip_range=_to_zero(0.2),
             rollout_length=32,
             epochs=20,
-            network=lstm_first.network(purerl.Spec.with_choices(2, obs_shape=(4,))),
+            network=lstm_first_network(purerl.Spec.with_choices(2, obs_shape=(4,))),
             cell="lstm",
             normalize_obs=True,
             normalize_rewards=True,
@@ -279,13 +386,13 @@ ROWS = {
         spread=None,
         measure="evaluation",
         agent=_ppo(
-            network=minatar.Network(),
+            network=MinAtarNetwork(),
             epochs=3,
             batch_size=4096,
             entropy_weight=0.01,
             eval_policy="sampled",
         ),
-        env=minatar.Breakout(),
+        env=MinAtarBreakout(),
         steps=38 * 4096 * 128,
         num_envs=4096,
     ),

@@ -1,9 +1,9 @@
-"""Train with a source's own settings, and set the score beside the one that it published.
+"""Train with a source's own settings, and compare the score with the published one.
 
-    python benchmarks/reproduce.py [ROW...] --seeds 0-2 --runs runs/reproduce
+    python -m benchmarks.scores.reproduce [ROW...] --seeds 0-2 --runs runs/reproduce
 
-Each seed's score and curve are added to `benchmarks/results/reproduce/ROW.json`. A run that is
-found under `--runs` is resumed, so a long row can be interrupted.
+Each seed's score and curve are added to `benchmarks/results/scores/reproduce/ROW.json`. A run that
+is found under `--runs` is resumed, so a long row can be interrupted.
 """
 
 import argparse
@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from common import RESULTS, keep, seed_range
-from published import ROWS
-from sources import Row
 
 import purerl
+from benchmarks.common import RESULTS, add_result, seed_range
+from benchmarks.scores.published import ROWS, Row
 
 EPISODES, POINTS = 100, 50
 
 
 def train(row: Row, seed: int, folder: Path) -> purerl.Run:
+    """Train one seed of a row in `folder`, or resume the run that is already there."""
     objects = {"agent": row.agent.without_task_defaults(), "env": row.env, **row.config}
     if folder.exists():
         return purerl.resume(folder, progress=False, **objects)
@@ -31,7 +31,7 @@ def train(row: Row, seed: int, folder: Path) -> purerl.Run:
 
 
 def scores(run: purerl.Run, row: Row) -> dict[str, Any]:
-    """Both measures, and the mean training return in each of `POINTS` equal parts of the run."""
+    """Return a run's final training and evaluation returns, and its learning curve."""
     returns, steps = (np.asarray(run.history.episodes[name]) for name in ("return", "steps"))
     part = np.minimum(POINTS * steps // row.steps, POINTS - 1)
     curve = [
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}")
     parser.add_argument("--seeds", type=seed_range, default="0-2", help="FIRST-LAST")
     parser.add_argument("--runs", type=Path, default="runs/reproduce", help="for the run folders")
-    parser.add_argument("--results", type=Path, default=RESULTS / "reproduce")
+    parser.add_argument("--results", type=Path, default=RESULTS / "scores/reproduce")
     parser.add_argument("--sb3", action="store_true", help="run Stable-Baselines3 itself instead")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -59,12 +59,14 @@ def main() -> None:
         row, path = ROWS[name], options.results / f"{name}.json"
         for seed in options.seeds:
             if options.sb3:
-                peer = importlib.import_module("sides.sb3_scores")
+                peer = importlib.import_module("benchmarks.libraries.with_sb3")
                 task = {"env": row.env, "steps": row.steps, "num_envs": row.num_envs, "seed": seed}
                 found: Any = round(peer.score(**task, **row.in_sb3), 2)
             else:
                 found = scores(train(row, seed, options.runs / f"{name}-{seed}"), row)
-            keep(path, f"reproduce.py {name}", "sb3" if options.sb3 else "seeds", str(seed), found)
+            add_result(
+                path, f"reproduce.py {name}", "sb3" if options.sb3 else "seeds", str(seed), found
+            )
             score = found if options.sb3 else found[row.measure]
             print(f"{row.title}, seed {seed}: {score}; published {row.score}", flush=True)
 

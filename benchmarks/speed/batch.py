@@ -1,10 +1,8 @@
-"""What a batched sweep gains, and how often `purerl compare`'s intervals hold the truth.
+"""Time one batched `purerl sweep` of 16 seeds against 16 `purerl train` commands.
 
-python benchmarks/experiments.py batch
-python benchmarks/experiments.py intervals
+python -m benchmarks.speed.batch
 """
 
-import argparse
 import json
 import os
 import subprocess
@@ -14,26 +12,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import scipy.stats
-from common import write
+from benchmarks.common import RESULTS, write
 
-from purerl.experiments import estimates
-
-RESULTS = Path(__file__).parent / "results"
-SEEDS, SIMULATIONS = 16, 2_000
+SEEDS = 16
 CONFIG = "ppo-cartpole", "env=purerl/CartPole-v1"
-SHAPES = {
-    "normal": lambda random, size: random.normal(size=size),
-    "skewed": lambda random, size: random.lognormal(size=size),
-    "one run in five fails": lambda random, size: (
-        random.normal(size=size) - 10 * (random.random(size) < 0.2)
-    ),
-}
 
 
 def timed(commands: list[list[str]]) -> dict[str, Any]:
-    """One after another, from an empty compilation cache that they share."""
+    """Run `purerl` commands in sequence, and return their total time and their scores.
+
+    They share a compilation cache that starts empty.
+    """
     with tempfile.TemporaryDirectory() as folder:
         variables = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
         start = time.perf_counter()
@@ -53,25 +42,5 @@ def batch() -> dict[str, Any]:
     }
 
 
-def intervals() -> dict[str, Any]:
-    random, rows = np.random.default_rng(0), []
-    for name, draw in SHAPES.items():
-        truth = scipy.stats.trim_mean(draw(random, 4_000_000), 0.25)
-        for seeds in (5, 8, 10, 20):
-            scores, others = draw(random, (2, SIMULATIONS, seeds))
-            iqm = estimates.interquartile_mean([scores])
-            chance = estimates.probability_of_improvement([scores], [others])
-            covered = (iqm.low <= truth) & (truth <= iqm.high)
-            alarms = (chance.low > 0.5) | (chance.high < 0.5)
-            rows.append(
-                {"scores": name, "seeds": seeds, "covered": covered.mean(), "alarms": alarms.mean()}
-            )
-    return {"simulations": SIMULATIONS, "rows": rows}
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["batch", "intervals"])
-    what = parser.parse_args().what
-    command = f"python benchmarks/experiments.py {what}"
-    write(RESULTS / f"{what}.json", command, {"batch": batch, "intervals": intervals}[what]())
+    write(RESULTS / "speed/batch.json", "batch.py", batch())

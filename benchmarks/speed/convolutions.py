@@ -1,9 +1,9 @@
-"""The gradient of Nature's network on raw frames, beside PyTorch in its quicker layout.
+"""Time the gradient of the Nature DQN network on raw frames, against PyTorch.
 
-    python benchmarks/convolutions.py --json result.json
+    python -m benchmarks.speed.convolutions --json result.json
 
-Both sides get the same weights and uint8 frames `[B, 4, 84, 84]`, use every core, and must agree.
-They take turns, and the median turn counts.
+Both libraries get the same weights and uint8 frames `[B, 4, 84, 84]`, use every core, and must give
+the same gradient. They are timed alternately, and the median is reported.
 """
 
 import argparse
@@ -16,8 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 import torch
-from common import write
 
+from benchmarks.common import write
 from purerl.networks import CompactCNN, NatureCNN
 
 BATCHES, TURNS, TURN_SECONDS = (32, 256), 9, 0.4
@@ -25,12 +25,15 @@ LAYOUTS = {"channels last": torch.channels_last, "channels first": torch.contigu
 
 
 def ours(network: Any, frames: np.ndarray) -> tuple[Any, Callable[[], Any]]:
+    """Return the network's parameters, and a function that computes its gradient on `frames`."""
     params, on_device = jax.jit(network.init)(jax.random.key(0), frames), jax.device_put(frames)
     gradient = jax.jit(jax.grad(lambda params, obs: (network.apply(params, obs) ** 2).mean()))
     return params["params"], lambda: jax.block_until_ready(gradient(params, on_device))
 
 
 def pytorchs(params: Any, frames: np.ndarray, layout: torch.memory_format) -> Callable[[], Any]:
+    """Return a function that computes the same gradient in PyTorch, in this memory layout."""
+
     def tensor(array: Any, *axes: int) -> torch.Tensor:
         return torch.tensor(np.ascontiguousarray(np.transpose(array, axes or None)))
 
@@ -57,6 +60,7 @@ def pytorchs(params: Any, frames: np.ndarray, layout: torch.memory_format) -> Ca
 
 
 def seconds_a_call(work: Callable[[], Any]) -> float:
+    """Return the mean time of a call to `work`, over about `TURN_SECONDS`."""
     time.sleep(0.05)  # the other side's threads spin for a while after their work
     work()
     start, calls = time.perf_counter(), 0
@@ -67,6 +71,7 @@ def seconds_a_call(work: Callable[[], Any]) -> float:
 
 
 def measure(batch: int) -> dict[str, Any]:
+    """Return each implementation's microseconds per sample at this batch size."""
     frames = np.random.default_rng(0).integers(256, size=(batch, 4, 84, 84), dtype=np.uint8)
     params, nature = ours(NatureCNN(), frames)
     peers = {f"PyTorch, {name}": pytorchs(params, frames, each) for name, each in LAYOUTS.items()}

@@ -1,30 +1,31 @@
-"""The rows of `gpu.py`, which starts this file once for each.
+"""The GPU benchmarks. `benchmarks/gpu.py` starts this module once for each of the `ROWS`.
 
-A row yields its results as it gets them, and each is written at once.
+A row yields its results as it gets them, and each is written to disk at once.
 """
 
 import dataclasses
 import functools
 import importlib
 import json
+import os
 import statistics
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
-import gpu_choices
 import jax
 import jax.numpy as jnp
-import kernels
-import peers
-import throughput
-from common import read, write
 from jax.flatten_util import ravel_pytree
-from sides.works import LARGE_WORKS
 
 import purerl
+from benchmarks.common import read, write
+from benchmarks.libraries.workloads import LARGE_WORKLOADS
+from benchmarks.speed import kernels, peers, throughput
 from purerl import fast_paths, programs
+from purerl.agents.off_policy import OffPolicyAgent
+from purerl.agents.registry import agent_class
+from purerl.config.resolve import read as read_config
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
 from purerl.run.device import choose_device
@@ -47,27 +48,77 @@ _TINY = {
     **{"eval.every": 24, "eval.episodes": 1, "eval.final_episodes": 1, "eval.num_envs": 1},
     "eval.max_episode_steps": 12,
 }
+# The alternatives to the defaults that the throughput rows try.
+_FOR_BOTH = "two groups", "twice the environments", "two cores reserved", "bfloat16"
+CHOICES = {
+    "dqn": ("no cuda_graphs", "no static_counts", "no packing", *_FOR_BOTH),
+    "ppo": ("no cuda_graphs", "no slices", "no lag", *_FOR_BOTH),
+}
+_DISABLED_AT_START = os.environ.get(fast_paths.VARIABLE, "")
+
+
+def family(preset: str) -> str:
+    """Return "dqn" for an off-policy preset and "ppo" for any other, as a key of `CHOICES`."""
+    return (
+        "dqn"
+        if issubclass(agent_class(read_config(preset)["algorithm"]), OffPolicyAgent)
+        else "ppo"
+    )
+
+
+def disable_fast_paths(names: list[str]) -> None:
+    """Turn the named fast paths off in this process, and turn the others back on."""
+    traced = "static_counts", "cpu_kernels"  # read while tracing, so cached traces go stale
+    before = list(map(fast_paths.enabled, traced))
+    os.environ[fast_paths.VARIABLE] = " ".join([_DISABLED_AT_START, *names])
+    if list(map(fast_paths.enabled, traced)) != before:
+        jax.clear_caches()
+
+
+def apply_choices(choices: list[str], preset: str, own: dict[str, Any]) -> dict[str, Any]:
+    """Switch fast paths as `choices` say, and return `own` plus the overrides of `choices`."""
+    disable_fast_paths(
+        [name[3:] for name in choices if name.startswith("no ") and name != "no lag"]
+    )
+    more = {}
+    if "twice the environments" in choices:
+        config = resolve(preset, own)
+        more["num_envs"] = 2 * config.num_envs
+        if (length := config.agent.rollout_length) % 2 == 0:  # so that a round keeps its size
+            more["agent.rollout_length"] = length // 2
+    overrides = {
+        "no lag": {"lag": 0},
+        "two groups": {"env_groups": 2},
+        "twice the environments": more,
+        "two cores reserved": {"env_options.num_threads": max((os.cpu_count() or 1) - 2, 1)},
+        "bfloat16": {"agent.compute_dtype": "bfloat16"},
+    }
+    return own | {key: value for each in choices for key, value in overrides.get(each, {}).items()}
 
 
 @dataclasses.dataclass(frozen=True)
 class Session:
+    """The output folder of one call to `gpu.py`, and whether that call is a dry run."""
+
     out: Path
     rehearsal: bool
 
     def earlier(self, row: str) -> dict[str, Any]:
+        """Return the results that `row` has written so far."""
         return read(self.out / f"{row}.json")
 
     def overrides(self, preset: str, own: dict[str, Any], choices: list[str]) -> dict[str, Any]:
-        """The row's `own`, a rehearsal's sizes, and what the `choices` make of those."""
+        """Return the overrides `own`, shrunk for a dry run, with `choices` applied."""
         if self.rehearsal:
-            own = own | _FEW[gpu_choices.family(preset)] | _TINY
-        return gpu_choices.apply(choices, preset, own)
+            own = own | _FEW[family(preset)] | _TINY
+        return apply_choices(choices, preset, own)
 
 
 def agreement(session: Session) -> Results:
-    """A few rounds on the device with every fast path, against the CPU with none.
+    """Compare a few rounds of learning on the GPU with the same rounds on the CPU.
 
-    Plain SGD and full float32 products leave rounding as the only difference that is allowed.
+    The GPU has every fast path on and the CPU none. With plain SGD and full float32 matmuls, the
+    parameters should differ only by rounding.
     """
 
     def change(config: Config) -> Any:
@@ -82,9 +133,9 @@ def agreement(session: Session) -> Results:
     for name, (preset, own) in _PRESETS.items():
         own = own | _FEW[name] | {"agent.optimizer": {"type": "sgd"}, "agent.learning_rate": 0.01}
         config = resolve(preset, own | {"agent.widths": [16]} if session.rehearsal else own)
-        gpu_choices.disable([])
+        disable_fast_paths([])
         fast = change(config)
-        gpu_choices.disable(list(get_args(fast_paths.Name)))
+        disable_fast_paths(list(get_args(fast_paths.Name)))
         with jax.default_device(jax.devices("cpu")[0]):
             plain = change(config)
         differences[name] = float(jnp.linalg.norm(fast - plain) / jnp.linalg.norm(plain))
@@ -94,7 +145,7 @@ def agreement(session: Session) -> Results:
 
 
 def loop_rate(config: Config, profile: Path | None = None) -> int:
-    """Steps a second, once the loop is running."""
+    """Return the training steps a second after compilation, and save a profile if asked to."""
     with config.make_env() as env:
         trainer = purerl.Trainer(config.agent, env, lag=config.lag)
         state, _ = jax.block_until_ready(trainer.step(trainer.init(jax.random.key(0)), 2))
@@ -113,7 +164,7 @@ def loop_rate(config: Config, profile: Path | None = None) -> int:
 
 
 def breakout_throughput(name: str, session: Session) -> Results:
-    """Time each choice against the best so far, then measure afresh with the quicker ones."""
+    """Try each of the `CHOICES`, keep the ones that are faster, and measure the throughput."""
     preset, own = _PRESETS[name]
     earlier = session.earlier(f"{name}-throughput")
     chosen, trials = earlier.get("chosen", []), earlier.get("trials", {})
@@ -123,7 +174,7 @@ def breakout_throughput(name: str, session: Session) -> Results:
 
     best = loop_rate(config(chosen), session.out / "profiles" / name)
     yield {"preset": preset, "loop": best, "chosen": chosen, "trials": trials}
-    for choice in [each for each in gpu_choices.CHOICES[name] if each not in trials]:
+    for choice in [each for each in CHOICES[name] if each not in trials]:
         rate = loop_rate(config([*chosen, choice]))
         trials[choice] = {"without": best, "with": rate}
         if rate > best:
@@ -132,25 +183,26 @@ def breakout_throughput(name: str, session: Session) -> Results:
     yield throughput.measure(config(chosen))
 
 
-def missing(peer: str) -> dict[str, str]:
-    """A note if the peer cannot be imported."""
+def note_if_missing(peer: str) -> dict[str, str]:
+    """Return a note that says so if the library `peer` cannot be imported, or else nothing."""
     try:
         importlib.import_module(peer)
-    except (ImportError, AttributeError) as error:  # the second, where it needs an older jax
+    except (ImportError, AttributeError) as error:  # AttributeError if it needs an older jax
         return {"note": f"The peer {peer} was skipped: {error}. See benchmarks/peers.txt."}
     return {}
 
 
 def priorities(session: Session) -> Results:
-    rows, note = 4096 if session.rehearsal else 10**6, missing("flashbax")
+    """Time prioritised sampling and updates on a million rows, against Flashbax."""
+    rows, note = 4096 if session.rehearsal else 10**6, note_if_missing("flashbax")
     yield {"rows": rows, **kernels.race_priorities(rows, alone=bool(note)), **note}
 
 
 def in_jax(session: Session) -> Results:
-    """Both sides' times include compilation, as in `peers.py`."""
+    """Time 1,024 seeds of PPO on in-JAX CartPole against Rejax, compilation included."""
     jax.config.update("jax_enable_compilation_cache", False)
     jax.block_until_ready(jnp.ones((64, 64)) @ jnp.ones((64, 64)))  # neither pays for CUDA's start
-    work, note = LARGE_WORKS["in-jax-1024"], missing("rejax")
+    work, note = LARGE_WORKLOADS["in-jax-1024"], note_if_missing("rejax")
     if session.rehearsal:
         work = dataclasses.replace(work, seeds=2, steps=2 * work.round, epochs=1)
     ours = peers.one_side("purerl", work, 0)
@@ -162,10 +214,13 @@ def in_jax(session: Session) -> Results:
 
 
 def learning(name: str, preset: str, own: dict[str, Any], session: Session) -> Results:
-    """One seed, from an empty compilation cache, with the quicker choices. Keeps the policy."""
+    """Train one seed of a preset with the faster choices, and export its policy.
+
+    The compilation cache is off, so the time includes compilation.
+    """
     jax.config.update("jax_enable_compilation_cache", False)
     folder = session.out / "runs" / name
-    timed = session.earlier(f"{gpu_choices.family(preset)}-throughput")
+    timed = session.earlier(f"{family(preset)}-throughput")
     chosen = session.earlier(name).get("chosen", timed.get("chosen", []))
     overrides = session.overrides(preset, own, chosen)
     yield {"preset": preset, "overrides": overrides, "chosen": chosen}
@@ -194,8 +249,8 @@ ROWS: dict[str, Callable[[Session], Results]] = {
 }
 
 
-def compile_in_haste() -> None:
-    """Compiling takes nearly all of a rehearsal's time."""
+def skip_optimizations() -> None:
+    """Turn XLA's optimisations off, since compilation takes nearly all of a dry run's time."""
     jax.config.update("jax_disable_most_optimizations", True)
     usual = programs.compiler_options
     programs.compiler_options = lambda platform, effort: usual(platform, 0)
@@ -206,7 +261,7 @@ def main(name: str, out: str, rehearse: str = "") -> None:
     choose_device("cpu" if session.rehearsal else "gpu")
     if session.rehearsal:
         throughput.TURN_SECONDS = 0.02
-        compile_in_haste()
+        skip_optimizations()
     results: dict[str, Any] = {"rehearsal": session.rehearsal, "status": "unfinished"}
     path = session.out / f"{name}.json"
     for more in ROWS[name](session):

@@ -1,9 +1,9 @@
-"""The pure functions beside rlax's and Flashbax's, on JAX's default device.
+"""Time the pure functions against rlax's and Flashbax's, on JAX's default device.
 
-    PYTHONPATH=. .venv-peers/bin/python benchmarks/kernels.py --json result.json
+    .venv-peers/bin/python -m benchmarks.speed.kernels --json result.json
 
-Every function runs many times within one compiled loop, as in training, so no dispatch is timed.
-The sides take turns, and the median turn counts. Where both compute one thing, they must agree.
+Every function runs many times within one compiled loop, as in training, so dispatch is not timed.
+The libraries are timed alternately, and the median is reported. Results must agree with rlax's.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import write
 
+from benchmarks.common import write
 from purerl import losses, returns
 from purerl.replay import Priorities
 
@@ -28,7 +28,10 @@ Sides = dict[str, Callable[..., Any]]
 
 
 def race(sides: dict[str, tuple[Callable[[], Any], int]]) -> dict[str, Any]:
-    """Microseconds a call, for functions that each make the given number of calls."""
+    """Return each library's median microseconds per call, and the best peer's time over purerl's.
+
+    `sides` maps a library to a function and the number of calls that the function makes.
+    """
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(TURNS + 1):
         for name, (function, calls) in sides.items():
@@ -42,6 +45,7 @@ def race(sides: dict[str, tuple[Callable[[], Any], int]]) -> dict[str, Any]:
 
 
 def array_kernels() -> Iterator[tuple[str, Sides, list[Any]]]:
+    """Yield the name, the purerl and rlax versions, and the arguments of each function to time."""
     import rlax
 
     random = np.random.default_rng(0)
@@ -86,6 +90,7 @@ def array_kernels() -> Iterator[tuple[str, Sides, list[Any]]]:
 
 
 def race_arrays(sides: Sides, arguments: list[Any]) -> dict[str, Any]:
+    """Check that the purerl and rlax versions of a function agree, and then time both."""
     loops = {
         name: functools.partial(jax.jit(lambda x, f=f: jax.lax.map(lambda x: f(*x), x)), arguments)
         for name, f in sides.items()
@@ -95,9 +100,10 @@ def race_arrays(sides: Sides, arguments: list[Any]) -> dict[str, Any]:
 
 
 def race_priorities(rows: int, alone: bool = False) -> dict[str, Any]:
-    """Draw 32 rows with their probabilities, and give them new priorities.
+    """Time sampling 32 of `rows` priorities and updating them, against Flashbax unless `alone`.
 
-    Those depend on the draw, as in training. Otherwise Flashbax's tree would be copied each time.
+    The new priorities depend on the sample, as in training. Otherwise Flashbax's tree would be
+    copied in each call.
     """
 
     def ours(state: Priorities, key: jax.Array, new: jax.Array) -> tuple[Any, Any]:

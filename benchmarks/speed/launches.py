@@ -1,25 +1,30 @@
-"""What the host has to launch and wait for on a GPU, from compiling the Atari presets for an H100.
+"""Count the host's kernel launches and waits on a GPU, by compiling the Atari presets for an H100.
 
     pip install ".[cuda]"
-    python benchmarks/launches.py [PRESET...] --json result.json
+    python -m benchmarks.speed.launches [PRESET...] --json result.json
 
-It needs no GPU. Nothing runs, so it gives counts and memory, and no times.
+It needs no GPU. Nothing is executed, so it gives counts and memory, but no times.
+
+The counts come from the list of thunks (runtime operations) that XLA dumps. A command buffer is one
+CUDA graph, whatever it holds. Outside a graph, each iteration of a loop launches its body again,
+and the host waits for the device at each branch and at each test of a loop of unknown length.
 """
 
 import argparse
+import collections
 import os
+import re
 import tempfile
 import types
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
-from common import read, write
 from jax.experimental import topologies
-from thunks import Counts, count, known_turns, parse
 
+from benchmarks.common import read, write
 from purerl import TimeStep, Trainer, fast_paths, programs
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
@@ -48,19 +53,76 @@ gpu_device_info {
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }
 """
-# What purerl asks of the device in use.
+# A stand-in with the attributes that purerl reads from the current device.
 _GPU = types.SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 85 * 10**9})
+Counts = collections.Counter[str]
+
+
+class Thunk(NamedTuple):
+    """One runtime operation. `parts` has a loop's `condition` and `body`, or each branch."""
+
+    number: int
+    kind: str
+    parts: dict[str, list["Thunk"]]
+
+
+def parse(listing: str) -> list[Thunk]:
+    """Parse XLA's indented listing of thunks into a tree."""
+    top: dict[str, list[Thunk]] = {}
+    stack, label = [(-1, top)], ""
+    for line in listing.splitlines():
+        if found := re.fullmatch(r"\s*(\w+):\s*", line):
+            label = found[1]
+        elif found := re.match(r"( *)(\d+): k(\w+)", line):
+            depth, thunk = len(found[1]), Thunk(int(found[2]), found[3], {})
+            while stack[-1][0] >= depth:
+                stack.pop()
+            parts = stack[-1][1]
+            parts.setdefault(label or next(reversed(parts), ""), []).append(thunk)
+            stack.append((depth, thunk.parts))
+            label = ""
+    return top[""]
+
+
+def known_trip_counts(metadata: str, program: str) -> dict[int, int]:
+    """Return the iteration count of each loop that has a static one, by thunk number."""
+    turns = dict(re.findall(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"', program))
+    names = re.findall(r'profile_annotation: "(.*)"\s+thunk_id: (\d+)', metadata)
+    return {int(number): int(turns[name]) for name, number in names if name in turns}
+
+
+def count(thunks: list[Thunk], turns: dict[int, int]) -> Counts:
+    """Count the `launches` and `waits` in `thunks`. A loop of unknown length counts once."""
+    total = Counts()
+    for thunk in thunks:
+        parts = {name: count(part, turns) for name, part in thunk.parts.items()}
+        if thunk.kind == "While" and thunk.number in turns:
+            total += times(turns[thunk.number], parts["body"])
+        elif thunk.kind == "While":
+            total += parts["body"] + times(2, parts["condition"] + Counts(waits=1))
+        elif thunk.kind == "Conditional":
+            total += max(parts.values(), key=Counts.total) + Counts(waits=1)
+        elif thunk.kind == "CommandBuffer" or not parts:
+            total["launches"] += 1
+        else:
+            total += sum(parts.values(), Counts())
+    return total
+
+
+def times(factor: int, counts: Counts) -> Counts:
+    """Return `counts` with every count multiplied by `factor`."""
+    return Counts({name: factor * value for name, value in counts.items()})
 
 
 class Compiler:
-    """Compiles each different program once."""
+    """Compiles programs for an H100, each distinct program once."""
 
     def __init__(self) -> None:
         machine = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
         self.device, self._known = machine.devices[0], {}
 
     def __call__(self, program: programs.Program, *arguments: Any) -> tuple[Any, Counts]:
-        """The shapes of the program's results, and its counts. `bytes` is all that it holds."""
+        """Return the program's output shapes and its counts, with its memory as `bytes`."""
         there = jax.sharding.make_single_device_sharding(self.device)
 
         def placed(x: Any) -> Any:
@@ -78,7 +140,7 @@ class Compiler:
                     max(Path(dump).glob(f"*.thunk_{name}*.txt")).read_text()
                     for name in ("sequence", "metadata")
                 )
-            counts = count(parse(listing), known_turns(metadata, compiled.as_text()))
+            counts = count(parse(listing), known_trip_counts(metadata, compiled.as_text()))
             memory = compiled.memory_analysis()
             held = memory.argument_size_in_bytes + memory.output_size_in_bytes
             counts["bytes"] = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
@@ -90,7 +152,7 @@ class Compiler:
 def learning_calls(
     build: Compiler, length: int, agent: Any, learning: learners.Learning, *rest: Any
 ) -> list[Counts]:
-    """The counts of each call that a round's learning makes, for a rollout of that `length`."""
+    """Return the counts of each call that learning from a rollout of `length` steps makes."""
     (collected, rollout), calls = rest, []
     if length > 1 and learners.refreshes(jax.eval_shape(unpack, agent)[0]):
         rollout, counts = build(learners.refresh, agent, learning.train, collected, rollout)
@@ -105,10 +167,11 @@ def learning_calls(
 
 
 def measure(preset: str, build: Compiler) -> dict[str, Any]:
+    """Return the launches, waits and memory of one round of a preset's training."""
     config = resolve(preset, {})
     agent, length = config.agent, config.agent.rollout_length
     with config.make_env() as env:
-        spec, shapes = env.spec, Silent(env)
+        spec, shapes = env.spec, ShapesOnly(env)
     # From here on, whatever asks for the device in use is told of the H100.
     with mock.patch.object(jax, "local_devices", return_value=[_GPU]):
         trainer = Trainer(agent, shapes, lag=config.lag)
@@ -142,8 +205,8 @@ def measure(preset: str, build: Compiler) -> dict[str, Any]:
     }
 
 
-class Silent(Env):
-    """The shapes of a game's time steps, with no emulator behind them."""
+class ShapesOnly(Env):
+    """An environment with the same shapes as `env`, which returns zeros and simulates nothing."""
 
     def __init__(self, env: Env) -> None:
         self.name, self.spec, self.num_envs = env.name, env.spec, env.num_envs
@@ -159,6 +222,7 @@ class Silent(Env):
 
 
 def packed(agent: Any, state: Any, env: Env) -> Any:
+    """Return the agent, learner state and collector state as the pipelined loop packs them."""
     loop = Pipelined(env, 1, Devices())
     own, train, collected, _ = loop.carried(agent, state)
     return own, learners.Learning(train, loop.no_totals(agent, state), state.replay), collected
@@ -171,7 +235,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # they would ask a driver for its version
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)  # a program from there dumps nothing
+    jax.config.update("jax_enable_compilation_cache", False)  # a cache hit dumps no listing
     files = presets.list_presets().items()
     atari = [name for name, path in files if atari_game(yaml_io.read(path)["env"])]
     build, results = Compiler(), read(options.json).get("presets", {})

@@ -1,11 +1,12 @@
-"""What the pipelined loop itself costs, with a simulator and a learner that only wait.
+"""Measure the pipelined loop's overhead, and how well it overlaps simulation with learning.
 
-    python benchmarks/overlap.py --json result.json
+    python -m benchmarks.speed.overlap --json result.json
 
-There are 128 environments. With no waits, the calling thread's time is the host's own. With waits,
-a loop that overlaps the two parts well is almost as quick as the slower one alone.
+The simulator (128 environments) and the learner only sleep. With no sleep, the calling thread's
+time is the loop's overhead. With sleep, a loop that overlaps the two well is almost as fast as the
+slower one alone.
 
-The learner waits on the device's queue, once for each step. Without `learner_thread`, a CPU has
+The learner sleeps on the device's queue, once for each step. Without `learner_thread`, a CPU has
 one queue for acting and learning, as a GPU has.
 """
 
@@ -27,22 +28,24 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import write
 
 import purerl
+from benchmarks.common import write
+from purerl.control import update_scan
 from purerl.distributions import Categorical
 from purerl.envs.host import HostEnv, HostState
+from purerl.kernels import handlers, loops
 from purerl.optimizers import RMSProp
 from purerl.types import Array, Spec, TimeStep
 
 ENVS, STEPS, TURNS, RATIOS = 128, 128, 5, (0.5, 1, 2)
-STEP_SECONDS = 0.0064  # envpool's on 16 cores
-# The frames' side, and the rounds in a call to `step`.
+STEP_SECONDS = 0.0064  # the assumed time of an envpool step on 16 cores
+# For each case: the frames' side in pixels, and the rounds in one call to `Trainer.step`.
 CASES = {"atari": (84, 100), "small": (4, 100), "single": (84, 1)}
 
 
-class Waiting(HostEnv):
-    """Each step is ready so many `seconds` after it was sent."""
+class WaitingEnv(HostEnv):
+    """An environment whose steps return constant frames after a delay of `seconds`."""
 
     name = simulator = "waiting"
 
@@ -67,8 +70,8 @@ class Waiting(HostEnv):
         return wait
 
 
-class Blind(nn.Module):
-    """As many arrays as Nature's network has, and next to no arithmetic."""
+class TinyNetwork(nn.Module):
+    """A network with as many arrays as the Nature DQN network, but almost no arithmetic."""
 
     policy: bool
 
@@ -81,12 +84,11 @@ class Blind(nn.Module):
 
 
 def device_wait(microseconds: Array) -> Array:
-    """Holds the device's queue for a scalar's time, and gives the scalar back.
+    """Block the device's queue for so many microseconds, and return that number.
 
-    A GPU never holds up the calling thread. A CPU does if a program calls back to Python, or has
-    under 1,000 operations, so this sleeps in C and then compares 2,000 numbers.
+    A GPU never blocks the calling thread. A CPU does if a program calls back to Python or has under
+    1,000 operations, so this function sleeps in C and then compares 2,000 numbers.
     """
-    from purerl.kernels import handlers, loops  # an earlier release has none
 
     def body(code: loops.Builder, buffers: list[Any], *_: Any) -> None:
         duration = code.load(buffers[0], typ=loops.INT32)
@@ -100,18 +102,18 @@ def device_wait(microseconds: Array) -> Array:
 
 def dqn(kind: type[purerl.DQN] = purerl.DQN) -> purerl.DQN:
     nature = {"optimizer": RMSProp(centered=True), "batch_size": 32}
-    return kind(network=Blind(False), capacity=1024, warmup=0, **nature).without_task_defaults()
+    return kind(
+        network=TinyNetwork(False), capacity=1024, warmup=0, **nature
+    ).without_task_defaults()
 
 
 def waiting_agent(name: str) -> purerl.Agent:
-    """Its learning is a scan of waits, one for each step of a rollout, and no arithmetic."""
+    """Return a DQN or PPO agent whose `learn` only sleeps, once for each step of a rollout."""
 
     class Slow({"dqn": purerl.DQN, "ppo": purerl.PPO}[name]):
         microseconds: int = 0
 
         def learn(self, state: Any, replay: Any, rollout: Any, key: Array) -> Any:
-            from purerl.control import update_scan  # an earlier release has none
-
             def wait(duration: Array, row: Array) -> tuple[Array, Array]:
                 return device_wait(duration), row
 
@@ -121,11 +123,11 @@ def waiting_agent(name: str) -> purerl.Agent:
 
     if name == "dqn":
         return dqn(Slow)
-    return Slow(network=Blind(True), rollout_length=32).without_task_defaults()
+    return Slow(network=TinyNetwork(True), rollout_length=32).without_task_defaults()
 
 
-def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:
-    """A function that takes so many more rounds."""
+def running(agent: purerl.Agent, env: WaitingEnv) -> Callable[[int], None]:
+    """Start a trainer, and return a function that runs it for a given number of rounds."""
     trainer = purerl.Trainer(agent, env, lag=1)
     state = trainer.init(jax.random.key(0))
 
@@ -139,8 +141,8 @@ def running(agent: purerl.Agent, env: Waiting) -> Callable[[int], None]:
 
 
 def serve_host_times() -> None:
-    """For each of `CASES` that is read, print the calling thread's ms for a round of DQN."""
-    steps = {side: running(dqn(), Waiting(0, side)) for side in (84, 4)}
+    """Read names of `CASES` from stdin, and print the calling thread's ms per round for each."""
+    steps = {side: running(dqn(), WaitingEnv(0, side)) for side in (84, 4)}
     print("ready", flush=True)
     for line in sys.stdin:
         side, rounds = CASES[line.strip()]
@@ -151,9 +153,12 @@ def serve_host_times() -> None:
 
 
 def host_milliseconds(ways: dict[str, dict[str, str]]) -> dict[str, dict[str, float]]:
-    """By the variables of each way's process. They take turns, since a machine's speed drifts."""
+    """Return the median host time per round, under each set of environment variables in `ways`.
+
+    Each set has its own process. They are timed alternately, since a machine's speed drifts.
+    """
     with contextlib.ExitStack() as stack:
-        command = [sys.executable, __file__, "--measure", "host"]
+        command = [sys.executable, "-m", __spec__.name, "--measure", "host"]
         servers: dict[str, Any] = {
             way: stack.enter_context(
                 subprocess.Popen(
@@ -179,13 +184,13 @@ def host_milliseconds(ways: dict[str, dict[str, str]]) -> dict[str, dict[str, fl
 
 
 def shares(name: str) -> dict[str, float]:
-    """The slower part's time over the loop's, by the learner's time over the simulator's.
+    """Return the slower part's time divided by the loop's, for each learner-to-simulator ratio.
 
-    Each part is timed alone too, in turns with the loop, since every sleep overruns a little.
+    Simulator and learner are timed alone too, since every sleep overruns a little.
     """
     agent = waiting_agent(name)
     # Frames of 4 × 4 leave the CPU, which stands in for the device, nothing to copy.
-    env, actions = Waiting(STEP_SECONDS, side=4), np.zeros(ENVS, np.int32)
+    env, actions = WaitingEnv(STEP_SECONDS, side=4), np.zeros(ENVS, np.int32)
     waits = jax.jit(lambda each: jax.lax.fori_loop(0, STEPS, lambda _, x: device_wait(x), each))
     waits(0).block_until_ready()
 
@@ -205,7 +210,8 @@ def shares(name: str) -> dict[str, float]:
 
 
 def in_a_process(what: str, **variables: str) -> dict[str, float]:
-    command = [sys.executable, __file__, "--measure", what]
+    """Return the result of `shares(what)`, run in a subprocess with these variables set."""
+    command = [sys.executable, "-m", __spec__.name, "--measure", what]
     result = json.loads(subprocess.check_output(command, env=os.environ | variables))
     print(what, variables, result, flush=True)
     return result
@@ -213,7 +219,6 @@ def in_a_process(what: str, **variables: str) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--earlier", help="a checkout of an earlier release, to time beside this")
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -221,11 +226,9 @@ def main() -> None:
         return serve_host_times()
     if options.measure:
         return print(json.dumps(shares(options.measure)))
-    ways = {"As it is": {}, "Without `packing`": {"PURERL_DISABLE": "packing"}}
-    if options.earlier:
-        ways["The earlier release"] = {"PYTHONPATH": options.earlier}
+    ways = {"Default": {}, "Without `packing`": {"PURERL_DISABLE": "packing"}}
     print(host := host_milliseconds(ways), flush=True)
-    loops = {
+    overlaps = {
         "DQN": in_a_process("dqn"),
         "PPO, learning on a thread, as on a CPU": in_a_process("ppo"),
         "PPO, learning in slices, as on a GPU": in_a_process(
@@ -234,7 +237,7 @@ def main() -> None:
         "PPO, with neither": in_a_process("ppo", PURERL_DISABLE="learner_thread,slices"),
     }
     if options.json:
-        write(options.json, "overlap.py", {"host_milliseconds": host, "shares": loops})
+        write(options.json, "overlap.py", {"host_milliseconds": host, "shares": overlaps})
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Steps a second of the simulator alone, the learner alone and the whole loop, against `num_envs`.
+"""Measure the steps a second of the simulator alone, the learner alone and the whole loop.
 
-    python benchmarks/throughput.py ppo-lunarlander dqn-pong --num-envs 16,64 --json result.json
+    python -m benchmarks.speed.throughput ppo-lunarlander dqn-pong --num-envs 16,64
 
-`work/NAME` in place of a preset is that work of `peers.py`. The three take turns, and the median
-turn counts. Compilation is timed apart. The learner's rate is in the steps that its updates pay
-for. Its arithmetic is given beside what the device reaches on a large matrix product, which says
-how much a better program could still gain.
+`work/NAME` in place of a preset selects a workload of `peers.py`. The three parts are timed
+alternately after compilation, and the median is reported. The learner's rate is the number of
+environment steps that its updates keep up with. Its GFLOPS are given beside the device's peak on a
+large matmul, which bounds what a better implementation could gain.
 """
 
 import argparse
@@ -18,11 +18,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import read, write
 from jax.extend.core import jaxprs_in_params
-from sides import ours
-from sides.works import WORKS
 
+from benchmarks.common import read, write
+from benchmarks.libraries import with_purerl
+from benchmarks.libraries.workloads import WORKLOADS
 from purerl import Trainer
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
@@ -34,7 +34,7 @@ _MATRIX = 1024
 
 
 def rate(work: Callable[[], Any], units: float) -> float:
-    """The `units` that `work` does, for each second."""
+    """Call `work` repeatedly, and return the units done per second if each call does `units`."""
     start, calls = time.perf_counter(), 0
     while time.perf_counter() - start < TURN_SECONDS:
         result, calls = work(), calls + 1
@@ -45,16 +45,14 @@ def rate(work: Callable[[], Any], units: float) -> float:
 
 
 def rounds_per_call(trainer: Trainer, state: Any) -> tuple[Any, int]:
-    """The state two rounds on, and as many rounds as take a third of a turn. A run, too, asks for
-    many rounds in each call.
-    """
+    """Time two rounds, and return the new state and the rounds that fill a third of a timing."""
     start = time.perf_counter()
     state, _ = jax.block_until_ready(trainer.step(state, 2))
     return state, max(1, round(2 * TURN_SECONDS / 3 / (time.perf_counter() - start)))
 
 
-def product_flops(jaxpr: Any) -> float:
-    """The arithmetic in a program's matrix products and convolutions."""
+def matmul_flops(jaxpr: Any) -> float:
+    """Count the floating-point operations in a jaxpr's matmuls and convolutions."""
     flops = 0.0
     for step in jaxpr.eqns:
         if step.primitive.name == "dot_general":
@@ -71,12 +69,13 @@ def product_flops(jaxpr: Any) -> float:
             geometry, arrays = step.params["geometry"], (*step.invars, *step.outvars)
             images = arrays[-1 if step.params["wanted"] == "images" else 0].aval.shape[0]
             flops += 2.0 * np.prod(geometry.shape("outputs", images)) * len(geometry.offsets()[1])
-        inner_flops = [product_flops(inner) for inner in jaxprs_in_params(step.params)]
+        inner_flops = [matmul_flops(inner) for inner in jaxprs_in_params(step.params)]
         flops += min(inner_flops, default=0) * step.params.get("length", 1)  # of a cond, the least
     return flops
 
 
 def flops_per_update(trainer: Trainer, state: Any, rollout: Any) -> float:
+    """Count the floating-point operations in the matmuls and convolutions of one update."""
     agent, train = trainer.agent, state.train
 
     def batch() -> Any:
@@ -85,10 +84,11 @@ def flops_per_update(trainer: Trainer, state: Any, rollout: Any) -> float:
         rows = getattr(agent, "batch_size", rollout.steps)
         return jax.tree.map(lambda x: x[:rows], agent.batch(train, rollout))
 
-    return product_flops(jax.make_jaxpr(agent.update)(train, jax.eval_shape(batch)).jaxpr)
+    return matmul_flops(jax.make_jaxpr(agent.update)(train, jax.eval_shape(batch)).jaxpr)
 
 
 def measure(config: Config) -> dict[str, Any]:
+    """Return the throughput of a config's simulator, learner and whole loop."""
     with config.make_env() as env, config.make_env() as alone, CompileClock() as compiling:
         trainer = Trainer(config.agent, env, loop=config.loop, lag=config.lag)
         state, _ = jax.block_until_ready(trainer.step(trainer.init(jax.random.key(0)), 2))
@@ -144,10 +144,13 @@ def measure(config: Config) -> dict[str, Any]:
 
 
 def config_of(name: str) -> Config:
-    if not (work := WORKS.get(name.removeprefix("work/")) if "/" in name else None):
+    """Return the config of a preset, or of the workload `work/NAME`."""
+    if not (work := WORKLOADS.get(name.removeprefix("work/")) if "/" in name else None):
         return resolve(name, {})
-    with ours.env_for(work) as env:
-        return resolve(ours.agent_for(work), {"env": env, "loop": ours.loop_for(work)})
+    with with_purerl.env_for(work) as env:
+        return resolve(
+            with_purerl.agent_for(work), {"env": env, "loop": with_purerl.loop_for(work)}
+        )
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ def log_prob(fault: str, mean: Any, std: Any, actions: Any) -> Any:
 def returns(
     fault: str, rewards: Any, next_values: Any, terminated: Any, last: Any, gamma: float
 ) -> Any:
-    """Time-major, to the rollout's end."""
+    """Return the discounted returns `[T, B]`, bootstrapped at the rollout's end."""
     if fault == "γⁿ everywhere, mask off by one":
         terminated = torch.cat([0 * terminated[:1], terminated[:-1]])
         last = torch.cat([0 * last[:1], last[:-1]])
@@ -51,7 +51,7 @@ def train(
     rate: float = 1e-3,
     reward_scale: float = 0.1,
 ) -> tuple[check.Monitor, Any, list[float]]:
-    """The monitor, a function that gives state values, and the episodes' returns."""
+    """Train with a fault, and return the monitor, a state-value function and episode returns."""
     torch.manual_seed(seed)
     envs = [make_env() for _ in range(WORKERS)]
     size, bound = envs[0].observation_space.shape[0], envs[0].action_space.high[0]

@@ -1,4 +1,4 @@
-"""Each fault, the check that should name it, and how."""
+"""The injected faults, each with the check that should find it and the expected finding."""
 
 import functools
 from collections.abc import Callable
@@ -9,15 +9,14 @@ import gymnasium
 from purerl import check
 
 from . import actor_critic, dqn, ppo
-from .breakout import Breakout
-from .cartpole import CartPole
+from .environments import Breakout, CartPole
 
 pendulum = functools.partial(gymnasium.make, "Pendulum-v1", g=4)
 cartpole = functools.partial(gymnasium.make, "CartPole-v1")
 
 
 class Case(NamedTuple):
-    """`examine(fault)` runs the check. Its first finding should have the `id` and say `words`."""
+    """A fault and its check: the first finding of `examine(fault)` should have `id` and `words`."""
 
     fault: str
     check: str
@@ -27,6 +26,8 @@ class Case(NamedTuple):
 
 
 def formulas(program: object) -> Callable[[str], check.Diagnosis]:
+    """Return a check that runs the function checks on a program's formulas, given a fault."""
+
     def examine(fault: str) -> check.Diagnosis:
         findings = [finding for each in program.formulas(fault) for finding in each.findings]
         return check.Diagnosis("the formulas", findings)
@@ -35,19 +36,23 @@ def formulas(program: object) -> Callable[[str], check.Diagnosis]:
 
 
 def frames(fault: str) -> check.Diagnosis:
+    """Run the environment check on Breakout with this fault in its preprocessing."""
     return check.env(lambda: Breakout(fault), raises=False)
 
 
 def run(program: object, env: Callable, steps: int, **settings: float) -> Callable:
-    """Train under the monitor."""
+    """Return a check that trains a program under the monitor, given a fault."""
     return lambda fault: program.train(fault, env(), steps, **settings)[0].diagnose()
 
 
 def critic_run(steps: int, **settings: float) -> Callable:
+    """Return a check that trains the actor-critic on Pendulum under the monitor, given a fault."""
     return run(actor_critic, lambda: pendulum, steps, **settings)
 
 
 def probes(program: object) -> Callable[[str], check.Diagnosis]:
+    """Return a check that trains a program on the probe environments, given a fault."""
+
     def examine(fault: str) -> check.Diagnosis:
         def train(make_env: Callable, gamma: float) -> Callable:
             if program is actor_critic:

@@ -15,7 +15,7 @@ from purerl import check
 def n_step_rows(
     fault: str, rewards: Any, terminated: Any, truncated: Any, gamma: float, n: int
 ) -> list[tuple[int, int, float, float]]:
-    """For each row whose window is complete: its number, its last row, its sum and its discount."""
+    """Return the first row, last row, reward sum and discount of each complete n-step window."""
     rows, waiting = [], collections.deque[int]()
     for t in range(len(rewards)):
         ended = terminated[t] or truncated[t]
@@ -80,7 +80,7 @@ def train(
     seed: int = 0,
     rate: float = 5e-4,
 ) -> tuple[check.Monitor, Any, list[float]]:
-    """The monitor, a function that gives action values, and the episodes' returns."""
+    """Train with a fault, and return the monitor, a Q-function and the episode returns."""
     torch.manual_seed(seed), np.random.seed(seed), env.action_space.seed(seed)
     pixels = len(env.observation_space.shape) > 1
     warmup, capacity = (50_000, 1_000_000) if pixels else (min(1_000, steps // 5), 50_000)

@@ -1,4 +1,4 @@
-"""Breakout, preprocessed by hand."""
+"""Breakout and CartPole with hand-written preprocessing, into which a fault can be injected."""
 
 import collections
 from typing import Any
@@ -42,3 +42,14 @@ class Breakout(gymnasium.Wrapper):
 
 def shrink(picture: np.ndarray) -> np.ndarray:
     return np.asarray(Image.fromarray(picture).resize((84, 84), Image.Resampling.BILINEAR))
+
+
+class CartPole(gymnasium.ObservationWrapper):
+    def __init__(self, fault: str = "") -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.fault = fault
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        if self.fault == "observations cast to integers":
+            observation = observation.astype(np.int32)
+        return observation.astype(np.float32)

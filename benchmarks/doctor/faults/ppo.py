@@ -44,7 +44,7 @@ def train(
     rate: float = 1e-3,
     writer: Any = None,
 ) -> tuple[check.Monitor, Any, list[float]]:
-    """The monitor, a function that gives state values, and the episodes' returns."""
+    """Train with a fault, and return the monitor, a state-value function and episode returns."""
     torch.manual_seed(seed)
     size = env.observation_space.shape[0]
     model = nn.ModuleDict({"actor": mlp(size, env.action_space.n), "critic": mlp(size, 1)})

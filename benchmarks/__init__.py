@@ -1,0 +1,1 @@
+"""The measurements behind the manual. `README.md` lists them."""

@@ -1,0 +1,1 @@
+"""Checks that results are correct and that runs survive being killed."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the returns that agents reach."""

@@ -1,0 +1,1 @@
+"""Benchmarks of training time, throughput and start-up time."""
