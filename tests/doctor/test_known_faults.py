@@ -1,9 +1,9 @@
-"""Real PyTorch programs with one fault each. `benchmarks/doctor.py` also runs the slow cases."""
+"""Real PyTorch programs with one fault each. `benchmarks.doctor` also runs the slow cases."""
 
 import pytest
 import torch
 
-from benchmarks.faults import actor_critic, cases, dqn, ppo
+from benchmarks.doctor.faults import actor_critic, cases, dqn, ppo
 
 torch.set_num_threads(1)
 SLOW = ("softmax twice", "policy loss sign flipped", "rate decays every update")

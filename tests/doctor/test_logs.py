@@ -13,7 +13,7 @@ from stable_baselines3.common import logger
 from stable_baselines3.common.monitor import Monitor
 from torch.utils.tensorboard import SummaryWriter
 
-from benchmarks.faults import ppo
+from benchmarks.doctor.faults import ppo
 from purerl import InputError, check
 from purerl.doctor.logs import series
 from tests.helpers import invoke

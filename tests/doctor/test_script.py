@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from script_faults import CASES
 
 import purerl
+from benchmarks.doctor.script_faults import CASES
 from purerl import InputError, RunError
 from purerl.doctor.findings import RANKED
 from purerl.doctor.script import catalogue, supervisor

@@ -139,9 +139,10 @@ def test_a_module_of_ones_own_is_written_in_evaluation_mode_or_refused():
 
 def test_the_kept_pong_policy_plays_without_jax():
     invoke("export", ROOT / "benchmarks/policies/pong.npz", "--out", "pong.onnx")
-    code = "import sys; sys.modules['jax'] = None; from onnx_atari import main; main(*sys.argv[1:])"
+    code = "import sys; sys.modules['jax'] = None\n"
+    code += "from benchmarks.scores.plain_gymnasium import main; main(*sys.argv[1:])"
     line = [sys.executable, "-c", code, Path("pong.onnx").absolute(), "Pong", "1"]
-    done = subprocess.run(line, cwd=ROOT / "benchmarks", capture_output=True, text=True)
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split()[0]) >= 10
 

@@ -1,0 +1,1 @@
+"""The shared workloads, and one module for each library that trains them."""
