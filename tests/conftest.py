@@ -44,7 +44,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True, scope="module")
 def _room_for_more_programs():
     """Each compiled kernel maps memory. XLA crashes at Linux's limit of 65,530 mappings."""
-    if len(psutil.Process().memory_maps(grouped=False)) > 35_000:
+    if psutil.LINUX and len(psutil.Process().memory_maps(grouped=False)) > 35_000:
         jax.clear_caches()
         gc.collect()
 

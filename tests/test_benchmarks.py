@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import gpu, tables
 from benchmarks.speed import gpu_rows, launches, throughput
-from purerl.kernels.matmul import affine
+from purerl._accel.dense import affine
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
 # In place of the real rows: one ends well, one raises, and one hangs the first time.

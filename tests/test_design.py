@@ -59,7 +59,11 @@ def test_the_commands_use_only_public_names():
         if not module.startswith("purerl.cli")
         and not (module in public and name in importlib.import_module(module).__all__)
     }
-    plumbing = {("purerl", "__version__"), ("purerl", "shelf"), ("purerl.errors", "printable")}
-    plumbing.add(("purerl", "cache"))
+    plumbing = {
+        ("purerl", "__version__"),
+        ("purerl.system", "user_modules"),
+        ("purerl.errors", "printable"),
+    }
+    plumbing.add(("purerl.system", "cache"))
     plumbing.add(("purerl.doctor.logs.series", "diagnose"))  # check.run, without JAX
     assert private == {*plumbing, ("purerl.experiments.jobs", "serve")}  # a sweep's own process

@@ -11,7 +11,7 @@ import pytest
 
 import purerl
 from benchmarks.tables import with_tables
-from purerl.agents.registry import algorithms
+from purerl.agents.base import algorithms
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.config.schema import Checkpointing, Config, Eval, Stop

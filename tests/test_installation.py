@@ -50,7 +50,7 @@ def test_without_envpools_xla_interface_it_is_stepped_from_python(hidden, monkey
     envs.make("CartPole-v1")
     with monkeypatch.context() as patch:
         if hidden == "platform":
-            patch.setattr("purerl.envs.pool.sys", type("sys", (), {"platform": "darwin"}))
+            patch.setattr("purerl.envs.envpool.env.sys", type("sys", (), {"platform": "darwin"}))
         else:
             patch.setitem(sys.modules, "envpool.python.xla_template", None)
         with pytest.warns(UserWarning, match="no XLA interface"):

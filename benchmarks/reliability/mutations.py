@@ -23,11 +23,10 @@ TESTS = {
     "replay/ring.py": "replay/test_ring.py",
     "replay/priorities.py": "replay/test_priorities.py",
     "types.py": "envs/test_in_jax.py agents/test_actor_critic.py",
-    "envs/pool.py": "envs/test_protocol.py",
-    "envs/in_jax.py": "envs/test_protocol.py",
-    "envs/worker.py": "envs/test_protocol.py",
-    "loops/episodes.py": "loops/test_trainer.py -k logged",
-    "loops/state.py": "loops/test_trainer.py -k cleared",
+    "envs/envpool/env.py": "envs/test_protocol.py",
+    "envs/jax/env.py": "envs/test_protocol.py",
+    "envs/gymnasium/worker.py": "envs/test_protocol.py",
+    "loops/state.py": "loops/test_trainer.py",
 }
 # A name, a file, and the text before and after.
 FAULTS = [
@@ -79,20 +78,25 @@ FAULTS = [
     ("Rewards are a row early", "types.py", "reward=steps.reward[1:]", "reward=steps.reward[:-1]"),
     (
         "A time limit terminates",
-        "envs/pool.py",
+        "envs/envpool/env.py",
         "(~terminated).astype",
         "(~(terminated | truncated)).astype",
     ),
     (
         "The time limit is one late",
-        "envs/in_jax.py",
+        "envs/jax/env.py",
         "elapsed >= self._limit",
         "elapsed > self._limit",
     ),
-    ("A time limit does not reset", "envs/worker.py", "terminated or truncated", "terminated"),
+    (
+        "A time limit does not reset",
+        "envs/gymnasium/worker.py",
+        "terminated or truncated",
+        "terminated",
+    ),
     (
         "Scores carry over",
-        "loops/episodes.py",
+        "loops/state.py",
         "jnp.where(valid, sums[0] + reward, 0)",
         "sums[0] + reward",
     ),

@@ -30,8 +30,8 @@ import psutil
 import purerl
 from benchmarks.common import write
 from purerl.config.resolve import resolve
-from purerl.loops.memory import size_in_bytes
-from purerl.run import hooks, process, seeds, session
+from purerl.loops.checks import size_in_bytes
+from purerl.run import hooks, progress, seeds, session
 from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
 
@@ -78,7 +78,7 @@ def time_cost(preset: str, scratch: Path) -> dict[str, Any]:
     last = STEPS[preset] * (1 - 1.5 / TURNS)
     clock = mock.Mock(monotonic=lambda: time.monotonic() - spent["paused"])
     with (
-        mock.patch.object(process, "time", clock),  # the run's timers ignore the bare loop
+        mock.patch.object(progress, "time", clock),  # the run's timers ignore the bare loop
         timed(session, "vital_signs", "doctor"),
         timed(hooks.Doctor, "diagnose", "doctor"),
         timed(session.Session, "save", "checkpoints"),

@@ -22,13 +22,13 @@ import purerl
 from benchmarks.common import read, write
 from benchmarks.libraries.workloads import LARGE_WORKLOADS
 from benchmarks.speed import kernels, peers, throughput
-from purerl import fast_paths, programs
+from purerl._accel import programs, switches
+from purerl.agents.base import agent_class
 from purerl.agents.off_policy import OffPolicyAgent
-from purerl.agents.registry import agent_class
 from purerl.config.resolve import read as read_config
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
-from purerl.run.device import choose_device
+from purerl.run.devices import choose_device
 
 Results = Iterator[dict[str, Any]]
 TOLERANCE = 0.02  # of the change in the parameters
@@ -54,7 +54,7 @@ CHOICES = {
     "dqn": ("no cuda_graphs", "no static_counts", "no packing", *_FOR_BOTH),
     "ppo": ("no cuda_graphs", "no slices", "no lag", *_FOR_BOTH),
 }
-_DISABLED_AT_START = os.environ.get(fast_paths.VARIABLE, "")
+_DISABLED_AT_START = os.environ.get(switches.VARIABLE, "")
 
 
 def family(preset: str) -> str:
@@ -69,9 +69,9 @@ def family(preset: str) -> str:
 def disable_fast_paths(names: list[str]) -> None:
     """Turn the named fast paths off in this process, and turn the others back on."""
     traced = "static_counts", "cpu_kernels"  # read while tracing, so cached traces go stale
-    before = list(map(fast_paths.enabled, traced))
-    os.environ[fast_paths.VARIABLE] = " ".join([_DISABLED_AT_START, *names])
-    if list(map(fast_paths.enabled, traced)) != before:
+    before = list(map(switches.enabled, traced))
+    os.environ[switches.VARIABLE] = " ".join([_DISABLED_AT_START, *names])
+    if list(map(switches.enabled, traced)) != before:
         jax.clear_caches()
 
 
@@ -135,7 +135,7 @@ def agreement(session: Session) -> Results:
         config = resolve(preset, own | {"agent.widths": [16]} if session.rehearsal else own)
         disable_fast_paths([])
         fast = change(config)
-        disable_fast_paths(list(get_args(fast_paths.Name)))
+        disable_fast_paths(list(get_args(switches.Name)))
         with jax.default_device(jax.devices("cpu")[0]):
             plain = change(config)
         differences[name] = float(jnp.linalg.norm(fast - plain) / jnp.linalg.norm(plain))

@@ -25,12 +25,13 @@ import numpy as np
 from jax.experimental import topologies
 
 from benchmarks.common import read, write
-from purerl import TimeStep, Trainer, fast_paths, programs
+from purerl import TimeStep, Trainer
+from purerl._accel import programs, switches
 from purerl.config import presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.envs.base import Env
 from purerl.envs.ids import atari_game
-from purerl.loops import collecting, learners
+from purerl.loops import collecting, overlap
 from purerl.loops.devices import Devices
 from purerl.loops.packing import unpack
 from purerl.loops.pipelined import Pipelined
@@ -150,19 +151,19 @@ class Compiler:
 
 
 def learning_calls(
-    build: Compiler, length: int, agent: Any, learning: learners.Learning, *rest: Any
+    build: Compiler, length: int, agent: Any, learning: overlap.Learning, *rest: Any
 ) -> list[Counts]:
     """Return the counts of each call that learning from a rollout of `length` steps makes."""
     (collected, rollout), calls = rest, []
-    if length > 1 and learners.refreshes(jax.eval_shape(unpack, agent)[0]):
-        rollout, counts = build(learners.refresh, agent, learning.train, collected, rollout)
+    if length > 1 and overlap.refreshes(jax.eval_shape(unpack, agent)[0]):
+        rollout, counts = build(overlap.refresh, agent, learning.train, collected, rollout)
         calls.append(counts)
     arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
-    if length == 1 or learners.before_scan.usual.eval_shape(*arguments) is None:
-        return [*calls, build(learners.learn, *arguments)[1]]
-    scan, before = build(learners.before_scan, *arguments)
-    _, each = build(learners.scan_slice, scan.replace(progress=None), scan.progress)
-    _, after = build(learners.after_scan, *arguments, scan.progress)
+    if length == 1 or overlap.before_scan.usual.eval_shape(*arguments) is None:
+        return [*calls, build(overlap.learn, *arguments)[1]]
+    scan, before = build(overlap.before_scan, *arguments)
+    _, each = build(overlap.scan_slice, scan.replace(progress=None), scan.progress)
+    _, after = build(overlap.after_scan, *arguments, scan.progress)
     return [*calls, before, *[each] * scan.slices, after]
 
 
@@ -181,11 +182,11 @@ def measure(preset: str, build: Compiler) -> dict[str, Any]:
         (buffer, _), _ = build(collecting.begin, *acting, 0, 1)
         step, _ = collecting.rows_for(spec, shapes.timestep).blank(shapes.num_envs)
         step = jax.ShapeDtypeStruct(step.shape, step.dtype)
-        later = [build(collecting.go_on, *acting, buffer, step)[1] for _ in range(length - 1)]
+        later = [build(collecting.act_step, *acting, buffer, step)[1] for _ in range(length - 1)]
         ((_, rollout), _), turn = build(collecting.finish_and_begin, *acting, [step], buffer)
         learner = build, length * trainer.lag or 1, own, learning, collected, rollout
         calls = learning_calls(*learner)
-        with mock.patch.dict(os.environ, {fast_paths.VARIABLE: "cuda_graphs"}):
+        with mock.patch.dict(os.environ, {switches.VARIABLE: "cuda_graphs"}):
             plain = sum(learning_calls(*learner), Counts())
     learnt, acted = sum(calls, Counts()), sum(later, turn)
     steps = trainer.steps_per_round
@@ -225,7 +226,7 @@ def packed(agent: Any, state: Any, env: Env) -> Any:
     """Return the agent, learner state and collector state as the pipelined loop packs them."""
     loop = Pipelined(env, 1, Devices())
     own, train, collected, _ = loop.carried(agent, state)
-    return own, learners.Learning(train, loop.no_totals(agent, state), state.replay), collected
+    return own, overlap.Learning(train, loop.no_totals(agent, state), state.replay), collected
 
 
 def main() -> None:

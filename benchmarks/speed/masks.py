@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import purerl
 from benchmarks.common import RESULTS, write
-from purerl.envs.cartpole import CartPole
+from purerl.envs.jax.tasks import CartPole
 
 TURNS, TURN_SECONDS = 21, 0.15
 

@@ -31,10 +31,9 @@ import numpy as np
 
 import purerl
 from benchmarks.common import write
-from purerl.control import update_scan
+from purerl._accel.cpu import builder, ffi
 from purerl.distributions import Categorical
 from purerl.envs.host import HostEnv, HostState
-from purerl.kernels import handlers, loops
 from purerl.optimizers import RMSProp
 from purerl.types import Array, Spec, TimeStep
 
@@ -90,12 +89,12 @@ def device_wait(microseconds: Array) -> Array:
     1,000 operations, so this function sleeps in C and then compares 2,000 numbers.
     """
 
-    def body(code: loops.Builder, buffers: list[Any], *_: Any) -> None:
-        duration = code.load(buffers[0], typ=loops.INT32)
-        code.call_named("usleep", loops.INT32, duration)
+    def body(code: builder.Builder, buffers: list[Any], *_: Any) -> None:
+        duration = code.load(buffers[0], typ=builder.INT32)
+        code.call_named("usleep", builder.INT32, duration)
         code.store(duration, buffers[1])
 
-    handlers.register("wait", 1, 1, body)
+    ffi.register("wait", 1, 1, body)
     waited = jax.ffi.ffi_call("wait", jax.ShapeDtypeStruct((1,), jnp.int32))(microseconds[None])
     return jnp.maximum(waited, jnp.arange(-2000, 0)).max()
 
@@ -118,7 +117,9 @@ def waiting_agent(name: str) -> purerl.Agent:
                 return device_wait(duration), row
 
             duration = jnp.int32(self.microseconds)
-            duration, _ = update_scan(wait, duration, jnp.arange(self.rollout_length))
+            duration, _ = (state.update_scan or jax.lax.scan)(
+                wait, duration, jnp.arange(self.rollout_length)
+            )
             return state.replace(updates=state.updates + jnp.sign(duration)), replay, {}
 
     if name == "dqn":

@@ -27,9 +27,9 @@ import purerl
 from purerl.cli import main
 
 def train(*arguments, **keys):
-    from purerl.run import process, train
+    from purerl.run import progress, train
 
-    with process.CompileClock() as clock:
+    with progress.CompileClock() as clock:
         train(*arguments, **keys)
     print(clock.seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6)
 

@@ -27,7 +27,7 @@ from purerl import Trainer
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
 from purerl.loops.state import dispatch_learn
-from purerl.run.process import CompileClock
+from purerl.run.progress import CompileClock
 
 TURNS, TURN_SECONDS = 3, 0.6
 _MATRIX = 1024

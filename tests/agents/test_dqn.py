@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from purerl import DQN, Batch, InputError, Trainer, envs
-from purerl.agents import replay_updates
+from purerl.agents import off_policy
 from purerl.config.resolve import resolve
 from purerl.optimizers import SGD
 from purerl.schedules import Linear, Piecewise
@@ -158,9 +158,9 @@ def test_new_rows_can_get_their_own_error_and_updates_replace_it():
 @pytest.mark.long
 def test_sampling_in_blocks_changes_only_the_speed(monkeypatch):
     agent = DQN(warmup=0, rollout_length=8, widths=[8], capacity=500, double_q=True)
-    assert replay_updates.block_size(agent, SPEC, 32) == 8
+    assert off_policy.block_size(agent, SPEC, 32) == 8
     blocks, _ = trained(agent, 5, 4)
-    monkeypatch.setattr(replay_updates, "_LARGEST_BLOCK", 1)
+    monkeypatch.setattr(off_policy, "_LARGEST_BLOCK", 1)
     plain, _ = trained(agent, 5, 4)
     assert blocks.train.updates == 40
     chex.assert_trees_all_close(blocks.train, plain.train, atol=1e-5)

@@ -1,13 +1,11 @@
 """`normalize_obs` in subclasses that have methods of their own."""
 
-import jax
 import numpy as np
 import pytest
 
-from purerl import DQN, PPO, SAC, InputError, Trainer, envs
+from purerl import A3C, DQN, PPO, SAC, Batch, InputError, Trainer, envs
 from purerl.agents import track_observations
 from purerl.networks import MLP, QNetwork
-from purerl.normalizers import Moments
 from tests.agents.test_td3 import BOX
 from tests.helpers import KEY
 
@@ -22,9 +20,14 @@ class Tracking(DQN):
         return track_observations(state, rollout), replay, {}
 
 
-class Bare(Tracking):
+class OwnNetwork(DQN):
     def make_network(self, spec):
         return QNetwork(MLP((4,)), 2)
+
+
+class Bare(OwnNetwork):
+    def init(self, key, spec):
+        return self.state_with_target(self.make_network(spec).init(key, spec.blank_obs()), spec)
 
 
 class IdlePPO(PPO):
@@ -38,13 +41,25 @@ ENV = envs.make("purerl/CartPole-v1", 2)
 def test_the_normalisers_see_each_step_once_whatever_learn_does(kind):
     trainer = Trainer(kind(widths=[4], rollout_length=3), ENV)
     train = trainer.step(trainer.init(KEY), 2)[0].train
-    moments = jax.tree.leaves(train.replace(opt_state=None), lambda x: isinstance(x, Moments))
-    rows = [float(x.rows) for x in moments if isinstance(x, Moments)]
-    assert rows == ([12, 12] if kind is IdlePPO else [12, 0])  # the last is the target network's
+    assert train.obs_moments.rows == 12
+    assert kind is IdlePPO or train.target_params["obs_moments"].rows == 0
+
+
+@pytest.mark.parametrize("kind", [OwnNetwork, PPO, A3C, SAC])
+def test_every_family_standardises_where_its_network_is_called(kind):
+    spec = BOX if kind is SAC else ENV.spec
+    on, off = (kind(normalize_obs=flag) for flag in (True, False))
+    obs = np.random.default_rng(0).normal(100, 30, (8, *spec.obs_shape)).astype(np.float32)
+    state = track_observations(on.init(KEY, spec), Batch(obs, *[None] * 4))
+    standardised = (obs - obs.mean(axis=0)) / obs.std(axis=0)
+    wanted = off.values(off.init(KEY, spec), standardised)
+    np.testing.assert_allclose(on.values(state, obs), wanted, atol=1e-4)
+    if kind is A3C:  # its workers act with their own copies
+        np.testing.assert_allclose(on.behavior(state, obs)[1], wanted, atol=1e-4)
 
 
 def test_a_network_without_a_normaliser_refuses_the_setting_and_drops_the_default():
-    with pytest.raises(InputError, match=r"normalize_obs: has no effect.*make_torso"):
+    with pytest.raises(InputError, match=r"normalize_obs: has no effect.*init"):
         Trainer(Bare(normalize_obs=True), ENV)
     assert not Trainer(Bare(), ENV).agent.normalize_obs
 

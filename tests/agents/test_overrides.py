@@ -14,7 +14,6 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import purerl
 from purerl import Trainer
-from purerl.agents import replay_updates
 from purerl.agents.base import algorithms, values_with
 from purerl.jax_utils import repeat, zeros_like
 from purerl.loops import fused
@@ -95,7 +94,7 @@ def a_whole_run(agent):
 def test_every_method_and_every_number_matters(agent, monkeypatch):
     # JAX takes all inputs of these for live, so they give way to what it can see through.
     monkeypatch.setattr(jax, "device_put", lambda tree: tree)
-    for module in (fused, replay_updates):
+    for module in (fused, off_policy):
         monkeypatch.setattr(module, "repeat", lambda _, body, carry: repeat(2, body, carry))
     unused = agent._unused(env_for(agent).spec).keys()  # test_own_changes.py has their refusal
     own, called = with_every_method_overridden(agent, unused)

@@ -14,7 +14,7 @@ import purerl
 from purerl import A2C, A3C, DQN, PPO, PQN, Rainbow, Trainer
 from purerl.agents.contract import overrides
 from purerl.agents.off_policy import OffPolicyAgent
-from purerl.agents.on_policy import OnPolicyAgent
+from purerl.agents.on_policy import ActorCriticAgent
 from purerl.config.resolve import resolve
 from tests.agents.small import AGENTS, ENVS, EPOCHS, NORMALIZED, REPLAY, each_agent, env_for
 from tests.helpers import KEY, SPEC
@@ -81,7 +81,7 @@ def test_a_default_without_an_annotation_takes_effect():
 
 def test_the_bases_for_new_algorithms_still_learn():
     members = {name: vars(A2C)[name] for name in ("policy_loss", "improve")} | {"abstract": True}
-    on_policy = type("Own", (OnPolicyAgent,), members)(widths=[])
+    on_policy = type("Own", (ActorCriticAgent,), members)(widths=[])
     assert jax.eval_shape(functools.partial(trained, on_policy))[1].keys() > {"policy_loss"}
     off_policy = subclass(SMALL[DQN], learn=OffPolicyAgent.learn)
     assert jax.eval_shape(functools.partial(trained, off_policy))[1].keys() > {"loss"}

@@ -78,10 +78,11 @@ def test_the_moments_are_the_observations_own_and_no_update_moves_them():
     trainer = purerl.Trainer(agent, purerl.envs.make("purerl/Swingup-v0", 8))
     state, rollout = trainer.collect(trainer.init(KEY))
     train, *_ = agent.learn(state.train, state.replay, rollout, KEY)
-    moments, seen = train.params["obs_moments"], rollout.timesteps.obs[0]
+    moments, seen = train.obs_moments, rollout.timesteps.obs[0]
     assert train.updates == 8
     np.testing.assert_allclose(moments[:2], [seen.mean(0), seen.var(0)], atol=1e-6)
-    plain = train.replace(params={k: v for k, v in train.params.items() if k != "obs_moments"})
+    network = {k: v for k, v in train.params["network"].items() if k != "obs_moments"}
+    plain = train.replace(params=train.params | {"network": network})
     wanted = agent.values(plain, moments.normalize(seen))
     np.testing.assert_allclose(agent.values(train, seen), wanted, rtol=1e-5)
 

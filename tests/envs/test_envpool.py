@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from purerl import InputError, envs
-from purerl.envs.envpool.opengl import pool
+from purerl.envs.envpool import env as pool
 from tests.helpers import KEY, play
 
 

@@ -1,11 +1,12 @@
 """What each host runs: updates on several devices and on one, and then whole runs."""
 
 import json
+import os
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
-from purerl.kernels.lowering import portable
 
 import purerl
 from purerl import DQN, PPO, Batch, Trainer, envs
@@ -51,7 +52,8 @@ def ppo():
         np.asarray(rollout.transitions().valid).reshape(32, jax.device_count(), -1).sum((0, 2)),
     )
     arguments = agent, before, agent.init_replay(before, 8), rollout, jax.random.key(1)
-    with portable():  # XLA cannot count the work of purerl's own kernels
+    # XLA cannot count the work of purerl's own kernels.
+    with mock.patch.dict(os.environ, PURERL_DISABLE="cpu_kernels"):
         alone = jax.jit(Watched.learn).lower(*arguments).compile()
     return {
         "gap": gap(after, alone(*arguments)[0]),

@@ -1,28 +1,27 @@
 """Each of the pipelined loop's and the GPU's fast paths computes what its plain form does."""
 
-import types
-
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purerl import DQN, PPO, PQN, InputError, TimeStep, Trainer, envs, fast_paths, programs
-from purerl.agents import replay_updates
-from purerl.loops import learners
+from purerl import DQN, PPO, PQN, InputError, TimeStep, Trainer, envs, train
+from purerl._accel import programs, switches
+from purerl.agents import off_policy
+from purerl.jax_utils import staged
+from purerl.loops import overlap
 from purerl.loops.packing import Rows, pack, unpack
-from tests.helpers import KEY, play, small
+from tests.helpers import KEY, play
 
 DQN_ = DQN(widths=[8], warmup=16, capacity=400, rollout_length=4, batch_size=8, target_period=50)
 LONG = {"widths": [8], "rollout_length": 4, "epochs": 2, "batch_size": 4}
-GPU = types.SimpleNamespace(platform="gpu")
 
 
 @pytest.fixture
 def trained(monkeypatch):
     def train(agent, disabled="", chunks=(5,), **arguments):
-        monkeypatch.setenv(fast_paths.VARIABLE, disabled)
+        monkeypatch.setenv(switches.VARIABLE, disabled)
         trainer = Trainer(agent, envs.make("CartPole-v1", 4, **arguments), loop="pipelined", lag=1)
         state = trainer.init(KEY)
         for rounds in chunks:
@@ -82,8 +81,8 @@ def test_finishing_and_beginning_in_one_call_changes_no_result(groups, trained):
 def test_learning_beside_a_long_rollout_gives_what_learning_at_once_does(
     agent, trained, monkeypatch
 ):
-    calls, scan_slice = [], learners.scan_slice
-    monkeypatch.setattr(learners, "scan_slice", lambda *x: calls.append(1) or scan_slice(*x))
+    calls, scan_slice = [], overlap.scan_slice
+    monkeypatch.setattr(overlap, "scan_slice", lambda *x: calls.append(1) or scan_slice(*x))
     plain = trained(agent, "learner_thread,slices")
     assert plain[0].updates == 4 * 8
     chex.assert_trees_all_close(trained(agent), plain, rtol=0)
@@ -148,7 +147,7 @@ def test_static_counts_make_the_updates_that_traced_ones_do(prioritized, monkeyp
         return results[1:], str(learn.trace(start.train, start.replay, rollout, KEY).jaxpr)
 
     traced, traced_program = rounds()
-    monkeypatch.setattr(replay_updates, "current_device", lambda: GPU)
+    monkeypatch.setattr(off_policy, "on_cpu", lambda: False)
     static, static_program = rounds()
     assert [int(train.updates) for train, *_ in static][::3] == [0, 9 if prioritized else 8]
     assert static_program.count("while[") == traced_program.count("while[") - 1
@@ -156,26 +155,36 @@ def test_static_counts_make_the_updates_that_traced_ones_do(prioritized, monkeyp
 
 
 def test_a_gpus_options_are_known_to_this_xla_and_follow_the_switches(monkeypatch):
-    with programs.repeatable():
-        options = programs.compiler_options("gpu")
+    options = programs.compiler_options("gpu", deterministic=True)
     assert options["xla_gpu_deterministic_ops"]
     assert "WHILE" in options["xla_gpu_enable_command_buffer"]
     assert jax.jit(jnp.sin, compiler_options=options)(0.0) == 0  # an unknown one is an error
-    monkeypatch.setenv(fast_paths.VARIABLE, "packing, cuda_graphs")
+    monkeypatch.setenv(switches.VARIABLE, "packing, cuda_graphs")
     assert programs.compiler_options("gpu") == {}
-    monkeypatch.setenv(fast_paths.VARIABLE, "graphs")
+    monkeypatch.setenv(switches.VARIABLE, "graphs")
     with pytest.raises(InputError, match="no fast path 'graphs'"):
         programs.compiler_options("gpu")
 
 
-def test_deterministic_reaches_every_program_of_a_run(monkeypatch):
-    asked, options = [], programs.compiler_options
+def test_options_that_xla_refuses_are_left_out_with_a_warning(monkeypatch):
+    monkeypatch.setattr(programs, "_CUDA_GRAPHS", {"xla_gpu_no_such_option": 1})
+    with pytest.warns(UserWarning, match="refuses purerl's options for CUDA graphs"):
+        assert programs.compiler_options("gpu") == {}
 
-    def record(platform, effort):
-        asked.append("xla_gpu_deterministic_ops" in options("gpu"))
-        return options(platform, effort)
 
-    monkeypatch.setattr(programs, "compiler_options", record)
-    small(steps=200, deterministic=True).evaluate(1)
-    assert asked
-    assert all(asked)
+@pytest.mark.parametrize("loop", [{}, {"loop": "pipelined", "lag": 1}], ids=["fused", "sliced"])
+def test_deterministic_reaches_every_program_that_runs_a_network(monkeypatch, loop):
+    asked, jitted = {}, programs.Program.jitted
+
+    def record(program, deterministic=False):
+        if not staged():
+            asked.setdefault(program.usual.__name__, set()).add(deterministic)
+        return jitted(program, deterministic)
+
+    monkeypatch.setattr(programs.Program, "jitted", record)
+    monkeypatch.setenv(switches.VARIABLE, "learner_thread")
+    keys = {"env": "purerl/CartPole-v1", "num_envs": 4, "steps": 48, "eval.final_episodes": 1}
+    train(PPO(**LONG), deterministic=True, progress=False, **keys, **loop).evaluate(1)
+    plain = {name for name, flags in asked.items() if False in flags}
+    assert plain <= {"_join", "_split", "_metrics", "_pure_reset", "_start", "finish"}
+    assert {"scan_slice" if loop else "_rounds", "_act_packed", "_signs"} <= asked.keys() - plain

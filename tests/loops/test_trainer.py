@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purerl import DQN, InputError, RunError, Trainer, envs, evaluate, hardware
+from purerl import DQN, InputError, RunError, Trainer, envs, evaluate
 from purerl.loops import state as shared
 from purerl.loops.checks import size_in_bytes
 from purerl.optimizers import SGD
 from purerl.schedules import Linear
+from purerl.system import hardware
 from tests.helpers import KEY, Counter
 
 AGENT = DQN(widths=[8], warmup=16, capacity=400, rollout_length=4, batch_size=8, target_period=50)

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 from purerl import InputError, Spec
+from purerl._accel import convolution
 from purerl.agents.base import algorithms
-from purerl.networks import MLP, Conv, ImpalaCNN, NatureCNN, QNetwork, SmallCNN, conv, orthogonal
+from purerl.networks import MLP, Conv, ImpalaCNN, NatureCNN, QNetwork, SmallCNN, layers, orthogonal
 from purerl.networks.torsos import build_torso
 from tests.helpers import KEY
 
 
-@pytest.mark.parametrize("form", [conv.as_convolution, conv.as_matrix_product])
+@pytest.mark.parametrize("form", [convolution.as_convolution, convolution.as_matmul])
 @pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1), (3, 2)])
 def test_each_form_is_the_plain_convolution(form, size, stride):
     random = np.random.default_rng(0)
@@ -41,7 +42,7 @@ def test_conv_has_the_parameters_of_flax():
 
 def test_the_compact_torso_sees_older_frames_as_differences_from_the_newest():
     frames = np.random.default_rng(0).integers(256, size=(3, 12, 12, 4), dtype=np.uint8)
-    y, params = jax.jit(conv.MotionConv(8, 4, 4).init_with_output)(KEY, frames)
+    y, params = jax.jit(layers.MotionConv(8, 4, 4).init_with_output)(KEY, frames)
     seen = frames / np.float32(255)
     seen[..., :3] = 12 * (seen[..., :3] - seen[..., 3:])
     plain = nn.Conv(8, (4, 4), 4, padding="VALID", precision="highest")

@@ -8,12 +8,14 @@ import pytest
 
 from purerl import InputError
 from purerl.config.resolve import resolve
-from purerl.run import device
+from purerl.run import devices
 
 
 @pytest.fixture
 def _a_gpu(monkeypatch):
-    monkeypatch.setattr(device, "choose_device", lambda name: types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(
+        devices, "choose_device", lambda name: types.SimpleNamespace(platform="gpu")
+    )
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
 
@@ -30,18 +32,18 @@ def _a_gpu(monkeypatch):
     ],
 )
 def test_only_a_small_network_on_a_host_simulator_stays_on_the_cpu(preset, overrides, chosen):
-    assert device.training_device(resolve(preset, overrides)) == chosen
+    assert devices.training_device(resolve(preset, overrides)) == chosen
 
 
 @pytest.mark.usefixtures("_a_gpu")
 def test_a_run_that_stays_on_the_cpu_says_so():
-    assert "device=gpu" in device.device_note(jax.devices("cpu")[0])
+    assert "device=gpu" in devices.device_note(jax.devices("cpu")[0])
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there is a GPU")
 def test_a_missing_gpu_is_an_error_with_the_install_command():
     with pytest.raises(InputError, match=r'pip install "jax\[cuda13\]"'):
-        device.choose_device("gpu")
+        devices.choose_device("gpu")
 
 
 @pytest.mark.parametrize(
@@ -56,5 +58,5 @@ def test_a_run_takes_gpu_memory_as_it_needs_it_unless_told_otherwise(
     given, preallocate, monkeypatch
 ):
     monkeypatch.setattr(os, "environ", dict(given))
-    device.choose_device("cpu")
+    devices.choose_device("cpu")
     assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == preallocate

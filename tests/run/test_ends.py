@@ -16,7 +16,7 @@ from hypothesis import given, settings, strategies
 
 import purerl
 from purerl import InputError, RunError
-from purerl.envs import waiting
+from purerl.envs.gymnasium import hangs
 from purerl.loops import evaluation
 from purerl.report import progress
 from purerl.run import signals
@@ -26,7 +26,10 @@ from tests.helpers import KEY, Counter, command_line, play, tiny
 
 HANGING = """
 import ctypes, pathlib, time, gymnasium
+from purerl.run import signals
 from tests.helpers import Counter
+
+signals._SECONDS_TO_BREAK_OFF, signals._SECONDS_TO_KILL = 1, 3
 
 class Hanging(Counter):
     def __init__(self, how):
@@ -84,6 +87,7 @@ def saved_steps():
 def test_a_signal_ends_a_run_whose_environment_hangs(how, keys, number):
     Path("hangs.py").write_text(HANGING)
     line = "train", "a2c", "env=hangs:Hanging-v0", f"env_options.how={how}", keys, "log_every=50"
+    line += ("checkpoint.every=200",)
     root = {"PYTHONPATH": str(Path(__file__).parents[2])}
     with Path("errors").open("w") as errors:
         process = psutil.Popen(command_line(*line, *TINY), stderr=errors, env=os.environ | root)
@@ -98,7 +102,9 @@ def test_a_signal_ends_a_run_whose_environment_hangs(how, keys, number):
     wait_until(lambda: not any(map(alive, children)), 10)
     if number != signal.SIGKILL:
         assert "wait_for_the_robot" in Path("errors").read_text()
-        assert (how, keys) == ("gil", "processes=0") or saved_steps() >= 250
+        # A call that cannot be interrupted costs the steps since the last checkpoint.
+        can_interrupt = (how, keys) in (("sleep", "processes=0"), ("gil", "processes=2"))
+        assert saved_steps() >= (250 if can_interrupt else 200)
 
 
 def test_a_long_wait_is_a_warning_that_says_where(monkeypatch):
@@ -107,7 +113,7 @@ def test_a_long_wait_is_a_warning_that_says_where(monkeypatch):
             time.sleep(1.5)
             return super().step(action)
 
-    monkeypatch.setattr(waiting, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(hangs, "_PATIENCE_SECONDS", 0.2)
     with pytest.warns(UserWarning, match=r"(?s)Slow has been in step for.*time\.sleep\(1\.5\)"):
         play(purerl.envs.make(Slow), 1)
 
@@ -178,7 +184,7 @@ def test_ctrl_c_in_a_notebook_breaks_off_a_hang_and_the_run_goes_on(monkeypatch)
                 time.sleep(60)
             return super().step(action)
 
-    monkeypatch.setattr(signals, "_SECONDS_FOR_A_ROUND", 0.1)
+    monkeypatch.setattr(signals, "_SECONDS_TO_BREAK_OFF", 0.1)
     run = tiny(Once, purerl.Run, steps=320, log_every=50)
     with pytest.warns(UserWarning, match="has been in step"), pytest.raises(KeyboardInterrupt):
         run.fit()
@@ -243,7 +249,7 @@ def test_any_interruptions_give_the_unbroken_run(unbroken, tmp_path_factory, sto
     ],
 )
 def test_a_size_that_cannot_fit_is_refused_by_name(algorithm, keys, message, monkeypatch):
-    monkeypatch.setattr("purerl.loops.memory.free_memory", lambda: 10**10)
+    monkeypatch.setattr("purerl.loops.checks.free_memory", lambda: 10**10)
     with pytest.raises(InputError, match=message):
         purerl.Run(algorithm, env="purerl/CartPole-v1", **{"num_envs": 4} | keys)
     assert not Path("runs").exists()

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 
 import purerl
-from purerl import InputError, RunError, cache
+from purerl import InputError, RunError
 from purerl.config.lengths import lengthened
 from purerl.config.resolve import resolve
 from purerl.config.strangers import refuse_strangers_code, remember_as_own
 from purerl.schedules import Linear
 from purerl.store import provenance
 from purerl.store.saved import saved_config
+from purerl.system import cache
 from tests.helpers import KEY, Counter, command, small, tiny
 
 ENV = "purerl/CartPole-v1"

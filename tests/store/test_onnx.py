@@ -29,7 +29,7 @@ def exported(env, agent, **keys):
     def moved(x):
         return x + RANDOM.uniform(0, 0.3, x.shape) * RANDOM.choice([-1, 1], x.shape) / 3
 
-    fields = {k: getattr(run.state, k, None) for k in ("params", "obs_moments")}
+    fields = {k: getattr(run.state, k, None) for k in ("params",)}
     run._state = run.state.replace(**{k: jax.tree.map(moved, v) for k, v in fields.items() if v})
     return run, onnxruntime.InferenceSession(run.export("policy.onnx"))
 

@@ -13,9 +13,9 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from purerl import DQN, TD3, RunError, Trainer, envs
-from purerl.kernels import relay
+from purerl._accel.cpu import relay
+from tests.accel.test_convolution import _on_the_cpu  # noqa: F401
 from tests.helpers import KEY
-from tests.networks.test_kernels import _on_the_cpu  # noqa: F401
 
 SMALL = {"widths": [8], "warmup": 8, "capacity": 400, "rollout_length": 2, "batch_size": 8}
 

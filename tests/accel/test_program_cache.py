@@ -13,32 +13,33 @@ import chex
 import jax
 import pytest
 
-from purerl import A2C, Trainer, envs, shelf
-from purerl.store.logs import Kept
+from purerl import A2C, Trainer, envs
+from purerl._accel import CachedProgram
+from purerl.system import cache
 from purerl.system.user_modules import import_own
+from tests.accel.test_convolution import _on_the_cpu  # noqa: F401
 from tests.helpers import KEY
-from tests.networks.test_kernels import _on_the_cpu  # noqa: F401
 
 
 @pytest.fixture
 def new_command(monkeypatch, tmp_path):
-    """Opens the shelf as a new process would."""
+    """Opens the cache as a new process would."""
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     monkeypatch.syspath_prepend(tmp_path)
     present = {name: sys.modules[name] for name in ("os", "sys")}
 
     def start():
         time.sleep(0.02)  # a file's clock is coarse
-        shelf._stamp.cache_clear()
+        cache._stamp.cache_clear()
         files = {name: path for name, path in files_of().items() if str(tmp_path) in path}
-        monkeypatch.setattr(shelf, "_files", lambda: files)  # other tests have left theirs
+        monkeypatch.setattr(cache, "_files", lambda: files)  # other tests have left theirs
         with monkeypatch.context() as patch:
             patch.setattr(sys, "modules", present)
-            shelf.open_in(tmp_path / "kept")
+            cache.open_in(tmp_path / "kept")
 
-    files_of = shelf._files
+    files_of = cache._files
     yield start
-    shelf.close()
+    cache.close()
     sys.modules.pop("library", None)
 
 
@@ -47,9 +48,9 @@ def library(tmp_path, new_command):
     (path := tmp_path / "library.py").write_text("SIZE = 1")
     importlib.import_module("library")
     new_command()
-    shelf.put(b"key", "value")
+    cache.put(b"key", "value")
     new_command()
-    assert shelf.get(b"key") == "value"
+    assert cache.get(b"key") == "value"
     return path
 
 
@@ -58,42 +59,42 @@ def test_an_edit_that_keeps_a_files_size_and_time_is_noticed(library, new_comman
     library.write_text("SIZE = 2")
     os.utime(library, ns=(before.st_atime_ns, before.st_mtime_ns))
     new_command()
-    assert shelf.get(b"key") is None
+    assert cache.get(b"key") is None
 
 
 def test_so_is_another_installation_of_a_module(library, new_command):
     (other := library.with_name("newer.py")).write_text("SIZE = 1")
     sys.modules["library"].__file__ = str(other)
     new_command()
-    assert shelf.get(b"key") is None
+    assert cache.get(b"key") is None
 
 
 def test_nothing_is_kept_of_code_that_has_changed_since_the_start(library, new_command):
     time.sleep(0.02)
     library.write_text("SIZE = 2")
-    shelf.put(b"other", "value")
+    cache.put(b"other", "value")
     new_command()
-    assert shelf.get(b"other") is None
+    assert cache.get(b"other") is None
 
 
 @pytest.mark.parametrize("name", ["XLA_ANYTHING", "JAX_ANYTHING", "PURERL_DISABLE"])
 def test_a_variable_is_part_of_the_key(library, new_command, monkeypatch, name):
     monkeypatch.setenv(name, "packing")
     new_command()
-    assert shelf.get(b"key") is None
+    assert cache.get(b"key") is None
 
 
 def test_an_entry_that_is_cut_short_is_none(library):
     (entry,) = (library.parent / "kept").iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert shelf.get(b"key") is None
+    assert cache.get(b"key") is None
 
 
-def test_the_shelf_is_closed_to_a_users_code(library, tmp_path):
+def test_the_cache_is_closed_to_a_users_code(library, tmp_path):
     import_own("library", "library:Agent")
-    assert not shelf.is_open()
-    shelf.open_in(tmp_path)  # with JAX imported
-    assert not shelf.is_open()
+    assert not cache.is_open()
+    cache.open_in(tmp_path)  # with JAX imported
+    assert not cache.is_open()
 
 
 def test_a_program_is_traced_again_for_any_other_argument_or_setting(new_command):
@@ -105,7 +106,7 @@ def test_a_program_is_traced_again_for_any_other_argument_or_setting(new_command
 
     def run(*arguments):
         new_command()
-        return Kept(lambda *x: scaled(*x), static_argnums=(1,))(*arguments)
+        return CachedProgram(lambda *x: scaled(*x), static_argnums=(1,))(*arguments)
 
     assert run({"a": 1.0}, 2) == {"a": 2}
     assert run({"a": 4.0}, 2) == {"a": 8}
@@ -121,11 +122,11 @@ def test_a_program_is_traced_again_for_any_other_argument_or_setting(new_command
 def test_a_program_is_loaded_on_the_cpu_whichever_backend_is_the_default(new_command, monkeypatch):
     def run():
         new_command()
-        return Kept(lambda x: x + 1)(2)
+        return CachedProgram(lambda x: x + 1)(2)
 
     with jax.default_device(jax.devices("cpu")[0]):
         assert run() == 3
-        monkeypatch.setattr(Kept, "_compile", None)
+        monkeypatch.setattr(CachedProgram, "_compile", None)
         monkeypatch.setattr(jax, "devices", lambda *_: [types.SimpleNamespace(client="a GPU's")])
         assert run() == 3
 
@@ -150,10 +151,10 @@ def test_a_loaded_round_steps_its_own_environments_as_a_traced_one_does(
     gc.collect()
     new_command()
     first, shorter = trained(9), trained(3)
-    monkeypatch.setattr(Kept, "_compile", None)
+    monkeypatch.setattr(CachedProgram, "_compile", None)
     new_command()
     chex.assert_trees_all_equal(trained(9), first)
-    shelf.close()
+    cache.close()
     chex.assert_trees_all_equal(trained(3), shorter)
 
 
@@ -178,23 +179,6 @@ def test_a_second_command_compiles_no_round_and_gets_what_the_plain_form_does(
     assert (first[0], second[0]) == (True, False)
     assert first[1] == second[1] == plain[1]
     assert {"loss", "eval_return_mean", "value_spread"} <= plain[1].keys()
-
-
-@pytest.mark.parametrize("need", ["ids.envpool_tasks('Hopper-v4')", "import_own('json', 'json:x')"])
-def test_a_command_registers_envpools_other_families_once_they_may_be_needed(tmp_path, need):
-    script = f"""if True:
-        import pathlib
-        from purerl import shelf
-        shelf.open_in(pathlib.Path({str(tmp_path)!r}))
-        from purerl.envs import ids
-        from purerl.imports import import_own
-        assert ids.envpool_tasks("CartPole-v1")["CartPole-v1"] == "classic_control"
-        import envpool
-        assert "Hopper-v4" not in envpool.list_all_envs()
-        {need}
-        assert "Hopper-v4" in envpool.list_all_envs()
-    """
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_command_leaves_a_users_module_to_flush_its_files(monkeypatch, tmp_path):

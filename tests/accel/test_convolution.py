@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from purerl.networks.conv import as_matrix_product
 
+from purerl._accel import convolution
+from purerl._accel.cpu import ffi
 from purerl._accel.cpu.builder import Tile
-from purerl.kernels import convolution, handlers
 from purerl.networks import Conv, NatureCNN
 from tests.helpers import KEY
 
@@ -26,7 +26,7 @@ def _on_the_cpu():
 
 
 def ours(x, kernel, stride=2):
-    return convolution.convolve(x, kernel, stride, as_matrix_product)
+    return convolution.with_kernels(x, kernel, stride)
 
 
 def xlas(x, kernel, stride=2):
@@ -76,11 +76,11 @@ def test_pixels_are_read_as_bytes(shape):
 
 
 def test_the_tiles_of_wider_registers_give_the_same(monkeypatch):
-    monkeypatch.setattr(handlers, "_features", lambda: {"avx512f": True})
-    tiles = {columns: handlers.tile_for(columns) for columns in (128, 96)}
+    monkeypatch.setattr(ffi, "_features", lambda: {"avx512f": True})
+    tiles = {columns: ffi.tile_for(columns) for columns in (128, 96)}
     assert tiles == {128: Tile(6, 64), 96: Tile(10, 32)}
     monkeypatch.undo()
-    monkeypatch.setattr(handlers, "tile_for", tiles.get)
+    monkeypatch.setattr(ffi, "tile_for", tiles.get)
     agree(with_gradients(), normal(2, 11, 13, 32), normal(3, 3, 32, 128))
 
 
@@ -139,8 +139,11 @@ def test_natures_network_takes_the_kernels_and_what_they_do_not_suit_takes_xla()
 def test_the_offsets_are_those_of_xlas_header():
     lines = [
         f"static_assert(offsetof(XLA_FFI_{name.replace('.', ', ', 1)}) == {offset});"
-        for name, offset in handlers.OFFSETS.items()
+        for name, offset in ffi.OFFSETS.items()
     ]
+    lines.append(
+        f"static_assert(sizeof(XLA_FFI_CallFrame) == {ffi.OFFSETS['CallFrame.future'] + 8});"
+    )
     Path("offsets.cc").write_text("\n".join(['#include "xla/ffi/api/c_api.h"', *lines]))
     command = ["c++", "-fsyntax-only", "-std=c++17", "-I", jax.ffi.include_dir(), "offsets.cc"]
     result = subprocess.run(command, capture_output=True)

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from purerl._accel.cpu import ffi
+from purerl._accel.cpu import matmul as kernel
 from purerl._accel.cpu.builder import Tile
 from purerl._accel.dense import affine, matmul
-from purerl.kernels import blocks, handlers
 from purerl.networks import MLP
+from tests.accel.test_convolution import _on_the_cpu, normal  # noqa: F401
 from tests.helpers import KEY
-from tests.networks.test_kernels import _on_the_cpu, normal  # noqa: F401
 
 # Rows, depth and columns: around each size of vector, panel and block, and one that threads share.
 SHAPES = [
@@ -30,7 +31,7 @@ def thinned(density, *shape):
 
 def multiply(a, b, flags=(False, False)):
     a, b = (x.swapaxes(1, 2).copy() if flip else x for x, flip in zip((a, b), flags, strict=True))
-    return np.asarray(jax.jit(lambda a, b: blocks.multiply(a, b, flags))(a, b))
+    return np.asarray(jax.jit(lambda a, b: kernel.multiply(a, b, flags))(a, b))
 
 
 @pytest.mark.parametrize("flags", list(itertools.product((False, True), repeat=2)))
@@ -47,7 +48,7 @@ def test_every_layout_whichever_operand_has_the_zeros(rows, depth, columns, flag
 def test_each_group_gets_its_bias_and_then_the_relu(rows, depth, columns, relu):
     a, b, bias = thinned(0.3, 2, rows, depth), normal(2, depth, columns), normal(2, columns)
     a[1, 0, 0] = np.nan
-    found = jax.jit(lambda *x: blocks.multiply(*x[:2], (False, False), x[2], relu))(a, b, bias)
+    found = jax.jit(lambda *x: kernel.multiply(*x[:2], (False, False), x[2], relu))(a, b, bias)
     wanted = a @ b + bias[:, None]
     np.testing.assert_allclose(found, np.maximum(wanted, 0) if relu else wanted, atol=1e-4)
 
@@ -58,7 +59,7 @@ def test_the_number_of_cores_changes_no_bit(sizes, densities):
     a, b = thinned(densities[0], 1, *sizes[:2]), thinned(densities[1], 1, *sizes[1:])
     results = []
     for cores in (1, 2, 7):
-        with mock.patch.object(blocks, "usable_cores", lambda n=cores: range(n)):
+        with mock.patch.object(kernel, "usable_cores", lambda n=cores: range(n)):
             results.append(multiply(a, b))
     chex.assert_trees_all_equal(*results)
     np.testing.assert_allclose(results[0], a @ b, atol=1e-4)
@@ -71,7 +72,7 @@ def test_the_number_of_cores_changes_no_bit(sizes, densities):
 def test_however_many_cores_share_a_layer_each_entry_gets_its_bias_once(
     monkeypatch, rows, depth, columns, cores
 ):
-    monkeypatch.setattr(blocks, "usable_cores", lambda: range(cores))
+    monkeypatch.setattr(kernel, "usable_cores", lambda: range(cores))
     a, b, bias = normal(rows, depth), normal(depth, columns), normal(columns)
     found = jax.jit(lambda *operands: affine(*operands))(a, b, bias)
     np.testing.assert_allclose(found, a @ b + bias, atol=2e-4)
@@ -85,8 +86,8 @@ def test_a_nan_among_the_zeros_is_not_skipped():
 
 @pytest.mark.parametrize("widest", [16, 64])
 def test_the_tiles_of_other_processors_give_the_same(monkeypatch, widest):
-    monkeypatch.setattr(handlers, "tile_for", lambda columns: Tile(6, min(columns, widest)))
-    monkeypatch.setattr(blocks, "NAME", f"purerl_matmul_{widest}")
+    monkeypatch.setattr(ffi, "tile_for", lambda columns: Tile(6, min(columns, widest)))
+    monkeypatch.setattr(kernel, "NAME", f"purerl_matmul_{widest}")
     a, b = np.stack([normal(47, 130), thinned(0.3, 47, 130)]), normal(2, 130, 150)
     np.testing.assert_allclose(multiply(a, b), a @ b, atol=1e-4)
 
@@ -146,7 +147,7 @@ def test_a_rectified_layers_own_outputs_can_be_captured_and_replaced():
 
     chex.assert_trees_all_close(outputs(x), (np.maximum(-before, 0), before), atol=1e-5)
     compiled = jax.jit(network.apply).lower(params, x).compile().as_text()
-    assert compiled.count(f'custom_call_target="{blocks.NAME}"') == 1
+    assert compiled.count(f'custom_call_target="{kernel.NAME}"') == 1
     assert " maximum(" not in compiled
 
 
@@ -157,8 +158,8 @@ def test_dense_layers_take_the_kernel_unless_it_is_off_or_they_are_exported(monk
     def compiled():
         return jax.jit(lambda x: network.apply(params, x))
 
-    assert blocks.NAME in compiled().lower(x).as_text()
+    assert kernel.NAME in compiled().lower(x).as_text()
     exported, fast = jax.export.export(compiled(), platforms=["cpu"])(x), compiled()(x)
     monkeypatch.setenv("PURERL_DISABLE", "cpu_kernels")
-    assert blocks.NAME not in compiled().lower(x).as_text() + exported.mlir_module()
+    assert kernel.NAME not in compiled().lower(x).as_text() + exported.mlir_module()
     chex.assert_trees_all_close(fast, exported.call(x), compiled()(x), atol=1e-5)

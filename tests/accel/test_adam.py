@@ -10,9 +10,9 @@ from purerl import DQN, PPO, SAC, TD3
 from purerl.doctor.arrays import leaves
 from purerl.optimizers import Adam, RAdam, RMSProp
 from purerl.schedules import Linear
+from tests.accel.test_convolution import _on_the_cpu  # noqa: F401
 from tests.agents.test_td3 import BOX
 from tests.helpers import KEY, SPEC
-from tests.networks.test_kernels import _on_the_cpu  # noqa: F401
 
 COUNTS = np.array([3, 0, 5, 5, 0, 1, 2])  # of valid rows; with none, nothing moves
 
