@@ -1,10 +1,11 @@
-"""The doctor: why an agent does not learn, in any framework. See `docs/doctor.md`.
+"""Checks that find out why an agent does not learn, in any framework. See `docs/doctor.md`.
 
 A check returns a `Diagnosis`, which is true when it has no findings. With findings it raises
 `CheckFailed`, an `AssertionError`, unless `raises` is false.
 
-A function under check gets those arguments that its parameters name, as NumPy, PyTorch or JAX
-arrays, whichever it runs on. Keywords such as `gamma` give a number that it holds itself.
+A function under check is called with the arguments that its parameters name, as NumPy, PyTorch or
+JAX arrays, whichever it accepts. Pass a keyword such as `gamma` if it has that constant built in.
+
 Importing this module registers the probe tasks with Gymnasium.
 """
 
@@ -13,16 +14,13 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from purerl.doctor import probing
-from purerl.doctor.environment import checks
-from purerl.doctor.findings import CheckFailed, Diagnosis, Finding
-from purerl.doctor.functions import compare, losses, returns, targets
-from purerl.doctor.functions import sampler as _sampler
-from purerl.doctor.monitor.monitor import Monitor
-from purerl.doctor.run import own_runs
+from purerl.doctor import environment, formulas, functions, probes
+from purerl.doctor.monitor import Monitor
 from purerl.doctor.script import launch
 from purerl.envs.as_gymnasium import register_probes
 from purerl.errors import InputError
+from purerl.health.findings import CheckFailed, Diagnosis, Finding
+from purerl.health.runs import diagnose_folder
 from purerl.store.folder import RunFolder
 
 __all__ = [
@@ -52,19 +50,23 @@ register_probes()
 def gae(
     fn: Function, *, gamma: float | None = None, lam: float | None = None, raises: bool = True
 ) -> Diagnosis:
-    """`fn` gives advantages `[T]` for one environment's rollout (Schulman et al., 2016)."""
-    return _verdict(compare.check(returns.GAE, fn, {"gamma": gamma, "lam": lam}), raises)
+    """Check that `fn` computes GAE advantages `[T]` for one rollout (Schulman et al., 2016)."""
+    return _raise_or_return(
+        functions.check_formula(formulas.GAE, fn, {"gamma": gamma, "lam": lam}), raises
+    )
 
 
 def n_step_returns(
     fn: Function, *, gamma: float | None = None, n: int | None = None, raises: bool = True
 ) -> Diagnosis:
-    """`fn` gives each row's n-step target `[T]`; with no `n`, up to the rollout's end."""
-    return _verdict(compare.check(returns.N_STEP, fn, {"gamma": gamma, "n": n}), raises)
+    """Check that `fn` computes n-step returns `[T]`. Without `n`, they reach the rollout's end."""
+    return _raise_or_return(
+        functions.check_formula(formulas.N_STEP, fn, {"gamma": gamma, "n": n}), raises
+    )
 
 
 def td_targets(fn: Function, *, gamma: float | None = None, raises: bool = True) -> Diagnosis:
-    """`fn` gives Q-learning's targets `[B]`; double Q-learning's if it takes `next_q_online`.
+    """Check that `fn` computes Q-learning targets `[B]`, double Q if it takes `next_q_online`.
 
     Examples:
         >>> def targets(rewards, next_q, terminated):
@@ -72,15 +74,17 @@ def td_targets(fn: Function, *, gamma: float | None = None, raises: bool = True)
         >>> bool(purerl.check.td_targets(targets, gamma=0.99))
         True
     """
-    return _verdict(compare.check(targets.TD_TARGETS, fn, {"gamma": gamma}), raises)
+    return _raise_or_return(
+        functions.check_formula(formulas.TD_TARGETS, fn, {"gamma": gamma}), raises
+    )
 
 
 def td_loss(fn: Function, *, attached: Collection[str] = (), raises: bool = True) -> Diagnosis:
-    """`fn` gives the squared or Huber loss of `q [B]` against `targets`, under `weights`.
+    """Check that `fn` computes the squared or Huber loss of `q [B]`, `targets` and `weights`.
 
     `attached` names the arguments that your program does not detach before the call.
     """
-    return _verdict(compare.check(losses.TD_LOSS, fn, {}, attached), raises)
+    return _raise_or_return(functions.check_formula(formulas.TD_LOSS, fn, {}, attached), raises)
 
 
 def ppo_loss(
@@ -90,27 +94,36 @@ def ppo_loss(
     attached: Collection[str] = (),
     raises: bool = True,
 ) -> Diagnosis:
-    """`fn` gives PPO's clipped loss (Schulman et al., 2017). `attached` is as in `td_loss`."""
-    return _verdict(
-        compare.check(losses.PPO_LOSS, fn, {"clip_range": clip_range}, attached), raises
+    """Check that `fn` computes PPO's clipped policy loss (Schulman et al., 2017).
+
+    `attached` names the arguments that your program does not detach before the call.
+    """
+    return _raise_or_return(
+        functions.check_formula(formulas.PPO_LOSS, fn, {"clip_range": clip_range}, attached), raises
     )
 
 
 def gaussian_log_prob(fn: Function, *, raises: bool = True) -> Diagnosis:
-    """`fn` gives the log-probabilities `[B]` of `actions [B, D]` under a diagonal Gaussian."""
-    return _verdict(compare.check(losses.GAUSSIAN_LOG_PROB, fn, {}), raises)
+    """Check that `fn` computes a diagonal Gaussian's log-density `[B]` at `actions [B, D]`."""
+    return _raise_or_return(functions.check_formula(formulas.GAUSSIAN_LOG_PROB, fn, {}), raises)
 
 
 def sampler(
     fn: Function, *, alpha: float | None = None, beta: float | None = None, raises: bool = True
 ) -> Diagnosis:
-    """`fn` stores `priorities [N]` and draws `size` rows; it returns them, and any weights."""
-    return _verdict(_sampler.check(fn, {"alpha": alpha, "beta": beta}), raises)
+    """Check that `fn` samples by priority, as prioritised replay does (Schaul et al., 2016).
+
+    It takes `priorities [N]` and `size`, and returns row indices, optionally with their weights.
+    """
+    return _raise_or_return(functions.check_sampler(fn, {"alpha": alpha, "beta": beta}), raises)
 
 
 def env(env: Any, /, *, raises: bool = True) -> Diagnosis:
-    """Play an id, a function that makes a Gymnasium environment, or copies of one, at random."""
-    return _verdict(checks.check(env), raises)
+    """Check an environment for faults by taking random actions in it.
+
+    `env` is an id, a Gymnasium environment, or a function that makes one.
+    """
+    return _raise_or_return(environment.check_env(env), raises)
 
 
 def agent(train_fn: Function, *, continuous: bool = False, raises: bool = True) -> Diagnosis:
@@ -121,22 +134,25 @@ def agent(train_fn: Function, *, continuous: bool = False, raises: bool = True) 
             a function from NumPy observations `[B, 1]` to action values `[B, 2]` or state values.
         continuous: Whether the action is one number in [−1, 1], not one of two.
     """
-    return _verdict(probing.check(train_fn, continuous), raises)
+    return _raise_or_return(probes.check_agent(train_fn, continuous), raises)
 
 
 def run(target: Any, /, *, raises: bool = True) -> Diagnosis:
-    """Read a `Run`, a run folder, another library's log or its folder, or a `Monitor`."""
+    """Diagnose a training run from its logged metrics and hyperparameters.
+
+    `target` is a `Run`, a run folder, another library's log file or folder, or a `Monitor`.
+    """
     if isinstance(target, Monitor):
-        return _verdict(target.diagnose(), raises)
+        return _raise_or_return(target.diagnose(), raises)
     if not isinstance(path := getattr(target, "path", target), str | os.PathLike):
         raise InputError(f"A run, a path or a monitor is needed, not {target!r}.")
     if not (path := Path(path).expanduser()).exists():
         raise InputError(f"There is no file or folder {path}.")
     if (path / "run.json").is_file():
-        return _verdict(own_runs.check(RunFolder.existing(path)), raises)
-    from purerl.doctor.logs import series  # pandas is slow to import
+        return _raise_or_return(diagnose_folder(RunFolder.existing(path)), raises)
+    from purerl.doctor import logs  # pandas is slow to import
 
-    return _verdict(series.diagnose(path), raises)
+    return _raise_or_return(logs.diagnose_log(path), raises)
 
 
 def script(
@@ -148,11 +164,11 @@ def script(
     raises: bool = True,
     unprotected: bool = False,
 ) -> Diagnosis:
-    """Run a training script or a notebook, and watch it. Whatever it writes is thrown away.
+    """Run a training script or notebook, and report its faults. Its writes are discarded.
 
     Args:
         args: The script's own arguments.
-        seconds: How long to watch if nothing is found; by default until that is unlikely.
+        seconds: How long to watch if nothing is found; by default 120 at most.
         unprotected: Run it even on a system that cannot keep it from changing your files.
 
     Raises:
@@ -161,10 +177,10 @@ def script(
     if isinstance(args, str) or not (seconds is None or seconds > 0):
         raise InputError("args should be a list of arguments, and seconds a positive number.")
     file, arguments = Path(path).expanduser(), list(map(str, args))
-    return _verdict(launch.check(file, arguments, seconds, unprotected), raises)
+    return _raise_or_return(launch.check_script(file, arguments, seconds, unprotected), raises)
 
 
-def _verdict(diagnosis: Diagnosis, raises: bool) -> Diagnosis:
+def _raise_or_return(diagnosis: Diagnosis, raises: bool) -> Diagnosis:
     if raises and not diagnosis:
         raise CheckFailed(diagnosis)
     return diagnosis

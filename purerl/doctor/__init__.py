@@ -1,1 +1,1 @@
-"""Checks of functions, environments, agents and runs. `purerl.check` is their public face."""
+"""Checks of users' scripts, functions, environments, agents and logs. See `purerl.check`."""

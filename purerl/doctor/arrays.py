@@ -1,4 +1,4 @@
-"""Arrays of any framework as NumPy's. PyTorch is used only where the caller has imported it."""
+"""Converts any framework's arrays to NumPy. PyTorch is used only if it is already imported."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,7 @@ import numpy as np
 
 
 def torch() -> Any:
+    """Return the `torch` module if it has been imported, and otherwise None."""
     return sys.modules.get("torch")
 
 
@@ -16,7 +17,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def to_numpy(value: Any, dtype: Any = np.float64) -> np.ndarray:
-    """A copy, also of a list of tensors. With a `dtype` of None, the value's own is kept."""
+    """Copy an array, a tensor or a list of them to NumPy. A `dtype` of None keeps the dtype."""
     if is_tensor(value):
         value = value.detach().cpu()
         value = (
@@ -28,18 +29,10 @@ def to_numpy(value: Any, dtype: Any = np.float64) -> np.ndarray:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """The arrays in a PyTorch module, or in nested mappings and sequences."""
+    """Yield the arrays of a PyTorch module, or of nested mappings and sequences."""
     if hasattr(tree, "shape") or np.isscalar(tree):
         yield tree
     elif tree is not None:
         children = tree.values() if isinstance(tree, Mapping) else tree
         for child in tree.parameters() if hasattr(tree, "parameters") else children:
             yield from leaves(child)
-
-
-def show(value: Any) -> str:
-    """Numbers as a reader would type them."""
-    array = np.asarray(value)
-    if array.ndim:
-        return f"[{', '.join(map(show, array))}]"
-    return f"{float(array) + 0:.5g}"

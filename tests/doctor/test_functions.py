@@ -6,11 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from purerl import InputError, check, losses, returns
+from purerl.doctor import functions
 from purerl.doctor.arrays import to_numpy
-from purerl.doctor.functions import compare
-from purerl.doctor.functions.losses import GAUSSIAN_LOG_PROB, PPO_LOSS, TD_LOSS
-from purerl.doctor.functions.returns import GAE, N_STEP
-from purerl.doctor.functions.targets import TD_TARGETS
+from purerl.doctor.formulas import GAE, GAUSSIAN_LOG_PROB, N_STEP, PPO_LOSS, TD_LOSS, TD_TARGETS
 from purerl.replay import Priorities, importance_weights
 
 FORMULAS = [GAE, N_STEP, TD_TARGETS, PPO_LOSS, GAUSSIAN_LOG_PROB, TD_LOSS]
@@ -21,17 +19,20 @@ def first(diagnosis):
 
 
 @pytest.mark.parametrize("formula", FORMULAS, ids=lambda formula: formula.id)
-def test_each_model_is_right_without_a_mistake_and_wrong_with_any(formula):
+def test_each_formula_is_right_without_a_mistake_and_wrong_with_any(formula):
     random = np.random.default_rng(1)
     cases = [formula.draw(random, 7, set(formula.views)) for _ in range(30)]
-    for reading in formula.readings:
+    for convention in formula.conventions:
         for case in cases[:5]:
-            right = formula.right(case, **reading)
-            assert compare.agree(formula.model(case, (), **reading), right)
-    reading = formula.readings[0]
+            right = formula.reference(case, **convention)
+            assert functions.agree(formula.with_mistakes(case, (), **convention), right)
+    convention = formula.conventions[0]
     for name in formula.mistakes:
         same = (
-            compare.agree(formula.model(c, [name], **reading), formula.model(c, (), **reading))
+            functions.agree(
+                formula.with_mistakes(c, [name], **convention),
+                formula.with_mistakes(c, (), **convention),
+            )
             for c in cases
         )
         assert not all(same), name
@@ -150,7 +151,7 @@ def test_gradients(xp, stop):
     cut = check.ppo_loss(
         lambda ratio, advantages: loss(stop(ratio), advantages), clip_range=0.2, raises=False
     )
-    assert first(cut).message == "The value is right, but the gradient by ratio is zero."
+    assert first(cut).message == "The value is right, but the gradient for ratio is zero."
 
 
 @pytest.mark.parametrize(

@@ -31,5 +31,5 @@ def test_without_its_fault_a_program_has_no_finding(program):
 
 
 @pytest.mark.long
-def test_nor_has_the_hand_made_breakout():
+def test_the_breakout_wrappers_have_no_finding():
     assert cases.frames("")

@@ -15,7 +15,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.faults import ppo
 from purerl import InputError, check
-from purerl.doctor.logs import series
+from purerl.doctor import logs
 from tests.helpers import invoke
 
 
@@ -38,8 +38,9 @@ def ids(path):
 @pytest.mark.parametrize("pattern", ["*.csv", "*.json", "*tfevents*", None])
 def test_each_of_stable_baselines3s_formats_shows_the_collapse(collapsed, pattern):
     path = next(collapsed.glob(pattern)) if pattern else collapsed
-    assert ids(path)[-1] == "policy-collapsed"
-    assert any("Without dead_units" in note for note in check.run(path, raises=False).skipped)
+    diagnosis = check.run(path, raises=False)
+    assert diagnosis.findings[-1].id == "policy-collapsed"
+    assert any("Without dead_units" in note for note in diagnosis.skipped)
 
 
 SAVED = {
@@ -58,8 +59,8 @@ SAVED = {
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 def test_a_csv_reads_the_same_however_it_was_saved(collapsed, save):
     Path("saved.csv").write_bytes(save((collapsed / "progress.csv").read_text()))
-    clean = series.read(collapsed / "progress.csv").series
-    np.testing.assert_equal(series.read(Path("saved.csv")).series, clean)
+    clean = logs.read_log(collapsed / "progress.csv").series
+    np.testing.assert_equal(logs.read_log(Path("saved.csv")).series, clean)
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*tfevents*"])

@@ -13,7 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
 from purerl import InputError, check
-from purerl.doctor.logs import series
+from purerl.doctor import logs
 
 
 def monitor(*returns, separator=",", path="monitor.csv", start=0):
@@ -24,7 +24,7 @@ def monitor(*returns, separator=",", path="monitor.csv", start=0):
 
 
 def values(path, name="episode_return"):
-    return series.read(Path(path)).series[name].values.tolist()
+    return logs.read_log(Path(path)).series[name].values.tolist()
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,8 @@ def test_any_marks_give_the_numbers_or_a_message(tmp_path_factory, whole, marks,
 def test_rows_that_are_dropped_are_counted_and_named_and_keep_their_steps():
     path = monitor("1", "(250.5)", "#N/A", "4")
     with pytest.warns(UserWarning, match=r"2 rows.*'\(250\.5\)' \(r, row 4\), '#N/A'"):
-        signs = series.read(path)
-    assert np.array(signs.series["episode_return"]).tolist() == [[10, 40], [1, 4]]
+        metrics = logs.read_log(path)
+    assert np.array(metrics.series["episode_return"]).tolist() == [[10, 40], [1, 4]]
     Path("log.csv").write_text("step,loss\n#N/A,1\n,2\n3,3\n")
     with pytest.warns(UserWarning, match="left out"):
         assert "2 rows from 2 on have no usable step" in str(check.run("log.csv"))
@@ -117,7 +117,7 @@ def test_rllibs_logs(row, target):
     lines = [dict(slashed(rows[0])), *(dict(slashed(each)).values() for each in rows)]
     text = "".join(",".join(map(json.dumps, line)) + "\n" for line in lines)
     (trial / "progress.csv").write_text(text)
-    found = {k: np.array(v).tolist() for k, v in series.read(Path(target)).series.items()}
+    found = {k: np.array(v).tolist() for k, v in logs.read_log(Path(target)).series.items()}
     wanted = {"return_mean": [1, 2, 3], "eval_return_mean": [-1, -2, -3], "value_loss": [2, 4, 6]}
     assert found == {name: [[100, 200, 300], curve] for name, curve in wanted.items()}
 

@@ -1,4 +1,4 @@
-"""The vital signs of this project's own runs."""
+"""The health metrics and findings of purerl's own runs."""
 
 import re
 from pathlib import Path
@@ -10,9 +10,9 @@ import pytest
 
 import purerl
 from purerl import check
-from purerl.doctor.findings import RANKED
-from purerl.doctor.run import own_runs
-from purerl.doctor.script.catalogue import faults
+from purerl.doctor.script.faults import load_faults
+from purerl.health.findings import RANKED
+from purerl.health.runs import diagnose_rows, facts_from_config, facts_from_summary
 from tests.helpers import KEY, SPEC, Counter, invoke, plain, small
 
 
@@ -20,7 +20,7 @@ def ids(run):
     return [finding.id for finding in check.run(run, raises=False).findings]
 
 
-def test_vital_signs_have_their_known_values():
+def test_health_metrics_have_their_known_values():
     agent = plain(purerl.DQN)(widths=[4], prioritized=True, capacity=8)
     state = agent.init(KEY, SPEC)
     hidden = {"kernel": jnp.array([[1.0, 0, 0, -1]]), "bias": jnp.array([0.0, 0, 1, 0])}
@@ -28,14 +28,14 @@ def test_vital_signs_have_their_known_values():
     state = state.replace(params={"params": {"torso": {"Dense_0": hidden}, "actions": head}})
     replay = agent.init_replay(state, 1)
     replay = replay.replace(priorities=purerl.replay.Priorities.create(jnp.array([1.0, 3, 0])))
-    signs = agent.vitals(state, replay, jnp.array([[1.0], [2], [2], [4.5]]))
+    metrics = agent.vitals(state, replay, jnp.array([[1.0], [2], [2], [4.5]]))
     wanted = {"dead_units": 0.75, "action_spread": 0.25, "obs_diversity": 0.75, "value_mean": 3}
     wanted |= {"value_spread": 0.75**0.5, "priority_evenness": 0.8, "replay_diversity": 0.25}
-    assert {name: float(signs[name]) for name in wanted} == pytest.approx(wanted)
+    assert {name: float(metrics[name]) for name in wanted} == pytest.approx(wanted)
 
 
 @pytest.mark.long
-def test_a_sick_run_hears_of_each_finding_once_and_its_folder_and_report_agree(capsys):
+def test_a_failing_run_prints_each_finding_once_and_its_folder_and_report_agree(capsys):
     agent = {"widths": [8], "warmup": 100, "capacity": 1000, "learning_rate": 3}
     agent |= {"layer_norm": False, "normalize_obs": False, "dueling": False, "rollout_length": 8}
     agent |= {"gamma": 0.99, "target_period": 500, "noise_span": 1}
@@ -70,10 +70,10 @@ def evaluation_findings(evaluations, final=None, std=0, **agent):
     rows = [{"steps": 10_000 * i, "return_mean": min(-25 + 4 * i, 17)} for i in range(1, 21)]
     for row, score in zip(rows[::-1], evaluations[::-1], strict=False):
         row |= {"eval_return_mean": score, "eval_return_std": std}
-    facts = own_runs.facts_of({"agent": agent, "eval": {"episodes": 4}}, images=True)
+    facts = facts_from_config({"agent": agent, "eval": {"episodes": 4}}, images=True)
     if final is not None:
-        facts |= own_runs.facts_of_result({"return_mean": final, "return_std": std, "episodes": 4})
-    return own_runs.diagnose("", rows, facts).findings
+        facts |= facts_from_summary({"return_mean": final, "return_std": std, "episodes": 4})
+    return diagnose_rows("", rows, facts).findings
 
 
 def test_an_evaluation_far_below_training_is_a_finding():
@@ -99,7 +99,7 @@ def test_a_gap_to_training_has_to_stand_clear_of_the_evaluations_noise(evaluatio
 
 
 @pytest.mark.long
-def test_a_run_hears_that_its_final_evaluation_disagrees(capsys):
+def test_a_run_reports_that_its_final_evaluation_disagrees(capsys):
     class Stubborn(purerl.PPO):
         def act(self, state, obs, key, memory=None, mode="train"):
             action, memory, extras = super().act(state, obs, key, memory, mode)
@@ -115,6 +115,7 @@ def test_every_finding_has_its_section_in_order():
     root = Path(purerl.__file__).parent
     page = (root.parent / "docs/findings.md").read_text(encoding="utf-8")
     assert tuple(re.findall(r"^### (.+)$", page, re.MULTILINE)) == RANKED
-    source = "".join(path.read_text(encoding="utf-8") for path in (root / "doctor").rglob("*.py"))
-    source += "".join(f'"{fault.id}"' for fault in faults().values())
+    paths = [*root.glob("doctor/**/*.py"), *root.glob("health/*.py")]
+    source = "".join(path.read_text(encoding="utf-8") for path in paths)
+    source += "".join(f'"{fault.id}"' for fault in load_faults().values())
     assert [name for name in RANKED if source.count(f'"{name}"') < 2] == []

@@ -14,8 +14,8 @@ from script_faults import CASES
 
 import purerl
 from purerl import InputError, RunError
-from purerl.doctor.findings import RANKED
-from purerl.doctor.script import catalogue, supervisor
+from purerl.doctor.script import faults, sandbox
+from purerl.health.findings import RANKED
 from tests.helpers import command, command_line, contents
 
 LOOP = """import gymnasium as gym
@@ -33,11 +33,11 @@ def check(text, name="train.py", **arguments):
 
 
 def test_every_fault_that_is_voted_on_is_in_the_catalogue():
-    files = Path(catalogue.__file__).parent.rglob("*.py")
+    files = Path(faults.__file__).parent.rglob("*.py")
     source = "".join(file.read_text(encoding="utf-8") for file in files)
     voted = set(re.findall(r'(?:vote|judge)\(\s*"([\w-]+)"', source))
-    assert voted <= catalogue.faults().keys()
-    for name, fault in catalogue.faults().items():
+    assert voted <= faults.load_faults().keys()
+    for name, fault in faults.load_faults().items():
         assert fault.id in RANKED
         assert f'"{name}"' in source or name.endswith("-of-other-action")
 
@@ -145,9 +145,9 @@ for harm in (
 
 @pytest.mark.parametrize("protection", ["overlay", "landlock"])
 def test_no_file_changes_whatever_the_script_does(project, protection, monkeypatch):
-    if not supervisor.works(protection):
+    if not sandbox.works(protection):
         pytest.skip(f"this system has no {protection}")
-    monkeypatch.setattr(supervisor, "best_protection", lambda: protection)
+    monkeypatch.setattr(sandbox, "best_protection", lambda: protection)
     text = IN_ITS_FOLDER + ELSEWHERE.format(top=project, succeeds=protection == "overlay")
     Path("train.py").write_text(text + LOOP.format(steps=100, resets=True))
     before = contents(project)
@@ -156,7 +156,7 @@ def test_no_file_changes_whatever_the_script_does(project, protection, monkeypat
 
 
 def test_without_protection_a_script_runs_only_if_the_user_allows_it(project, monkeypatch):
-    monkeypatch.setattr(supervisor, "best_protection", lambda: "none")
+    monkeypatch.setattr(sandbox, "best_protection", lambda: "none")
     text = IN_ITS_FOLDER + LOOP.format(steps=100, resets=True)
     with pytest.raises(InputError, match="--unprotected"):
         check(text)
@@ -200,5 +200,5 @@ def test_bad_arguments_are_refused():
         purerl.check.script("missing.py")
     with pytest.raises(InputError, match="list of arguments"):
         purerl.check.script("missing.py", "--lr 1")
-    with pytest.raises(InputError, match="no Jupyter notebook"):
+    with pytest.raises(InputError, match="not a Jupyter notebook"):
         check("print()", "train.ipynb")

@@ -1,1 +1,1 @@
-"""Runs a script that nobody has edited, and watches it. `inside` is what runs in its process."""
+"""Runs a training script unedited, and watches it. `watchers` is what runs in its process."""

@@ -1,6 +1,7 @@
-# What `inside` votes on, causes before their effects. `catalogue.Fault` describes the fields.
+# The faults that `watchers` vote on, causes before their effects. `faults.Fault` has the fields.
 
-# What has been verified if no fault of a topic is found, and the agents that it has to be `of`.
+# Each topic `says` what is verified if none of its faults is found, and which kinds `of` agent
+# should have it checked.
 topics:
   env:
     says: the environment is reset after each episode, and gets actions within its space
@@ -11,7 +12,7 @@ topics:
   inputs:
     says: training prepares observations as acting does
   ops:
-    says: no loss broadcasts its rows, and each softmax is in its place
+    says: no loss broadcasts its rows, and softmax is used correctly
     of: torch
   life:
     says: parameters get gradients, are stepped, and start each step with cleared gradients
@@ -34,7 +35,7 @@ topics:
     says: values are moved toward targets that have no gradient
     of: q actor
   replay:
-    says: the replay gives old and new transitions, and episodes' ends
+    says: the replay buffer gives old and new transitions, episode ends included
   returns:
     says: returns and advantages sum what followed, and stop where episodes do
   policy:
@@ -43,7 +44,7 @@ topics:
   ratio:
     says: PPO's ratio and clipping are right
   actor:
-    says: the actor climbs its critic
+    says: the actor maximises its critic's value
     of: actor
   acts:
     says: the network drives the actions, and there is exploration
@@ -53,8 +54,8 @@ faults:
   steps-after-end:
     id: episode-not-reset
     topic: env
-    least: 5
-    share: 0.2
+    min_votes: 5
+    min_share: 0.2
     hides: obs states mask returns acts replay
     message: The environment is stepped after its episode has ended, without a reset.
     cause: The loop does not break or call env.reset() when done is true, so it learns from states
@@ -63,16 +64,16 @@ faults:
   ignores-time-limit:
     id: episode-not-reset
     topic: env
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: Truncation is ignored, so the episode never ends and the environment is never reset.
     cause: The loop ends only on terminated, and drops the truncated flag.
     fix: End the episode on terminated or truncated.
   resets-each-step:
     id: episode-not-reset
     topic: env
-    least: 50
-    share: 0.9
+    min_votes: 50
+    min_share: 0.9
     hides: obs states mask returns acts replay
     message: The environment is reset after every step.
     cause: env.reset() is inside the step loop, or the test of done is inverted or always true.
@@ -80,7 +81,7 @@ faults:
   stale-observation:
     id: stale-observation
     topic: obs
-    share: 0
+    min_share: 0
     hides: states inputs actions returns policy replay acts rewards ratio mask
     message: 'The agent acts on a stale observation: the state is not updated.'
     cause: state = next_state is missing, or a rollout does not carry its last observation into the
@@ -89,7 +90,7 @@ faults:
   reset-ignored:
     id: stale-observation
     topic: obs
-    share: 0
+    min_share: 0
     hides: states actions returns policy
     message: The observation that reset returns is dropped, so a new episode starts from the old
       one's last state.
@@ -98,8 +99,8 @@ faults:
   frozen-input:
     id: stale-observation
     topic: obs
-    least: 30
-    share: 0.4
+    min_votes: 30
+    min_share: 0.4
     hides: states inputs actions returns policy replay acts rewards
     message: 'The agent acts on a stale observation: the state is not updated.'
     cause: state = next_state is missing, so the network's input stays the same while the
@@ -108,8 +109,8 @@ faults:
   broadcast:
     id: shapes-broadcast
     topic: ops
-    least: 2
-    share: 0.2
+    min_votes: 2
+    min_share: 0.2
     hides: actions states mask rewards value returns policy ratio actor not-finite life
     message: A shape mismatch broadcasts [B] against [B, 1] into [B, B] in the loss.
     cause: One tensor has a trailing axis of 1, so every row is paired with every other row's value.
@@ -117,8 +118,8 @@ faults:
   softmax-twice:
     id: softmax-twice
     topic: ops
-    least: 2
-    share: 0.2
+    min_votes: 2
+    min_share: 0.2
     message: 'Softmax is applied twice: probabilities are used as logits.'
     cause: The network ends in a softmax, and its output goes to Categorical(logits=…), log_softmax
       or another softmax.
@@ -126,8 +127,8 @@ faults:
   softmax-across-batch:
     id: shapes-broadcast
     topic: ops
-    least: 2
-    share: 0.2
+    min_votes: 2
+    min_share: 0.2
     hides: policy ratio actions acts life
     message: 'Softmax runs over the wrong dimension: across the batch, not over the actions.'
     cause: It has dim=0, and its input has a batch axis.
@@ -135,7 +136,7 @@ faults:
   loss-detached:
     id: no-gradient
     topic: life
-    share: 0.3
+    min_share: 0.3
     hides: life target
     message: The loss is detached from the network, so no gradient reaches its parameters.
     cause: The graph is broken by torch.tensor(…), Variable, .item(), .detach(), .data or no_grad,
@@ -144,8 +145,8 @@ faults:
   no-optimizer-step:
     id: parameters-frozen
     topic: life
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     hides: life target ratio
     message: optimizer.step() is never called, so the weights never change.
     cause: The call is missing, or lacks its parentheses.
@@ -153,16 +154,16 @@ faults:
   never-updates:
     id: parameters-frozen
     topic: life
-    least: 1
-    share: 1
-    message: 'The network is never trained: no loss ever has its backward called.'
-    cause: The update is never called, or its condition, such as a warm-up or a least size of the
-      replay, is never met.
+    min_votes: 1
+    min_share: 1
+    message: 'The network is never trained: backward is never called on a loss.'
+    cause: The update is never called, or its condition, such as a warm-up or a minimum size of the
+      replay buffer, is never met.
     fix: Check the condition around the update, and that it calls backward and step.
   gradients-cleared-before-step:
     id: parameters-frozen
     topic: life
-    share: 0.3
+    min_share: 0.3
     hides: life target ratio
     message: zero_grad() is called between backward() and step(), so the gradients are wiped and the
       weights never change.
@@ -171,18 +172,18 @@ faults:
   parameters-not-in-optimizer:
     id: parameters-frozen
     topic: life
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     hides: life target ratio
     message: Parameters that get gradients are not in the optimiser, so they are never updated.
     cause: 'The optimiser was given another network''s parameters, such as the target''s, or these
-      are not registered: layers in a plain list, or a tensor that is no nn.Parameter.'
+      are not registered: layers in a plain list, or a tensor that is not an nn.Parameter.'
     fix: Give the optimiser these parameters; use nn.ModuleList and nn.Parameter.
   optimizer-not-stepped:
     id: parameters-frozen
     topic: life
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     hides: life target ratio
     message: This optimiser never updates its network.
     cause: Its step() is never called, another optimiser is stepped in its place, or its learning
@@ -201,15 +202,15 @@ faults:
     topic: actor
     hides: life actor
     message: 'The actor''s loss has no gradient for the actor: the action given to the critic is
-      detached, or is the replay''s.'
+      detached, or comes from the replay buffer.'
     cause: The actor's output is detached or made under no_grad, or the loss is Q(s, stored action)
       where Q(s, actor(s)) belongs.
     fix: Use -critic(s, actor(s)).mean(), with the gradient kept.
   no-gradient:
     id: no-gradient
     topic: life
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     hides: life
     message: Part of the network that acts never gets a gradient, so it is never trained.
     cause: Its output is detached or made under no_grad, or its loss is left out or never has
@@ -218,34 +219,34 @@ faults:
   gradients-not-cleared:
     id: gradients-not-cleared
     topic: life
-    least: 4
-    share: 0.25
+    min_votes: 4
+    min_share: 0.25
     message: Gradients are not zeroed between updates, so they accumulate.
     cause: optimizer.zero_grad() is missing, or is called on another optimiser or network.
     fix: Zero the gradients before each backward.
   network-made-again:
     id: parameters-frozen
     topic: life
-    least: 4
-    share: 0
+    min_votes: 4
+    min_share: 0
     hides: life target
-    message: The network and its optimiser are made anew during training, so what was learnt is
+    message: The network and its optimiser are recreated during training, so what was learnt is
       thrown away.
     cause: The agent is constructed inside the loop over episodes.
     fix: Make it once, before the loop.
   optimizer-made-again:
     id: parameters-frozen
     topic: life
-    least: 4
-    share: 0
-    message: The optimiser is made anew for each update, so Adam's moments are reset every time.
+    min_votes: 4
+    min_share: 0
+    message: The optimiser is recreated for each update, so Adam's moments are reset every time.
     cause: It is constructed inside the training loop.
     fix: Make it once, beside the network.
   learning-rate-vanished:
     id: steps-vanished
     topic: life
-    least: 5
-    share: 0.3
+    min_votes: 5
+    min_share: 0.3
     hides: ratio target
     message: The learning rate has decayed to zero.
     cause: The scheduler is stepped too often, or the decay compounds.
@@ -253,8 +254,8 @@ faults:
   sync-reversed:
     id: target-syncs-missed
     topic: target
-    least: 1
-    share: 0
+    min_votes: 1
+    min_share: 0
     hides: target
     message: 'The target update is the wrong way round: it copies the target network into the online
       one, and undoes its learning.'
@@ -263,7 +264,7 @@ faults:
   value-squashed:
     id: wrong-network
     topic: value
-    share: 0.3
+    min_share: 0.3
     hides: actions states mask rewards returns acts policy
     message: The value or Q output passes through an activation, so it cannot represent the returns.
     cause: The last layer ends in a softmax, sigmoid, tanh or ReLU.
@@ -271,35 +272,35 @@ faults:
   no-activation:
     id: wrong-network
     topic: value
-    share: 0.3
+    min_share: 0.3
     message: The network has no activation function, so it is linear.
     cause: The nonlinearity between its layers is missing, or its result is not assigned.
     fix: Put a ReLU or tanh between the layers.
   log-std-rectified:
     id: wrong-network
     topic: value
-    share: 0
+    min_share: 0
     message: A ReLU on the log-std output keeps the policy's standard deviation at 1 or more.
     cause: The output layer has an activation.
     fix: Leave it linear, and clamp it from about −5 to 2.
   actions-rectified:
     id: wrong-network
     topic: value
-    share: 0
+    min_share: 0
     message: A ReLU on the actor's output layer leaves it no negative actions.
     cause: It comes before the tanh.
     fix: Put the tanh straight after the last layer.
   logits-rectified:
     id: wrong-network
     topic: value
-    share: 0
+    min_share: 0
     message: The policy's logits pass through a ReLU, which cuts off their gradient below 0.
     cause: The output layer has an activation.
     fix: Leave it linear.
   units-alike:
     id: wrong-network
     topic: value
-    share: 0.3
+    min_share: 0.3
     hides: life acts
     message: All hidden units are the same, because the weights were initialised to zero or to a
       constant.
@@ -317,7 +318,8 @@ faults:
     topic: inputs
     hides: actions states mask rewards replay
     message: The rows of a batch repeat the same few states.
-    cause: The state is not updated while the replay fills, the buffer stores references to one
+    cause: The state is not updated while the replay buffer fills, the buffer stores references to
+      one
       array that is changed in place, its write index never advances, or one index is drawn for the
       whole batch.
     fix: Store copies, advance the index, and draw an index for each row.
@@ -331,14 +333,14 @@ faults:
   pixels-scaled-twice:
     id: wild-scale
     topic: inputs
-    share: 0.9
+    min_share: 0.9
     message: Pixels are divided by 255 twice.
     cause: Both the preprocessing and the network scale them.
     fix: Scale them once.
   rows-mixed:
     id: shapes-broadcast
     topic: states
-    share: 0.5
+    min_share: 0.5
     hides: actions states mask rewards
     message: A max, mean or index runs over the wrong dimension, so the rows of a batch are mixed
       with one another.
@@ -361,7 +363,7 @@ faults:
   states-swapped:
     id: wrong-targets
     topic: states
-    least: 2
+    min_votes: 2
     hides: actions mask rewards replay
     message: state and next_state are swapped, so targets bootstrap from the state before.
     cause: They are stored or unpacked in the wrong order.
@@ -369,7 +371,7 @@ faults:
   bootstraps-from-same-state:
     id: wrong-targets
     topic: states
-    least: 2
+    min_votes: 2
     hides: actions mask rewards replay reset-step-stored
     message: The TD target bootstraps from the current state, not from the next state.
     cause: The target is computed on state; or state = next_state comes before the transition is
@@ -378,7 +380,7 @@ faults:
   next-state-of-other-row:
     id: wrong-targets
     topic: states
-    least: 2
+    min_votes: 2
     hides: actions mask rewards
     message: States and next states in a batch are from different transitions.
     cause: Each field is sampled or shuffled with indices of its own, so they are misaligned.
@@ -386,8 +388,8 @@ faults:
   action-of-step-before:
     id: wrong-action
     topic: actions
-    least: 2
-    share: 0
+    min_votes: 2
+    min_share: 0
     hides: actions ratio policy returns mask
     message: 'States and actions are off by one step: each action is stored with the observation
       that followed it.'
@@ -397,14 +399,14 @@ faults:
   index-for-value:
     id: wrong-targets
     topic: states
-    share: 0.9
+    min_share: 0.9
     message: The TD target uses the index of the best next action, not its Q-value.
     cause: It has argmax or max(1)[1], where max(1)[0] belongs.
     fix: Use the largest Q-value itself.
   q-of-best-action:
     id: wrong-action
     topic: actions
-    least: 2
+    min_votes: 2
     hides: actions
     message: The loss regresses the max Q-value, not the Q-value of the action that was taken.
     cause: max is used where gather with the stored action belongs, or the stored action is the
@@ -414,13 +416,13 @@ faults:
     id: wrong-action
     topic: actions
     message: The Q-value that is trained is not that of the action that was taken.
-    cause: The replay stores another action than the one executed, such as the greedy or the
+    cause: The replay buffer stores another action than the one executed, such as the greedy or the
       previous one, or actions are misaligned with their states or indexed wrongly.
     fix: Store the action that went to env.step, and gather each row's own.
   actions-truncated:
     id: wrong-action
     topic: actions
-    least: 2
+    min_votes: 2
     hides: actions ratio
     message: Continuous actions are stored as integers, and so are truncated.
     cause: The buffer or the tensor of actions has an integer dtype.
@@ -428,23 +430,24 @@ faults:
   critic-of-fresh-action:
     id: wrong-action
     topic: actions
-    share: 0.9
+    min_share: 0.9
     message: The critic is trained on the actor's current action, not on the stored action that was
       taken.
     cause: Its loss has Q(s, actor(s)).
-    fix: Use the actions from the replay.
+    fix: Use the actions from the replay buffer.
   critic-of-other-action:
     id: wrong-action
     topic: actions
     message: The critic is trained on another action than the one that was executed.
-    cause: The replay stores the action before its exploration noise, or actions are misaligned with
+    cause: The replay buffer stores the action before its exploration noise, or actions are
+      misaligned with
       their states.
     fix: Store the action that went to env.step.
   policy-of-other-action:
     id: wrong-action
     topic: actions
-    least: 2
-    share: 0.6
+    min_votes: 2
+    min_share: 0.6
     hides: ratio policy
     message: The log-probability is not that of the action that was taken.
     cause: The action is sampled again, for the update or for the environment, or actions are
@@ -453,7 +456,7 @@ faults:
   mask-inverted:
     id: wrong-targets
     topic: mask
-    least: 2
+    min_votes: 2
     hides: mask
     message: 'The done mask is inverted: targets bootstrap only at terminal states.'
     cause: The next value is multiplied by done, where 1 − done belongs.
@@ -461,8 +464,8 @@ faults:
   no-bootstrap:
     id: wrong-targets
     topic: mask
-    least: 4
-    share: 0.9
+    min_votes: 4
+    min_share: 0.9
     hides: mask
     message: 'Targets have no next value: the done mask is inverted or always set, or γ is 0.'
     cause: The next state's value is multiplied by 0 in ordinary transitions.
@@ -470,15 +473,15 @@ faults:
   discount-out-of-range:
     id: wrong-targets
     topic: mask
-    least: 2
+    min_votes: 2
     message: The discount on the next value is negative or above 1.
     cause: γ is out of range, or the next value has the wrong sign.
     fix: Add the next value, times a γ such as 0.99.
   mask-of-other-row:
     id: wrong-targets
     topic: mask
-    least: 2
-    share: 0
+    min_votes: 2
+    min_share: 0
     hides: bootstraps-at-termination
     message: The done flags in a batch belong to other transitions.
     cause: They are shifted by one step, or one row's is used for all.
@@ -493,42 +496,42 @@ faults:
   target-not-max:
     id: wrong-targets
     topic: states
-    share: 0.9
+    min_share: 0.9
     message: The Q-learning target does not take the max over the next actions.
     cause: It has a min, a mean or a sum where the max belongs.
     fix: Use the next state's largest Q-value.
   next-action-of-other-state:
     id: wrong-targets
     topic: states
-    share: 0.9
+    min_share: 0.9
     message: The target's next action is computed from the current state, not from the next state.
     cause: The actor and the critic within the target are given different states.
     fix: Use Q(next_state, actor(next_state)).
   larger-twin:
     id: wrong-targets
     topic: states
-    share: 0.9
+    min_share: 0.9
     message: The target takes the max of the two critics, not the min, so values are overestimated.
     cause: torch.max stands where clipped double Q-learning has torch.min.
     fix: Take the minimum.
   entropy-sign-in-target:
     id: wrong-targets
     topic: rewards
-    share: 0.9
+    min_share: 0.9
     message: The entropy term in the soft Q target has the wrong sign.
     cause: α · log π is added to the next value, where it should be subtracted.
     fix: Use min Q − α · log π.
   n-step-discount:
     id: wrong-returns
     topic: mask
-    least: 2
+    min_votes: 2
     message: The n-step target discounts its bootstrap by γ, not by γⁿ.
     cause: The one-step discount was kept.
     fix: Multiply the next value by γⁿ.
   reward-sign:
     id: wrong-rewards
     topic: rewards
-    least: 2
+    min_votes: 2
     hides: policy
     message: The reward has the wrong sign in the targets.
     cause: It is negated, or subtracted, so the agent learns to minimise it.
@@ -536,37 +539,38 @@ faults:
   reward-is-running-total:
     id: wrong-rewards
     topic: rewards
-    least: 2
+    min_votes: 2
     message: The episode's cumulative reward is stored in place of the step's reward.
     cause: The running total, or score, is passed to the buffer.
     fix: Store the reward that this step returned.
   rewards-truncated:
     id: wrong-rewards
     topic: rewards
-    least: 2
+    min_votes: 2
     message: Rewards are truncated to integers.
     cause: The buffer or the tensor of rewards has an integer dtype.
     fix: Keep them as floats.
   reward-missing:
     id: wrong-rewards
     topic: rewards
-    share: 0.9
+    min_share: 0.9
     message: The reward is missing from the targets.
     cause: It is not stored or not added, or the done mask multiplies it too.
     fix: Use reward + γ · (1 − terminated) · next value.
   reward-of-other-row:
     id: wrong-rewards
     topic: rewards
-    least: 2
+    min_votes: 2
     message: The rewards in a batch belong to other transitions.
     cause: They are shifted by one step or sampled with other indices, or one row's is used for all.
     fix: Keep each reward with its own transition.
   ends-dropped:
     id: wrong-sampling
     topic: replay
-    least: 1
-    share: 1
-    message: The last transitions of each episode never reach the replay, so termination is never
+    min_votes: 1
+    min_share: 1
+    message: The last transitions of each episode never reach the replay buffer, so termination is
+      never
       learnt.
     cause: The loop breaks on done before it stores, or an n-step buffer is not flushed at an
       episode's end.
@@ -574,8 +578,8 @@ faults:
   replay-stale:
     id: wrong-sampling
     topic: replay
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: 'New experience never reaches the batches: they are drawn from the same old
       transitions.'
     cause: The buffer stops adding once it is full, its write index is stuck, or indices are drawn
@@ -584,25 +588,27 @@ faults:
   stale-exponent:
     id: wrong-sampling
     topic: replay
-    least: 5
-    share: 0
-    message: Priorities are stored with whatever α held at the time, so the replay mixes exponents.
+    min_votes: 5
+    min_share: 0
+    message: Priorities are stored with whatever α held at the time, so the replay buffer mixes
+      exponents.
     cause: α is scheduled, and is applied on writing.
     fix: Store raw priorities, and raise them to α when sampling.
   replay-in-order:
     id: wrong-sampling
     topic: replay
-    least: 20
-    share: 0.9
-    message: Batches are the latest consecutive transitions, not a random sample of the replay.
+    min_votes: 20
+    min_share: 0.9
+    message: Batches are the latest consecutive transitions, not a random sample of the replay
+      buffer.
     cause: The buffer is sliced, is cleared, or is hardly larger than a batch, so the rows are
       correlated.
     fix: Sample uniformly from a large buffer.
   returns-forward-in-time:
     id: wrong-returns
     topic: returns
-    least: 2
-    share: 0.6
+    min_votes: 2
+    min_share: 0.6
     hides: policy returns
     message: Discounted returns are accumulated in the wrong direction, or are in reversed order, so
       actions get past rewards and not future ones.
@@ -612,7 +618,7 @@ faults:
     id: wrong-returns
     topic: returns
     hides: policy returns
-    message: 'Returns have no future in them: each action gets only its immediate reward.'
+    message: 'Returns leave out future rewards: each action gets only its immediate reward.'
     cause: The discounted sum is not accumulated or not used, or the done mask is inverted.
     fix: Use G = reward + γ · (1 − done) · G, from the last step back.
   returns-discount:
@@ -625,7 +631,7 @@ faults:
   mask-off-by-one:
     id: wrong-advantages
     topic: returns
-    share: 0.5
+    min_share: 0.5
     hides: policy returns
     message: The done mask in the returns or GAE is off by one step.
     cause: dones[t + 1] is used where dones[t] belongs, or the reverse.
@@ -633,29 +639,29 @@ faults:
   returns-cross-episodes:
     id: wrong-returns
     topic: returns
-    least: 4
+    min_votes: 4
     message: 'Returns or GAE advantages leak across episode boundaries: the done mask is missing.'
     cause: The running sum is not reset at an episode's end, or the list of rewards is not cleared.
     fix: Multiply both the next value and the running sum by 1 − done.
   bootstrap-discount:
     id: wrong-returns
     topic: returns
-    least: 4
+    min_votes: 4
     message: The bootstrap value is discounted by γⁿ at every position of a rollout.
     cause: Each target should discount it by its own distance from the rollout's end.
     fix: 'Start the backward sum from the value: G = V(last), then G = reward + γ · G.'
   rollout-not-bootstrapped:
     id: wrong-returns
     topic: returns
-    least: 5
-    share: 0.9
+    min_votes: 5
+    min_share: 0.9
     message: Returns do not bootstrap where a rollout is cut in mid-episode.
     cause: The sum starts from 0, where the value of the last state belongs.
     fix: Start from V(last state) unless the episode has terminated.
   returns-misaligned:
     id: advantages-misaligned
     topic: returns
-    least: 2
+    min_votes: 2
     hides: policy
     message: Returns are misaligned with their states.
     cause: They are shuffled, indexed or flattened in another order than the observations.
@@ -663,7 +669,7 @@ faults:
   clip-bounds:
     id: wrong-ppo-loss
     topic: ratio
-    least: 2
+    min_votes: 2
     hides: ratio policy
     message: PPO's ratio is clipped to the wrong range.
     cause: The bounds are −ε and ε, or are swapped, where 1 − ε and 1 + ε belong.
@@ -671,7 +677,7 @@ faults:
   ratio-for-each-component:
     id: wrong-log-prob
     topic: ratio
-    least: 2
+    min_votes: 2
     hides: ratio policy
     message: Log-probabilities are not summed over the action's dimensions.
     cause: Each component gets a ratio of its own.
@@ -679,7 +685,7 @@ faults:
   ratio-inverted:
     id: wrong-ppo-loss
     topic: ratio
-    least: 2
+    min_votes: 2
     hides: ratio policy
     message: 'PPO''s probability ratio is inverted: it is old over new.'
     cause: It is exp(old_log_prob − new_log_prob).
@@ -687,7 +693,7 @@ faults:
   ratio-not-exp:
     id: wrong-ppo-loss
     topic: ratio
-    least: 2
+    min_votes: 2
     hides: ratio policy
     message: PPO's ratio is not exp(new log-prob − old log-prob).
     cause: The exp is missing, log-probabilities are divided, or they are averaged over the action's
@@ -696,7 +702,7 @@ faults:
   ratio-with-dropout:
     id: wrong-ppo-loss
     topic: ratio
-    least: 2
+    min_votes: 2
     message: Dropout or batch normalisation is active in the policy, so PPO's ratio is not 1 before
       any update.
     cause: The old and the new log-probabilities come from different masks or statistics.
@@ -704,7 +710,7 @@ faults:
   old-log-probs-wrong:
     id: wrong-ppo-loss
     topic: ratio
-    least: 2
+    min_votes: 2
     hides: policy
     message: The old log-probabilities in PPO's ratio are not those of the policy that took the
       actions.
@@ -722,7 +728,7 @@ faults:
   old-log-probs-attached:
     id: gradient-into-targets
     topic: ratio
-    least: 2
+    min_votes: 2
     hides: policy
     message: The old log-probabilities are not detached, so their gradient cancels the new ones'.
     cause: They are computed with a gradient.
@@ -738,7 +744,7 @@ faults:
   rsample-in-policy-gradient:
     id: wrong-gradient
     topic: policy
-    least: 2
+    min_votes: 2
     hides: policy
     message: The action within log_prob is not detached, so the policy gradient of the mean cancels.
     cause: It comes from rsample(), where a score-function gradient needs sample().
@@ -746,8 +752,8 @@ faults:
   noise-not-gaussian:
     id: wrong-action
     topic: policy
-    least: 5
-    share: 0.8
+    min_votes: 5
+    min_share: 0.8
     message: 'Actions are not sampled from the Gaussian whose log-probability is taken: their noise
       has one sign.'
     cause: It is uniform on 0 to 1, from rand, where randn belongs.
@@ -755,7 +761,7 @@ faults:
   probability-without-log:
     id: wrong-gradient
     topic: policy
-    share: 0
+    min_share: 0
     hides: policy
     message: The policy loss uses the action's probability, not its log-probability.
     cause: The log is missing.
@@ -763,8 +769,8 @@ faults:
   rollout-not-cleared:
     id: stale-rollout
     topic: policy
-    least: 6
-    share: 0.1
+    min_votes: 6
+    min_share: 0.1
     hides: policy returns ratio
     message: The on-policy buffer is not cleared after an update, so old rollouts are trained on
       again.
@@ -773,7 +779,7 @@ faults:
   weights-zero:
     id: wrong-advantages
     topic: policy
-    share: 0.9
+    min_share: 0.9
     hides: policy
     message: The advantages are all zero, so the policy gets no gradient.
     cause: They are normalised one at a time, or a value is subtracted from itself.
@@ -781,29 +787,29 @@ faults:
   policy-sign:
     id: wrong-sign
     topic: policy
-    share: 0.8
+    min_share: 0.8
     message: The policy gradient has the wrong sign, so actions that did better become less likely.
     cause: The minus sign of the policy loss is missing, or the advantage is value − return.
     fix: Minimise −(log π · (return − value)).
   advantages-misaligned:
     id: advantages-misaligned
     topic: policy
-    least: 4
-    share: 0.8
+    min_votes: 4
+    min_share: 0.8
     message: Advantages are misaligned with their actions.
     cause: They are shuffled, indexed or flattened in another order than the states and actions.
     fix: Use one index for every array of a minibatch.
   actor-sign:
     id: wrong-sign
     topic: actor
-    share: 0.8
+    min_share: 0.8
     message: The actor's loss has the wrong sign, so the actor minimises Q.
     cause: The minus sign is missing.
     fix: Minimise −Q(s, actor(s)).
   entropy-sign:
     id: wrong-sign
     topic: policy
-    share: 0.8
+    min_share: 0.8
     hides: tanh-correction
     message: The entropy bonus has the wrong sign, so entropy is penalised and the policy collapses.
     cause: Entropy is added to the loss, or α · log π is subtracted from it.
@@ -811,14 +817,14 @@ faults:
   log-prob-of-squashed:
     id: wrong-log-prob
     topic: actor
-    share: 0.8
+    min_share: 0.8
     message: The Gaussian's log-probability is taken of the action after tanh.
     cause: log_prob is given the squashed action.
     fix: Give it the sample from before tanh, and subtract log(1 − tanh²).
   tanh-correction:
     id: wrong-log-prob
     topic: actor
-    share: 0.8
+    min_share: 0.8
     message: The log-probability of the tanh-squashed action lacks its Jacobian correction, or has
       it with the wrong sign.
     cause: log(1 − tanh(u)²) is not subtracted.
@@ -826,22 +832,22 @@ faults:
   temperature-sign:
     id: wrong-sign
     topic: actor
-    share: 0.8
+    min_share: 0.8
     message: The loss of SAC's temperature α has the wrong sign.
     cause: α falls when entropy is too low, and rises when it is too high.
     fix: Minimise −log α · (log π + target entropy).
   target-entropy:
     id: unusual-settings
     topic: actor
-    share: 0.8
+    min_share: 0.8
     message: The target entropy is positive and out of reach, so α grows without bound.
     cause: Its minus sign is missing.
     fix: Use minus the number of the action's dimensions.
   action-scales-differ:
     id: wrong-action
     topic: actor
-    least: 5
-    share: 0.8
+    min_votes: 5
+    min_share: 0.8
     hides: action-range
     message: The critic sees the actor's actions on another scale than the stored actions.
     cause: Actions are scaled to the environment's bounds in only one of the two.
@@ -849,8 +855,8 @@ faults:
   acts-on-lowest:
     id: wrong-action
     topic: acts
-    least: 2
-    share: 0.6
+    min_votes: 2
+    min_share: 0.6
     hides: acts
     message: The agent takes the action with the lowest Q-value.
     cause: It uses argmin where argmax belongs.
@@ -858,8 +864,8 @@ faults:
   epsilon-reversed:
     id: no-exploration
     topic: acts
-    least: 2
-    share: 0.6
+    min_votes: 2
+    min_share: 0.6
     hides: acts
     message: 'The ε-greedy test is inverted: the agent explores more as ε decays.'
     cause: The comparison of the random number with ε is the wrong way round.
@@ -875,8 +881,8 @@ faults:
   policy-not-sampled:
     id: no-exploration
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     hides: one-action
     message: The policy acts by argmax and does not sample, so it never explores.
     cause: The likeliest action is taken in training.
@@ -884,8 +890,8 @@ faults:
   no-exploration:
     id: no-exploration
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     hides: one-action
     message: 'There is no exploration: the agent is greedy from the start.'
     cause: ε is 0, or decays to its floor within a few steps.
@@ -893,24 +899,24 @@ faults:
   epsilon-stuck:
     id: no-exploration
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: ε never decays, so the agent keeps acting at random.
     cause: The decay is not applied or not assigned back, or ε is reset each episode.
     fix: Decay it to about 0.05 over the run.
   no-action-noise:
     id: no-exploration
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: The deterministic actor gets no exploration noise.
     cause: The noise is not added to the action, or its scale is 0.
     fix: Add Gaussian noise in training.
   noise-biased:
     id: no-exploration
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: The exploration noise is biased to one side.
     cause: It is drawn from a uniform distribution on 0 to 1, as by rand or random, where a
       zero-mean Gaussian belongs.
@@ -918,24 +924,24 @@ faults:
   action-range:
     id: wrong-action
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: Actions are not scaled to the environment's range, so the agent cannot use all of it.
     cause: The actor's tanh gives −1 to 1, and is not multiplied by the bound.
     fix: Scale it to the action space.
   acts-with-untrained:
     id: parameters-frozen
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: The network that acts is not the one that is trained, and is never synced with it.
     cause: The old policy or the worker's copy never loads the new weights.
     fix: Copy the weights after each update, or act with the trained network.
   target-never-synced:
     id: target-syncs-missed
     topic: target
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: A target network is never updated.
     cause: 'The sync is missing or never reached, or it changes only a copy: a state_dict or a
       loop''s variable.'
@@ -943,8 +949,8 @@ faults:
   tau-swapped:
     id: target-syncs-missed
     topic: target
-    least: 10
-    share: 0.8
+    min_votes: 10
+    min_share: 0.8
     message: τ and 1 − τ are swapped in the soft update, so the target network follows the online
       one at once.
     cause: The Polyak average gives the large weight to the online network.
@@ -952,38 +958,38 @@ faults:
   soft-update-wrong:
     id: target-syncs-missed
     topic: target
-    least: 10
-    share: 0.8
-    message: 'The soft update of the target network is no average: its weights do not sum to 1.'
+    min_votes: 10
+    min_share: 0.8
+    message: 'The soft update of the target network is not an average: its weights do not sum to 1.'
     cause: One of τ and 1 − τ is missing.
     fix: Use target = τ · online + (1 − τ) · target.
   target-is-online:
     id: target-syncs-missed
     topic: target
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     message: The target network is the same object as the online network, not a copy.
     cause: It is assigned, so both names share their weights.
     fix: Use copy.deepcopy, or make a second network.
   std-clamped:
     id: std-stuck
     topic: policy
-    least: 5
-    share: 0.8
+    min_votes: 5
+    min_share: 0.8
     message: The policy's standard deviation is clamped at its bound, where it has no gradient.
     cause: It starts beyond the clamp, or has been pushed there.
     fix: Use softplus or exp of a parameter that starts within the range.
   log-prob-of-clipped-action:
     id: log-prob-of-clipped-action
     topic: policy
-    share: 0.3
+    min_share: 0.3
     message: The log-probability is taken of the clipped action, not of the sample.
     cause: The action is clamped before it is stored, which biases the gradient at the bounds.
     fix: Keep the sample for learning, and clip only what goes to the environment.
   target-not-detached:
     id: gradient-into-targets
     topic: value
-    share: 0.4
+    min_share: 0.4
     message: The TD target is not detached, so gradients flow into it.
     cause: The next value is computed by the trained network without no_grad or detach.
     fix: Compute the target under torch.no_grad().
@@ -996,7 +1002,7 @@ faults:
   pixels-unscaled:
     id: wild-scale
     topic: inputs
-    share: 0.9
+    min_share: 0.9
     mild: true
     message: 'Pixels are not normalised: the network gets values up to 255.'
     cause: The division by 255 is missing.
@@ -1004,8 +1010,8 @@ faults:
   not-finite:
     id: not-finite
     topic: ops
-    least: 1
-    share: 0
+    min_votes: 1
+    min_share: 0
     mild: true
     message: The loss is NaN or infinite.
     cause: A log of 0, a division by a zero standard deviation, or updates that diverge.
@@ -1013,8 +1019,8 @@ faults:
   action-not-finite:
     id: not-finite
     topic: env
-    least: 2
-    share: 0
+    min_votes: 2
+    min_share: 0
     mild: true
     message: The actions are NaN.
     cause: The network's parameters have diverged.
@@ -1022,8 +1028,8 @@ faults:
   actions-out-of-bounds:
     id: wrong-action
     topic: env
-    least: 30
-    share: 0.6
+    min_votes: 30
+    min_share: 0.6
     mild: true
     message: Actions lie far outside the action space.
     cause: They are not squashed or scaled, or their noise is too large.
@@ -1031,8 +1037,8 @@ faults:
   one-action:
     id: no-exploration
     topic: acts
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     mild: true
     message: The agent always takes the same action.
     cause: There is no exploration, or the chosen action does not reach env.step.
@@ -1047,7 +1053,7 @@ faults:
   reset-step-stored:
     id: wrong-targets
     topic: states
-    least: 5
+    min_votes: 5
     mild: true
     message: The reset step of a vector environment is stored as a transition.
     cause: Gymnasium resets on the step after an episode's end, and that step joins two episodes.
@@ -1055,8 +1061,8 @@ faults:
   tiny-groups:
     id: advantages-normalized-in-tiny-groups
     topic: policy
-    least: 10
-    share: 0.9
+    min_votes: 10
+    min_share: 0.9
     mild: true
     message: Advantages are normalised over only a few samples, so half of them are negative however
       good the rollout.
@@ -1065,7 +1071,7 @@ faults:
   time-limit-as-termination:
     id: time-limit-as-termination
     topic: mask
-    share: 0.8
+    min_share: 0.8
     mild: true
     message: The time limit is treated as termination, so values are biased toward zero.
     cause: done = terminated or truncated masks the bootstrap.
@@ -1073,9 +1079,9 @@ faults:
   fixed-no-ops:
     id: starts-alike
     topic: env
-    least: 1
-    share: 1
+    min_votes: 1
+    min_share: 1
     mild: true
-    message: Every game starts with the same number of no-ops, so all start alike.
+    message: Every game starts with the same number of no-ops, so all start in the same state.
     cause: The number is fixed, where it should be random.
     fix: Draw it from 1 to 30.

@@ -1,16 +1,29 @@
-"""The operating system's means of keeping a script's writes away from the user's files.
+"""Keeps a watched script's writes away from the user's files, and ends all of its processes.
 
-They change the calling process for good, so `supervisor` uses them only in the script's own.
+The doctor runs this file as a supervisor process between itself and the script:
+
+python sandbox.py PROTECTION HOME FOLDER COMMAND...
+
+The supervisor ends the script's processes when its own standard input closes, which also happens if
+the doctor is killed. It imports nothing from purerl.
 """
 
 import contextlib
 import ctypes
 import os
 import re
+import select
 import shutil
+import signal
 import struct
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal, get_args
+
+import psutil
 
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
@@ -21,12 +34,16 @@ _MOUNT_SETATTR, _LANDLOCK_CREATE, _LANDLOCK_ADD, _LANDLOCK_RESTRICT = 442, 444, 
 _WRITE_FILE = 1 << 1
 _EVERY_CHANGE = _WRITE_FILE | 0x7FF0  # removing, making, linking and truncating too
 
-_KERNELS_OWN = tuple(map(Path, ("/dev", "/proc", "/sys")))
+_KERNEL_FOLDERS = tuple(map(Path, ("/dev", "/proc", "/sys")))
 _SHARED_MEMORY = Path("/dev/shm")
 _LARGEST_COPY = 100e6  # bytes
+Protection = Literal["overlay", "landlock", "sandbox-exec", "none"]
+PYTHONPATH_VARIABLE = "PURERL_SCRIPT_PATH"  # holds the PYTHONPATH for the script alone
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LINUX = sys.platform == "linux"
 
 
-def call(function: str, *arguments: object) -> int:
+def _libc(function: str, *arguments: object) -> int:
     """Call a function of the C library, and raise its error as an `OSError`."""
     widened = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
     if (result := getattr(ctypes.CDLL(None, use_errno=True), function)(*widened)) < 0:
@@ -34,15 +51,14 @@ def call(function: str, *arguments: object) -> int:
     return result
 
 
-class Overlay:
-    """A copy-on-write view of all files, at `root`, in a mount namespace of this process's own.
+class _Overlay:
+    """Mounts a copy-on-write view of all files at `root`, in a new mount namespace.
+
+    The calling process stays in that namespace, so only the script's own process makes one.
 
     Args:
-        home: It gets the view and the layers, and is itself the same inside and outside.
-        folders: Those in which the script is likely to write.
-
-    Attributes:
-        layers: The folder that receives whatever is written in the view.
+        home: The folder that holds the view and its layers. It is shared with the outside.
+        folders: The folders in which the script is likely to write.
     """
 
     def __init__(self, home: Path, folders: Iterable[Path]) -> None:
@@ -58,20 +74,20 @@ class Overlay:
             _mount("tmpfs", self.layers, "tmpfs")
             self._overlay(home / "reports", self.root)
         _mount("tmpfs", self.root, "tmpfs")
-        self._show(Path("/"))
-        for folder in _KERNELS_OWN:
+        self._add_to_view(Path("/"))
+        for folder in _KERNEL_FOLDERS:
             _mount(folder, self._inside(folder), flags=_MS_BIND | _MS_REC)
         if _SHARED_MEMORY.is_dir():
             self._overlay(_SHARED_MEMORY, self._inside(_SHARED_MEMORY.resolve()))
         _mount(home, self._inside(home), flags=_MS_BIND)
 
-    def _show(self, path: Path) -> None:
+    def _add_to_view(self, path: Path) -> None:
         """Make a file or a folder appear in the view, with everything that is mounted within it."""
         place = self._inside(path)
         inner = [mount for mount in self._mounts if path in mount.parents]
         if path.is_symlink():
             place.symlink_to(path.readlink())
-        elif path in _KERNELS_OWN:
+        elif path in _KERNEL_FOLDERS:
             place.mkdir(exist_ok=True)
         elif path.is_file() and path.stat().st_size < _LARGEST_COPY:
             shutil.copy2(path, place)
@@ -89,7 +105,7 @@ class Overlay:
                 rest = list(path.iterdir())  # only root may overlay a folder with mounts in it
             for each in rest:
                 with contextlib.suppress(OSError):  # then the script cannot reach it either
-                    self._show(each)
+                    self._add_to_view(each)
 
     def _overlay(self, folder: Path, place: Path) -> None:
         self._count += 1
@@ -115,21 +131,21 @@ class Overlay:
         return self.root / path.relative_to("/")
 
 
-def deny_writes(home: Path) -> None:
-    """Let this process and its children write only in `home`, in shared memory and to devices."""
-    if (version := call("syscall", _LANDLOCK_CREATE, None, 0, 1)) < 3:
+def _deny_writes(home: Path) -> None:
+    """Use Landlock to let this process write only in `home`, in shared memory and to devices."""
+    if (version := _libc("syscall", _LANDLOCK_CREATE, None, 0, 1)) < 3:
         raise OSError(f"version {version} of Landlock does not stop a file from being truncated")
-    rules = call("syscall", _LANDLOCK_CREATE, struct.pack("Q", _EVERY_CHANGE), 8, 0)
+    rules = _libc("syscall", _LANDLOCK_CREATE, struct.pack("Q", _EVERY_CHANGE), 8, 0)
     allowed = {home: _EVERY_CHANGE, _SHARED_MEMORY: _EVERY_CHANGE, Path("/dev"): _WRITE_FILE}
     for folder, rights in allowed.items():
         rule = struct.pack("=Qi", rights, os.open(folder, os.O_PATH))
-        call("syscall", _LANDLOCK_ADD, rules, 1, rule, 0)
-    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    call("syscall", _LANDLOCK_RESTRICT, rules, 0)
+        _libc("syscall", _LANDLOCK_ADD, rules, 1, rule, 0)
+    _libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _libc("syscall", _LANDLOCK_RESTRICT, rules, 0)
 
 
-def sandbox_exec(home: Path) -> list[str]:
-    """The words that, before a command on macOS, let it write only in `home` and to devices."""
+def _sandbox_exec_prefix(home: Path) -> list[str]:
+    """Return the macOS command prefix that allows writes only in `home` and to devices."""
     profile = (
         "(version 1) (allow default) (deny file-write*) "
         '(allow file-write* (subpath (param "HOME")) (subpath "/dev"))'
@@ -138,13 +154,13 @@ def sandbox_exec(home: Path) -> list[str]:
 
 
 def _unshare() -> bool:
-    """Enter a new mount namespace. Return whether that took no user namespace."""
+    """Enter a new mount namespace, and return whether this process has real root privileges."""
     user, group, privileged = os.geteuid(), os.getegid(), True
     try:
-        call("unshare", _CLONE_NEWNS)
+        _libc("unshare", _CLONE_NEWNS)
     except PermissionError:
         privileged = False
-        call("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
+        _libc("unshare", _CLONE_NEWNS | _CLONE_NEWUSER)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
         Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
@@ -163,13 +179,89 @@ def _mount_points() -> set[Path]:
 def _mount(
     source: str | Path, place: Path, kind: str = "", flags: int = 0, options: str = ""
 ) -> None:
-    call("mount", os.fsencode(source), os.fsencode(place), kind.encode(), flags, options.encode())
+    _libc("mount", os.fsencode(source), os.fsencode(place), kind.encode(), flags, options.encode())
 
 
 def _bind_read_only(path: Path, place: Path) -> None:
     _mount(path, place, flags=_MS_BIND | _MS_REC)
     attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY, 0, 0, 0)
     try:
-        call("syscall", _MOUNT_SETATTR, _AT_FDCWD, bytes(place), _AT_RECURSIVE, attributes, 32)
-    except OSError as error:  # no OSError, which would be passed over with the mount still writable
+        _libc("syscall", _MOUNT_SETATTR, _AT_FDCWD, bytes(place), _AT_RECURSIVE, attributes, 32)
+    except OSError as error:  # callers ignore OSError, which would leave the mount writable
         raise RuntimeError(f"{path} cannot be made read-only: {error}") from error
+
+
+def supervisor_command(protection: Protection, home: Path, folder: Path, *script: str) -> list[str]:
+    """Return the command that runs `script` in `folder`, until its standard input is closed."""
+    return [sys.executable, "-P", __file__, protection, str(home), str(folder), *script]
+
+
+def best_protection() -> Protection:
+    """Return the strongest kind of file protection that works on this machine, or "none"."""
+    return next(filter(works, get_args(Protection)[:-1]), "none")
+
+
+def works(protection: Protection) -> bool:
+    """Return whether Python can start in the current folder under this kind of protection."""
+    with tempfile.TemporaryDirectory(prefix="purerl-doctor-") as name:
+        (Path(name) / "reports").mkdir()
+        trial = supervisor_command(
+            protection, Path(name).resolve(), Path.cwd(), sys.executable, "-V"
+        )
+        pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+        with subprocess.Popen(trial, stdin=pipe, stdout=quiet, stderr=quiet) as process:
+            return process.wait() == 0
+
+
+def _supervise(protection: str, home: Path, folder: Path, script: list[str]) -> int:
+    """Run the script under `protection`, end all its processes, and return 1 if it failed."""
+    doctor = os.getppid()
+    if protection == "sandbox-exec":
+        script = [*_sandbox_exec_prefix(home), *script]
+
+    def prepare() -> None:
+        """Confine the script's process. The supervisor stays outside, to remove `home` later."""
+        if protection == "overlay":
+            likely = folder, Path(script[1]).absolute().parent, Path.home(), home.parent
+            os.chroot(_Overlay(home, (*likely, Path("/var/tmp"))).root)
+        elif protection == "landlock":
+            _deny_writes(home)
+        os.chdir(folder)
+        if _LINUX:
+            _libc("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+    if _LINUX:  # a process whose parent has ended becomes this one's child, and is still found
+        _libc("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    variables = dict(os.environ)
+    variables["PYTHONPATH"] = variables.pop(PYTHONPATH_VARIABLE, "")
+    process = subprocess.Popen(
+        script, stdin=subprocess.DEVNULL, env=variables, preexec_fn=prepare, process_group=0
+    )
+    try:
+        while process.poll() is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+            pass
+    finally:
+        _kill_descendants(process.pid)
+        if os.getppid() != doctor:
+            for work in home.glob("layers/work-*/work"):  # which the kernel makes unreadable
+                work.chmod(0o700)
+            shutil.rmtree(home, ignore_errors=True)
+    return int(process.returncode != 0)
+
+
+def _kill_descendants(group: int) -> None:
+    descendants = psutil.Process().children(recursive=True)
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, signal.SIGKILL)
+    while descendants:
+        for member in descendants:
+            with contextlib.suppress(psutil.Error):
+                member.kill()
+        psutil.wait_procs(descendants, timeout=1)
+        descendants = psutil.Process().children(recursive=True)
+
+
+if __name__ == "__main__":
+    sys.exit(_supervise(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4:]))

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, so every process of the script is watched, however begun."""
+"""Installs the watchers. Python imports this file as it starts, in every process of the script."""
 
 import importlib.machinery
 import importlib.util
@@ -10,4 +10,4 @@ sys.path[:] = [entry for entry in sys.path if Path(entry) != _HERE]
 if (_theirs := importlib.machinery.PathFinder.find_spec("sitecustomize")) and _theirs.loader:
     _theirs.loader.exec_module(importlib.util.module_from_spec(_theirs))
 sys.path.append(str(_HERE.parents[3]))  # the doctor's own purerl, should none be installed
-importlib.import_module("purerl.doctor.script.inside.boot").install()
+importlib.import_module("purerl.doctor.script.watchers.patches").install()

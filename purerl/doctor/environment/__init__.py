@@ -1,1 +1,0 @@
-"""Examines an environment by playing it at random."""

@@ -1,1 +1,0 @@
-"""Checks of users' functions against this project's own."""

@@ -1,1 +1,0 @@
-"""Reads other libraries' logs as vital signs."""

@@ -1,1 +1,0 @@
-"""Examines the arrays that a training loop hands to a `Monitor`."""

@@ -1,1 +1,0 @@
-"""Examines a run: its settings and vital signs, whoever logged them."""

@@ -1,1 +1,0 @@
-"""This folder is put on the script's `PYTHONPATH`."""

@@ -1,0 +1,148 @@
+"""Patches libraries as the script imports them, so that the script is watched and can run.
+
+Some patches attach the watchers. Others let an old script run unedited: they restore retired
+environment ids and NumPy names, and turn off rendering.
+"""
+
+import atexit
+import builtins
+import contextlib
+import faulthandler
+import functools
+import importlib
+import importlib.util
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from purerl.doctor.script.watchers.evidence import evidence, home, is_user_code
+
+_ENV_BASE_CLASSES = {"Env", "VectorEnv", "VecEnv"}
+
+
+def _patch_numpy(numpy: Any) -> None:
+    """Restore the aliases, such as `np.float`, that NumPy has removed."""
+    for name, kind in {"float": float, "int": int, "object": object, "bool8": numpy.bool_}.items():
+        vars(numpy).setdefault(name, kind)
+
+
+def _patch_gymnasium(gymnasium: Any) -> None:
+    """Make `gymnasium.make` accept retired ids, and ignore `render_mode="human"`."""
+    registration = gymnasium.envs.registration
+    make = registration.make
+
+    @functools.wraps(make)
+    def lenient(id: Any, *arguments: Any, **keywords: Any) -> Any:
+        if keywords.get("render_mode") == "human":  # it would slow the script to real time
+            keywords["render_mode"] = None
+        if isinstance(id, str) and ":" not in id and id not in gymnasium.registry:
+            id, defaults = _current_env_id(id, gymnasium.registry)
+            keywords = defaults | keywords
+        return make(id, *arguments, **keywords)
+
+    gymnasium.make = gymnasium.envs.make = registration.make = lenient
+    gymnasium.wrappers.OrderEnforcing.render = _render_if_enabled(
+        gymnasium.wrappers.OrderEnforcing.render
+    )
+
+
+def _render_if_enabled(render: Any) -> Any:
+    return lambda env: render(env) if env.render_mode else None
+
+
+def _current_env_id(name: str, registry: Any) -> tuple[str, dict[str, Any]]:
+    """Return the id that replaces a retired one, and the arguments that make the two equal."""
+    family = name.rpartition("-v")[0]
+    versions = [known for known in registry if known.rpartition("-v")[0] == family]
+    if versions:
+        return max(versions, key=lambda known: int(known.rpartition("-v")[2])), {}
+    with contextlib.suppress(ImportError):
+        importlib.import_module("pybullet_envs_gymnasium" if "Bullet" in name else "ale_py")
+    old = re.fullmatch(r"(\w+?)(-ram)?(Deterministic|NoFrameskip)?-v([04])", name)
+    if name not in registry and old and f"ALE/{old[1]}-v5" in registry:
+        skip = {"Deterministic": 4, "NoFrameskip": 1}.get(old[3], (2, 5))
+        sticky, kind = 0.25 if old[4] == "0" else 0.0, "ram" if old[2] else "rgb"
+        return f"ALE/{old[1]}-v5", {
+            "frameskip": skip,
+            "repeat_action_probability": sticky,
+            "obs_type": kind,
+        }
+    return name, {}
+
+
+def install() -> None:
+    """Install the import hook, the class hook and the exit report in this process."""
+    sys.meta_path.insert(0, _PatchingFinder())
+    builtins.__build_class__ = _watch_env_classes(builtins.__build_class__)
+    faulthandler.register(signal.SIGURG, os.open(home() / "stacks", os.O_WRONLY | os.O_APPEND))
+    atexit.register(evidence.report, at_once=True)
+    os.register_at_fork(after_in_child=_reset_after_fork)
+
+
+def _reset_after_fork() -> None:
+    evidence.lock = threading.RLock()
+    evidence.clear()
+
+
+def _watcher(name: str) -> Any:
+    """Import a module of this package. Each is imported late, after the library that it needs."""
+    return importlib.import_module(f"purerl.doctor.script.watchers.{name}")
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "torch": lambda module: _watcher("torch_hooks").install(),
+    "gymnasium": _patch_gymnasium,
+    "numpy": _patch_numpy,
+    "matplotlib.pyplot": lambda module: setattr(module, "pause", lambda *_: None),
+    **{
+        name: lambda module: evidence.kinds.add(module.__name__)
+        for name in ("jax", "keras", "tensorflow")
+    },
+}
+
+
+class _PatchingFinder:
+    """An import hook that patches each module named in `_PATCHES` once it has been imported."""
+
+    def __init__(self) -> None:
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name in self._finding or (name not in _PATCHES and name != "gym"):
+            return None
+        self._finding.add(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._finding.discard(name)
+        if name == "gym":
+            return spec or _watcher("old_gym").spec_if_wanted()
+        if spec:
+            run = spec.loader.exec_module
+
+            def run_and_patch(module: Any) -> None:
+                run(module)
+                _PATCHES[name](module)
+
+            spec.loader.exec_module = run_and_patch
+        return spec
+
+
+def _watch_env_classes(build: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `__build_class__` so that every environment class records its `step` and `reset`."""
+
+    def build_class(body: Any, name: str, /, *bases: Any, **keywords: Any) -> Any:
+        kind = build(body, name, *bases, **keywords)
+        if isinstance(kind, type) and ("step" in vars(kind) or "reset" in vars(kind)):
+            step = getattr(getattr(kind, "step", None), "__code__", None)
+            own = is_user_code(body.__code__.co_filename) and hasattr(kind, "reset")
+            declared = _ENV_BASE_CLASSES & {base.__name__ for base in kind.__mro__}
+            if declared or (own and step and step.co_argcount == 2):
+                _watcher("recording").watch_env_class(kind)
+        return kind
+
+    return build_class

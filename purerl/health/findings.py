@@ -1,0 +1,193 @@
+"""The results of a check: `Finding`, `Diagnosis` and `CheckFailed`."""
+
+import dataclasses
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from purerl.errors import printable
+
+# Every id, causes before symptoms. Each has a section in docs/findings.md, and none is renamed.
+RANKED = (
+    # Formulas
+    "wrong-advantages",
+    "wrong-returns",
+    "wrong-targets",
+    "wrong-ppo-loss",
+    "wrong-log-prob",
+    "wrong-td-loss",
+    "wrong-sampling",
+    "wrong-gradient",
+    "gradient-into-targets",
+    # The environment, and the data that a loop takes from it
+    "broken-environment",
+    "observation-reused",
+    "observations-blank",
+    "observations-frozen",
+    "observations-truncated",
+    "frames-do-not-shift",
+    "observation-outside-space",
+    "actions-have-no-effect",
+    "rewards-lost",
+    "next-observation-same",
+    "stale-observation",
+    "time-limit-as-termination",
+    "wild-scale",
+    "seed-ignored",
+    "starts-alike",
+    # Only in a script
+    "episode-not-reset",
+    "inputs-differ",
+    "shapes-broadcast",
+    "no-gradient",
+    "wrong-network",
+    "wrong-action",
+    "wrong-rewards",
+    "wrong-sign",
+    "stale-rollout",
+    "no-exploration",
+    # Probe tasks
+    "cannot-learn-value",
+    "ignores-observation",
+    "wrong-discounting",
+    "cannot-choose-action",
+    "no-bootstrap-at-time-limit",
+    # The learner
+    "gradients-not-cleared",
+    "parameters-frozen",
+    "ratio-always-one",
+    "softmax-twice",
+    "log-prob-of-clipped-action",
+    "advantages-misaligned",
+    "advantages-normalized-in-tiny-groups",
+    "target-syncs-missed",
+    "momentum-on-rmsprop",
+    "unusual-settings",
+    "not-finite",
+    "std-stuck",
+    "steps-too-large",
+    "steps-vanished",
+    "priorities-concentrated",
+    "no-reward-signal",
+    # Symptoms
+    "support-too-narrow",
+    "values-out-of-bounds",
+    "loss-exploding",
+    "std-exploding",
+    "units-dead",
+    "values-collapsed",
+    "actions-saturated",
+    "policy-collapsed",
+    "evaluation-disagrees",
+    "not-improving",
+)
+_WIDTH = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One problem that a check found, with its evidence, likely cause and fix.
+
+    Attributes:
+        id: A stable name, which is also the heading of its section in `docs/findings.md`.
+        message: What is wrong, in one sentence.
+        evidence: The numbers that show the problem.
+        cause: The most likely cause.
+        fix: What to change.
+        file: The file of a watched script in which the problem shows; for a notebook, with the
+            cell.
+        line: The line in that file or cell, counted from 1.
+    """
+
+    id: str
+    message: str
+    evidence: str
+    cause: str
+    fix: str
+    file: str | None = None
+    line: int | None = None
+
+    def at(self, file: str, line: int) -> "Finding":
+        """Return a copy of this finding that points to the given file and line."""
+        return dataclasses.replace(self, file=file, line=line)
+
+    def __str__(self) -> str:
+        lines = [textwrap.fill(f"{self.message} [{self.id}]", _WIDTH, break_on_hyphens=False)]
+        lines += [f"  Where:    {self.file}:{self.line}"] if self.file else []
+        for label, text in (("Evidence", self.evidence), ("Cause", self.cause), ("Fix", self.fix)):
+            indent = f"  {label + ':':<10}"
+            for line in text.splitlines():
+                hanging = " " * len(indent)
+                lines.append(
+                    textwrap.fill(line, _WIDTH, initial_indent=indent, subsequent_indent=hanging)
+                )
+                indent = hanging
+        return "\n".join(lines)
+
+
+class Diagnosis:
+    """The result of a check, which is true when there are no findings.
+
+    Attributes:
+        subject: What was checked.
+        findings: The problems found, with causes before symptoms.
+        skipped: A sentence on each check that could not run, and on what it needed.
+        verified: For a script, the properties that were checked and hold.
+    """
+
+    def __init__(
+        self,
+        subject: str,
+        findings: Iterable[Finding | None] = (),
+        skipped: Iterable[str] = (),
+        *,
+        verified: Iterable[str] = (),
+        in_order: bool = False,
+    ) -> None:
+        """Rank the findings and keep one for each id, unless `in_order` is true."""
+        findings = list(findings)
+        by_id: dict[str, Finding] = {}
+        for finding in filter(None, findings):
+            by_id.setdefault(finding.id, finding)
+        self.subject, self.skipped = subject, list(skipped)
+        ranked = [by_id[name] for name in sorted(by_id, key=RANKED.index)]
+        self.findings = list(filter(None, findings)) if in_order else ranked
+        self.verified = list(verified)
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the diagnosis as plain data, in the form that `purerl doctor --json` prints."""
+        fields = (dataclasses.asdict(finding).items() for finding in self.findings)
+        findings = [{name: value for name, value in each if value is not None} for each in fields]
+        data = {"subject": self.subject, "findings": findings, "skipped": self.skipped}
+        return data | ({"verified": self.verified} if self.verified else {})
+
+    def __bool__(self) -> bool:
+        return not self.findings
+
+    def __repr__(self) -> str:
+        count = len(self.findings)
+        parts = [f"{self.subject}: {count or 'no'} finding{'s' * (count != 1)}"]
+        parts += map(str, self.findings)
+        verified = [] if self.findings else self.verified
+        for heading, notes in (("Verified:", verified), ("Not checked:", self.skipped)):
+            items = [textwrap.fill(f"  - {n}", _WIDTH, subsequent_indent="    ") for n in notes]
+            parts += ["\n".join([heading, *items])] if items else []
+        return printable("\n\n".join(parts))
+
+
+class CheckFailed(AssertionError):
+    """Raised when a check has findings. Its `diagnosis` attribute holds them."""
+
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        super().__init__(diagnosis)
+        self.diagnosis = diagnosis
+
+
+def format_numbers(value: Any) -> str:
+    """Format a number or an array as text, with five significant digits."""
+    array = np.asarray(value)
+    if array.ndim:
+        return f"[{', '.join(map(format_numbers, array))}]"
+    return f"{float(array) + 0:.5g}"

@@ -1,0 +1,86 @@
+"""Diagnoses purerl's own runs from their config, metrics and summary."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from purerl.errors import InputError
+from purerl.health import rules
+from purerl.health.findings import Diagnosis
+from purerl.schedules import Schedule
+from purerl.settings import SettingError, Unsaved
+from purerl.store import checkpoints
+from purerl.store.folder import RunFolder
+
+# Metrics that only some agents log, so their absence is not reported.
+_AGENT_SPECIFIC = dict.fromkeys(
+    ("approx_kl", "std", "saturation", "replay_diversity", "priority_evenness")
+)
+
+
+def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
+    """Return the hyperparameters that the rules read, from a run's config as plain data.
+
+    The agent's class need not be importable. `images` says whether observations are images.
+    """
+    agent = config.get("agent") or {}
+    facts = {name: max(_extremes(value), default=None) for name, value in agent.items()}
+    facts["final_epsilon"] = min(_extremes(agent.get("epsilon")), default=None)
+    facts["optimizer"] = (agent.get("optimizer") or {}).get("type")
+    if facts["optimizer"] is None:  # the usual rates of a custom optimiser are unknown
+        facts["learning_rate"] = None
+    rollout = config.get("num_envs", 1) * (agent.get("rollout_length") or agent.get("n_step", 1))
+    rows = min(rollout // agent.get("workers", 1), facts.get("batch_size") or rollout)
+    if agent.get("normalize_advantages"):
+        facts["advantage_rows"] = rows
+    if "epochs" in agent:
+        facts["updates_per_rollout"] = agent["epochs"] * math.ceil(rollout / rows)
+    noisy = agent.get("eval_policy") == "sampled" or (
+        agent.get("noisy") and agent.get("eval_noise")
+    )
+    facts["random_evaluation"] = noisy or facts.get("eval_epsilon")
+    facts["evaluation_episodes"] = (config.get("eval") or {}).get("episodes")
+    limit = (config.get("eval") or {}).get("max_episode_steps")
+    if limit and limit < (config.get("max_episode_steps") or math.inf):
+        facts["shorter_evaluation"] = limit
+    facts |= {"steps": config.get("steps"), "images": images, "pretrained": config.get("init_from")}
+    return {name: value for name, value in facts.items() if value is not None}
+
+
+def facts_from_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Return whether a run has finished, with its final evaluation's mean and standard error."""
+    if not summary.get("episodes"):
+        return {"finished": False}
+    error = summary["return_std"] / math.sqrt(summary["episodes"])
+    return {"finished": True, "final_return": summary["return_mean"], "final_error": error}
+
+
+def diagnose_rows(
+    subject: str, rows: Iterable[Mapping[str, Any]], facts: Mapping[str, Any]
+) -> Diagnosis:
+    """Diagnose a run from the rows of its metrics log and its `facts`."""
+    return rules.diagnose_metrics(
+        subject, rules.RunMetrics.from_rows(rows, facts), sources=_AGENT_SPECIFIC
+    )
+
+
+def diagnose_folder(folder: RunFolder) -> Diagnosis:
+    """Diagnose the run that is stored in `folder`."""
+    summary, images = folder.read_summary(), False
+    with contextlib.suppress(InputError):  # there may be no checkpoint, or only a damaged one
+        images = checkpoints.open_newest(folder, lambda newest: newest.spec.has_images)
+    facts = facts_from_config(folder.read_config(), images) | facts_from_summary(summary)
+    if summary.get("not_finite"):
+        facts["fault"] = summary["error"].partition(". ")[0].rstrip(".") + "."
+    return diagnose_rows(str(folder.path), folder.read_metrics(), facts)
+
+
+def _extremes(value: Any) -> tuple[float, ...]:
+    """Return a schedule's extreme values, a number as a 1-tuple, and () for anything else."""
+    if isinstance(value, Mapping) and not isinstance(Unsaved.read(value), Unsaved):
+        try:
+            return Schedule.from_config(value).extremes()
+        except SettingError:
+            return ()
+    return (value,) if isinstance(value, int | float) else ()
