@@ -15,13 +15,12 @@ import purerl
 from purerl import InputError
 from purerl.agents.registry import algorithms
 from purerl.config import yaml_io
-from purerl.config.plain import flatten
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
+from purerl.config.yaml_io import flatten
 from purerl.experiments import comparison, grid
-from purerl.experiments.search import Space
-from purerl.report.history import History
-from purerl.store.folder import RunFolder
+from purerl.experiments.tune import SearchSpace
+from purerl.store.folder import History, RunFolder
 
 CLEAN = """algorithm: dqn
 env: purerl/CartPole-v1
@@ -62,6 +61,26 @@ def test_a_config_as_people_save_it_is_the_clean_one(content):
 
 
 @pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *(("1e6", 1e6), (".5e3", 500.0), ("1_000", 1000), ("007", 7), ("010", 10)),
+        *(("no", False), ("On", True), ("n", "n"), ("'no'", "no"), ("'1e6'", "1e6")),
+        *(("1:30", "1:30"), ("2024-01-02", "2024-01-02"), ("[a:B-v0, 1e-4]", ["a:B-v0", 1e-4])),
+        *(("['?a', ':b']", ["?a", ":b"]), ("-_", "-_")),
+    ],
+)
+def test_an_override_has_its_usual_meaning_and_reads_back(text, value):
+    parsed = yaml_io.parse_overrides([f"key={text}"])
+    assert repr(parsed["key"]) == repr(value)
+    assert yaml_io.parse_value(yaml_io.dump(parsed), "the dump") == parsed
+
+
+def test_a_stored_config_has_the_same_numbers_and_words_for_pyyaml():
+    data = {"rate": 1e-5, "steps": 1e22, "limit": float("inf"), "mode": "off", "widths": [8, 8]}
+    assert yaml.safe_load(yaml_io.dump(data)) == data
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("# nothing\n", " is empty"),
@@ -77,7 +96,7 @@ def test_a_config_as_people_save_it_is_the_clean_one(content):
         ("a: " + "[" * 50_000, ", line 1: it is nested more than 20 deep"),
         (BOMB, ", line 5: it expands to over 20,000 values"),
         (r'seed: "\ud800"', ", line 1: a character here is not valid Unicode"),
-        ("a: &a [*a]", ", line 1: an alias stands within"),
+        ("a: &a [*a]", ", line 1: an alias refers to a value that contains it"),
     ],
     ids=range(14),
 )
@@ -145,7 +164,7 @@ def test_any_override_gives_a_config_that_reads_back_or_a_message(algorithm, ove
     with a_result_or_a_message():
         grid.points(grid.parse(arguments))
     with a_result_or_a_message():
-        Space(yaml_io.parse_overrides(arguments)).edges()
+        SearchSpace(yaml_io.parse_overrides(arguments)).boundary_values()
     with a_result_or_a_message():
         parsed = yaml_io.parse_overrides(["env=purerl/CartPole-v1", *arguments])
         config = resolve(algorithm, parsed)

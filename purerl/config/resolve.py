@@ -1,4 +1,4 @@
-"""From what a user types to a full `Config`.
+"""Builds a full `Config` from what a user gives, or from a stored run and its overrides.
 
 Later layers win: the classes' defaults, the algorithm's defaults for this kind of task, the preset
 or file, and the overrides. An agent object is a layer of the settings that it was given.
@@ -7,20 +7,19 @@ or file, and the overrides. An agent object is a layer of the settings that it w
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from purerl.agents import Agent
 from purerl.agents.contract import refuse_unused
-from purerl.agents.defaults import Unset
+from purerl.agents.defaults import STEP_SIZES, Unset
 from purerl.agents.registry import agent_class, algorithms
 from purerl.agents.uniform import Uniform
-from purerl.config import presets, yaml_io
-from purerl.config.layers import merge, nest, sets
-from purerl.config.lengths import lengthened
+from purerl.config import yaml_io
 from purerl.config.schema import Config, build_agent, refuse_unsaved
-from purerl.config.strangers import code_in, refuse_strangers_code
+from purerl.config.trust import code_names, refuse_untrusted_code
+from purerl.envs import Env
 from purerl.envs.ids import atari_game
 from purerl.errors import InputError, suggest
 from purerl.loops.memory import rollout_setting
@@ -32,32 +31,43 @@ Source = str | Path | Mapping[str, Any] | Agent
 ConfigOf = Callable[[Any], Mapping[str, Any]]
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8")
 # The settings that change what a network's outputs mean, though not its parameters' shapes.
-_MEANING_KEYS = "activation", "initial_std", "min_return", "max_return"
+_OUTPUT_KEYS = "activation", "initial_std", "min_return", "max_return"
 _NETWORK_KEYS = (
     *("torso", "widths", "critic_widths", "layer_norm", "weight_init", "dueling", "noisy", "atoms"),
     *("shared_torso", "std", "cell", "memory_size", "num_critics", "quantiles", "normalize_obs"),
-    *("normalize_rewards", *_MEANING_KEYS),
+    *("normalize_rewards", *_OUTPUT_KEYS),
 )
-# By these a copy of a run's config is known, even one with its seed or its task taken out.
-_IN_EVERY_RUN = (
+# These identify a copy of a run's config, even one whose seed or environment was removed.
+_KEYS_OF_A_RUN_CONFIG = (
     *("steps", "num_envs", "loop", "lag", "log_every", "render", "eval", "stop", "checkpoint"),
     *("gamma", "learning_rate", "optimizer", "max_grad_norm", "torso", "activation", "network"),
 )
+_SECTIONS = ("agent", "eval", "stop", "checkpoint", "env_options")
+_MIN_STRETCH = 1.5  # so that a rate which falls to 0 resumes at at least a third of its start
+_NEGLIGIBLE = 1e-3  # of a learning rate's largest value
+# None of these affects the shape or the meaning of the saved state.
+_CHANGEABLE_ON_RESUME = (
+    *("steps", "stop", "eval", "checkpoint", "log_every", "loggers", "render", "doctor"),
+    *("device", "deterministic", "processes", "planned_steps"),
+    *("agent.learning_rate", "agent.clip_range"),
+)
+_NEW_RUN_ADVICE = "To start a new run from this one's parameters, train with init_from=DIR."
 
 
 def resolve(
     source: Source, overrides: Mapping[str, Any], config_of: ConfigOf | None = None
 ) -> Config:
-    """The config of a preset, YAML file, algorithm's name, mapping or agent. Keys may be dotted.
+    """Return the full config for a preset, YAML file, algorithm name, mapping or agent.
 
-    `config_of` reads that of the run which `init_from` names. Its network is then the default.
+    The keys of `overrides` may be dotted. `config_of` reads the config of the run that `init_from`
+    names, whose network settings then become the defaults.
     """
-    data = read(source)
+    data = read_source(source)
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
-    own, layer = nest(_without_object(data)), nest(_without_object(overrides))
+    own, layer = nest(_agent_as_mapping(data)), nest(_agent_as_mapping(overrides))
     own.pop("search", None)  # the ranges of `purerl tune`
-    is_preset = isinstance(source, str) and source in presets.list_presets()
-    repeats = _is_whole(own) and "algorithm" not in layer and not agents
+    is_preset = isinstance(source, str) and source in yaml_io.list_presets()
+    repeats_a_run = _is_run_config(own) and "algorithm" not in layer and not agents
     try:
         if (
             agents
@@ -65,18 +75,18 @@ def resolve(
             and not isinstance(agents[-1], agent_class(own["algorithm"]))
         ):
             own.pop("agent", None)  # another algorithm's settings
-        layers = (own, layer) if is_preset or repeats else ({}, merge(own, layer))
+        layers = (own, layer) if is_preset or repeats_a_run else ({}, merge(own, layer))
         layers[1].update({"algorithm": agents[-1].config_name()} if agents else {})
-        config = _resolve(*layers, agents[-1] if agents else None, not repeats, config_of)
+        config = _resolve(*layers, agents[-1] if agents else None, not repeats_a_run, config_of)
     except SettingError as error:
         is_file = isinstance(source, str | Path) and Path(source).expanduser().is_file()
-        if is_file and not sets(layer, error.key):
+        if is_file and not sets_key(layer, error.key):
             raise InputError(f"{source}: {error}") from error
         raise
     if "steps" in layer and "steps" in own:
         planned = config.planned_steps or Config.convert("steps", own["steps"])
-        longer = lengthened(
-            config.replace(planned_steps=planned), config.steps, given=_agent_of(layer)
+        longer = with_total_steps(
+            config.replace(planned_steps=planned), config.steps, given=_agent_section(layer)
         )
         config = longer.replace(planned_steps=None)
     config = config.absolute()
@@ -86,7 +96,8 @@ def resolve(
     return config
 
 
-def _without_object(data: Mapping[str, Any]) -> Mapping[str, Any]:
+def _agent_as_mapping(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return `data` with an agent object replaced by the settings that the object was given."""
     agent = data.get("agent")
     return {**data, "agent": agent._as_layer()} if isinstance(agent, Agent) else data
 
@@ -98,7 +109,7 @@ def _resolve(
     for_task: bool,
     config_of: ConfigOf | None,
 ) -> Config:
-    """Lay the user's `chosen` keys over the `preset` and the task's defaults.
+    """Build a config from the task's defaults, then the `preset`, then the user's `chosen` keys.
 
     A setting that has no effect is refused only if it is among the `chosen`.
     """
@@ -111,77 +122,78 @@ def _resolve(
     path, earlier = given.get("init_from"), dict[str, Any]()
     if for_task and config_of and isinstance(path, str | os.PathLike):
         earlier = dict(config_of(path))
-    preset = preset | _inherited_reading(earlier, given["env"])
+    preset = preset | _inherited_preprocessing(earlier, given["env"])
 
     keys = {key: value for key, value in merge(preset, chosen).items() if key in _ENV_KEYS}
     with Config.from_config(keys | {"agent": Uniform()}).make_env(num_envs=1) as env:
         spec = env.spec
-    # Only defaults with parts are needed here, so that one part can be overridden.
+    # Nested defaults, such as schedules, are listed so that one field can be overridden.
     fields = dataclasses.fields(kind)
     data = {"agent": {f.name: f.default for f in fields if isinstance(f.default, Settings)}}
     if for_task:
         steps = Config.convert("steps", given["steps"]) if "steps" in given else None
-        data = merge(data, kind._task_config(spec, _agent_of(given), steps))
+        data = merge(data, kind._task_config(spec, _agent_section(given), steps))
     data = merge(data, preset)
     if earlier:
-        data = merge(data, {"agent": _inherited(kind, earlier, data, chosen)})
+        data = merge(data, {"agent": _inherited_agent_settings(kind, earlier, data, chosen)})
     data = merge(data, chosen)
 
-    names = frozenset(_agent_of(chosen))
-    if given_agent and not given_agent._waits:  # its layer has all its settings
+    names = frozenset(_agent_section(chosen))
+    if given_agent and not given_agent._waits:  # the layer also lists settings that were not chosen
         names = given_agent._chosen
     agent = build_agent(kind, data)._copy(Unset(), names, {})._normalizing_as_needed(spec)
     refuse_unused(agent, spec)
     return Config.from_config(data | {"agent": agent})
 
 
-def _agent_of(data: Mapping[str, Any]) -> Mapping[str, Any]:
+def _agent_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return data["agent"] if isinstance(data.get("agent"), Mapping) else {}
 
 
-def _inherited_reading(earlier: Mapping[str, Any], env: Any) -> dict[str, Any]:
-    """How the run that `init_from` names saw its observations."""
+def _inherited_preprocessing(earlier: Mapping[str, Any], env: Any) -> dict[str, Any]:
+    """Return the observation preprocessing keys of the `earlier` run that `init_from` names."""
     keys = ["uint8", "atari_resize"] if atari_game(env) else ["uint8"]
     return {key: earlier[key] for key in keys if earlier.get(key)}
 
 
-def _inherited(
+def _inherited_agent_settings(
     kind: type[Agent],
     earlier: Mapping[str, Any],
     data: Mapping[str, Any],
     chosen: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The settings with which the policy of the run that `init_from` names acts on as it did.
+    """Return the agent settings that make a new run start out acting like the `earlier` one.
 
-    They are those of its network, no random warm-up, and the least exploration in `data`.
+    These are the earlier run's network settings, no random warm-up, and the lowest epsilon of the
+    schedule in `data`.
     """
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     # A run from before a setting existed had the class's default.
-    found = {k: _agent_of(earlier).get(k, defaults[k]) for k in _NETWORK_KEYS if k in defaults}
+    found = {k: _agent_section(earlier).get(k, defaults[k]) for k in _NETWORK_KEYS if k in defaults}
     found = {k: v for k, v in found.items() if not isinstance(Unsaved.read(v), Unsaved)}
-    for key in set(_MEANING_KEYS) & found.keys() & _agent_of(chosen).keys():
+    for key in set(_OUTPUT_KEYS) & found.keys() & _agent_section(chosen).keys():
         in_use = key != "initial_std" or found.get("std") == "state"
         if in_use and kind.convert(key, chosen["agent"][key]) != found[key]:
             problem = f"was {found[key]!r} in the run of init_from, and another changes its policy."
             raise SettingError(f"agent.{key}", problem)
     if "random_warmup" in defaults:
         found["random_warmup"] = False
-    if "epsilon" in defaults and "epsilon" not in _agent_of(chosen):
+    if "epsilon" in defaults and "epsilon" not in _agent_section(chosen):
         epsilon = kind.convert("epsilon", data["agent"].get("epsilon", defaults["epsilon"]))
         if isinstance(epsilon, Schedule) and epsilon.extremes():
             found["epsilon"] = min(epsilon.extremes())
     return found
 
 
-def _is_whole(data: Mapping[str, Any]) -> bool:
-    """A run's config has every setting of its release. Later ones keep the classes' defaults."""
+def _is_run_config(data: Mapping[str, Any]) -> bool:
+    """Return whether `data` is a run's full `config.yaml`, to which no task defaults apply."""
     return isinstance(data.get("agent"), Mapping) and all(
-        key in data or key in data["agent"] for key in _IN_EVERY_RUN
+        key in data or key in data["agent"] for key in _KEYS_OF_A_RUN_CONFIG
     )
 
 
-def read(source: Source) -> Mapping[str, Any]:
-    """The keys that a source itself sets."""
+def read_source(source: Source) -> Mapping[str, Any]:
+    """Return the keys that a preset, file, name, mapping or agent sets, without any defaults."""
     if isinstance(source, Agent):
         return {"agent": source}
     if isinstance(source, Mapping):
@@ -190,19 +202,207 @@ def read(source: Source) -> Mapping[str, Any]:
         raise InputError(
             f"The config should be a name, a file, a mapping or an agent object, not {source!r}."
         )
-    if source in presets.list_presets():
-        return yaml_io.read(presets.list_presets()[str(source)])
+    if source in yaml_io.list_presets():
+        return yaml_io.read(yaml_io.list_presets()[str(source)])
     if source in algorithms():
         return {"algorithm": source}
     path = Path(source).expanduser()
     if path.exists():
         data = yaml_io.read(path)
         if path.with_name("run.json").exists():  # a run folder's
-            refuse_strangers_code(path.parent, *code_in(data))
+            refuse_untrusted_code(path.parent, *code_names(data))
         return data
     if re.fullmatch(r"[\w.]{2,}:\w+", str(source)):
         return {"algorithm": source}
     if path.suffix in (".yaml", ".yml"):
         raise InputError(f"There is no file {path}.")
-    known = [*presets.list_presets(), *algorithms()]
-    raise InputError(f"'{source}' is no preset, algorithm or file.{suggest(source, known)}")
+    known = [*yaml_io.list_presets(), *algorithms()]
+    raise InputError(f"'{source}' is not a preset, an algorithm or a file.{suggest(source, known)}")
+
+
+def nest(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested mappings, and an `Env` object into the keys that rebuild it."""
+    layers = []
+    if isinstance(env := data.get("env"), Env):
+        if env.recipe is None:
+            raise SettingError("env", "should come from purerl.envs.make, which can make more.")
+        keys = {"env_options" if key == "options" else key: v for key, v in env.recipe.items()}
+        data = keys | {key: value for key, value in data.items() if key != "env"}
+    for key, value in data.items():
+        *parents, name = str(key).split(".")
+        if len(parents) >= yaml_io.MAX_DEPTH:
+            raise SettingError(f"{parents[0]}.…", f"is nested more than {yaml_io.MAX_DEPTH} deep.")
+        layer = {name: value}
+        for parent in reversed(parents):
+            layer = {parent: layer}
+        layers.append(layer)
+    return merge(*layers, by_type=False)
+
+
+def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
+    """Merge nested mappings key by key, with later layers winning.
+
+    With `by_type`, a schedule or optimiser that names its `type` replaces the earlier one whole.
+    """
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            earlier = merged.get(key)
+            if value is None and key in _SECTIONS:  # a heading with nothing under it
+                value = {}
+            if isinstance(value, Mapping) and not (
+                by_type and "type" in value and key not in _SECTIONS
+            ):
+                if isinstance(earlier, str):
+                    earlier = {"type": earlier}
+                if isinstance(earlier, Settings):
+                    tag = {"type": earlier.config_name()} if earlier.tagged else {}
+                    earlier = tag | earlier._as_layer()
+                if isinstance(earlier, Mapping):
+                    value = merge(earlier, value, by_type=by_type)
+            merged[key] = value
+    return merged
+
+
+def sets_key(data: Any, key: str) -> bool:
+    """Return whether the nested mapping `data` sets the dotted `key`."""
+    for name in key.split("."):
+        if not isinstance(data, Mapping):
+            break
+        if name not in data:
+            return False
+        data = data[name]
+    return True
+
+
+def with_total_steps(
+    config: Config, steps: int | None, done: int = 0, episodes: int = 0, given: Collection[str] = ()
+) -> Config:
+    """Return `config` for a run of `steps` in total, with its schedules stretched to fit.
+
+    `steps` is None if the length is unknown. The run has already taken `done` steps.
+
+    If `steps` is more than was planned, each learning rate and clip range that spanned the run is
+    stretched to span it again, and so is one that ends at 0. With an unknown length they stay above
+    0. The agent's settings named in `given` stay as they are.
+    """
+    planned = config.planned_steps or config.steps
+    if steps is not None and steps <= planned:
+        return config.replace(steps=steps, planned_steps=None if steps == planned else planned)
+    length = max(steps or planned, round(_MIN_STRETCH * done))
+
+    def adapt(rate: Any, may_freeze: bool = False) -> Any:
+        if not (isinstance(rate, Schedule) and rate.length) or rate.unit == "run":
+            return rate
+        ends_at_zero = not may_freeze and rate(*[int(rate.length) + 1] * 2) == 0
+        if rate.unit != "steps":
+            return rate.unending() if ends_at_zero else rate
+        if not (ends_at_zero or rate.length >= planned):
+            return rate
+        rate = rate if steps else rate.unending()
+        return rate.stretched(length) if rate.length < (steps or length) else rate
+
+    agent = config.agent
+    changes = {name: adapt(value) for name, value in agent.items() if name in STEP_SIZES}
+    if groups := agent.param_groups:
+        changes["param_groups"] = {
+            name: group.replace(learning_rate=adapt(group.learning_rate, may_freeze=True))
+            for name, group in groups.items()
+        }
+    agent = agent.replace(**{name: x for name, x in changes.items() if name not in given})
+    rate, total = agent.learning_rate, steps or config.most_steps
+    if done and not groups and isinstance(rate, Schedule):
+        least = _NEGLIGIBLE * max(rate.extremes(), default=0)
+        if rate(done, episodes) <= least >= rate(total, episodes):
+            problem = f"has run out by step {done:,}, so further steps would teach nothing."
+            raise SettingError("agent.learning_rate", f"{problem} Resume with a new value.")
+    planned_steps = None if length == total else length
+    return config.replace(steps=total, planned_steps=planned_steps, agent=agent)
+
+
+def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """Build a `Config` from a run's saved config and `overrides`.
+
+    The overrides may supply the Python objects that the saved config could only name.
+    """
+    changes = nest(overrides)
+    if isinstance(agent := changes.get("agent"), Agent):
+        # Settings that the object was not given keep their saved values. So do schedules in
+        # fractions of the run, which were converted to steps when the run was created.
+        layer = {k: v for k, v in agent._as_layer().items() if getattr(v, "unit", None) != "run"}
+        if agent.param_groups and (groups := saved["agent"].get("param_groups")):
+            layer["param_groups"] = {
+                name: group.replace(learning_rate=groups[name]["learning_rate"])
+                if name in groups and getattr(group.learning_rate, "unit", None) == "run"
+                else group
+                for name, group in agent.param_groups.items()
+            }
+        stored = {name: value for name, value in saved["agent"].items() if hasattr(agent, name)}
+        data = {"algorithm": agent.config_name(), "agent": agent._decided() | stored | layer}
+        changes |= data | {"agent": build_agent(type(agent), data)}
+    return Config.from_config(merge(saved, changes)).absolute()
+
+
+def with_env(config: Config, env: Any) -> Config:
+    """Return `config` for another environment, without the old environment's options.
+
+    An Atari game keeps the resizing method that the policy was trained with.
+    """
+    plain: Any = {"env_options": {}, "simulator": "auto", "atari": "auto", "atari_rewards": None}
+    keys: dict[str, Any] = plain | nest({"env": env})
+    keys.setdefault("atari_resize", config.atari_resize if atari_game(keys["env"]) else None)
+    keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps
+    return config.replace(**keys, eval=config.eval.replace(snapshot_every=None))
+
+
+def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
+    """Raise if `config` differs from `saved` in a setting that a resume may not change."""
+    for key, old, _ in _forbidden_changes(saved, config):
+        raise SettingError(key, f"was {old!r}, and cannot change within a run. {_NEW_RUN_ADVICE}")
+
+
+def describe_edits(
+    trained_with: Mapping[str, Any] | None, config: Config | Mapping[str, Any]
+) -> str:
+    """Describe the forbidden differences between `config` and the one a run was trained with.
+
+    The result is empty if there are none.
+    """
+    plain = config.to_config() if isinstance(config, Config) else config
+    stored = yaml_io.parse_value(yaml_io.dump(plain), "The config")
+    return "; ".join(
+        f"{key} was {old!r}, and is now {new!r}"
+        for key, old, new in _forbidden_changes(trained_with or {}, stored)
+        if key != "max_episode_steps"  # `fit` may change it
+    )
+
+
+def _forbidden_changes(
+    saved: Mapping[str, Any], config: Mapping[str, Any], parents: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    """Yield `(key, old, new)` for each setting that differs and that a resume may not change."""
+    for name, old in saved.items():
+        key, new = f"{parents}{name}", config.get(name)
+        in_group = key.startswith("agent.param_groups.") and name == "learning_rate"
+        if (
+            in_group
+            or key in _CHANGEABLE_ON_RESUME
+            or old == new
+            or isinstance(Unsaved.read(old), Unsaved)
+        ):
+            continue
+        grows = key != "env_options"  # a later release may have more settings than were saved
+        if isinstance(old, Mapping) and isinstance(new, Mapping) and (grows or {*old} == {*new}):
+            yield from _forbidden_changes(old, new, f"{key}.")
+        else:
+            yield key, old, new
+
+
+def apply_changes(config: Config, before: Mapping[str, Any], after: Mapping[str, Any]) -> Config:
+    """Return `config` updated with each setting that differs between `before` and `after`."""
+    changes = {key: value for key, value in after.items() if value != before.get(key)}
+    if agent := changes.get("agent"):  # its other settings may be Python objects
+        changed = {key: value for key, value in agent.items() if value != before["agent"].get(key)}
+        data = {**after, "agent": dict(config.agent.items()) | changed}
+        changes["agent"] = build_agent(type(config.agent), data)
+    return Config.from_config(dict(config.items()) | changes)

@@ -1,4 +1,4 @@
-"""The keys of a config. An agent's keys are the fields of its class."""
+"""The keys of a config, with their types and defaults. An agent's keys are its class's fields."""
 
 import dataclasses
 import os
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import gymnasium
+import numpy as np
 import pydantic
 
 from purerl import envs
 from purerl.agents import Agent
 from purerl.agents.defaults import Unset
 from purerl.agents.registry import agent_class, algorithms
-from purerl.config import literals
-from purerl.config.plain import title
+from purerl.config.yaml_io import title
 from purerl.envs.codes import Uint8
 from purerl.envs.copies import Copies
 from purerl.envs.games import Resize, Rewards
@@ -39,25 +39,80 @@ from purerl.settings import (
 )
 from purerl.types import MAX_STEPS
 
-Device = Literal["auto", "cpu", "gpu"]
-Which = Literal["best", "latest"]
+# YAML and JSON have no form for these types, which `env_options` and wrappers' arguments may have.
+# Each is stored as a mapping with one of these keys, so it is the same value after a resume.
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "python/tuple": tuple,
+    "python/set": set,
+    "python/frozenset": frozenset,
+    "python/dict": dict,  # as pairs, where a key is not text
+    "python/range": lambda parts: range(*parts),
+    "python/path": Path,
+    "numpy/array": lambda parts: np.array(parts[2], parts[0]).reshape(parts[1]),
+    "numpy/scalar": lambda parts: np.dtype(parts[0]).type(parts[1]),
+}
 
-_LITERALS = pydantic.BeforeValidator(literals.read)
+
+Device = Literal["auto", "cpu", "gpu"]
+BestOrLatest = Literal["best", "latest"]
+
 _ENV_KEYS = (
     *("num_envs", "simulator", "processes", "env_groups", "max_episode_steps"),
     *("atari", "atari_resize", "atari_rewards", "wrappers", "info", "action_mask", "uint8"),
 )
 
 
+def encode_literals(value: Any) -> Any:
+    """Return `value` with tuples, sets, arrays and the like as mappings that YAML can hold."""
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) for key in value):
+            return {key: encode_literals(item) for key, item in value.items()}
+        return {
+            "python/dict": [
+                [encode_literals(key), encode_literals(item)] for key, item in value.items()
+            ]
+        }
+    if isinstance(value, list):
+        return list(map(encode_literals, value))
+    if type(value) in (tuple, set, frozenset):
+        items = value if isinstance(value, tuple) else sorted(value, key=repr)
+        return {f"python/{type(value).__name__}": list(map(encode_literals, items))}
+    if isinstance(value, tuple):  # a named tuple cannot be rebuilt
+        return {"python": type(value).__qualname__}
+    if isinstance(value, range):
+        return {"python/range": [value.start, value.stop, value.step]}
+    if isinstance(value, Path):
+        return {"python/path": str(value)}
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return {"numpy/scalar": [value.dtype.name, value.item()]}
+    if hasattr(value, "__array__") and (array := np.asarray(value)).dtype.kind in "biuf":
+        return {"numpy/array": [array.dtype.name, list(array.shape), array.ravel().tolist()]}
+    return value
+
+
+def decode_literals(value: Any) -> Any:
+    """Restore the tuples, sets, arrays and other values that `encode_literals` encoded."""
+    if isinstance(value, list):
+        return list(map(decode_literals, value))
+    if type(value) is not dict:
+        return value
+    if len(value) == 1 and (key := next(iter(value))) in _DECODERS:
+        try:
+            return _DECODERS[key](decode_literals(value[key]))
+        except (TypeError, LookupError) as error:
+            raise ValueError(f"should be a valid {key}") from error
+    return {key: decode_literals(item) for key, item in value.items()}
+
+
 class Eval(Settings):
-    """Evaluation, on environments and seeds of its own.
+    """The settings of evaluation, which has its own environments and random seeds.
 
     Attributes:
         every: Steps between evaluations; by default a tenth of the run, and 0 for none.
-        episodes: Episodes in each of those.
+        episodes: Episodes in each periodic evaluation.
         final_episodes: Episodes in the evaluation that gives the run's result.
         checkpoint: The parameters that the result, `load` and `purerl eval` use.
-        best_by: The logged figure that the best of them is highest in, or after a `-`, lowest.
+        best_by: The logged metric that picks the best checkpoint; with a `-` in front, the lowest.
         video: Whether each periodic evaluation also records an episode, of up to `video_steps`.
         snapshot_every: Save an Atari game whenever its score passes the next multiple of this.
     """
@@ -67,7 +122,7 @@ class Eval(Settings):
     final_episodes: Count = 100
     num_envs: Count = 10
     max_episode_steps: Count | None = None
-    checkpoint: Which = "best"
+    checkpoint: BestOrLatest = "best"
     best_by: str = "eval_return_mean"
     video: bool = False
     video_steps: Count = 2_000
@@ -78,9 +133,9 @@ class Checkpointing(Settings):
     """When a checkpoint is written, besides at the end and on Ctrl-C or SIGTERM.
 
     Attributes:
-        seconds: Between checkpoints; by default 60, or more if saving would take over 1%.
-        every: Steps between further ones.
-        replay: Whether they hold the replay.
+        seconds: Time between checkpoints; by default 60, or more if saving would take over 1%.
+        every: Steps between checkpoints, in addition to `seconds`.
+        replay: Whether checkpoints include the replay buffer.
     """
 
     seconds: Positive | None = None
@@ -95,8 +150,8 @@ class Stop(Settings):
         episodes: This many training episodes have finished.
         return_mean: The mean return of the last `window` training episodes has reached this.
         eval_return: The mean return of a periodic evaluation has reached this.
-        at_least: One of these logged figures, by name, has risen to its value.
-        at_most: One has fallen to its value.
+        at_least: One of these logged metrics has risen to the given value.
+        at_most: One of these logged metrics has fallen to the given value.
     """
 
     episodes: Count | None = None
@@ -116,16 +171,18 @@ def _check_env(value: Any) -> Any:
 
 
 def _absolute_path(value: Any) -> Any:
-    """So that a resume finds it from any folder."""
+    """Return a path as an absolute one, so that a resume finds it from any working directory."""
     is_path = isinstance(value, str | os.PathLike)
     return str(Path(value).expanduser().absolute()) if is_path else value
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value or []
 
 
-def _reworded(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _as_setting_validator(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap `read` so that its `InputError` becomes a `SettingError`, which names the key."""
+
     def check(value: Any) -> Any:
         try:
             return read(value)
@@ -137,14 +194,17 @@ def _reworded(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return check
 
 
+_LITERALS = pydantic.BeforeValidator(decode_literals)
+
+
 class Config(Settings):
-    """A whole run. The environment's keys are the arguments of `purerl.envs.make`."""
+    """All settings of a run. The environment's keys are the arguments of `purerl.envs.make`."""
 
     algorithm: str
     env: Annotated[Any, pydantic.AfterValidator(_check_env)]
     env_options: Annotated[dict[str, Any], _LITERALS] = dataclasses.field(default_factory=dict)
-    wrappers: Annotated[Any, _LITERALS, pydantic.AfterValidator(_reworded(listed))] = ()
-    info: Annotated[Any, pydantic.AfterValidator(_reworded(chosen))] = None
+    wrappers: Annotated[Any, _LITERALS, pydantic.AfterValidator(_as_setting_validator(listed))] = ()
+    info: Annotated[Any, pydantic.AfterValidator(_as_setting_validator(chosen))] = None
     action_mask: bool = False
     uint8: Uint8 = "auto"
     simulator: SimulatorName = "auto"
@@ -156,7 +216,7 @@ class Config(Settings):
     max_episode_steps: Count | None = None
     num_envs: Count = 8
     steps: Count = 100_000
-    planned_steps: Count | None = None  # what the schedules span, where a `fit` has set `steps`
+    planned_steps: Count | None = None  # the schedules' length, if `fit` has changed `steps`
     seed: Whole = 0
     device: Device = "auto"
     devices: Count = 1
@@ -166,7 +226,7 @@ class Config(Settings):
     init_from: Annotated[str | None, pydantic.BeforeValidator(_absolute_path)] = None
     log_every: Count | None = None
     loggers: Annotated[
-        tuple[Literal["tensorboard", "wandb"], ...], pydantic.BeforeValidator(_listed)
+        tuple[Literal["tensorboard", "wandb"], ...], pydantic.BeforeValidator(_as_list)
     ] = ()
     render: bool = False
     doctor: bool = True
@@ -180,16 +240,17 @@ class Config(Settings):
         cls.refuse_unknown(data)
         if not isinstance(agent := data.get("agent"), Agent):
             agent = build_agent(agent_class(data.get("algorithm")), data)
-        # A config is whole: a setting that it lacks has its field's default, on any task.
+        # No task defaults apply here: a missing setting takes its field's default.
         return super().from_config({**data, "agent": agent._copy(Unset(), frozenset(), {})})
 
     def to_config(self) -> dict[str, Any]:
-        options = {key: literals.write(value) for key, value in self.env_options.items()}
-        written = {"env_options": options, "wrappers": literals.write(list(self.wrappers))}
+        options = {key: encode_literals(value) for key, value in self.env_options.items()}
+        written = {"env_options": options, "wrappers": encode_literals(list(self.wrappers))}
         return super().to_config() | as_plain(written)
 
     @classmethod
     def refuse_unknown(cls, data: Mapping[str, Any]) -> None:
+        """Raise if `data` has an unknown key, and suggest `agent.KEY` for an agent's setting."""
         own = {field.name for field in dataclasses.fields(cls)}
         agents = {
             field.name for kind in algorithms().values() for field in dataclasses.fields(kind)
@@ -205,11 +266,12 @@ class Config(Settings):
 
     @property
     def most_steps(self) -> int:
+        """The largest `steps` for which the step counter cannot overflow."""
         return MAX_STEPS - 1 - self.agent.rollout_length * self.num_envs
 
     @property
     def eval_limit(self) -> int | None:
-        """The time limit in evaluation, where it is not the environment's own."""
+        """The episode step limit in evaluation, or None for the environment's own limit."""
         return self.eval.max_episode_steps or self.max_episode_steps
 
     def validate(self) -> None:
@@ -226,12 +288,12 @@ class Config(Settings):
             raise SettingError("eval.video", "needs evaluations, but eval.every is 0.")
         if self.stop.eval_return is not None and self.eval.every == 0:
             raise SettingError("stop.eval_return", "needs evaluations, but eval.every is 0.")
-        for key, name in self.figures():
+        for key, name in self.named_metrics():
             if name.startswith("eval_") and self.eval.every == 0:
                 raise SettingError(key, "needs evaluations, but eval.every is 0.")
 
-    def figures(self) -> list[tuple[str, str]]:
-        """The logged figures that the user has named, each after the key that names it."""
+    def named_metrics(self) -> list[tuple[str, str]]:
+        """Return `(config key, metric name)` for each metric in `stop` and `eval.best_by`."""
         stop, best_by = self.stop, self.eval.best_by
         named = [
             (f"stop.{k}", name) for k in ("at_least", "at_most") for name in getattr(stop, k) or ()
@@ -239,7 +301,7 @@ class Config(Settings):
         return named + [("eval.best_by", best_by.removeprefix("-"))] * (best_by != Eval.best_by)
 
     def absolute(self) -> Self:
-        """This config with the lengths that depend on `steps`, and Atari's frames, written out."""
+        """Return the config with schedule lengths, periods and Atari resizing made explicit."""
         every = max(self.steps // 10, 1) if self.eval.every is None else self.eval.every
         return self.replace(
             atari_resize=self.atari_resize or ("area" if atari_game(self.env) else None),
@@ -249,6 +311,7 @@ class Config(Settings):
         )
 
     def make_env(self, **changes: Any) -> envs.Env:
+        """Make the training environments. `changes` override arguments of `envs.make`."""
         refuse_unsaved({name: getattr(self, name) for name in ("env", "env_options", "wrappers")})
         arguments: dict[str, Any] = {name: getattr(self, name) for name in _ENV_KEYS} | {
             "options": self.env_options
@@ -260,6 +323,7 @@ class Config(Settings):
         return Trainer(self.agent, env, **{name: getattr(self, name) for name in names})
 
     def make_eval_env(self, **changes: Any) -> envs.Env:
+        """Make the evaluation environments, with a step limit if the task has none."""
         count = min(self.eval.num_envs, max(self.eval.episodes, self.eval.final_episodes))
         simulator = "ale" if self.eval.snapshot_every else self.simulator
         changes = {"num_envs": count, "env_groups": 1, "simulator": simulator} | changes
@@ -267,12 +331,12 @@ class Config(Settings):
         check_environments(env, "eval.num_envs")
         if self.eval_limit is None and not env.time_limited:
             env = self.make_env(max_episode_steps=LONGEST_EVALUATION_EPISODE, **changes)
-            env.time_limited = False  # not by any choice of the user's
+            env.time_limited = False  # the limit is a safeguard, and not part of the task
         return env
 
 
 def build_agent(kind: type[Agent], data: Mapping[str, Any]) -> Agent:
-    """From the section `agent` of a config as plain data. An error names the whole key."""
+    """Build an agent of class `kind` from the `agent` section of a config's plain `data`."""
     try:
         return kind.from_config(data.get("agent", {}))
     except UnknownKey as error:  # in a sweep over algorithms, it may be right for another
@@ -283,7 +347,7 @@ def build_agent(kind: type[Agent], data: Mapping[str, Any]) -> Agent:
 
 
 def refuse_unsaved(data: Mapping[str, Any] | Settings, parents: str = "") -> None:
-    """A saved config only names its Python objects, which is enough to load but not to train."""
+    """Raise if a config has only the name of a Python object where training needs the object."""
     for key, value in data.items():
         if isinstance(value := Unsaved.read(value), Unsaved):
             raise SettingError(f"{parents}{key}", value.problem)

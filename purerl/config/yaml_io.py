@@ -1,155 +1,233 @@
-"""YAML as people write it, and `key=value` overrides."""
+"""Configs as plain data: YAML files, presets and `key=value` overrides. JAX is not imported."""
 
+import io
+import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
-from purerl.errors import InputError
+from purerl.errors import InputError, printable, suggest
+from purerl.unsaved import Unsaved
 
-MOST_BYTES = 100_000
-MOST_DEPTH = 20
-MOST_VALUES = 20_000  # with each alias counted as all that it stands for
+MAX_BYTES = 100_000
+MAX_DEPTH = 20
+MAX_VALUES = 20_000  # with aliases expanded
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
-# PyYAML follows YAML 1.1, to which 1e-4 is a string, 010 is 8 and 1:30 is 90.
-_EXPONENT = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$")
-_PADDED = re.compile(r"[-+]?0[\d_]+$")
+# Plain scalars whose type differs from the one that ruamel.yaml gives them.
+_SCALAR_TYPES = {
+    "bool": re.compile("yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF"),  # the string "no" is true
+    "float": re.compile(r"[-+]?\.\d+[eE]\d+"),
+    "str": re.compile(r"[-+.]_.*"),
+}
 _BEFORE_VALUE = re.compile(r"^\s*([\w.]+:\s*)?")
-_NO_TEXT = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_PACKAGE = Path(__file__).parent.parent
+# A wheel has the presets inside the package, and a checkout beside it.
+_PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_AGENT_NAMES = "A2C A3C CrossQ DQN IQN PPO PQN Rainbow RecurrentPPO SAC TD3 TQC"
 
 
-def _refuse(problem: str, mark: Any) -> yaml.MarkedYAMLError:
-    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+class _Resolver(VersionedResolver):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Return the tag of a node, by `_SCALAR_TYPES` or else by YAML 1.2's rules."""
+        for name, pattern in _SCALAR_TYPES.items():
+            if kind is ScalarNode and implicit[0] and pattern.fullmatch(value):
+                return Tag(suffix=f"tag:yaml.org,2002:{name}")
+        return super().resolve(kind, value, implicit)
 
 
-class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = 0
-        self._sizes: dict[yaml.Node, tuple[int, int]] = {}  # a finished node's values and depth
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark = self.peek_event().start_mark
-        self._depth += 1
-        if self._depth > MOST_DEPTH:
-            raise _refuse(f"it is nested more than {MOST_DEPTH} deep", mark)
-        alias, node = self.check_event(yaml.AliasEvent), super().compose_node(parent, index)
-        self._depth -= 1
-        if isinstance(node, yaml.ScalarNode) and _NO_TEXT.search(node.value):
-            raise _refuse("a character here is not valid Unicode", mark)
-        if not alias:
-            inner = [] if isinstance(node, yaml.ScalarNode) else node.value
-            pairs = inner if isinstance(node, yaml.MappingNode) else [inner]
-            sizes = [self._sizes[child] for pair in pairs for child in pair]
-            self._sizes[node] = 1 + sum(n for n, _ in sizes), 1 + max([0, *(d for _, d in sizes)])
-        if node not in self._sizes:
-            raise _refuse("an alias stands within what it refers to", mark)
-        values, depth = self._sizes[node]
-        if values > MOST_VALUES or depth > MOST_DEPTH:
-            raise _refuse(f"it expands to over {MOST_VALUES:,} values or {MOST_DEPTH} levels", mark)
-        if isinstance(node, yaml.MappingNode) and not alias:
-            _refuse_repeats(node)
-        return node
-
-    def construct_text(self, node: yaml.ScalarNode) -> str:
-        return self.construct_scalar(node)
-
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if ":" in (text := self.construct_scalar(node)):
-            return text
-        if _PADDED.match(text):
-            return int(text.replace("_", ""))
-        whole = node.tag.endswith("int")
-        return self.construct_yaml_int(node) if whole else self.construct_yaml_float(node)
+class _Constructor(SafeConstructor):
+    def construct_document(self, node: Node) -> Any:
+        _check_node(node)
+        return super().construct_document(node)
 
 
-def _refuse_repeats(node: yaml.MappingNode) -> None:
-    """`a.b: 1` repeats `a: {b: 2}` too."""
-
-    def keys(node: yaml.MappingNode, parents: str) -> Iterable[tuple[str, Any]]:
-        for key, value in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                yield f"{parents}{key.value}", key.start_mark
-                if isinstance(value, yaml.MappingNode):
-                    yield from keys(value, f"{parents}{key.value}.")
-
-    seen = set()
-    for key, mark in keys(node, ""):
-        if key in seen:
-            raise _refuse(f"the key '{key}' appears twice", mark)
-        seen.add(key)
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_list(self, data: Iterable[Any]) -> yaml.SequenceNode:
+class _Representer(SafeRepresenter):
+    def represent_list(self, data: Any) -> SequenceNode:
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
 
+    def represent_str(self, data: Any) -> ScalarNode:
+        """Quote the strings that ruamel.yaml would write in a form that it misreads."""
+        style = '"' if data.startswith(("?", ":")) or "\x85" in data else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
-for _class in (_Loader, _Dumper):
-    _class.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
-    _class.add_implicit_resolver("tag:yaml.org,2002:int", _PADDED, list("-+0"))
-for _kind in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_kind}", _Loader.construct_number)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
-_Dumper.add_representer(list, _Dumper.represent_list)
+    def represent_float(self, data: Any) -> ScalarNode:
+        """Write 1e-05 as 1.0e-05, which YAML 1.1 readers such as PyYAML also take as a number."""
+        node = super().represent_float(data)
+        node.value = node.value if "." in node.value else node.value.replace("e", ".0e")
+        return node
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+_Representer.add_representer(list, _Representer.represent_list)
+_Representer.add_representer(str, _Representer.represent_str)
+_Representer.add_representer(float, _Representer.represent_float)
+
+
+def _yaml() -> YAML:
+    """Return a new YAML reader and writer. An instance cannot be shared between threads."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver, yaml.Constructor, yaml.Representer = _Resolver, _Constructor, _Representer
+    yaml.max_depth, yaml.width, yaml.default_flow_style = MAX_DEPTH, sys.maxsize, False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.brace_single_entry_mapping_in_flow_sequence = True
+    return yaml
+
+
+def _check_node(node: Node, parents: tuple[Node, ...] = ()) -> int:
+    """Return the number of values in `node` with aliases expanded, or raise if it is invalid.
+
+    A few lines of aliases can expand to billions of values, so counting stops at the limit.
+    """
+    if node in parents:
+        raise _error("an alias refers to a value that contains it", node)
+    if len(parents) >= MAX_DEPTH:
+        raise _error(_TOO_DEEP, node)
+    if isinstance(node, ScalarNode):
+        if _SURROGATE.search(node.value):
+            raise _error("a character here is not valid Unicode", node)
+        return 1
+    count = 1
+    for child in itertools.chain(*node.value) if isinstance(node, MappingNode) else node.value:
+        count += _check_node(child, (*parents, node))
+        if count > MAX_VALUES:
+            raise _error(f"it expands to over {MAX_VALUES:,} values", node)
+    seen = set()
+    for name, key in _dotted_keys(node):  # so that `a.b: 1` repeats `a: {b: 2}`
+        if name in seen:
+            raise _error(f"the key '{name}' appears twice", key)
+        seen.add(name)
+    return count
+
+
+def _dotted_keys(node: Node, prefix: str = "") -> Iterator[tuple[str, Node]]:
+    """Yield the dotted name and the node of every key in nested YAML mappings."""
+    for key, value in node.value if isinstance(node, MappingNode) else ():
+        if isinstance(key, ScalarNode):
+            yield f"{prefix}{key.value}", key
+            yield from _dotted_keys(value, f"{prefix}{key.value}.")
+
+
+def _error(problem: str, node: Node) -> MarkedYAMLError:
+    return MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The mapping in a YAML file of UTF-8 or UTF-16."""
+    """Return the mapping in a YAML file, which may be UTF-8 or UTF-16."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MOST_BYTES + 1)
-        if len(raw) > MOST_BYTES:
-            raise InputError(f"{path} is over {MOST_BYTES // 1000} kB, the most for a config.")
+            raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES // 1000} kB, the limit for a config.")
         text = raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as that.") from error
-    data = parse_value("\n".join(map(_tidy, text.splitlines())), str(path))
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from error
+    data = parse_value("\n".join(map(_clean_line, text.splitlines())), str(path))
     if not isinstance(data, dict):
         found = {type(None): "is empty", list: "holds a list"}.get(type(data), "is one value")
         raise InputError(f"{path} {found}, where lines of 'key: value' are expected.")
     return data
 
 
-def _tidy(line: str) -> str:
-    """Web pages set code with no-break spaces. Those within a value are the user's own."""
+def _clean_line(line: str) -> str:
+    """Strip trailing whitespace, and replace no-break spaces that come before a line's value.
+
+    YAML that is copied from a web page often has them as its indentation.
+    """
     return _BEFORE_VALUE.sub(lambda start: start[0].replace("\xa0", " "), line.rstrip())
 
 
 def dump(data: Mapping[str, Any]) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    """Return `data` as YAML text, with keys in their order and each list on one line."""
+    _yaml().dump(data, text := io.StringIO())
+    return text.getvalue()
 
 
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
-    """`["agent.n_step=3"]` → `{"agent.n_step": 3}`, as the commands do. Values are YAML."""
+    """Parse `key=value` arguments, whose values are YAML, as the commands do.
+
+    For example, `["agent.n_step=3"]` gives `{"agent.n_step": 3}`.
+    """
     texts = split_overrides(arguments).items()
     return {key: parse_value(text, f"'{key}={text}'") for key, text in texts}
 
 
 def split_overrides(arguments: Iterable[str]) -> dict[str, str]:
+    """Split `key=value` arguments into a dict from each key to its unparsed text."""
     overrides = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if not (key and equals and value) or _NO_TEXT.search(key):
+        if not (key and equals and value) or _SURROGATE.search(key):
             raise InputError(f"'{argument}' should look like key=value, as in agent.gamma=0.98.")
         overrides[key.strip()] = value
     return overrides
 
 
 def parse_value(text: str, source: str) -> Any:
+    """Parse YAML text, or raise an `InputError` that names `source` and the line."""
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        return _yaml().load(text)
+    except MarkedYAMLError as error:
         line = f", line {mark.line + 1}" if (mark := error.problem_mark) else ""
-        tab = mark and text.startswith("\t", mark.index)
-        problem = "YAML allows no tab here. Use spaces" if tab else error.problem
+        problem = _TOO_DEEP if isinstance(error, MaxDepthExceededError) else error.problem
+        if mark and text.startswith("\t", mark.index):
+            problem = "YAML allows no tab here. Use spaces"
         raise InputError(f"{source}{line}: {problem}.") from error
-    # A tag such as !!int hands its text to Python unchecked.
-    except (yaml.YAMLError, ValueError, LookupError) as error:
+    # ruamel.yaml lets these through, for a tag such as !!int on other text or an unknown version.
+    except (YAMLError, ValueError, LookupError, TypeError, AssertionError) as error:
         raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def list_presets() -> dict[str, Path]:
+    """Return the path of each preset that ships with purerl, by the preset's name."""
+    return dict(sorted((path.stem, path) for path in _PRESETS.glob("*.yaml")))
+
+
+def read_preset(name: str) -> str:
+    """Return the YAML text of a preset. Its first line is a comment that describes it."""
+    if name not in (files := list_presets()):
+        raise InputError(f"There is no preset '{name}'.{suggest(name, files)}")
+    return files[name].read_text(encoding="utf-8")
+
+
+def flatten(data: Mapping[str, Any], parents: str = "") -> dict[str, Any]:
+    """Return a nested mapping as a flat dict with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in data.items():
+        nested = isinstance(value, Mapping)
+        flat |= flatten(value, f"{parents}{key}.") if nested else {f"{parents}{key}": value}
+    return flat
+
+
+def env_name(config: Mapping[str, Any]) -> str:
+    """Return a printable name for the environment of a config given as plain data."""
+    env = Unsaved.read(config.get("env"))
+    return printable(env.name.rpartition("<locals>.")[2] if isinstance(env, Unsaved) else env)
+
+
+def title(config: Mapping[str, Any]) -> str:
+    """Return a title such as "DQN on CartPole-v1" for a config given as plain data."""
+    name, shown = (
+        str(config.get("algorithm")),
+        {each.lower(): each for each in _AGENT_NAMES.split()},
+    )
+    if name not in shown:
+        from purerl.agents import Agent
+
+        shown = {key: kind.__name__ for key, kind in Agent.kinds().items()}
+    return f"{shown.get(name) or printable(name)} on {env_name(config)}"

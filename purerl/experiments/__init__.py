@@ -1,1 +1,1 @@
-"""Many runs: sweeps, searches and comparisons."""
+"""Commands that work on many runs: sweeps, hyperparameter searches and comparisons."""

@@ -1,32 +1,226 @@
-"""`purerl compare`: what several groups of runs scored, and whether they differ."""
+"""Groups runs by their settings, scores them, and tests whether the groups differ.
 
+The estimates are those of Agarwal et al. (2021). That paper's percentile bootstrap is too narrow
+below about 20 runs, so the intervals come from rank and trimmed-mean tests. `Scores` has one array
+`[runs]` for each task.
+"""
+
+import collections
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import scipy.stats
 
-from purerl.config.plain import env_name
+from purerl.config.yaml_io import env_name, flatten
 from purerl.errors import InputError, suggest
-from purerl.experiments import atari, estimates, grouping
-from purerl.experiments.estimates import FEWEST_SEEDS, Estimate
+from purerl.experiments import grid
 from purerl.store.folder import RunFolder
+from purerl.store.migrations import with_later_defaults
 
+CONFIDENCE = 0.95
+MIN_SEEDS = 5  # on each task, for any interval
+
+# An estimate from a few skewed scores is not normal. Tails below 0.025 restore the coverage.
+_TAIL, _TAIL_OF_RANKS = 0.01, 0.02
+_PROBABILITIES = np.linspace(0, 1, 1_001)
+
+Scores = Sequence[np.ndarray]
+# Runs that differ only in these keys belong to one group.
+_IGNORED_KEYS = (
+    *("env", "seed", "device", "processes", "log_every", "loggers", "render", "doctor"),
+    *("checkpoint.", "eval.video", "eval.snapshot_every", "planned_steps"),
+)
+AGENT_CODE, ENV_CODE = "agent_code", "env_code"
+_DERIVED_KEYS = "loop", "lag", AGENT_CODE
+# Wrappers that change what an agent sees or learns from, and leave the score as it is.
+_SCORE_PRESERVING_WRAPPERS = re.compile(
+    r"gymnasium\.wrappers:(\w+Observation|ClipReward|NormalizeReward|ClipAction|RescaleAction"
+    r"|RecordEpisodeStatistics)"
+)
 Score = Literal["final", "curve"]
+_MAX_GROUPS_FOR_ALL_PAIRS = 5
+_MIN_EVALUATIONS = 5  # for a curve
+RETURN, _EVAL_RETURN = "return_mean", "eval_return_mean"
 
-_MOST_GROUPS_IN_PAIRS = 5
-_FEWEST_EVALUATIONS = 5  # for a curve
-RETURN, _EVALUATION = "return_mean", "eval_return_mean"
+
+class Estimate(NamedTuple):
+    """A value and its confidence interval, which is NaN with fewer than `MIN_SEEDS` runs a task."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+def interquartile_mean(scores: Scores) -> Estimate:
+    """Return the mean of the middle half of all runs' scores, with a confidence interval.
+
+    Arrays `[..., runs]` give estimates `[...]`. The interval is Tukey and McLaughlin's (1963), from
+    the winsorised variance within each task.
+    """
+    pooled = np.sort(np.concatenate(scores, axis=-1), axis=-1)
+    count = pooled.shape[-1]
+    middle = pooled[..., count // 4 : count - count // 4]
+    value, kept = middle.mean(axis=-1), middle.shape[-1]
+    if _too_few_seeds(scores):
+        return Estimate(value, value * np.nan, value * np.nan)
+    winsorised = (np.clip(task, middle[..., :1], middle[..., -1:]) for task in scores)
+    squares = sum(task.var(axis=-1, ddof=1) * task.shape[-1] for task in winsorised)
+    error = np.sqrt(squares * (count - 1) / (count * kept * (kept - 1)))
+    half = error * scipy.stats.t.isf(_TAIL, kept - len(scores))
+    return Estimate(value, value - half, value + half)
+
+
+def probability_of_improvement(new: Scores, old: Scores) -> Estimate:
+    """Return the probability that a run of `new` beats a run of `old` on a random task.
+
+    A tie counts half. The confidence interval is Newcombe's (2006, method 5), with a continuity
+    correction. It excludes 0.5 where the Mann–Whitney test finds a difference. Away from 0.5 the
+    variance depends on the scores' distribution, so it moves toward the largest possible one.
+    """
+    probabilities, variances, steps = [], [], []
+    for x, y in zip(new, old, strict=True):
+        n, m, p = x.shape[-1], y.shape[-1], _PROBABILITIES
+        ranks = scipy.stats.rankdata(np.concatenate([x, y], -1), axis=-1)
+        probabilities.append((ranks[..., :n].sum(-1) - n * (n + 1) / 2) / (n * m))
+        dependence = ((n + m) / 2 - 1) * ((1 - p) / (2 - p) + p / (1 + p))
+        usual, most = (1 + dependence) / (n * m), 1 / min(n, m)
+        variances.append(p * (1 - p) * (usual + np.abs(2 * p - 1) * (most - usual)))
+        steps.append(1 / (n * m))
+    value = np.mean(probabilities, axis=0)
+    if _too_few_seeds([*new, *old]):
+        return Estimate(value, value * np.nan, value * np.nan)
+    error = np.sqrt(np.sum(variances, axis=0)) / len(new)
+    reach = scipy.stats.norm.isf(_TAIL_OF_RANKS) * error + max(steps) / (2 * len(new))
+    within = np.abs(np.expand_dims(value, -1) - _PROBABILITIES) <= np.maximum(
+        reach, _PROBABILITIES[1] / 2
+    )
+    low, high = (
+        np.where(within, _PROBABILITIES, 1).min(-1),
+        np.where(within, _PROBABILITIES, 0).max(-1),
+    )
+    return Estimate(value, low, high)
+
+
+def _too_few_seeds(scores: Scores) -> bool:
+    return min(task.shape[-1] for task in scores) < MIN_SEEDS
+
+
+def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
+    """Return the run folders at or below `paths`, without duplicates."""
+
+    def below(path: Path) -> Iterator[Path]:
+        if (path / "run.json").is_file() or (path / "metrics.jsonl").is_file():
+            yield path
+        elif path.is_dir():
+            for inner in sorted(path.iterdir()):
+                if inner.is_dir() and not inner.is_symlink():
+                    yield from below(inner)
+
+    found: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            runs = list(below(path.expanduser()))
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
+        if not runs:
+            raise InputError(f"There is no run in {path}.")
+        found |= {run.resolve(): run for run in runs}
+    return [RunFolder.existing(path) for path in found.values()]
+
+
+def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
+    """Return the settings, besides the environment's name, that affect what a run can score."""
+    limit = (config.get("eval") or {}).get("max_episode_steps") or config.get("max_episode_steps")
+    record = _last_record(folder)
+    options = {k: v for k, v in (config.get("env_options") or {}).items() if k != "num_threads"}
+
+    def preserves_score(entry: Any) -> bool:
+        name = next(iter(entry), "") if isinstance(entry, Mapping) else entry
+        return name in record.get("same_score", ()) or bool(
+            _SCORE_PRESERVING_WRAPPERS.fullmatch(str(name))
+        )
+
+    task = {
+        **flatten(options, "env_options."),
+        "max_episode_steps": limit,
+        "atari": config.get("atari"),
+        "wrappers": [each for each in config.get("wrappers") or () if not preserves_score(each)],
+        **({ENV_CODE: record["task"]} if record.get("task") else {}),
+    }
+    return frozenset((key, repr(value)) for key, value in task.items())
+
+
+def _last_record(folder: RunFolder) -> dict[str, Any]:
+    return (folder.read_provenance() or [{}])[-1]
+
+
+def _code_digests(folder: RunFolder) -> dict[str, str]:
+    """Return short hashes of the user's agent and environment code when the run last trained."""
+    record = _last_record(folder)
+    digests = {AGENT_CODE: record.get("agent"), ENV_CODE: record.get("env")}
+    return {k: f"{zlib.crc32(repr(v).encode()):08x}" for k, v in digests.items() if v}
+
+
+def group_runs(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], list[str]]:
+    """Group runs that have the same settings, and return the groups by name with some notes.
+
+    A group is named by the fewest settings that tell it apart. Settings are compared only between
+    runs on the same environment, because a method may use other settings on each.
+    """
+    runs: dict[Any, tuple[RunFolder, str, dict[str, str]]] = {}
+    notes = []
+    configs = [folder.trained_config() for folder in folders]
+    if len({frozenset(flatten(config)) for config in configs}) > 1:  # perhaps of two releases
+        configs = list(map(with_later_defaults, configs))
+    for folder, config in zip(folders, configs, strict=True):
+        if config.get("uint8") == "pixels" and not folder.read_provenance():  # format 1's default
+            config = config | {"uint8": "auto"}
+        settings = {
+            key: grid.label({key: value})
+            for key, value in (flatten(config) | _code_digests(folder)).items()
+            if not any(key == k or (k[-1] == "." and key.startswith(k)) for k in _IGNORED_KEYS)
+        }
+        identity = env_name(config), config.get("seed"), frozenset(settings.values())
+        if identity in runs:
+            notes.append(f"{folder.path} repeats {runs[identity][0].path}, and is left out.")
+        else:
+            runs[identity] = folder, identity[0], settings
+
+    def count_distinct(keys: Sequence[str]) -> int:
+        return len({(env, *map(settings.get, keys)) for _, env, settings in runs.values()})
+
+    every = list(dict.fromkeys(key for *_, settings in runs.values() for key in settings))
+    differing = [key for key in every if count_distinct([key]) > count_distinct([])]
+    # Prefer keys that every run has, and a setting over the keys that are derived from it.
+    rarity = collections.Counter(key for *_, settings in runs.values() for key in settings)
+    chosen: list[str] = []
+    for key in sorted(differing, key=lambda key: (-rarity[key], key in _DERIVED_KEYS)):
+        if count_distinct([*chosen, key]) > count_distinct(chosen):
+            chosen.append(key)
+    if rest := [key for key in differing if key not in chosen]:
+        more = f" and {len(rest) - 6} more" if len(rest) > 6 else ""
+        notes.append(f"The groups also differ in {', '.join(rest[:6])}{more}.")
+
+    groups: dict[str, list[RunFolder]] = {}
+    for folder, _, settings in runs.values():
+        name = " ".join(settings[key] for key in chosen or ["algorithm"] if key in settings)
+        groups.setdefault(name or "default", []).append(folder)
+    return groups, notes
 
 
 class Result(NamedTuple):
-    """One run's. `curve` has the periodic evaluations by step, or else the training returns.
+    """The score and the learning curve of one run.
 
     Attributes:
-        failed: Whether it ended in an error. It then ranks below every run that finished.
-        task: The settings and the code of its environment that give a score its meaning.
+        curve: The periodic evaluations by step, or else the training returns.
+        failed: Whether the run ended in an error. It then ranks below every run that finished.
+        task: The environment's settings and code, which must match for scores to be comparable.
     """
 
     env: str
@@ -37,7 +231,7 @@ class Result(NamedTuple):
 
 
 class Panel(NamedTuple):
-    """Tasks whose scores have one scale: an environment alone, or Atari games once normalised.
+    """The results on tasks with a common scale: one environment, or normalised Atari games.
 
     Attributes:
         results: For each group, the runs on each task.
@@ -49,31 +243,34 @@ class Panel(NamedTuple):
     iqm: dict[str, Estimate]
 
     def seeds(self, group: str) -> list[int]:
+        """Return the number of runs that `group` has on each task."""
         return [len(runs) for runs in self.results[group]]
 
 
 class Improvement(NamedTuple):
-    """The probability that a run of `new` beats one of `old`. `seeds` is the fewest of any task.
+    """The probability that a run of the group `new` beats a run of the group `old`.
 
-    `unlike` is a key in which the groups' tasks differ, so that their scores cannot be compared.
+    Attributes:
+        seeds: The smallest number of runs that either group has on any task.
+        task_difference: A key in which the groups' tasks differ, which makes scores incomparable.
     """
 
     title: str
     new: str
     old: str
-    chance: Estimate
+    probability: Estimate
     seeds: int
-    unlike: str | None = None
+    task_difference: str | None = None
 
     @property
     def verdict(self) -> str:
-        if self.unlike:
-            return f"none: they differ in {self.unlike}"
-        if self.seeds < FEWEST_SEEDS:
+        if self.task_difference:
+            return f"none: they differ in {self.task_difference}"
+        if self.seeds < MIN_SEEDS:
             return "too few seeds to tell"
-        if self.chance.low > 0.5:
+        if self.probability.low > 0.5:
             return "better"
-        return "worse" if self.chance.high < 0.5 else "no clear difference"
+        return "worse" if self.probability.high < 0.5 else "no clear difference"
 
 
 class Comparison(NamedTuple):
@@ -82,31 +279,32 @@ class Comparison(NamedTuple):
     notes: list[str]
 
 
-def evaluations(folder: RunFolder, name: str = _EVALUATION) -> dict[int, float]:
+def metric_curve(folder: RunFolder, name: str = _EVAL_RETURN) -> dict[int, float]:
+    """Return the finite values that a run logged for the metric `name`, by step."""
     rows: Any = [(row["steps"], _signed(row, name)) for row in folder.read_metrics()]
     return dict(sorted(row for row in rows if row[0] > 0 and row[1] is not None))
 
 
-def _signed(figures: Mapping[str, Any], name: str) -> float | None:
-    """A figure, negated if its name has a `-` in front."""
-    value = figures.get(name.removeprefix("-"))
+def _signed(metrics: Mapping[str, Any], name: str) -> float | None:
+    """Return the metric `name`, negated if it starts with `-`, or None if it is not finite."""
+    value = metrics.get(name.removeprefix("-"))
     if not isinstance(value, int | float) or not math.isfinite(value):
         return None
     return -value if name.startswith("-") else value
 
 
-def sources(by: str) -> tuple[str, str]:
-    """A figure's names in evaluation and in training. Either may be given."""
+def metric_names(by: str) -> tuple[str, str]:
+    """Return a metric's name in evaluation and its name in training, given either one."""
     sign, name = "-" * by.startswith("-"), by.removeprefix("-").removeprefix("eval_")
     return f"{sign}eval_{name}", f"{sign}{name}"
 
 
 def final_score(folder: RunFolder, by: str = RETURN) -> float:
-    """That of the final evaluation or the summary, or else the last that was logged."""
-    summary, name = folder.read_summary(), sources(by)[1]
+    """Return a run's metric `by` from its summary, or else the last value that it logged."""
+    summary, name = folder.read_summary(), metric_names(by)[1]
     if (value := _signed(summary, name)) is not None:
         return value
-    if not (curve := evaluations(folder, name)):
+    if not (curve := metric_curve(folder, name)):
         known = {key for row in folder.read_metrics() for key in row}
         bare = by.removeprefix("-")
         raise InputError(f"{folder.path} has logged no '{bare}'.{suggest(bare, known - {bare})}")
@@ -114,21 +312,25 @@ def final_score(folder: RunFolder, by: str = RETURN) -> float:
 
 
 def unit_of(by: str) -> str:
-    name = sources(by)[1]
+    """Return the label for scores of the metric `by` in tables and plots."""
+    name = metric_names(by)[1]
     return "return" if name == RETURN else f"minus {name[1:]}" if name[0] == "-" else name
 
 
 def result_of(
-    folder: RunFolder, score: Score = "final", source: str = _EVALUATION, by: str = RETURN
+    folder: RunFolder, score: Score = "final", curve_metric: str = _EVAL_RETURN, by: str = RETURN
 ) -> Result:
-    """Of a run that has ended. The score `"curve"` is its curve's mean: how soon it learnt."""
+    """Return the score and the curve of a run that has ended.
+
+    With `score="curve"`, the score is the mean of the learning curve, which rewards fast learning.
+    """
     config, summary = folder.trained_config(), folder.read_summary()
-    task = grouping.task_of(folder, config)
+    task = _task_settings(folder, config)
     if summary.get("stopped_by") == "error":
-        seen = evaluations(folder, sources(by)[1]).values()
+        seen = metric_curve(folder, metric_names(by)[1]).values()
         lowest = min(seen, default=math.inf)
-        return Result(env_name(config), lowest, evaluations(folder, source), True, task)
-    value, curve = final_score(folder, by), evaluations(folder, source)
+        return Result(env_name(config), lowest, metric_curve(folder, curve_metric), True, task)
+    value, curve = final_score(folder, by), metric_curve(folder, curve_metric)
     if score == "curve" and curve:
         # Each point stands for the steps before it, and the last one for those that a stop spared.
         solved = summary.get("stopped_by") in ("return_mean", "eval_return", "at_least", "at_most")
@@ -138,7 +340,8 @@ def result_of(
 
 
 def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RETURN) -> Comparison:
-    found = grouping.find_runs(paths)
+    """Find the runs under `paths`, group them by their settings, and compare the groups."""
+    found = find_runs(paths)
     summaries = {folder: folder.read_summary() for folder in found}
     finished = [folder for folder in found if summaries[folder].get("return_mean") is not None]
     if not finished:
@@ -146,18 +349,20 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
             f"None of the {len(found):,} runs has finished. Repeat the sweep, or resume each."
         )
     failed = [folder for folder in found if summaries[folder].get("stopped_by") == "error"]
-    groups, notes = grouping.group([*finished, *failed])
+    groups, notes = group_runs([*finished, *failed])
     if failed := [folder for runs in groups.values() for folder in runs if folder in failed]:
-        notes.append(f"Failed, and so ranked last, with the lowest score seen: {_named(failed)}.")
+        notes.append(
+            f"Failed, and so ranked last, with the lowest score seen: {_list_paths(failed)}."
+        )
     if left := [
         f for f in found if f not in finished and summaries[f].get("stopped_by") != "error"
     ]:
-        notes.append(f"Left out until they have been resumed to their end: {_named(left)}.")
-    source, in_training = sources(by)
-    counts = [len(evaluations(folder, source)) for folder in finished]
-    few = max(counts) < _FEWEST_EVALUATIONS or not min(counts)
-    if few and all(evaluations(folder, in_training) for folder in finished):
-        source = in_training
+        notes.append(f"Left out until they have been resumed to their end: {_list_paths(left)}.")
+    curve_metric, in_training = metric_names(by)
+    counts = [len(metric_curve(folder, curve_metric)) for folder in finished]
+    few = max(counts) < _MIN_EVALUATIONS or not min(counts)
+    if few and all(metric_curve(folder, in_training) for folder in finished):
+        curve_metric = in_training
         if by == RETURN:
             notes.append("There are few periodic evaluations, so curves are of training returns.")
         else:
@@ -165,19 +370,19 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
                 f"Few periodic evaluations have {by.lstrip('-')}, so curves are of training."
             )
     results = {
-        name: [result_of(folder, score, source, by) for folder in runs]
+        name: [result_of(folder, score, curve_metric, by) for folder in runs]
         for name, runs in groups.items()
     }
-    return compare(results, notes, unit_of(by) + " over training" * (score == "curve"))
+    return compare_groups(results, notes, unit_of(by) + " over training" * (score == "curve"))
 
 
-def _named(folders: Sequence[RunFolder]) -> str:
+def _list_paths(folders: Sequence[RunFolder]) -> str:
     more = f" and {len(folders) - 3:,} more" if folders[3:] else ""
     return ", ".join(str(folder.path) for folder in folders[:3]) + more
 
 
 def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, list[Result]]:
-    """Each failed run with the lowest score that any run has shown on its task, from then on."""
+    """Give each failed run the lowest score that any run has had on the same environment."""
     lowest: dict[str, float] = {}
     for run in itertools.chain(*groups.values()):
         lowest[run.env] = min(lowest.get(run.env, math.inf), run.score, *run.curve.values())
@@ -189,9 +394,10 @@ def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, lis
     return {name: [last(r) if r.failed else r for r in runs] for name, runs in groups.items()}
 
 
-def compare(
+def compare_groups(
     groups: Mapping[str, Sequence[Result]], notes: Sequence[str] = (), unit: str = "return"
 ) -> Comparison:
+    """Return each group's interquartile mean on each task, and the comparisons between groups."""
     notes, groups = list(notes), _with_failures_last(groups)
     envs = list(dict.fromkeys(run.env for runs in groups.values() for run in runs))
 
@@ -203,10 +409,10 @@ def compare(
                 results[name] = (
                     [list(map(_normalize, t)) for t in by_task] if normalized else by_task
                 )
-        iqm = {name: estimates.interquartile_mean(_scores(runs)) for name, runs in results.items()}
+        iqm = {name: interquartile_mean(_scores(runs)) for name, runs in results.items()}
         return Panel(title, f"human-normalised {unit}" if normalized else unit, results, iqm)
 
-    games = [env for env in envs if atari.baselines(env) and unit.split()[0] == "return"]
+    games = [env for env in envs if grid.atari_baselines(env) and unit.split()[0] == "return"]
     panels = [panel(env, [env], False) for env in envs if env not in games]
     played = [ids for runs in groups.values() if (ids := {run.env for run in runs} & set(games))]
     common = [game for game in games if all(game in ids for ids in played)]
@@ -222,10 +428,10 @@ def compare(
     judged = [p for p in panels if len(common) < 2 or p.title not in games]
     improvements = [each for panel in judged for each in _improvements(panel)]
     fewest = min(count for p in panels for name in p.results for count in p.seeds(name))
-    if fewest < FEWEST_SEEDS:
+    if fewest < MIN_SEEDS:
         notes.append(
             f"With {fewest} seed{'s' * (fewest > 1)}, there are too few to tell anything apart. "
-            f"Run at least {FEWEST_SEEDS}, and better 10."
+            f"Run at least {MIN_SEEDS}, and better 10."
         )
     if len(improvements) > 3:
         notes.append(
@@ -235,7 +441,7 @@ def compare(
 
 
 def _improvements(panel: Panel) -> list[Improvement]:
-    """Of each group over every earlier one; among many groups, over the first alone."""
+    """Compare each group with every earlier one, or only with the first if there are many."""
     names = list(panel.results)
     scores = {
         name: [np.array([-np.inf if r.failed else r.score for r in runs]) for runs in tasks]
@@ -247,20 +453,25 @@ def _improvements(panel: Panel) -> list[Improvement]:
             panel.title,
             new,
             old,
-            estimates.probability_of_improvement(scores[new], scores[old]),
+            probability_of_improvement(scores[new], scores[old]),
             min(panel.seeds(new) + panel.seeds(old)),
-            _unlike(panel.results[new], panel.results[old]),
+            _task_difference(panel.results[new], panel.results[old]),
         )
-        for old, new in (pairs if len(names) <= _MOST_GROUPS_IN_PAIRS else pairs[: len(names) - 1])
+        for old, new in (
+            pairs if len(names) <= _MAX_GROUPS_FOR_ALL_PAIRS else pairs[: len(names) - 1]
+        )
     ]
 
 
-def _unlike(new: list[list[Result]], old: list[list[Result]]) -> str | None:
-    """A key in which the two groups' tasks differ. Code counts only where both have recorded it."""
+def _task_difference(new: list[list[Result]], old: list[list[Result]]) -> str | None:
+    """Return a key in which two groups' tasks differ, or None.
+
+    The environment's code counts only if both groups recorded it.
+    """
     for ours, theirs in zip(new, old, strict=True):
         one, other = dict(ours[0].task), dict(theirs[0].task)
         for key in sorted({*one, *other}):
-            known = key != grouping.ENV_CODE or (key in one and key in other)
+            known = key != ENV_CODE or (key in one and key in other)
             if known and one.get(key) != other.get(key):
                 return key
     return None
@@ -271,7 +482,7 @@ def _scores(tasks: list[list[Result]]) -> list[np.ndarray]:
 
 
 def _normalize(run: Result) -> Result:
-    """0 is a random policy's score, and 1 a human's."""
-    random, human = atari.baselines(run.env) or (0, 1)
+    """Return an Atari result rescaled so that a random policy scores 0 and a human scores 1."""
+    random, human = grid.atari_baselines(run.env) or (0, 1)
     curve = {steps: (value - random) / (human - random) for steps, value in run.curve.items()}
     return run._replace(score=(run.score - random) / (human - random), curve=curve)

@@ -1,28 +1,48 @@
-"""`key=a,b,c` arguments as the runs of a grid. A grid's size is known without importing JAX."""
+"""Expands `key=a,b,c` arguments into the runs of a grid, without importing JAX.
+
+`atari.csv` defines the Atari suites: the 57 games of DeepMind's DQN Zoo, the 49 of Mnih et al.
+(2015), and the five of Aitchison et al. (2023). It also has DQN Zoo's returns of a random policy
+and of a professional tester, from up to 30 no-ops and in games of at most 30 minutes.
+"""
 
 import collections
+import csv
+import functools
 import itertools
 import json
 import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from purerl.config import yaml_io
 from purerl.errors import InputError, printable
-from purerl.experiments import atari
 
-MOST_RUNS = 10_000
+MAX_RUNS = 10_000
 
 Grid = dict[str, list[Any]]
 
 _RANGE = re.compile(r"(-?\d[\d_]{0,30})\.\.(-?\d[\d_]{0,30})")
-_LONGEST_NAME = 120
+_MAX_NAME_BYTES = 120
+
+
+def parse_grid(*arguments: str) -> dict[str, dict[str, Any]]:
+    """Expand `key=a,b` arguments into every combination: each run's overrides, by folder name.
+
+    Examples:
+        >>> purerl.parse_grid("seed=0..1", "steps=1000")
+        {'seed=0': {'steps': 1000, 'seed': 0}, 'seed=1': {'steps': 1000, 'seed': 1}}
+    """
+    return points(parse(arguments))
 
 
 def parse(arguments: Sequence[str]) -> Grid:
-    """Each key's values. They are YAML, a range `0..9` with both its ends, or an Atari suite."""
+    """Return the list of values for each key in `key=a,b` arguments.
+
+    A value is YAML, an inclusive range such as `0..9`, or for `env` the name of an Atari suite.
+    """
     keys = collections.Counter(argument.partition("=")[0].strip() for argument in arguments)
     if twice := [key for key, count in keys.items() if count > 1]:
         raise InputError(f"{twice[0]} is given twice. Put its values together, as in key=a,b.")
@@ -31,9 +51,9 @@ def parse(arguments: Sequence[str]) -> Grid:
         for key, text in yaml_io.split_overrides(arguments).items()
     }
     sizes = {key: sum(map(_size, parts)) for key, parts in spans.items()}
-    if (size := math.prod(sizes.values())) > MOST_RUNS:
+    if (size := math.prod(sizes.values())) > MAX_RUNS:
         factors = " × ".join(f"{n:,} of {key}" for key, n in sizes.items() if n > 1)
-        raise InputError(f"This grid has {size:,} runs ({factors}). The most is {MOST_RUNS:,}.")
+        raise InputError(f"This grid has {size:,} runs ({factors}). The limit is {MAX_RUNS:,}.")
     if empty := [key for key, n in sizes.items() if not n]:
         raise InputError(f"{empty[0]} has no values.")
     return {
@@ -43,7 +63,7 @@ def parse(arguments: Sequence[str]) -> Grid:
 
 
 def points(grid: Grid) -> dict[str, dict[str, Any]]:
-    """The overrides of each run, by the name of its folder. Seeds change fastest."""
+    """Return the overrides of each run in `grid`, by folder name. The seed changes fastest."""
     keys = sorted(grid, key=lambda key: (key == "seed", key))
     runs = [dict(zip(keys, row, strict=True)) for row in itertools.product(*map(grid.get, keys))]  # type: ignore[arg-type]
     named = [key for key in keys if len(grid[key]) > 1 or key == "seed"]
@@ -52,24 +72,25 @@ def points(grid: Grid) -> dict[str, dict[str, Any]]:
     counts = collections.Counter(name.casefold() for name in names)
 
     def unique(name: str, text: str) -> str:
-        if counts[name.casefold()] == 1 and len(name.encode()) <= _LONGEST_NAME:
+        if counts[name.casefold()] == 1 and len(name.encode()) <= _MAX_NAME_BYTES:
             return name
-        short = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        short = name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
         return f"{short}-{zlib.crc32(text.encode(errors='replace')):08x}"
 
     return dict(zip(map(unique, names, labels), runs, strict=True))
 
 
 def label(settings: Mapping[str, Any], separator: str = " ") -> str:
-    """Settings as they would be typed."""
+    """Format settings as the `key=value` text that a user would type."""
 
-    def typed(value: Any) -> str:
+    def as_typed(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, default=str).replace('"', "")
 
-    return printable(separator.join(f"{key}={typed(value)}" for key, value in settings.items()))
+    return printable(separator.join(f"{key}={as_typed(value)}" for key, value in settings.items()))
 
 
 def _expand(key: str, value: Any) -> Sequence[Any]:
+    """Return the values that one grid entry stands for: a range, an Atari suite, or itself."""
     if not isinstance(value, str):
         return [value]
     if match := _RANGE.fullmatch(value):
@@ -79,8 +100,30 @@ def _expand(key: str, value: Any) -> Sequence[Any]:
         return range(first, last + 1)
     if re.fullmatch(r"[\d.e_+-]+\.\.[\d.e_+-]+", value):
         raise InputError(f"{key}: a range has whole numbers in digits, as in 0..9, not {value}.")
-    return (atari.suite(value) if key == "env" else []) or [value]
+    return (atari_suite(value) if key == "env" else []) or [value]
 
 
 def _size(values: Sequence[Any]) -> int:
     return values.stop - values.start if isinstance(values, range) else len(values)  # len overflows
+
+
+@functools.cache
+def _atari_games() -> list[dict[str, str]]:
+    with Path(__file__).with_name("atari.csv").open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def atari_suite(name: str) -> list[str]:
+    """Return the environment ids of an Atari suite, or an empty list for an unknown name."""
+    return [row["game"] for row in _atari_games() if name.lower() in row["suites"].split()]
+
+
+def atari_baselines(env: str) -> tuple[float, float] | None:
+    """Return the random and the human score of an Atari game, or None if `env` is not one."""
+    if not any(row["game"].removesuffix("-v5") in env for row in _atari_games()):
+        return None
+    from purerl.envs.games import find_game  # imports JAX
+
+    game = find_game(env)
+    row = next((row for row in _atari_games() if game and row["game"] == game.task), None)
+    return (float(row["random"]), float(row["human"])) if row else None

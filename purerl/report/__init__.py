@@ -1,1 +1,1 @@
-"""What people look at: progress, plots, video and the HTML page."""
+"""What a run shows its user: progress, plots, video, loggers and the HTML report."""

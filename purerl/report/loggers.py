@@ -1,4 +1,4 @@
-"""Copies of a run's logs for TensorBoard and Weights & Biases. None can end a run."""
+"""Sends a run's metrics and videos to TensorBoard and Weights & Biases."""
 
 import contextlib
 import os
@@ -12,13 +12,15 @@ from typing import Any
 from purerl.config import yaml_io
 from purerl.config.schema import Config
 from purerl.errors import import_extra
-from purerl.report.video import to_gif
+from purerl.report.playback import to_gif
 from purerl.store.folder import RunFolder
 
 _GIF_WIDTH = 320
 
 
 class TensorBoard:
+    """Writes a run's config, metrics and videos as TensorBoard events in its folder."""
+
     def __init__(self, folder: RunFolder, config: Config, steps: int) -> None:
         from tensorboard.compat.proto import event_pb2, summary_pb2
         from tensorboard.plugins.text.summary_v2 import text_pb
@@ -51,10 +53,10 @@ class TensorBoard:
 
 
 class WandB:
-    """W&B's own environment variables choose the project, the account and the offline mode."""
+    """Logs a run to Weights & Biases, whose environment variables set the project and account."""
 
     def __init__(self, folder: RunFolder, config: Config, steps: int) -> None:
-        self._wandb = import_extra("wandb", "wandb", "It")
+        self._wandb = import_extra("wandb", "wandb", "The wandb logger")
         self._run = self._wandb.init(
             project=os.environ.get("WANDB_PROJECT", "purerl"),
             name=os.environ.get("WANDB_NAME", folder.root.name),
@@ -75,7 +77,7 @@ class WandB:
         self._run.log({"video": self._wandb.Video(str(mp4), format="mp4"), "steps": steps})
 
     def flush(self) -> None:
-        """W&B's own process has everything already."""
+        """Do nothing, because W&B's own process has already received everything."""
 
     def close(self) -> None:
         self._run.finish()
@@ -85,7 +87,7 @@ _KINDS = {"tensorboard": TensorBoard, "wandb": WandB}
 
 
 class Loggers:
-    """The config's loggers, for a run that is at `steps`. One that fails warns and is dropped."""
+    """The loggers that a config names, opened at `steps`. One that fails warns and is dropped."""
 
     def __init__(self, folder: RunFolder, config: Config, steps: int) -> None:
         self._open: dict[str, Any] = dict.fromkeys(config.loggers)
@@ -94,6 +96,7 @@ class Loggers:
                 self._open[name] = _KINDS[name](folder, config, steps)
 
     def send(self, method: str, *arguments: Any) -> None:
+        """Call the named `method` with `arguments` on every logger."""
         for name, logger in list(self._open.items()):
             with self._dropped_on_error(name):
                 getattr(logger, method)(*arguments)
@@ -104,5 +107,5 @@ class Loggers:
             yield
         except Exception as error:
             del self._open[name]
-            problem = f"The logger {name} failed, and the run goes on without it."
+            problem = f"The logger {name} failed, and the run continues without it."
             warnings.warn(f"{problem} {type(error).__name__}: {error}", stacklevel=3)

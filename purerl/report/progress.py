@@ -1,7 +1,8 @@
-"""A run's progress: a bar on a terminal, one changing line in a notebook, plain lines elsewhere."""
+"""Shows a run's progress: a bar on a terminal, one updating line in a notebook, or plain lines."""
 
 import datetime
 import math
+import sys
 import threading
 import time
 from typing import Any, Self
@@ -11,21 +12,43 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from purerl.errors import printable
-from purerl.report.notebook import Slot, in_notebook
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SILENT_SECONDS = 10.0
 _SECONDS_BETWEEN_CHANGES = 0.25
 
 
-class Display:
-    """Shows a run of `total` steps, if that is known, or nothing when `visible` is false.
+def in_notebook() -> bool:
+    """Return whether this process is a Jupyter kernel."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
-    While it is entered, a thread breaks a long silence with `activity`. With `aside` it shows
-    nothing else, and uses standard error.
+
+class NotebookOutput:
+    """An output of the running notebook cell. Each `show` replaces what it displayed before."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def show(self, mime_type: str, data: str | bytes) -> None:
+        if self._handle is None:
+            display = sys.modules["IPython"].display.display
+            self._handle = display({mime_type: data}, raw=True, display_id=True)
+        else:
+            self._handle.update({mime_type: data}, raw=True)
+
+
+class Display:
+    """Shows the progress of a run of `total` steps, or nothing if `visible` is false.
+
+    `total` is None if the length is unknown. Inside a `with` block, a thread reports `activity`
+    whenever there has been no update for a while. With `activity_only`, there is no progress bar,
+    and output goes to standard error.
     """
 
-    def __init__(self, total: int | None, visible: bool = True, aside: bool = False) -> None:
+    def __init__(
+        self, total: int | None, visible: bool = True, activity_only: bool = False
+    ) -> None:
         # Names and paths are users' text, so nothing is read as markup.
         self._console = Console(
             markup=False,
@@ -33,15 +56,18 @@ class Display:
             emoji=False,
             force_jupyter=False,
             quiet=not visible,
-            stderr=aside,
+            stderr=activity_only,
         )
         self.activity = "compiling and training"
-        self._evaluated: list[int] | None = None
+        self._evaluation_counts: list[int] | None = None
         self._ended, self._updated = threading.Event(), time.monotonic()
-        self._thread = threading.Thread(target=self._break_silences, daemon=True)
+        self._thread = threading.Thread(target=self._report_activity, daemon=True)
         self._total, self._printed = total, time.monotonic()
-        self._bar, self._slot = None, Slot() if visible and in_notebook() and not aside else None
-        if visible and self._console.is_interactive and not (self._slot or aside):
+        self._bar, self._cell = (
+            None,
+            NotebookOutput() if visible and in_notebook() and not activity_only else None,
+        )
+        if visible and self._console.is_interactive and not (self._cell or activity_only):
             columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
             self._bar = Progress(
                 *columns, console=self._console, refresh_per_second=4, transient=True
@@ -59,17 +85,20 @@ class Display:
         self._thread.join()
         if self._bar:
             self._bar.stop()
-        if self._slot:
-            self._slot.show("text/plain", "")
+        if self._cell:
+            self._cell.show("text/plain", "")
 
     def say(self, line: str) -> None:
+        """Print a line of text, with control characters escaped."""
         self._console.print(printable(line), soft_wrap=True)
 
     def evaluation(self, steps: int, mean: float, std: float) -> None:
-        if not self._slot:  # a notebook has the live curve
+        """Print the result of a periodic evaluation, except in a notebook."""
+        if not self._cell:  # a notebook has the live curve
             self.say(f"{steps:,} steps: evaluation {mean:,.1f} ± {std:,.1f}")
 
     def update(self, steps: int, steps_per_second: float, recent_return: float) -> None:
+        """Show the current step, speed, recent return and time left."""
         score = "-" if math.isnan(recent_return) else f"{recent_return:,.1f}"
         line = f" steps  {steps_per_second:,.0f} steps/s  return {score}"
         if self._total is None:
@@ -81,38 +110,40 @@ class Display:
         self._updated = time.monotonic()
         if self._bar:
             self._bar.update(self._task, completed=steps, description=line)
-        elif self._slot and self._waited(_SECONDS_BETWEEN_CHANGES):
-            self._slot.show("text/plain", line)
-        elif self._waited(_SECONDS_BETWEEN_LINES):
+        elif self._cell and self._is_due(_SECONDS_BETWEEN_CHANGES):
+            self._cell.show("text/plain", line)
+        elif self._is_due(_SECONDS_BETWEEN_LINES):
             self.say(line)
 
     def begin(self, activity: str) -> None:
-        self.activity, self._evaluated = activity, None
+        """Set the activity that is reported when there has been no update for a while."""
+        self.activity, self._evaluation_counts = activity, None
 
     def begin_evaluation(self) -> None:
-        self.activity, self._evaluated = "evaluating", [0, 0]
+        self.activity, self._evaluation_counts = "evaluating", [0, 0]
 
     def count_evaluation(self, last: Any) -> None:
-        """A step of it, in which the episodes `last [B]` ended."""
-        if self._evaluated:
-            self._evaluated[0] += len(last)
-            self._evaluated[1] += int(np.asarray(last).sum())
+        """Count one evaluation step, in which the environments marked in `last [B]` finished."""
+        if self._evaluation_counts:
+            self._evaluation_counts[0] += len(last)
+            self._evaluation_counts[1] += int(np.asarray(last).sum())
 
-    def _break_silences(self) -> None:
+    def _report_activity(self) -> None:
         while not self._ended.wait(1):
             if (silence := time.monotonic() - self._updated) < _SECONDS_BETWEEN_LINES:
                 continue
-            counts = self._evaluated
+            counts = self._evaluation_counts
             so_far = ": {:,} steps and {:,} episodes".format(*counts) if counts else ""
             line = f"{self.activity}{so_far}, {silence:,.0f} s"
             if self._bar:
                 self._bar.update(self._task, description=line)
-            elif self._slot:
-                self._slot.show("text/plain", line)
-            elif silence > _SILENT_SECONDS and self._waited(max(_SILENT_SECONDS, silence / 4)):
+            elif self._cell:
+                self._cell.show("text/plain", line)
+            elif silence > _SILENT_SECONDS and self._is_due(max(_SILENT_SECONDS, silence / 4)):
                 self.say(line)
 
-    def _waited(self, seconds: float) -> bool:
+    def _is_due(self, seconds: float) -> bool:
+        """Return whether `seconds` have passed since the last output, and if so start over."""
         if waited := time.monotonic() - self._printed >= seconds:
             self._printed = time.monotonic()
         return waited

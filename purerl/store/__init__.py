@@ -1,1 +1,1 @@
-"""What is kept on disk: run folders, checkpoints, exported policies and snapshots."""
+"""What purerl stores on disk: run folders, checkpoints, exported policies and snapshots."""

@@ -1,28 +1,27 @@
-"""Files that appear whole or not at all, and that say which format they have."""
+"""Atomic writes, and readers for text and JSON that accept any common encoding."""
 
 import contextlib
+import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from purerl.errors import InputError
 
 FORMAT = 2
+_BLANK_OR_COMMENT = re.compile(r'[\s,;|"]*$|\s*"?(#(?![A-Z/0]{3,}\b)|//|```)')  # #N/A is a cell
 
-_HEADER = "header"
 
-
-class Damaged(InputError):
-    """A file that purerl wrote is no longer as it was written."""
+class DamagedError(InputError):
+    """A file that purerl wrote is corrupt, incomplete or changed."""
 
 
 def sync(path: Path) -> None:
-    """Wait until a file's contents, or a folder's names, are on the disk."""
+    """Flush a file's contents, or a folder's entries, to the disk with fsync."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -33,7 +32,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A draft to write, which takes the place of `path` once the block ends without an error."""
+    """Yield a temporary path that atomically replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.stem}.tmp{path.suffix}")
     draft.unlink(missing_ok=True)  # it may be a link to a file elsewhere
@@ -47,7 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def output(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """`replacing`, for a path that the user chose."""
+    """Write to a user's `path` as `replacing` does, and raise `InputError` if that fails."""
     try:
         with replacing(Path(path).expanduser().absolute()) as draft:
             yield draft
@@ -56,7 +55,7 @@ def output(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def refuse_links(folder: Path, *patterns: str) -> None:
-    """Raise if a write to one of these places in `folder` would land outside it."""
+    """Raise if one of the `patterns` in `folder` is a symbolic link that leads outside it."""
     for pattern in patterns:
         parent, _, name = pattern.rpartition("/")
         for path in (folder / parent).glob(name) if name == "*" else [folder / pattern]:
@@ -70,16 +69,18 @@ def refuse_links(folder: Path, *patterns: str) -> None:
 
 
 def write_bytes(path: Path, data: bytes) -> None:
+    """Replace the file at `path` with `data`, atomically."""
     with replacing(path) as draft:
         draft.write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file at `path` with `text` in UTF-8, atomically."""
     write_bytes(path, text.encode())
 
 
 def to_json(data: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Return `data` as strict JSON, with null in place of NaN and infinity."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -90,59 +91,46 @@ def to_json(data: Any, indent: int | None = None) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON file that names its format."""
+    """Read one of purerl's JSON files, and raise if it is damaged or its format is too new."""
     try:
-        return _readable(json.loads(path.read_bytes()), path)
+        return check_format_version(json.loads(path.read_bytes()), path)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise Damaged(f"{path} is damaged: {error}.") from error
-
-
-def write_archive(
-    path: str | os.PathLike[str], kind: str, facts: Mapping[str, Any], arrays: Mapping[str, Any]
-) -> None:
-    """One `.npz` file of named arrays, with `facts` as JSON beside them."""
-    header = np.frombuffer(json.dumps({"format": FORMAT, "kind": kind, **facts}).encode(), np.uint8)
-    with output(path) as draft, draft.open("wb") as file:
-        np.savez_compressed(file, allow_pickle=False, **{_HEADER: header, **arrays})
+        raise DamagedError(f"{path} is damaged: {error}.") from error
 
 
 @contextlib.contextmanager
-def understanding(what: object) -> Iterator[None]:
-    """Within the block, stored data of the wrong form is `Damaged`, and no traceback."""
+def parse_errors_as_damaged(source: object) -> Iterator[None]:
+    """Raise `DamagedError`, naming `source`, if the block fails to parse stored data."""
     try:
         yield
     except InputError:
         raise
     except KeyError as error:
-        raise Damaged(f"{what} is damaged: it lacks {error}.") from error
+        raise DamagedError(f"{source} is damaged: it lacks {error}.") from error
     except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
-        raise Damaged(f"{what} is damaged, or is from a newer purerl: {error}.") from error
+        raise DamagedError(f"{source} is damaged, or is from a newer purerl: {error}.") from error
 
 
-def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The facts and arrays of `write_archive`. Nothing is unpickled."""
-    if not path.is_file():
-        raise InputError(f"There is no file {path}.")
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
-        facts = _readable(json.loads(bytes(arrays.pop(_HEADER))), path)
-        found = facts["kind"]
-    except InputError:
-        raise
-    except Exception as error:  # zipfile, zlib and NumPy have a dozen kinds between them
-        raise Damaged(f"{path} is not a {kind} of purerl's, or is damaged.") from error
-    if found != kind:
-        raise InputError(f"{path} is a {found}, not a {kind}.")
-    return facts, arrays
-
-
-def _readable(data: dict[str, Any], path: Path) -> dict[str, Any]:
+def check_format_version(data: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return `data`, or raise if its `format` is newer than this version of purerl can read."""
     if data["format"] > FORMAT:
         raise InputError(
             f"{path} has format {data['format']}, and this version of purerl reads up to "
             f"{FORMAT}. Upgrade purerl."
         )
     return data
+
+
+def read_text(file: Path, max_bytes: int | None = None) -> str:
+    """Return the text of a UTF-8 or UTF-16 file, with every line ending turned into `\\n`."""
+    data = file.read_bytes()[:max_bytes]
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+
+
+def data_lines(text: str) -> dict[int, str]:
+    """Return the lines of `text` that are neither blank nor comments, by line number from 1."""
+    return {
+        n: line for n, line in enumerate(text.split("\n"), 1) if not _BLANK_OR_COMMENT.match(line)
+    }

@@ -1,6 +1,7 @@
-"""What earlier releases stored, in today's terms.
+"""Converts what earlier releases stored into the current form.
 
-Each function imports what it needs, so that reading a recent run's logs does not wait for JAX.
+Modules that need JAX are imported inside the functions, so that reading a recent run's logs does
+not import it.
 """
 
 import dataclasses
@@ -11,8 +12,8 @@ import numpy as np
 
 from purerl.parts import NO_IMAGE, Part, outer_channels
 
-# The keys that every release has written. An agent's are those of them that its class has.
-_ALWAYS = {
+# The keys that every release has written. An agent has only those that its class defines.
+_KEYS_OF_EVERY_RELEASE = {
     "": "algorithm env env_options simulator processes atari max_episode_steps num_envs steps seed "
     "device loop lag init_from log_every loggers render doctor",
     "agent": "gamma learning_rate optimizer max_grad_norm torso widths activation network "
@@ -30,15 +31,17 @@ _ALWAYS = {
 
 
 def missing_key(config: Mapping[str, Any]) -> str | None:
-    """The first key that no release has left out of a run's config, and that this one lacks."""
+    """Return the first key that every release stores but `config` lacks, or None."""
     from purerl.agents.registry import algorithms
 
     kind = algorithms().get(str(config.get("algorithm")))
-    built_in = kind is not None and kind.__module__.startswith("purerl.")  # a user's may have grown
+    built_in = kind is not None and kind.__module__.startswith(
+        "purerl."
+    )  # a user's class can change
     fields = {field.name for field in dataclasses.fields(kind)} if kind and built_in else set()
     if "normalize_rewards" not in fields:  # all but the actor-critics got this one later
         fields.discard("normalize_obs")
-    for section, names in _ALWAYS.items():
+    for section, names in _KEYS_OF_EVERY_RELEASE.items():
         held = config.get(section) if section else config
         for name in names.split():
             if (section != "agent" or name in fields) and name not in _mapping(held):
@@ -51,7 +54,10 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 
 
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
-    """Give a key that a stored config lacks the value that the run had, if that is no default."""
+    """Return a stored config with the values that its run used for keys that were added later.
+
+    Only keys whose default differs from the earlier behaviour are filled in.
+    """
     if "uint8" in config:
         return config
     from purerl.envs.ids import atari_game
@@ -66,7 +72,10 @@ def migrate(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With each plain setting that a later release has added, so that old and new runs compare."""
+    """Return `config` with defaults for the scalar settings that later releases added.
+
+    This lets runs from different releases be compared.
+    """
     from purerl.agents.registry import algorithms
     from purerl.config.schema import Config, Eval, Stop
 
@@ -83,17 +92,19 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrate_arrays(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Only Rainbow and SAC had a `seed`. The others drew nothing from one, so any will do.
+    """Return a stored train state's arrays, with defaults for the fields that were added later.
 
-    In format 1 only steps moved the target network, so no update is counted toward its sync.
+    An agent that stored no `seed` drew nothing from one, so any value will do. In format 1 only
+    steps moved the target network, so no update counts toward its next sync.
     """
     clock = {"seen_at": arrays.get("steps"), "unearned": np.float32(0)}
     return {"seed": np.zeros(2, np.uint32), **clock, **arrays}
 
 
 def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Earlier releases kept no `is_success` and no clipped task's own reward, and knew no faults
-    of a mask.
+    """Return a stored loop state's arrays, with defaults for the ones that were added later.
+
+    Those are `is_success`, the unclipped reward, and the entries of `faults` for action masks.
     """
     from purerl.types import MAX_STEPS
 
@@ -106,13 +117,16 @@ def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[st
 
 
 def migrate_height_axis(part: Part) -> int:
-    """Releases that stored none saw no image in four axes, and went by `outer_channels`."""
+    """Return the image height axis that a release which stored none would have inferred.
+
+    Such releases treated no array of four axes as an image.
+    """
     image = not part.choices and len(part.shape) in ((2, 3) if part.pixels else (3,))
     return outer_channels(part.shape) if image else NO_IMAGE
 
 
 def migrate_summary(summary: dict[str, Any]) -> dict[str, Any]:
-    """Releases without `not_finite` stored only the error's text, whose wording is now frozen."""
+    """Return a stored summary, with `not_finite` inferred from its error if it is missing."""
     if "error" in summary:
         summary.setdefault("not_finite", "NaN or infinite" in str(summary["error"]))
     return summary

@@ -1,4 +1,4 @@
-"""A policy as an ONNX model, written by jax2onnx and checked with onnxruntime."""
+"""Exports a policy as an ONNX model with jax2onnx, and checks the model with onnxruntime."""
 
 import contextlib
 import logging
@@ -30,46 +30,46 @@ _CHECKED_ROWS = 16
 
 
 def export(path: str | os.PathLike[str], config: Config, state: TrainState, half: bool) -> None:
-    """`docs/own-task.md` lists its inputs and outputs."""
+    """Write the greedy policy as an ONNX model. `docs/own-task.md` lists its inputs and outputs."""
     if half:
         raise InputError("half is for an .npz file. An ONNX model is written in float32.")
     converter, runtime = (
         import_extra(name, "onnx", "ONNX") for name in ("jax2onnx", "onnxruntime")
     )
     agent = config.agent.replace(compute_dtype="float32")
-    inputs = _samples(agent, state.spec)
+    inputs = _sample_inputs(agent, state.spec)
 
-    def answer(*arrays: Array) -> dict[str, Array]:
-        return _answer(agent, state, dict(zip(inputs, arrays, strict=True)))
+    def outputs_of(*arrays: Array) -> dict[str, Array]:
+        return _policy_outputs(agent, state, dict(zip(inputs, arrays, strict=True)))
 
     names: list[str] = []
 
-    def one(*row: Array) -> list[Array]:
-        outputs = answer(*(array[None] for array in row))
+    def one_row(*row: Array) -> list[Array]:
+        outputs = outputs_of(*(array[None] for array in row))
         names[:] = outputs
         return [array[0] for array in outputs.values()]
 
     # Traced for one row and then mapped, so that a network may ask for its batch's length.
     # What no input reaches, such as the key that a greedy policy ignores, becomes a constant.
     with portable(), jax.ensure_compile_time_eval():
-        program = jaxpr_as_fun(jax.make_jaxpr(one)(*(rows[0] for rows in inputs.values())))
+        program = jaxpr_as_fun(jax.make_jaxpr(one_row)(*(rows[0] for rows in inputs.values())))
     batched = jax.vmap(program)
     shapes = [jax.ShapeDtypeStruct(("B", *x.shape[1:]), x.dtype) for x in inputs.values()]
-    with _converting(agent):
+    with _conversion_errors_as_input_errors(agent):
         model = converter.to_onnx(
             batched, shapes, None, "purerl", _OPSET, input_names=[*inputs], output_names=names
         )
-        for key, value in _facts(config).items():
+        for key, value in _metadata(config).items():
             model.metadata_props.add(key=key, value=str(value))
         (options := runtime.SessionOptions()).log_severity_level = 3
         session = runtime.InferenceSession(data := model.SerializeToString(), options)
-        _compare(names, session.run(None, inputs), jax.jit(answer)(*inputs.values()))
+        _check_outputs(names, session.run(None, inputs), jax.jit(outputs_of)(*inputs.values()))
     with output(path) as draft:
         draft.write_bytes(data)
 
 
-def _samples(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:
-    """A random batch of each of the model's inputs, by name."""
+def _sample_inputs(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:
+    """Return a random batch for each of the ONNX model's inputs, by name."""
     random, samples = np.random.default_rng(0), dict[str, np.ndarray]()
     for part in spec.layout:
         name, shape = ".".join(["obs", *map(str, part.path)]), (_CHECKED_ROWS, *part.shape)
@@ -88,7 +88,8 @@ def _samples(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:
     return samples
 
 
-def _answer(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[str, Array]:
+def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[str, Array]:
+    """Compute the model's outputs in JAX: action, logits or values, and next recurrent state."""
     spec, arrays = state.spec, list(inputs.values())
     obs = arrays[0]
     if spec.seen.parts:
@@ -100,36 +101,37 @@ def _answer(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[str, Arr
         )
     structure: Any = jax.tree.structure(agent.init_memory(spec, 1))
     memory = structure.unflatten([x for name, x in inputs.items() if name.startswith("memory_")])
-    action, later, _ = agent.act(state, obs, jax.random.key(0), memory, "greedy")
+    action, next_memory, _ = agent.act(state, obs, jax.random.key(0), memory, "greedy")
     outputs = {"action": spec.to_env(action)}
     if spec.discrete and isinstance(agent, ActorCriticAgent):
         outputs["logits"] = agent.policy(state, obs, memory)[0].logits  # type: ignore[union-attr]
     elif spec.discrete and (values := legal_values(agent, state, obs, memory)).ndim > 1:
         outputs["values"] = values
-    return outputs | {f"next_memory_{i}": x for i, x in enumerate(jax.tree.leaves(later))}
+    return outputs | {f"next_memory_{i}": x for i, x in enumerate(jax.tree.leaves(next_memory))}
 
 
-def _facts(config: Config) -> dict[str, Any]:
-    """With what it takes to act as `mode="eval"` does."""
+def _metadata(config: Config) -> dict[str, Any]:
+    """Return the ONNX model's metadata, with the settings needed to act as `mode="eval"` does."""
     names = ("eval_policy", "eval_epsilon")
     acting = {name: value for name, value in config.agent.items() if name in names}
     return {"title": config.title, "purerl_version": __version__, **acting}
 
 
-def _compare(names: list[str], found: list[np.ndarray], wanted: dict[str, Array]) -> None:
+def _check_outputs(names: list[str], found: list[np.ndarray], wanted: dict[str, Array]) -> None:
+    """Raise if the outputs `found` by onnxruntime differ from those that JAX computes."""
     for name, array in zip(names, found, strict=True):
         scale = np.abs(np.asarray(wanted[name])).max(initial=1, where=np.isfinite(wanted[name]))
-        close = np.isclose(
-            array, wanted[name], rtol=0, atol=1e-2 * scale
-        )  # a GPU's products are TF32
+        # The tolerance allows for a GPU's TF32 matmuls.
+        close = np.isclose(array, wanted[name], rtol=0, atol=1e-2 * scale)
         # Two actions may tie to within rounding.
         if close.mean() < (0.75 if array.dtype.kind == "i" else 1):
             raise ValueError(f"the model's output '{name}' differs from JAX's")
 
 
 @contextlib.contextmanager
-def _converting(agent: Agent) -> Iterator[None]:
-    logger = logging.getLogger("onnx_ir")  # which remarks on each intermediate shape
+def _conversion_errors_as_input_errors(agent: Agent) -> Iterator[None]:
+    """Quieten the converter's log, and turn any error in the block into an `InputError`."""
+    logger = logging.getLogger("onnx_ir")  # it logs each intermediate shape
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""What a run was trained with besides its config: code, libraries and simulator."""
+"""Records the code and the library versions that a run was trained with."""
 
 import ast
 import contextlib
@@ -28,31 +28,40 @@ from purerl.version import __version__
 
 _LIBRARIES = "jax", "jaxlib", "flax", "optax", "numpy", "gymnasium", "envpool", "ale-py"
 _SIMULATORS = {"pybullet_envs_gymnasium": "pybullet", "mujoco_playground": "playground"}
-_OURS = "purerl", "builtins", "gymnasium", "flax", "optax", "functools", "typing", "abc"
+_NOT_USER_CODE = "purerl", "builtins", "gymnasium", "flax", "optax", "functools", "typing", "abc"
 
 
-def of(config: Config) -> dict[str, Any]:
-    """The record that `docs/run-folder.md` describes, but for the simulator and the step."""
-    agent, env = list(_defined_by(config.agent)), list(_of_env(config))
+def make_record(config: Config) -> dict[str, Any]:
+    """Return the provenance record of `config`: versions, and digests of the user's code.
+
+    `docs/run-folder.md` describes the keys. The caller adds `simulator` and `steps`.
+    """
+    agent, env = list(_definitions(config.agent)), list(_env_definitions(config))
     packages = {name.partition(".")[0] for name, _ in (*agent, *env) if not is_own(name)}
     if isinstance(config.env, str) and "/" in config.env:  # a suite, such as brax/ant
         packages.add(config.env.partition("/")[0])
     packages = {*_LIBRARIES, *packages, *(_SIMULATORS.get(name, name) for name in packages)}
     versions = {name: found for name in sorted(packages - {"purerl"}) if (found := _version(name))}
     return {
-        "purerl": f"{__version__}+{_own_digest()}",
+        "purerl": f"{__version__}+{_purerl_digest()}",
         "libraries": {"python": platform.python_version(), **versions},
         "agent": _digests(agent),
         "env": _digests(env),
-        "task": _digests([each for each in env if not _keeps_the_score(each[1])], task_only=True),
-        "same_score": [name for name, each in _named_wrappers(config) if _keeps_the_score(each)],
+        "task": _digests(
+            [each for each in env if not _leaves_score_unchanged(each[1])], task_only=True
+        ),
+        "same_score": [
+            name for name, each in _named_wrappers(config) if _leaves_score_unchanged(each)
+        ],
         "redefined": is_redefined(config),
-        "source": {name: text for name, text in map(_source, (x for _, x in agent + env)) if text},
+        "source": {
+            name: text for name, text in map(_name_and_source, (x for _, x in agent + env)) if text
+        },
     }
 
 
-def difference(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """In words, the first thing in which two records differ."""
+def first_difference(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Describe the first difference between two provenance records, or return None."""
     for section in ("agent", "env", "libraries"):
         old, new = earlier.get(section) or {}, now[section]
         for name in sorted({*old, *new}):
@@ -64,7 +73,7 @@ def difference(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str | None
 
 
 def refuse_other_task(folder: RunFolder, config: Config) -> None:
-    """Raise if the run's id was registered anew when it trained, and is now the usual task."""
+    """Raise if the run trained on a re-registered id that in this process is the standard task."""
     if any(each.get("redefined") for each in folder.read_provenance()) and not is_redefined(config):
         raise InputError(
             f"{folder.path} was trained on a {config.env} that its program had registered anew. "
@@ -73,11 +82,12 @@ def refuse_other_task(folder: RunFolder, config: Config) -> None:
 
 
 def is_redefined(config: Config) -> bool:
-    """Whether this program has registered the config's id anew."""
+    """Return whether this process has registered its own environment under the config's id."""
     return isinstance(config.env, str) and not in_jax(config.env) and redefined(config.env)
 
 
-def _of_env(config: Config) -> Iterator[tuple[str, Any]]:
+def _env_definitions(config: Config) -> Iterator[tuple[str, Any]]:
+    """Yield the module name and the object of each definition of the environment or a wrapper."""
     env: Any = config.env
     names = [name for name in wrappers.names(config.wrappers) if isinstance(name, str)]
     if isinstance(env, str):
@@ -85,19 +95,20 @@ def _of_env(config: Config) -> Iterator[tuple[str, Any]]:
         env = spec and spec.entry_point
         names += [each for each in (config.env, env) if isinstance(each, str) and ":" in each]
     for module, _, attribute in (name.partition(":") for name in names):
-        if module.partition(".")[0] not in _OURS:
+        if module.partition(".")[0] not in _NOT_USER_CODE:
             yield module, getattr(sys.modules.get(module), attribute, None)
-    yield from _defined_by([env.originals if isinstance(env, Copies) else env, config.wrappers])
+    yield from _definitions([env.originals if isinstance(env, Copies) else env, config.wrappers])
 
 
 def _named_wrappers(config: Config) -> Iterator[tuple[str, Any]]:
+    """Yield the name and the class of each wrapper that the config gives as `module:Class`."""
     for name in (each for each in wrappers.names(config.wrappers) if isinstance(each, str)):
         module, _, attribute = name.partition(":")
         yield name, getattr(sys.modules.get(module), attribute, None)
 
 
-def _keeps_the_score(kind: Any) -> bool:
-    """Whether it is an agent, a network, or a wrapper of only observations or actions."""
+def _leaves_score_unchanged(kind: Any) -> bool:
+    """Return whether `kind` is an agent, a network, or an observation or action wrapper class."""
     if not isinstance(kind, type):
         return False
     steps = gymnasium.ObservationWrapper.step, gymnasium.ActionWrapper.step
@@ -105,9 +116,10 @@ def _keeps_the_score(kind: Any) -> bool:
     return networks or issubclass(kind, Settings) or getattr(kind, "step", None) in steps
 
 
-def _defined_by(value: Any) -> Iterator[tuple[str, Any]]:
-    """The module and the object of each class and function within `value` that is not a library's
-    on which purerl depends.
+def _definitions(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the module name and the object of each class and function that `value` is made of.
+
+    Those of Python, purerl and purerl's main dependencies are left out.
     """
     inner: Iterable[Any] = ()
     if isinstance(value, Settings | Mapping):
@@ -119,51 +131,53 @@ def _defined_by(value: Any) -> Iterator[tuple[str, Any]]:
     elif snapshot := getattr(value, "snapshot", None):  # of an NNX module
         inner = [getattr(snapshot, "kind", None)]
     for each in inner:
-        yield from _defined_by(each)
+        yield from _definitions(each)
     kind = value if isinstance(value, type) else type(value)
     for each in [value] if inspect.isfunction(value) else kind.__mro__:
-        if (module := each.__module__ or "builtins").partition(".")[0] not in _OURS:
+        if (module := each.__module__ or "builtins").partition(".")[0] not in _NOT_USER_CODE:
             yield module, each
 
 
 def _digests(defined: list[tuple[str, Any]], task_only: bool = False) -> dict[str, str]:
-    """By module, with those of the user's that these import. A script counts only by its classes
-    and functions, since the rest of it changes with each experiment.
+    """Return a hash of each module in `defined`, and of the user's modules that these import.
 
-    With `task_only`, imports and the classes that have no part in a score are left out.
+    A script counts only by its classes and functions, since the rest of it changes with each
+    experiment. With `task_only`, imports and classes that cannot affect a score are left out.
     """
-    found = dict(_source(each) for module, each in defined if module == "__main__")
+    found = dict(_name_and_source(each) for module, each in defined if module == "__main__")
     found = {name: _digest(text.encode()) for name, text in found.items()}
-    waiting = [module for module, _ in defined if module != "__main__"]
-    named = set(waiting)
-    for module in waiting:
+    queue = [module for module, _ in defined if module != "__main__"]
+    named = set(queue)
+    for module in queue:
         file = getattr(sys.modules.get(module), "__file__", None) if module in named else None
-        file = file or _own_file(module)
+        file = file or _user_module_file(module)
         if module in found or not file or not file.endswith(".py"):
             continue
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             tree = ast.parse(Path(file).read_bytes())
-            waiting += _imports(tree, module, file) if _own_file(module) else ()
+            queue += _imports(tree, module, file) if _user_module_file(module) else ()
             if task_only:
-                tree.body = [node for node in tree.body if _may_score(node, module)]
+                tree.body = [node for node in tree.body if _may_affect_score(node, module)]
             found[module] = _digest(ast.unparse(tree).encode())  # so comments do not count
     return dict(sorted(found.items()))
 
 
-def _may_score(node: ast.stmt, module: str) -> bool:
+def _may_affect_score(node: ast.stmt, module: str) -> bool:
     if isinstance(node, ast.ClassDef):
-        return not _keeps_the_score(getattr(sys.modules.get(module), node.name, None))
+        return not _leaves_score_unchanged(getattr(sys.modules.get(module), node.name, None))
     return not isinstance(node, ast.Import | ast.ImportFrom)
 
 
-def _own_file(module: str) -> str | None:
-    """Found without importing it, so that every process finds the same modules."""
+def _user_module_file(module: str) -> str | None:
+    """Return the source file of one of the user's modules, or None for a library's module.
+
+    The module is not imported, so that every process finds the same files.
+    """
     top = module.partition(".")[0]
-    if top in sys.stdlib_module_names or top in _OURS:
+    if top in sys.stdlib_module_names or top in _NOT_USER_CODE:
         return None
-    loaded = getattr(
-        sys.modules.get(top), "__file__", None
-    )  # an editable install's is off the path
+    # An editable install is not on the path, so its own folder is searched too.
+    loaded = getattr(sys.modules.get(top), "__file__", None)
     beside = [str(Path(loaded).parents[Path(loaded).stem == "__init__"])] if loaded else []
     files = files_of(module, [*beside, *(entry or os.curdir for entry in sys.path)])
     name = Path(files[-1]).parent.name if files and "__init__" in files[-1] else None
@@ -172,6 +186,7 @@ def _own_file(module: str) -> str | None:
 
 
 def _imports(tree: ast.AST, module: str, file: str) -> list[str]:
+    """Return the absolute names of the modules that the source `tree` may import."""
     package = module.split(".")[: None if Path(file).stem == "__init__" else -1]
     names: list[str] = []
     for node in ast.walk(tree):
@@ -184,8 +199,11 @@ def _imports(tree: ast.AST, module: str, file: str) -> list[str]:
     return names
 
 
-def _source(value: Any) -> tuple[str, str]:
-    """Only of what the config names: other code beside it may hold keys, and runs are shared."""
+def _name_and_source(value: Any) -> tuple[str, str]:
+    """Return the `module:name` of a class or function, and its source if it is the user's.
+
+    The rest of its module is not stored, because that may hold secrets and runs are shared.
+    """
     module = getattr(value, "__module__", "")
     name = f"{module}:{getattr(value, '__qualname__', '')}"
     if not is_own(module):
@@ -206,7 +224,7 @@ def _version(name: str) -> str | None:
 
 
 @functools.cache
-def _own_digest() -> str:
+def _purerl_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return _digest(b"".join(file.read_bytes() for file in files))
 

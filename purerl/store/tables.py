@@ -1,4 +1,8 @@
-"""Tables of numbers, as programs write them and as spreadsheets and editors save them again."""
+"""Reads CSV files of numbers, also after a spreadsheet or an editor has re-saved them.
+
+pandas splits the cells. The decimal mark is found here, because pandas has to be told it, and
+silently reads `0,25` as 25 if it is told that commas separate thousands.
+"""
 
 import io
 import re
@@ -9,15 +13,15 @@ from typing import NamedTuple
 import pandas as pd
 
 from purerl.errors import InputError
-from purerl.store.lines import rows_of
+from purerl.store.files import data_lines
 
 _SEPARATORS = ",;\t|"
-_WORDS = r"(?i:[-+]?(?:nan|inf|infinity))"
-_EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-_THOUSANDS = {".": ",", ",": "."}  # by the decimal mark
+_NOT_FINITE = r"(?i:[-+]?(?:nan|inf|infinity))"
+_AMBIGUOUS = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
+_THOUSANDS = {".": ",", ",": "."}  # the thousands separator for each decimal mark
 _NUMBER = {
     mark: rf"[-+]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[{other}]\d{{2,3}})*[{other}]\d{{3}})(?:[{mark}]\d*)?"
-    rf"|[{mark}]\d+)(?:[eE][-+]?\d+)?|{_WORDS}"
+    rf"|[{mark}]\d+)(?:[eE][-+]?\d+)?|{_NOT_FINITE}"
     for mark, other in _THOUSANDS.items()
 }
 
@@ -29,15 +33,16 @@ class Cells(NamedTuple):
     separator: str = ","
 
 
-def split(text: str, file: Path, is_name: Callable[[str], bool]) -> Cells:
-    """A CSV with any separator. Its header is the first line with a cell that `is_name`.
+def read_cells(text: str, file: Path, is_column_name: Callable[[str], bool]) -> Cells:
+    """Split CSV text into columns, whether its separator is a comma, semicolon, tab or bar.
 
-    A last line that a kill has cut short is left out.
+    The header is the first line with a cell that satisfies `is_column_name`. An incomplete last
+    line is left out.
     """
-    rows = rows_of(text)
+    rows = data_lines(text)
     if not (numbers := list(rows)):
         raise InputError(f"{file} is empty.")
-    named = (n for n in numbers[:10] if any(map(is_name, re.split(r'[,;\t|"]', rows[n]))))
+    named = (n for n in numbers[:10] if any(map(is_column_name, re.split(r'[,;\t|"]', rows[n]))))
     header = next(named, numbers[0])
     numbers = numbers[numbers.index(header) :]
     separator = max(_SEPARATORS, key=rows[header].count)
@@ -75,12 +80,13 @@ def split(text: str, file: Path, is_name: Callable[[str], bool]) -> Cells:
     return Cells({name: frame[place].dropna() for place, name in first_of_each}, separator)
 
 
-def numbers(
-    cells: Cells, wanted: Collection[str], whole: Collection[str], file: Path
+def parse_numbers(
+    cells: Cells, wanted: Collection[str], count_columns: Collection[str], file: Path
 ) -> tuple[dict[str, pd.Series], str]:
-    """The `wanted` columns as floats, and a sentence on the cells that are no numbers, if any.
+    """Return the `wanted` columns as floats, and a message about cells that are not numbers.
 
-    A file has one decimal mark. The columns in `whole` hold counts.
+    The message is empty if every cell is a number. `count_columns` hold whole numbers, which helps
+    to tell the decimal mark from the thousands separator.
     """
     texts = {
         name: column.astype(str).str.replace(r"[\s'’]", "", regex=True).str.replace("−", "-")
@@ -89,7 +95,7 @@ def numbers(
     }
     texts = {name: column[column != ""] for name, column in texts.items()}
     own = {name: column for name, column in texts.items() if name in wanted}
-    mark = _shown_mark(own, whole, file) or _usual_mark(texts, own, whole, cells.separator, file)
+    mark = _decimal_mark(texts, own, count_columns, cells.separator, file)
     columns = {name: cells.columns[name].astype(float) for name in wanted if name not in own}
     unread = []
     for name, column in own.items():
@@ -102,50 +108,34 @@ def numbers(
     examples = (f"{cells.columns[name][row]!r:.40} ({name}, row {row})" for row, name in unread[:3])
     rows = len({row for row, _ in unread})
     count = "1 row has a cell that is" if rows == 1 else f"{rows:,} rows have a cell that is"
-    return columns, f"In {file}, {count} no number: {', '.join(examples)}."
+    return columns, f"In {file}, {count} not a number: {', '.join(examples)}."
 
 
-def _evidence(texts: Mapping[str, pd.Series], whole: Collection[str]) -> dict[str, str]:
-    """For each decimal mark, a cell that can only be read with it."""
-    found: dict[str, str] = {}
-    for name, column in texts.items():
-        column = column[column.str.contains("[.,]")]
-        fits = {mark: column.str.fullmatch(pattern) for mark, pattern in _NUMBER.items()}
-        for mark, other in _THOUSANDS.items():
-            only = fits[mark] & ~fits[other]
-            if name in whole:  # 1,500 steps are not one and a half
-                only |= column.str.fullmatch(rf"[1-9]\d{{0,2}}[{other}](?!000)\d{{3}}")
-            if only.any():
-                found.setdefault(mark, f"'{column[only].iloc[0]}' ({name}, row {only.idxmax()})")
-    return found
+def _decimal_mark(
+    columns: Mapping[str, pd.Series],
+    wanted: Mapping[str, pd.Series],
+    count_columns: Collection[str],
+    separator: str,
+    file: Path,
+) -> str:
+    """Return the decimal mark of the `wanted` columns, or raise if their cells are ambiguous.
 
-
-def _shown_mark(texts: Mapping[str, pd.Series], whole: Collection[str], file: Path) -> str | None:
-    if len(found := _evidence(texts, whole)) > 1:
+    If those cells could have either mark, as `1,500` could, the file's other `columns` decide.
+    """
+    if len(found := _decimal_mark_evidence(wanted, count_columns)) > 1:
         raise InputError(
             f"The decimal mark of {file} is ambiguous: it is a point in {found['.']}, and a comma "
             f"in {found[',']}. Save it with one mark, and none between thousands."
         )
-    return next(iter(found), None)
-
-
-def _usual_mark(
-    texts: Mapping[str, pd.Series],
-    wanted: Mapping[str, pd.Series],
-    whole: Collection[str],
-    separator: str,
-    file: Path,
-) -> str:
-    """Where no wanted cell settles it: by the other columns, or else as programs write."""
-    doubtful = {name: each[each.str.fullmatch(_EITHER_WAY)] for name, each in wanted.items()}
-    doubtful = {name: each for name, each in doubtful.items() if len(each)}
-    if not doubtful:
-        return "."
-    if len(found := _evidence(texts, whole)) == 1:
+    ambiguous = {name: each[each.str.fullmatch(_AMBIGUOUS)] for name, each in wanted.items()}
+    ambiguous = {name: each for name, each in ambiguous.items() if len(each)}
+    if ambiguous and not found:
+        found = _decimal_mark_evidence(columns, count_columns)
+    if len(found) == 1:
         return next(iter(found))
-    for name in doubtful.keys() & whole:
-        return "." if "," in doubtful[name].iloc[0] else ","
-    for name, column in doubtful.items():
+    for name in ambiguous.keys() & count_columns:
+        return "." if "," in ambiguous[name].iloc[0] else ","
+    for name, column in ambiguous.items():
         if len(column := column[column.str.contains("," if separator == "," else "[.,]")]):
             raise InputError(
                 f"The decimal mark of {file} is ambiguous: '{column.iloc[0]}' ({name}, row "
@@ -153,3 +143,20 @@ def _usual_mark(
                 "which. Save it with a decimal point, and no mark between thousands."
             )
     return "."
+
+
+def _decimal_mark_evidence(
+    texts: Mapping[str, pd.Series], count_columns: Collection[str]
+) -> dict[str, str]:
+    """Return, for each decimal mark, a description of a cell that only that mark can explain."""
+    found: dict[str, str] = {}
+    for name, column in texts.items():
+        column = column[column.str.contains("[.,]")]
+        fits = {mark: column.str.fullmatch(pattern) for mark, pattern in _NUMBER.items()}
+        for mark, other in _THOUSANDS.items():
+            only = fits[mark] & ~fits[other]
+            if name in count_columns:  # 1,500 steps are not one and a half
+                only |= column.str.fullmatch(rf"[1-9]\d{{0,2}}[{other}](?!000)\d{{3}}")
+            if only.any():
+                found.setdefault(mark, f"'{column[only].iloc[0]}' ({name}, row {only.idxmax()})")
+    return found

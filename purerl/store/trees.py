@@ -1,9 +1,17 @@
-"""Pytrees as named arrays, so that files do not depend on the Python classes that held them."""
+"""Train states, replay buffers and specs as named arrays and JSON.
+
+Arrays are named by their path in the pytree, so files do not depend on Python classes. Orbax writes
+them, except for a replay buffer, for which it would need twice the buffer's size in memory.
+"""
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import logging
+import math
+import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,14 +20,22 @@ import jax
 import numpy as np
 
 from purerl import masks
+from purerl.agents import Agent, TrainState
 from purerl.errors import InputError
-from purerl.store.files import Damaged
-from purerl.store.migrations import migrate_height_axis
+from purerl.normalizers import Moments, RewardRange
+from purerl.optimizers import SGD
+from purerl.parts import Part
+from purerl.settings import Unsaved
+from purerl.store.files import DamagedError
+from purerl.store.migrations import migrate_arrays, migrate_height_axis
 from purerl.streams import native_threads_muted
-from purerl.types import Part, PyTree, Spec
+from purerl.types import Array, PyTree, Spec
+
+BLOCK_BYTES = 32 << 20
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
+    """Return the leaves of a pytree, keyed by their paths joined with "-"."""
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
 
@@ -29,13 +45,17 @@ def is_key(leaf: Any) -> bool:
 
 
 def to_host(tree: PyTree) -> dict[str, np.ndarray]:
-    """The leaves by name, with random keys as their bits."""
+    """Return the leaves of a pytree as NumPy arrays by name, with PRNG keys as their raw bits."""
     leaves = by_name(tree).items()
     return jax.device_get({k: jax.random.key_data(v) if is_key(v) else v for k, v in leaves})
 
 
 def fill(template: PyTree, saved: Mapping[str, Any], source: object) -> PyTree:
-    """The tree of `template`, arrays or shapes, with the `saved` values on the default device."""
+    """Return a pytree like `template` whose leaves are the `saved` arrays of the same names.
+
+    The leaves of `template` may be arrays or only shapes. The result is on the default device. A
+    missing array or a wrong shape raises an `InputError` that names `source`.
+    """
     leaves = []
     for name, leaf in by_name(template).items():
         wanted = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
@@ -47,6 +67,7 @@ def fill(template: PyTree, saved: Mapping[str, Any], source: object) -> PyTree:
 
 
 def check_shape(name: str, found: Any, wanted: tuple[int, ...], source: object) -> None:
+    """Raise if the shape `found` for a stored array differs from the one that the agent needs."""
     if found != wanted:
         raise InputError(
             f"{source} does not fit this agent: for {name} it has "
@@ -55,47 +76,50 @@ def check_shape(name: str, found: Any, wanted: tuple[int, ...], source: object) 
         )
 
 
-def write(path: Path, tree: PyTree) -> None:
-    arrays = {name: x for name, x in to_host(tree).items() if np.size(x)}  # Orbax refuses the rest
+def write_tree(path: Path, tree: PyTree) -> None:
+    """Write the leaves of a pytree to the folder `path` with Orbax."""
+    arrays = {name: x for name, x in to_host(tree).items() if np.size(x)}  # Orbax refuses size 0
     try:
         # After one write has failed, TensorStore's threads print that their event loop is gone.
-        with native_threads_muted(), _orbax() as writer:
+        with native_threads_muted(), _checkpointer() as writer:
             writer.save(path.absolute(), arrays)
     except ValueError as error:  # how TensorStore reports the system's errors
-        logging.getLogger("asyncio").addFilter(_not_of_orbax)
+        logging.getLogger("asyncio").addFilter(_is_not_from_orbax)
         raise OSError(str(error).partition(" [")[0].rpartition(": ")[2] or str(error)) from error
-    for note in path.glob("commit_success.txt"):  # it names the folder, and runs are shared
+    for note in path.glob("commit_success.txt"):  # it holds a private path, and runs are shared
         note.write_bytes(b"")
 
 
-def _not_of_orbax(record: logging.LogRecord) -> bool:
-    """The other writes of a save that has failed are reported whenever their tasks are freed."""
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    """Filter out the log records that Orbax's leftover tasks emit after a failed save."""
     return "orbax" not in record.getMessage()
 
 
-def read(path: Path) -> dict[str, np.ndarray]:
+def read_tree(path: Path) -> dict[str, np.ndarray]:
+    """Return the arrays that `write_tree` stored in the folder `path`, by name."""
     try:
-        with _orbax() as reader:
+        with _checkpointer() as reader:
             return reader.restore(path.absolute())
     except (OSError, ValueError, KeyError) as error:
-        raise Damaged(f"{path} is damaged and cannot be read.") from error
+        raise DamagedError(f"{path} is damaged and cannot be read.") from error
 
 
 @contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """Orbax with one Zarr array for each leaf. Its default, OCDBT, silently loses the data when
-    the folder's name has square brackets.
+def _checkpointer() -> Iterator[Any]:
+    """Yield an Orbax checkpointer that stores one Zarr array for each leaf.
+
+    Orbax's default layout, OCDBT, silently loses the data if the folder's name has square brackets.
     """
-    ocp = importlib.import_module("orbax.checkpoint")  # slow, and a policy file has no need of it
+    ocp = importlib.import_module("orbax.checkpoint")  # slow, and a policy file does not need it
 
     def wanted(record: logging.LogRecord) -> bool:
-        """A thread's error is raised here too."""
+        """Filter out a notice about OCDBT, and threads' errors, which are also raised here."""
         return not any(each in record.getMessage() for each in ("merge of OCDBT", "raised an exc"))
 
     logger = logging.getLogger("absl")
     logger.addFilter(wanted)
     try:
-        host = jax.process_index()  # each reads or writes alone, and must not wait for the others
+        host = jax.process_index()  # each host works alone, and must not wait for the others
         alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
         handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, multiprocessing_options=alone)
         yield ocp.Checkpointer(handler, multiprocessing_options=alone)
@@ -104,14 +128,14 @@ def _orbax() -> Iterator[Any]:
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
-    """JSON has no infinity, so an open bound is null. `goals` is the environment's to give."""
+    """Return a `Spec` as JSON data, with null for an infinite bound and without `goals`."""
     if spec.unmasked:
         return spec_to_json(spec.unmasked) | {"masked": True}
     bounds = {
         name: [value if np.isfinite(value) else None for value in getattr(spec, name)]
         for name in ("action_low", "action_high")
     }
-    # The guesses are written out, so that a later release may guess otherwise.
+    # Inferred image axes are stored, so that a later release can infer them differently.
     parts = [part._replace(height_axis=part.image_axis) for part in spec.parts]
     axes = {"parts": parts, "height_axis": None if parts else spec.layout[0].image_axis}
     plain = {k: v for k, v in vars(spec).items() if k not in ("unmasked", "goals")}
@@ -119,9 +143,10 @@ def spec_to_json(spec: Spec) -> dict[str, Any]:
 
 
 def spec_from_json(data: Mapping[str, Any]) -> Spec:
+    """Return the `Spec` that `spec_to_json` stored."""
     if data.get("masked"):
         return masks.with_mask(spec_from_json({k: v for k, v in data.items() if k != "masked"}))
-    fields = {name: _tuples(value) for name, value in data.items()}
+    fields = {name: _lists_to_tuples(value) for name, value in data.items()}
     for name, infinity in (("action_low", -np.inf), ("action_high", np.inf)):
         fields[name] = tuple(infinity if value is None else value for value in fields[name])
     fields["parts"] = tuple(Part(*part) for part in fields.get("parts", ()))
@@ -135,10 +160,117 @@ def spec_from_json(data: Mapping[str, Any]) -> Spec:
 
 
 def _height_axis(part: Part) -> int | None:
-    """That with which the part was stored, or None where today's guess is the same."""
+    """Return the image height axis that `part` was stored with, or None if it is the default."""
     axis = migrate_height_axis(part) if part.height_axis is None else part.height_axis
     return None if axis == part._replace(height_axis=None).image_axis else axis
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: Any) -> Any:
+    return tuple(map(_lists_to_tuples, value)) if isinstance(value, list) else value
+
+
+def restore_train_state(
+    arrays: Mapping[str, Any], agent: Agent, spec: Spec, source: object, exported: bool = False
+) -> TrainState:
+    """Build the train state of `agent` from stored arrays.
+
+    Its `opt_state` is None if the arrays are an `exported` policy, or if the optimiser was a Python
+    object that the config could not store.
+    """
+    # A user's own optimiser is not needed to act, so its absence costs only its state.
+    trainers: list[Any] = [agent, *(agent.param_groups or {}).values()]
+    own_optimizer = any(isinstance(each.optimizer, Unsaved) for each in trainers)
+    agent = agent.replace(optimizer=SGD(), param_groups=None) if own_optimizer else agent
+    arrays = migrate_arrays(arrays)
+    shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+    if own_optimizer:
+        shapes = shapes.replace(opt_state=None)
+    if not exported:
+        return fill(shapes, arrays, source)
+    state = fill(strip_for_acting(shapes), arrays, source)
+    copies = {name: getattr(shapes, name) for name in shapes.copies}
+    return state.replace(**copies).with_params(state.params)
+
+
+def adopt_parameters(state: TrainState, arrays: Mapping[str, Any], source: object) -> TrainState:
+    """Return `state` with the parameters and normalisers in another run's `arrays`.
+
+    The counters and the optimiser state of `state` stay as they are.
+    """
+    fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+    normalizers = {
+        name: value for name, value in fields.items() if isinstance(value, Moments | RewardRange)
+    }
+    wanted = {"params": state.params, **normalizers}
+    # A parameter or a normaliser that only the other run has must not be dropped silently.
+    theirs = {name for name in arrays if re.fullmatch(r"params-.*|\w*moments-mean", name)}
+    if unused := theirs - by_name(wanted).keys():
+        raise InputError(f"{source} does not fit this agent, which has no {min(unused)}.")
+    found = fill(wanted, arrays, source)
+    return state.with_params(found.pop("params")).replace(**found)
+
+
+def strip_for_acting(state: TrainState) -> TrainState:
+    """Return `state` without its optimiser state and target networks."""
+    return state.replace(**dict.fromkeys(("opt_state", *state.copies)))
+
+
+def write_replay(folder: Path, tree: PyTree) -> None:
+    """Write each array of a replay buffer to a sparse `.npy` file, one block at a time."""
+    folder.mkdir(parents=True)
+    for name, leaf in by_name({"replay": tree}).items():
+        with (folder / f"{name}.npy").open("wb") as file:
+            header = {"descr": leaf.dtype.str, "fortran_order": False, "shape": leaf.shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            for block in _blocks(leaf):
+                data = block.reshape(-1).view(np.uint8)
+                if data.any():
+                    file.write(data.data)
+                else:  # rows that the buffer has not filled yet take no disk space
+                    file.seek(len(data), os.SEEK_CUR)
+            file.truncate()
+
+
+def read_replay(folder: Path, empty: PyTree) -> PyTree:
+    """Read a replay buffer from `folder` into the memory of `empty`, which is donated."""
+    leaves = []
+    for name, leaf in by_name({"replay": empty}).items():
+        if name == "replay-goal_rewards" and not (folder / f"{name}.npy").exists():
+            leaves.append(leaf)  # format 1 had none, and the next episodes fill it in
+            continue
+        with (folder / f"{name}.npy").open("rb") as file:
+            np.lib.format.read_magic(file)
+            check_shape(name, np.lib.format.read_array_header_1_0(file)[0], leaf.shape, folder)
+            if leaf.nbytes <= BLOCK_BYTES:
+                leaf = jax.numpy.array(np.fromfile(file, leaf.dtype).reshape(leaf.shape))
+            else:
+                for start, rows in _block_spans(leaf):
+                    block = np.fromfile(file, leaf.dtype, rows * math.prod(leaf.shape[1:]))
+                    block = block.reshape(rows, *leaf.shape[1:])
+                    leaf = _put_rows(leaf, block, start).block_until_ready()
+        leaves.append(leaf)
+    return jax.tree.unflatten(jax.tree.structure(empty), leaves)
+
+
+def _block_spans(leaf: Array) -> list[tuple[int, int]]:
+    """Return the first row and the row count of each block of about `BLOCK_BYTES` in `leaf`."""
+    rows = max(BLOCK_BYTES * len(leaf) // leaf.nbytes, 1)
+    return [(start, min(rows, len(leaf) - start)) for start in range(0, len(leaf), rows)]
+
+
+def _blocks(leaf: Array) -> Iterator[np.ndarray]:
+    """Yield the rows of `leaf` as NumPy arrays of about `BLOCK_BYTES` each."""
+    if leaf.nbytes <= BLOCK_BYTES:
+        yield np.array(leaf)  # a copy: a view would keep the buffer from being donated
+    else:
+        yield from (np.asarray(_take_rows(leaf, start, rows)) for start, rows in _block_spans(leaf))
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def _take_rows(leaf: Array, start: int, rows: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(leaf, start, rows)
+
+
+@functools.partial(jax.jit, donate_argnames="leaf")
+def _put_rows(leaf: Array, block: np.ndarray, start: int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(leaf, block, start, 0)

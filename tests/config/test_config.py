@@ -6,7 +6,7 @@ import flax.linen as nn
 import pytest
 
 from purerl import DQN, PPO, InputError, Trainer
-from purerl.config import presets, yaml_io
+from purerl.config import list_presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.optimizers import Adam, RMSProp
 from purerl.schedules import Linear
@@ -16,7 +16,7 @@ def typed(source, *overrides):
     return resolve(source, yaml_io.parse_overrides(overrides))
 
 
-@pytest.mark.parametrize("name", presets.list_presets())
+@pytest.mark.parametrize("name", list_presets())
 def test_a_resolved_preset_reads_back_as_itself(name):
     config = typed(name)
     Path("saved.yaml").write_text(yaml_io.dump(config.to_config()))

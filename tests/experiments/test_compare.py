@@ -8,10 +8,10 @@ from experiments import SHAPES
 from PIL import Image
 
 from purerl import InputError
-from purerl.experiments import estimates
+from purerl.experiments import comparison
 from purerl.experiments.comparison import compare_folders
 from purerl.store.folder import RunFolder
-from tests.experiments.made_up import runs
+from tests.experiments.fake_runs import runs
 from tests.helpers import invoke
 
 OUT = [Path("out")]
@@ -24,9 +24,9 @@ def two_methods():
 
 def test_the_estimates_are_scipys():
     new, old = two_methods()
-    iqm = estimates.interquartile_mean(list(new))
+    iqm = comparison.interquartile_mean(list(new))
     assert iqm.value == pytest.approx(np.sort(new, axis=None)[7:-7].mean())
-    chance = estimates.probability_of_improvement(list(new), list(old))
+    chance = comparison.probability_of_improvement(list(new), list(old))
     assert chance.value == pytest.approx(scipy.stats.mannwhitneyu(new, old, axis=1)[0].mean() / 100)
 
 
@@ -36,20 +36,20 @@ def test_the_intervals_cover_at_the_stated_rate(shape, seeds):
     random, draw = np.random.default_rng(1), SHAPES[shape]
     truth = scipy.stats.trim_mean(draw(random, 1_000_000), 0.25)
     scores, others = draw(random, (2, 4_000, seeds))
-    iqm = estimates.interquartile_mean([scores])
+    iqm = comparison.interquartile_mean([scores])
     assert 0.94 <= np.mean((iqm.low <= truth) & (truth <= iqm.high)) < 0.99
     for shift in (0, 1):
         truth = np.mean(draw(random, 1_000_000) + shift > draw(random, 1_000_000)) if shift else 0.5
-        chance = estimates.probability_of_improvement([scores + shift], [others])
+        chance = comparison.probability_of_improvement([scores + shift], [others])
         assert np.mean((chance.low <= truth) & (truth <= chance.high)) >= 0.94
 
 
 def test_the_intervals_cover_over_several_tasks_and_need_five_seeds():
     scores = np.random.default_rng(1).normal(size=(5, 2_000, 5)) + np.arange(-2, 3)[:, None, None]
-    iqm = estimates.interquartile_mean(list(scores))  # by symmetry, the truth is 0
+    iqm = comparison.interquartile_mean(list(scores))  # by symmetry, the truth is 0
     assert 0.94 <= np.mean((iqm.low < 0) & (iqm.high > 0)) < 0.995
-    assert np.isnan(estimates.interquartile_mean([scores[0, 0, :4]]).low)
-    assert estimates.probability_of_improvement([np.arange(5) + 5], [np.arange(5)]).low > 0.5
+    assert np.isnan(comparison.interquartile_mean([scores[0, 0, :4]]).low)
+    assert comparison.probability_of_improvement([np.arange(5) + 5], [np.arange(5)]).low > 0.5
 
 
 def test_a_failed_run_ranks_last():
@@ -59,7 +59,7 @@ def test_a_failed_run_ranks_last():
         RunFolder(f"out/b-CartPole-v1-{seed}").write_summary({"stopped_by": "error"})
     result = compare_folders(OUT)
     assert result.panels[0].iqm["num_envs=2"].value == 0
-    assert [(x.chance.value, x.verdict) for x in result.improvements] == [(0.1, "worse")]
+    assert [(x.probability.value, x.verdict) for x in result.improvements] == [(0.1, "worse")]
     assert "ranked last" in invoke("compare", "out")
 
 

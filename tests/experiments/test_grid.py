@@ -6,7 +6,7 @@ import pytest
 
 from purerl import InputError
 from purerl.envs.ids import envpool_tasks
-from purerl.experiments import atari, grid, slots
+from purerl.experiments import grid, jobs
 
 
 def test_values_are_lists_ranges_and_yaml():
@@ -31,9 +31,13 @@ def test_each_run_has_a_folder_name_of_its_own():
 def test_the_suites_are_games_that_envpool_has():
     games = [grid.parse([f"env={name}"])["env"] for name in ("Atari-5", "nature-49", "atari-57")]
     assert [len(suite) for suite in games] == [5, 49, 57]
-    assert all(envpool_tasks()[game] == "atari" and atari.baselines(game) for game in games[2])
-    assert atari.baselines("ALE/Pong-v5") == atari.baselines("PongNoFrameskip-v4") == (-20.7, 14.6)
-    assert atari.baselines("CartPole-v0") is None
+    assert all(envpool_tasks()[game] == "atari" and grid.atari_baselines(game) for game in games[2])
+    assert (
+        grid.atari_baselines("ALE/Pong-v5")
+        == grid.atari_baselines("PongNoFrameskip-v4")
+        == (-20.7, 14.6)
+    )
+    assert grid.atari_baselines("CartPole-v0") is None
 
 
 @pytest.mark.parametrize(
@@ -58,27 +62,27 @@ def test_too_large_a_grid_is_refused_with_its_size_before_jax_is_imported():
     assert f"{57 * 10**20:,} runs" in result.stderr.decode()
 
 
-def lent(pool):
+def all_slots(pool):
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(pool.lend()) for _ in range(pool.count)]
+        return [stack.enter_context(pool.borrow()) for _ in range(pool.count)]
 
 
 def test_slots_share_out_the_cores_and_gpus(monkeypatch):
-    monkeypatch.setattr(slots, "usable_cores", lambda: list(range(8)))
-    monkeypatch.setattr(slots, "core_quota", lambda: 8)
-    monkeypatch.setattr(slots, "free_memory", lambda: 20e9)
-    assert slots.on_this_machine(99, None, 0, replay_bytes=7e9).count == 2
-    monkeypatch.setattr(slots, "nvidia_gpus", lambda: ["2", "5"])
-    assert [s.cores for s in lent(slots.on_this_machine(2, None, 0))] == [
+    monkeypatch.setattr(jobs, "usable_cores", lambda: list(range(8)))
+    monkeypatch.setattr(jobs, "core_quota", lambda: 8)
+    monkeypatch.setattr(jobs, "free_memory", lambda: 20e9)
+    assert jobs.local_slots(99, None, 0, replay_bytes=7e9).count == 2
+    monkeypatch.setattr(jobs, "nvidia_gpus", lambda: ["2", "5"])
+    assert [s.cores for s in all_slots(jobs.local_slots(2, None, 0))] == [
         (0, 1, 2, 3),
         (4, 5, 6, 7),
     ]
-    assert [s.cores for s in lent(slots.on_this_machine(99, 3, 0))] == [(0, 1, 2), (3, 4, 5)]
-    halves = [slot.environment() for slot in lent(slots.on_this_machine(99, None, 0.5))]
+    assert [s.cores for s in all_slots(jobs.local_slots(99, 3, 0))] == [(0, 1, 2), (3, 4, 5)]
+    halves = [slot.environment() for slot in all_slots(jobs.local_slots(99, None, 0.5))]
     assert [each["CUDA_VISIBLE_DEVICES"] for each in halves] == ["2", "5", "2", "5"]
     assert halves[0]["XLA_CLIENT_MEM_FRACTION"] == "0.375"
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.1")  # JAX refuses the two together
-    assert "XLA_CLIENT_MEM_FRACTION" not in slots.Slot(gpus=("2",)).environment()
-    assert [slot.gpus for slot in lent(slots.on_this_machine(99, None, 2))] == [("2", "5")]
+    assert "XLA_CLIENT_MEM_FRACTION" not in jobs.Slot(gpus=("2",)).environment()
+    assert [slot.gpus for slot in all_slots(jobs.local_slots(99, None, 2))] == [("2", "5")]
     with pytest.raises(InputError, match="needs 4 GPUs, but there are 2"):
-        slots.on_this_machine(1, None, 4)
+        jobs.local_slots(1, None, 4)

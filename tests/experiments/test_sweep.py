@@ -12,7 +12,8 @@ import pytest
 import purerl
 from purerl import InputError
 from purerl.config import yaml_io
-from purerl.experiments import grid, planning
+from purerl.experiments import grid
+from purerl.experiments.sweep import create_folders, plan_jobs, plan_runs
 from purerl.loops.batch import BatchTrainer
 from purerl.run.batch import train_batch
 from purerl.store import checkpoints
@@ -39,7 +40,7 @@ def _config(_own_folder_and_no_screen):
 
 
 def planned(*arguments):
-    return planning.configs("small.yaml", grid.points(grid.parse(arguments)), Path("out"))
+    return plan_runs("small.yaml", grid.points(grid.parse(arguments)), Path("out"))
 
 
 def wait_for(condition):
@@ -60,11 +61,11 @@ def wait_for(condition):
     ],
 )
 def test_only_runs_that_one_program_can_step_are_batched(arguments, sizes):
-    assert [len(job.folders) for job in planning.jobs(planned(*arguments), Path("logs"))] == sizes
+    assert [len(job.folders) for job in plan_jobs(planned(*arguments), Path("logs"))] == sizes
 
 
 def test_a_wider_grid_finds_its_runs_again_and_other_settings_are_refused():
-    planning.create(planned("seed=0,1", "agent.gamma=0.9"))
+    create_folders(planned("seed=0,1", "agent.gamma=0.9"))
     names = [folder.path.name for folder in planned("seed=1,2", "agent.gamma=0.9,0.5")]
     assert names == [
         "seed=1",
@@ -78,7 +79,7 @@ def test_a_wider_grid_finds_its_runs_again_and_other_settings_are_refused():
 @pytest.mark.long
 def test_a_batch_gives_ordinary_runs_and_one_that_diverges_harms_no_other():
     wild = ["agent.optimizer=sgd", "agent.learning_rate=0.01,1e20", "agent.td_loss=squared"]
-    planning.create(runs := planned(IN_JAX, "seed=0,1", *wild))
+    create_folders(runs := planned(IN_JAX, "seed=0,1", *wild))
     first, second, *diverging = runs
     failures = train_batch(list(runs))
     assert list(failures) == diverging

@@ -7,9 +7,9 @@ from purerl import InputError
 from purerl.config import yaml_io
 from purerl.config.resolve import resolve
 from purerl.experiments import tune
-from purerl.experiments.local import Machine
+from purerl.experiments.jobs import Machine
 from purerl.store.folder import RunFolder
-from tests.experiments.made_up import finish
+from tests.experiments.fake_runs import finish
 from tests.helpers import invoke
 
 
@@ -26,9 +26,9 @@ def config():
 
 @pytest.mark.long
 def test_the_search_finds_a_peak_prunes_and_confirms_on_fresh_seeds(config, monkeypatch):
-    """Runs are made up here, so that many trials are quick and the best rate is known."""
+    """The runs are fakes, so that many trials are quick and the best rate is known."""
 
-    def make_up(self, job, should_stop=lambda: False):
+    def fake_finish(self, job, should_stop=lambda: False):
         folders = [RunFolder(path) for path in job.folders]
         if folders[0].root.name.startswith("10,") and not Path("cut").exists():
             Path("cut").touch()
@@ -42,8 +42,8 @@ def test_the_search_finds_a_peak_prunes_and_confirms_on_fresh_seeds(config, monk
             finish(folder, score)
         return {}
 
-    monkeypatch.setattr(Machine, "finish", make_up)
-    monkeypatch.setattr("purerl.experiments.slots.usable_cores", lambda: [0])
+    monkeypatch.setattr(Machine, "finish", fake_finish)
+    monkeypatch.setattr("purerl.experiments.jobs.usable_cores", lambda: [0])
     with pytest.raises(ZeroDivisionError):  # cut off in trial 10, which the next command finishes
         invoke("tune", config, "--seeds", 2, "--out", "a ?% é")
     output = invoke("tune", config, "--trials", 25, "--seeds", 2, "--confirm", 5, "--out", "a ?% é")
@@ -55,7 +55,9 @@ def test_the_search_finds_a_peak_prunes_and_confirms_on_fresh_seeds(config, monk
     assert 0 < best.lam < 1
     assert 4e-3 < best.learning_rate < 2.5e-2
     assert "search" not in yaml_io.read(Path("a ?% é/best.yaml"))
-    study = optuna.load_study(study_name="purerl", storage=tune._sqlite(Path("a ?% é/study.db")))
+    study = optuna.load_study(
+        study_name="purerl", storage=tune._sqlite_url(Path("a ?% é/study.db"))
+    )
     assert (len(study.trials), study.best_params["agent.epochs"]) == (25, best.epochs)
     assert Path("a ?% é/study.db").exists()
     with pytest.raises(InputError, match="a search with other settings"):

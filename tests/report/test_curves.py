@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from purerl.report.curves import moving_average, thresholds_of
+from purerl.report.plots import moving_average, thresholds_of
 from purerl.run import hooks
 from purerl.run.process import Pacer
 from tests.helpers import invoke, small

@@ -61,7 +61,7 @@ def test_wandb_offline_has_the_rows_the_videos_and_the_config(offline_wandb):
 def test_a_logger_that_fails_warns_once_and_the_run_goes_on(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setattr(loggers.TensorBoard, "scalars", lambda *_: 1 / 0)
-    with pytest.warns(UserWarning, match="goes on without it") as caught:
+    with pytest.warns(UserWarning, match="continues without it") as caught:
         run = small(steps=256, loggers=["tensorboard", "wandb"])
     messages = [str(warning.message) for warning in caught if "logger" in str(warning.message)]
     assert ["[wandb]" in messages[0], "ZeroDivisionError" in messages[1]] == [True] * len(messages)

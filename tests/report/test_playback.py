@@ -8,7 +8,7 @@ from PIL import Image
 
 import purerl
 from purerl.envs import opengl
-from purerl.report.screens import Window
+from purerl.report.playback import Window
 from tests.helpers import frames, invoke, small
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from purerl import DQN, InputError, Trainer, envs
-from purerl.store import blocks, checkpoints
+from purerl.store import checkpoints, trees
 from purerl.store.checkpoints import Best
 from purerl.store.folder import RunFolder
 from tests.helpers import KEY
@@ -29,7 +29,7 @@ def newest(folder):
 
 @pytest.mark.long
 def test_a_split_keeps_the_rollout_that_the_learner_has_not_yet_seen(folder, trainer, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(trees, "BLOCK_BYTES", 100)
     whole, _ = trainer.step(trainer.init(KEY), 60)
     checkpoints.save(folder, trainer.step(trainer.init(KEY), 20)[0], True, None, {})
     joined, _ = trainer.step(newest(folder).loop_state(trainer, KEY), 40)
@@ -58,15 +58,17 @@ def test_checkpoints_that_cannot_be_used_say_why(folder, trainer):
         newest(folder).train_state("best", AGENT)
 
 
-def test_a_replay_is_restored_in_place_and_its_empty_part_takes_no_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 16)
+def test_a_replay_buffer_is_restored_in_place_and_its_empty_part_takes_no_room(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(trees, "BLOCK_BYTES", 1 << 16)
     rows = np.zeros((1000, 4096), np.uint8)
     rows[:90] = np.random.default_rng(0).integers(256, size=(90, 4096))
-    blocks.write(tmp_path / "replay", jnp.array(rows))
+    trees.write_replay(tmp_path / "replay", jnp.array(rows))
     assert (tmp_path / "replay/replay.npy").stat().st_blocks * 512 < rows.size / 4
     np.testing.assert_array_equal(np.load(tmp_path / "replay/replay.npy"), rows)
     empty = jax.block_until_ready(jnp.ones_like(rows))
     address = empty.unsafe_buffer_pointer()
-    restored = blocks.read(tmp_path / "replay", empty)
+    restored = trees.read_replay(tmp_path / "replay", empty)
     assert restored.unsafe_buffer_pointer() == address
     np.testing.assert_array_equal(restored, rows)

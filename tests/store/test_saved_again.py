@@ -1,4 +1,4 @@
-"""Run folders that Git on Windows, a spreadsheet, an editor or a stranger has had."""
+"""Run folders that Git on Windows, a spreadsheet, an editor or another person has changed."""
 
 import codecs
 import json
@@ -14,8 +14,14 @@ import pytest
 
 import purerl
 from purerl import InputError
-from purerl.store import files, logs
-from purerl.store.folder import RunFolder
+from purerl.store.archives import read_archive
+from purerl.store.folder import (
+    _AS_WRITTEN,
+    EPISODE_HEADER,
+    RunFolder,
+    episodes_text,
+    read_log_until,
+)
 from tests.helpers import command, command_line, contents, invoke, tiny
 
 
@@ -61,7 +67,7 @@ SPREADSHEET = {
 def test_episodes_are_kept_however_they_were_saved(run, save):
     text = (log := run / "episodes.csv").read_text()
     log.write_bytes(save(text))
-    assert logs.keep(log, np.inf).text == text
+    assert read_log_until(log, np.inf).text == text
 
 
 @pytest.mark.parametrize("name", ["crlf", "utf-16", "no last newline"])
@@ -84,7 +90,7 @@ def test_a_log_that_is_saved_again_in_training_goes_on_and_notes_are_kept(run):
     def annotate(row):
         log.write_text(log.read_text().replace(",", ";").replace("length\n", "length;note\n"))
 
-    with pytest.warns(UserWarning, match=r"without 'note'.*episodes\.csv\.saved-1 has that"):
+    with pytest.warns(UserWarning, match=r"without 'note', kept in .*episodes\.csv\.saved-1"):
         episodes = resume(run, callbacks=annotate).history.episodes["episode"]
     assert episodes.tolist() == list(range(1, len(episodes) + 1))
 
@@ -99,7 +105,7 @@ def test_what_a_power_cut_leaves_after_a_checkpoint_is_dropped(run):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("episodes.csv", lambda t: t.replace("\n3,", "\n#N/A,"), "'#N/A'.*Mend it"),
+        ("episodes.csv", lambda t: t.replace("\n3,", "\n#N/A,"), "'#N/A'.*Fix it"),
         ("episodes.csv", lambda t: t.replace("return", "score"), "no column 'return'"),
         ("metrics.jsonl", lambda t: t.replace(", ", ",\n"), "row 1 should be one JSON object"),
         ("config.yaml", lambda t: t.partition("  lam:")[0], r"cut short.*lacks agent"),
@@ -152,7 +158,7 @@ def test_code_that_came_with_a_folder_does_not_run(run, key, monkeypatch):
 
 
 @pytest.mark.long
-def test_it_runs_when_the_user_says_so_and_no_library_finds_a_strangers_file(run):
+def test_it_runs_when_the_user_says_so_and_no_library_finds_an_untrusted_file(run):
     with_helper(run, "algorithm")
     for name in ("numexpr", "bottleneck", "pyarrow", "cv2", "typer"):
         (run / f"{name}.py").write_text("open('ran', 'w')")
@@ -166,7 +172,7 @@ def test_it_runs_when_the_user_says_so_and_no_library_finds_a_strangers_file(run
 
 
 @pytest.mark.long
-def test_ones_own_policy_opens_beside_its_module_and_a_strangers_does_not(monkeypatch):
+def test_ones_own_policy_opens_beside_its_module_and_an_untrusted_one_does_not(monkeypatch):
     Path("helper.py").write_text(HELPER)
     keys = "env=purerl/CartPole-v1", "steps=10", "eval.every=0", "eval.final_episodes=1"
     for line in (("train", "helper:X", *keys, "--out", "r"), ("export", "r", "--out", "p.npz")):
@@ -203,17 +209,17 @@ def test_writes_stay_inside_the_folder(run):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda facts: facts.pop("config"),
-        lambda facts: facts.update(config=[1]),
-        lambda facts: facts.update(spec=None),
-        lambda facts: facts["spec"].update(colour=1),
-        lambda facts: facts["spec"].update(obs_shape=["4"]),
+        lambda metadata: metadata.pop("config"),
+        lambda metadata: metadata.update(config=[1]),
+        lambda metadata: metadata.update(spec=None),
+        lambda metadata: metadata["spec"].update(colour=1),
+        lambda metadata: metadata["spec"].update(obs_shape=["4"]),
     ],
 )
 def test_a_policy_with_a_bad_header_is_a_message(original, change):
-    facts, arrays = files.read_archive(original.export("policy.npz"), "policy")
-    change(facts)
-    np.savez("policy.npz", header=np.frombuffer(json.dumps(facts).encode(), np.uint8), **arrays)
+    metadata, arrays = read_archive(original.export("policy.npz"), "policy")
+    change(metadata)
+    np.savez("policy.npz", header=np.frombuffer(json.dumps(metadata).encode(), np.uint8), **arrays)
     with pytest.raises(InputError, match=r"policy\.npz is damaged"):
         purerl.load("policy.npz")
 
@@ -243,10 +249,12 @@ def test_names_stay_text_in_plots_and_terminals(run):
 def test_a_log_as_it_was_written_reads_as_it_does_with_a_comment(tmp_path):
     returns = np.array([-0.0, 1e-9, -2.5e12, 1234.567, 3])
     counts = np.array([3, 1, 2, 5, 2**40])
-    text = logs.EPISODE_HEADER + logs.episodes_text(counts, counts, counts / 3, returns, counts)
-    assert logs._AS_WRITTEN.fullmatch(text)
+    text = EPISODE_HEADER + episodes_text(counts, counts, counts / 3, returns, counts)
+    assert _AS_WRITTEN.fullmatch(text)
     found = []
     for each in (text, f"# a note\n{text}"):
-        (log := tmp_path / "episodes.csv").write_text(each)
-        found.append({k: (v.dtype, v.tolist()) for k, v in logs.read_episodes(log).items()})
+        (tmp_path / "episodes.csv").write_text(each)
+        found.append(
+            {k: (v.dtype, v.tolist()) for k, v in RunFolder(tmp_path).read_episodes().items()}
+        )
     assert found[0] == found[1]

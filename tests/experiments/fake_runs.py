@@ -1,4 +1,4 @@
-"""Run folders with chosen scores."""
+"""Fake run folders with chosen scores."""
 
 from purerl.config import yaml_io
 from purerl.store.folder import RunFolder
@@ -10,7 +10,7 @@ def finish(folder, score):
 
 
 def runs(name, scores, env="CartPole-v1", **config):
-    """One for each score; None leaves it unfinished."""
+    """Write one run folder for each score. A score of None leaves its run unfinished."""
     for seed, score in enumerate(scores):
         folder = RunFolder(f"out/{name}-{env.replace('/', '-')}-{seed}")
         folder.root.mkdir(parents=True)
