@@ -167,7 +167,7 @@ def test_it_runs_when_the_user_says_so_and_no_library_finds_an_untrusted_file(ru
     assert not (run / "ran").exists()
     for file in run.glob("[!h]*.py"):
         file.unlink()
-    trusting = os.environ | {"PYTHONPATH": "."}
+    trusting = os.environ | {"PYTHONPATH": f".{os.pathsep}{os.environ.get('PYTHONPATH', '')}"}
     assert subprocess.run(command_line("eval", "."), cwd=run, env=trusting).returncode == 0
 
 
