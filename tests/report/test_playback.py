@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import purerl
-from purerl.envs.envpool import opengl
-from purerl.report.screens import Window
+from purerl.envs import opengl
+from purerl.report.playback import Window
 from tests.helpers import frames, invoke, small
 
 
