@@ -18,8 +18,8 @@ from benchmarks.common import POLICIES, RESULTS, ROOT, load, read
 from benchmarks.scores.defaults import APART, PUBLISHED, Pair
 from benchmarks.scores.published import ROWS
 from purerl.config import list_presets
-from purerl.experiments.estimates import interquartile_mean
-from purerl.report.figures import new_plot
+from purerl.experiments.comparison import interquartile_mean
+from purerl.report.plots import new_plot
 
 Result = dict[str, Any]
 Rows = Iterator[Iterable[Any]]

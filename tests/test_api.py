@@ -12,11 +12,11 @@ import typer
 
 import purerl
 from purerl.cli import app
-from purerl.config import presets
+from purerl.config import list_presets
 from purerl.config.schema import Checkpointing, Config, Eval, Stop
-from purerl.doctor.findings import RANKED
 from purerl.envs.atari.ale import Snapshot
 from purerl.envs.jax.tasks import TASKS
+from purerl.health.findings import RANKED
 from purerl.loops import Evaluation, LoopState
 from purerl.loops.state import Episodes
 from purerl.report.playback import Playback
@@ -109,7 +109,7 @@ def surface(words):
         *(line for kind in RETURNED for line in members(kind.__name__, kind, words)),
         *commands(),
         *(line for prefix, kind in sections.items() for line in fields(f"key {prefix}", kind)),
-        *(f"preset {name}" for name in presets.list_presets()),
+        *(f"preset {name}" for name in list_presets()),
         *(f"env {name}" for name in TASKS),
         *(f"finding {name}" for name in RANKED),
     }

@@ -65,5 +65,5 @@ def test_the_commands_use_only_public_names():
         ("purerl.errors", "printable"),
     }
     plumbing.add(("purerl.system", "cache"))
-    plumbing.add(("purerl.doctor.logs.series", "diagnose"))  # check.run, without JAX
+    plumbing.add(("purerl.doctor.logs", "diagnose_log"))  # check.run, without JAX
     assert private == {*plumbing, ("purerl.experiments.jobs", "serve")}  # a sweep's own process

@@ -12,7 +12,7 @@ import pytest
 import purerl
 from benchmarks.tables import with_tables
 from purerl.agents.base import algorithms
-from purerl.config import presets, yaml_io
+from purerl.config import list_presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.config.schema import Checkpointing, Config, Eval, Stop
 from purerl.store.folder import RunFolder
@@ -169,7 +169,7 @@ def test_every_key_and_preset_is_documented():
     for kind in algorithms().values():
         for field in dataclasses.fields(kind) if kind.__module__.startswith("purerl") else ():
             assert f"`{field.name}`" in page("docs/algorithms.md"), field.name
-    for preset in presets.list_presets():
+    for preset in list_presets():
         assert f"`{preset}`" in page("docs/performance.md"), preset
 
 

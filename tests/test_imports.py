@@ -7,7 +7,7 @@ import pytest
 
 import purerl
 from purerl.agents.base import algorithms
-from purerl.config.plain import title
+from purerl.config.yaml_io import title
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from purerl import DQN, Trainer, envs
-from purerl.config import presets
+from purerl.config import list_presets
 from purerl.run.devices import device_note
 from tests.helpers import KEY
 
@@ -22,8 +22,8 @@ import sys
 sys.modules |= dict.fromkeys("envpool torch ray optuna distributed wandb gymnax pybullet".split())
 sys.path.insert(0, "site")
 import purerl, purerl.cli
-from purerl.experiments import atari
-assert "site" in purerl.__file__ and len(atari.suite("atari-5")) == 5
+from purerl.experiments import grid
+assert "site" in purerl.__file__ and len(grid.atari_suite("atari-5")) == 5
 print(purerl.envs.make("Pong-v5"))
 purerl.cli.main()
 """
@@ -34,9 +34,7 @@ def test_the_wheel_trains_a_preset_even_without_envpool_and_says_so():
     (wheel,) = WheelBuilder(str(ROOT)).build(directory="dist", versions=["standard"])
     zipfile.ZipFile(wheel).extractall("site")
     assert Path("site/purerl/py.typed").exists()
-    assert {path.stem for path in Path("site/purerl/configs").glob("*.yaml")} == {
-        *presets.list_presets()
-    }
+    assert {path.stem for path in Path("site/purerl/configs").glob("*.yaml")} == {*list_presets()}
     line = [sys.executable, "-c", BARE, "train", "dqn-cartpole-per", "steps=1100", "doctor=false"]
     result = subprocess.run(line, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr

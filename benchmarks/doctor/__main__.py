@@ -34,7 +34,7 @@ from benchmarks.doctor.faults import actor_critic, cases, dqn, ppo
 from benchmarks.doctor.script_faults import CASES
 from purerl import check
 from purerl.config import list_presets
-from purerl.doctor.run import own_runs
+from purerl.health.runs import diagnose_rows, facts_from_config
 from purerl.store.folder import RunFolder
 
 Rows = Iterator[dict[str, Any]]
@@ -100,10 +100,8 @@ def preset_runs(home: Path) -> Rows:
         if not (path := home / f"{preset}-{seed}").exists():
             purerl.train(preset, seed=seed, out=path, progress=False)
         folder = RunFolder.existing(path)
-        rows, facts = folder.read_metrics(), own_runs.facts_of(folder.read_config(), images=False)
-        found = {
-            name for n in range(len(rows)) for name in ids(own_runs.diagnose("", rows[:n], facts))
-        }
+        rows, facts = folder.read_metrics(), facts_from_config(folder.read_config(), images=False)
+        found = {name for n in range(len(rows)) for name in ids(diagnose_rows("", rows[:n], facts))}
         found |= {*ids(check.run(path, raises=False))}
         score = round(folder.read_summary()["return_mean"], 1)
         yield {"preset": preset, "seed": seed, "return_mean": score, "findings": sorted(found)}

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.stats
 
 from benchmarks.common import RESULTS, write
-from purerl.experiments import estimates
+from purerl.experiments import comparison
 
 SIMULATIONS = 2_000
 SHAPES = {
@@ -28,8 +28,8 @@ def intervals() -> dict[str, Any]:
         truth = scipy.stats.trim_mean(draw(random, 4_000_000), 0.25)
         for seeds in (5, 8, 10, 20):
             scores, others = draw(random, (2, SIMULATIONS, seeds))
-            iqm = estimates.interquartile_mean([scores])
-            chance = estimates.probability_of_improvement([scores], [others])
+            iqm = comparison.interquartile_mean([scores])
+            chance = comparison.probability_of_improvement([scores], [others])
             covered = (iqm.low <= truth) & (truth <= iqm.high)
             alarms = (chance.low > 0.5) | (chance.high < 0.5)
             rows.append(

@@ -25,9 +25,9 @@ from benchmarks.speed import kernels, peers, throughput
 from purerl._accel import programs, switches
 from purerl.agents.base import agent_class
 from purerl.agents.off_policy import OffPolicyAgent
-from purerl.config.resolve import read as read_config
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
+from purerl.config.yaml_io import read as read_config
 from purerl.run.devices import choose_device
 
 Results = Iterator[dict[str, Any]]

@@ -27,7 +27,7 @@ from jax.experimental import topologies
 from benchmarks.common import read, write
 from purerl import TimeStep, Trainer
 from purerl._accel import programs, switches
-from purerl.config import presets, yaml_io
+from purerl.config import list_presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.envs.base import Env
 from purerl.envs.ids import atari_game
@@ -237,7 +237,7 @@ def main() -> None:
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"  # they would ask a driver for its version
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # a cache hit dumps no listing
-    files = presets.list_presets().items()
+    files = list_presets().items()
     atari = [name for name, path in files if atari_game(yaml_io.read(path)["env"])]
     build, results = Compiler(), read(options.json).get("presets", {})
     for preset in options.presets or atari:

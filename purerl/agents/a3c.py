@@ -31,7 +31,7 @@ class A3CState(OnPolicyState, kw_only=True):
     pushing: PyTree = None
 
     def replace_obs_moments(self, moments: Moments) -> Self:
-        """Return this state with other `obs_moments`, which all the workers share."""
+        """Return this state with other moments for `normalize_obs`, which all workers share."""
         workers = len(jax.tree.leaves(self.worker_params)[0])
         each = jax.tree.map(lambda x: jnp.broadcast_to(x, (workers, *x.shape)), moments)
         state = super().replace_obs_moments(moments)

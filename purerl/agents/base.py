@@ -16,6 +16,7 @@ from purerl.agents.defaults import TaskSettings
 from purerl.agents.state import (
     State,
     TrainState,
+    obs_moments,
     seed_of,
     track_observations,
     unless_updated,
@@ -287,7 +288,7 @@ class Agent(TaskSettings):
         wanted = works = getattr(agent, "normalize_obs", False)
         if wanted and agent._builds_normalizer and overrides(agent, "init"):
             fresh = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
-            works = fresh.obs_moments is not None
+            works = obs_moments(fresh) is not None
         if needed and not works:
             raise InputError(
                 "The environment is wrapped in NormalizeObservation, whose work the agent has to "
@@ -312,8 +313,8 @@ class Agent(TaskSettings):
 
     def _catch_up(self, old: Any, new: Any, replay: PyTree, rollout: Rollout) -> tuple[Any, PyTree]:
         """Add the rollout to each normaliser of the `new` state that `learn` has not updated."""
-        if old.obs_moments is not None:
-            each = (state.obs_moments for state in (old, new, track_observations(old, rollout)))
+        if obs_moments(old) is not None:
+            each = map(obs_moments, (old, new, track_observations(old, rollout)))
             new = new.replace_obs_moments(unless_updated(*each))
         return new, replay
 

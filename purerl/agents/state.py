@@ -50,14 +50,8 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         pytree_node=False, default=modes.STATE_COLLECTIONS
     )
 
-    @property
-    def obs_moments(self) -> Moments | None:
-        """The running moments of `normalize_obs`, which lie in `params`; None if it is off."""
-        nodes = jax.tree.leaves_with_path(self.params, _is_moments)
-        return next((node for path, node in nodes if _is_obs_moments(path, node)), None)
-
     def replace_obs_moments(self, moments: Moments) -> Self:
-        """Return this state with other `obs_moments`. A target network keeps its own."""
+        """Return this state with other moments for `normalize_obs`. A target keeps its own."""
         return self.replace(params=put_obs_moments(self.params, moments))
 
     def with_params(self, params: PyTree) -> Self:
@@ -132,10 +126,11 @@ def track_observations(state: State, steps: Any) -> State:
         >>> env = purerl.envs.make("purerl/CartPole-v1")
         >>> trainer = purerl.Trainer(purerl.PQN(normalize_obs=True), env)
         >>> state, rollout = trainer.collect(trainer.init(jax.random.key(0)))
-        >>> bool(purerl.agents.track_observations(state.train, rollout).obs_moments.rows > 0)
+        >>> state = purerl.agents.track_observations(state.train, rollout)
+        >>> bool(state.params["obs_moments"].rows > 0)
         True
     """
-    if (moments := state.obs_moments) is None:
+    if (moments := obs_moments(state)) is None:
         return state
     rows = flatten_time(steps.transitions()) if isinstance(steps, Rollout) else steps
     obs, _ = masks.split(state.spec, rows.obs)
@@ -147,6 +142,12 @@ def unless_updated(old: Any, new: Any, tracked: Any) -> Any:
     if old is None:
         return new
     return where_rows(jnp.all(new.mean == old.mean) & (new.rows == old.rows), tracked, new)
+
+
+def obs_moments(state: TrainState) -> Moments | None:
+    """Return the running moments of `normalize_obs`, or None if it is off."""
+    nodes = jax.tree.leaves_with_path(state.params, _is_moments)
+    return next((node for path, node in nodes if _is_obs_moments(path, node)), None)
 
 
 def put_obs_moments(params: PyTree, moments: Moments) -> PyTree:

@@ -148,9 +148,9 @@ def doctor(
     elif arguments or seconds is not None:
         raise InputError("Arguments and --seconds are for a script: a .py or an .ipynb file.")
     elif (path := Path(target).expanduser()).exists() and not (path / "run.json").is_file():
-        from purerl.doctor.logs.series import diagnose  # check.run's module waits for JAX
+        from purerl.doctor.logs import diagnose_log  # purerl.check would import JAX
 
-        check = functools.partial(diagnose, path)
+        check = functools.partial(diagnose_log, path)
     else:
         kind: Any = purerl.check.env if shared.is_env_id(target) else purerl.check.run
         check = functools.partial(kind, target, raises=False)

@@ -14,11 +14,9 @@ from purerl import envs
 from purerl.agents import Agent
 from purerl.agents.base import agent_class, algorithms
 from purerl.agents.defaults import Unset
-from purerl.agents.registry import agent_class, algorithms
 from purerl.config.yaml_io import title
-from purerl.envs.codes import Uint8
-from purerl.envs.copies import Copies
-from purerl.envs.games import Resize, Rewards
+from purerl.envs.atari.games import Resize, Rewards
+from purerl.envs.gymnasium.copies import Copies
 from purerl.envs.ids import atari_game
 from purerl.envs.info import chosen
 from purerl.envs.registry import AtariProtocol, SimulatorName

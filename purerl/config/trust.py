@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from purerl import cache
 from purerl.errors import InputError
-from purerl.imports import files_of
+from purerl.system import cache
+from purerl.system.user_modules import files_of
 
 VARIABLE = "PURERL_TRUST"
 _TRUSTED_LIBRARIES = "gymnasium.wrappers", "math", "numpy", "jax.numpy", "jax.nn", "ale_py"

@@ -17,8 +17,7 @@ from ruamel.yaml.representer import SafeRepresenter
 from ruamel.yaml.resolver import VersionedResolver
 from ruamel.yaml.tag import Tag
 
-from purerl.errors import InputError, printable, suggest
-from purerl.unsaved import Unsaved
+from purerl.errors import InputError, Unsaved, printable, suggest
 
 MAX_BYTES = 100_000
 MAX_DEPTH = 20

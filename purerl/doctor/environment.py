@@ -18,14 +18,14 @@ from gymnasium.utils import passive_env_checker
 from purerl import envs
 from purerl.doctor import observations
 from purerl.doctor.arrays import leaves
-from purerl.envs.as_gymnasium import AsGymnasium
-from purerl.envs.copies import Copies
+from purerl.envs.gymnasium.adapters import AsGymnasium
+from purerl.envs.gymnasium.copies import Copies
+from purerl.envs.gymnasium.worker import BrokenContract, mask_of, silenced, stack
 from purerl.envs.ids import atari_game, best_on_envpool, gymnasium_spec
 from purerl.envs.info import MASK
-from purerl.envs.readers import mask_of
-from purerl.envs.simulators import TASKS, in_jax
+from purerl.envs.jax.tasks import TASKS
+from purerl.envs.registry import in_jax
 from purerl.envs.spaces import pack, spec_from_spaces
-from purerl.envs.worker import BrokenContract, silenced, stack
 from purerl.errors import InputError
 from purerl.health.findings import Diagnosis, Finding, format_numbers
 from purerl.health.preflight import check_action_bounds, check_observation_scale

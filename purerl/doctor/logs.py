@@ -21,7 +21,7 @@ from purerl.health import hyperparameters, rules
 from purerl.health.findings import Diagnosis
 from purerl.health.rules import RunMetrics, Series
 from purerl.store import tables
-from purerl.store.lines import read_text, rows_of
+from purerl.store.files import data_lines, read_text
 
 # The first of these that a log has is its step axis.
 _STEP_TAGS = (
@@ -140,7 +140,7 @@ def _read_table(file: Path) -> _LogFile:
     monitor = _base_name(axis) == "l"
     times = [tag for tag in log.tags if monitor and _base_name(tag) == "t"]
     known = [tag for tag in log.tags if _metric_name(tag)]
-    columns, unread = tables.numbers(cells, [axis, *known, *times], [axis], file)
+    columns, unread = tables.parse_numbers(cells, [axis, *known, *times], [axis], file)
     log.notes += [f"{unread} Those are left out."] if unread else []
     steps = columns[axis][columns[axis].between(0, 1e15)]
     rows = pd.Index(sorted({row for tag in known for row in columns[tag].index}))
@@ -177,14 +177,14 @@ def _rows_have(rows: pd.Index) -> str:
 def _split_cells(text: str, file: Path) -> tables.Cells:
     if "\0" in text:
         raise InputError(f"{file} is not text. Save it as CSV or JSON Lines.")
-    if not (rows := rows_of(text)):
+    if not (rows := data_lines(text)):
         raise InputError(f"{file} is empty.")
     first = next(iter(rows.values())).lstrip()
     if first.startswith("["):
         raise InputError(f"{file} is one JSON array. Save it with one object on each line.")
     if first.startswith("{"):
         return _json_cells(rows, file)
-    cells = tables.split(text, file, _counts_steps)
+    cells = tables.read_cells(text, file, _counts_steps)
     if list(cells.columns) == ["Wall time", "Step", "Value"]:  # TensorBoard's download of a curve
         name = next((name for name in _CURVE_NAMES if file.stem.lower().endswith(name)), "Value")
         cells.columns[name] = cells.columns.pop("Value")

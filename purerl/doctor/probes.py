@@ -10,7 +10,7 @@ import numpy as np
 
 from purerl.doctor.arrays import to_numpy, torch
 from purerl.doctor.functions import match_parameters
-from purerl.envs.as_gymnasium import register_probes
+from purerl.envs.gymnasium.adapters import register_probes
 from purerl.errors import InputError
 from purerl.health.findings import Diagnosis, Finding, format_numbers
 

@@ -122,7 +122,7 @@ def atari_baselines(env: str) -> tuple[float, float] | None:
     """Return the random and the human score of an Atari game, or None if `env` is not one."""
     if not any(row["game"].removesuffix("-v5") in env for row in _atari_games()):
         return None
-    from purerl.envs.games import find_game  # imports JAX
+    from purerl.envs.atari.games import find_game
 
     game = find_game(env)
     row = next((row for row in _atari_games() if game and row["game"] == game.task), None)

@@ -24,8 +24,8 @@ from typing import NamedTuple, Self
 
 from purerl.config.trust import VARIABLE
 from purerl.errors import InputError, RunError, import_extra
-from purerl.hardware import core_quota, free_memory, nvidia_gpus, usable_cores
 from purerl.store.files import refuse_links
+from purerl.system.hardware import core_quota, free_memory, nvidia_gpus, usable_cores
 
 _PROCESS_BYTES = 1e9
 Failures = dict[str, str]  # the cause of each failure, by run folder
@@ -207,8 +207,8 @@ def _stop_when_input_closes() -> None:
 
 def _train_to_end(paths: Sequence[str]) -> dict[str, Exception]:
     """Train each unfinished run at `paths` to its end, and return the errors by path."""
-    from purerl.run.batch import train_batch
-    from purerl.run.functions import resume
+    from purerl.run.loop import train_batch
+    from purerl.run.run import resume
     from purerl.store.folder import RunFolder
 
     left: dict[RunFolder, str] = {}

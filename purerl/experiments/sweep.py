@@ -14,14 +14,14 @@ from purerl.config import trust
 from purerl.config.resolve import Source, reopen, resolve
 from purerl.config.schema import Config
 from purerl.config.yaml_io import flatten
-from purerl.envs.simulators import in_jax
+from purerl.envs.registry import in_jax
 from purerl.errors import InputError, RunError
 from purerl.experiments import grid
 from purerl.experiments.jobs import Cluster, Job, Machine, jax_has_gpus
 from purerl.store import provenance
 from purerl.store.checkpoints import saved_config
 from purerl.store.folder import RunFolder
-from purerl.streams import outliving_the_terminal
+from purerl.system.streams import outliving_the_terminal
 
 Runs = dict[RunFolder, Config]
 _MAX_BATCH = 64

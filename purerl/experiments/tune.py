@@ -24,12 +24,12 @@ from purerl.experiments.sweep import (
     plan_jobs,
     plan_runs,
 )
-from purerl.run.figures import logged
+from purerl.run.metrics import logged
 from purerl.settings import Real, SettingError, Settings
 from purerl.store import provenance
 from purerl.store.checkpoints import saved_config
 from purerl.store.files import output, refuse_links
-from purerl.streams import outliving_the_terminal
+from purerl.system.streams import outliving_the_terminal
 
 _BOUNDS = {"low", "high", "log"}
 

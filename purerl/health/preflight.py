@@ -9,14 +9,12 @@ import numpy as np
 
 from purerl import masks
 from purerl.envs import Env
-from purerl.envs.codes import LARGEST_CODE
-from purerl.envs.gym import Gymnasium
-from purerl.envs.spaces import random_actions
-from purerl.envs.wrapped import Masked
+from purerl.envs.gymnasium.env import Gymnasium
+from purerl.envs.spaces import LARGEST_CODE, random_actions
+from purerl.envs.transforms import Masked
 from purerl.errors import InputError
 from purerl.health.findings import Finding, format_numbers
-from purerl.parts import ACHIEVED_GOAL, DESIRED_GOAL, columns
-from purerl.types import Part, Spec
+from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Part, Spec, columns
 
 _STEPS = 32
 _SECONDS = 1.0

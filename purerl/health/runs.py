@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from purerl.errors import InputError
+from purerl.errors import InputError, Unsaved
 from purerl.health import rules
 from purerl.health.findings import Diagnosis
 from purerl.schedules import Schedule

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from purerl.config.yaml_io import title
-from purerl.doctor.run import own_runs
+from purerl.health.runs import diagnose_folder
 from purerl.report.playback import Playback
 from purerl.report.plots import learning_curves, metric_curves
 from purerl.store.files import output, read_text
@@ -46,7 +46,7 @@ def _template_fields(folder: RunFolder, episode: Playback | str) -> dict[str, An
         "name": str(folder.path),
         "title": title(folder.read_config()),
         "summary": folder.read_summary(),
-        "findings": own_runs.check(folder).findings,
+        "findings": diagnose_folder(folder).findings,
         "config": read_text(folder.config),
     }
     if isinstance(episode, str):

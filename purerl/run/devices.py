@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from purerl.config.schema import Config
 from purerl.errors import InputError, RunError, suggest
 from purerl.loops import LoopState, Trainer
-from purerl.store import blocks, checkpoints
+from purerl.store import checkpoints, trees
 from purerl.store.folder import RunFolder
 from purerl.system.hardware import nvidia_gpus
 from purerl.types import PyTree
@@ -181,7 +181,7 @@ class Hosts:
         failure = None
         try:
             for name, share in self._devices.shares(replay).items():
-                blocks.write(path / name, share)
+                trees.write_replay(path / name, share)
         except OSError as error:
             failure = error
         if (failed := self.meet(failure is not None)).any():

@@ -9,18 +9,18 @@ import jax
 
 from purerl.agents import TrainState
 from purerl.config.schema import Config
-from purerl.doctor.environment import rehearsal
 from purerl.envs import Env
 from purerl.envs.gymnasium.copies import Copies, moving_attributes, own_holders, snapshot
 from purerl.envs.gymnasium.env import Gymnasium
 from purerl.envs.gymnasium.groups import CannotOpen
 from purerl.errors import RunError
+from purerl.health.preflight import Trajectory, check_goal_rewards, drift_warning, preflight_check
 from purerl.loops.evaluation import scores
-from purerl.report.screens import check_can_watch
+from purerl.report.playback import check_can_watch
 from purerl.run import seeds
+from purerl.store.archives import MilestoneSnapshots
 from purerl.store.folder import RunFolder
 from purerl.store.provenance import is_redefined
-from purerl.store.snapshots import Milestones
 from purerl.types import Spec
 
 
@@ -33,7 +33,7 @@ class Environments(contextlib.ExitStack):
     """
 
     take_turns = train_was_closed = _rehearsed = _outdated = False
-    _when_new: rehearsal.Play | None = None
+    _when_new: Trajectory | None = None
     _moving: set[str] | None = None
 
     def __init__(self, config: Config) -> None:
@@ -78,16 +78,16 @@ class Environments(contextlib.ExitStack):
         arguments = bool(getattr(agent, "normalize_obs", False)), auto_torso
         texts: list[str] = []
         try:
-            texts, self._when_new = rehearsal.rehearse(self.eval, *arguments)
+            texts, self._when_new = preflight_check(self.eval, *arguments)
         except CannotOpen:
             self._take_turns(config)
             with self.turn_of(self.eval) as env:
-                texts, self._when_new = rehearsal.rehearse(env, *arguments)
+                texts, self._when_new = preflight_check(env, *arguments)
         except RunError:
             pass  # training meets it again, and says at which step
         if getattr(agent, "hindsight", False):
             with contextlib.suppress(RunError), self.turn_of(self.eval) as env:
-                rehearsal.refuse_other_rewards(env)
+                check_goal_rewards(env)
         for text in (*texts, *_redefinitions(config)):
             warnings.warn(text, stacklevel=1)
 
@@ -123,7 +123,7 @@ class Environments(contextlib.ExitStack):
         """Of training's own state. It resets them, so it is for when training is over."""
         if self._when_new and not self.take_turns and jax.process_count() == 1:
             with contextlib.suppress(RunError):
-                if text := rehearsal.drift(self.train, self._when_new):
+                if text := drift_warning(self.train, self._when_new):
                     warnings.warn(text, stacklevel=1)
 
     def make_room(self) -> None:
@@ -155,7 +155,7 @@ class Environments(contextlib.ExitStack):
         key = seeds.key_for(config.seed, *stream)
         episodes = config.eval.final_episodes if final else config.eval.episodes
         period = config.eval.snapshot_every if snapshots else None
-        milestones = Milestones(folder.snapshots, state, period)
+        milestones = MilestoneSnapshots(folder.snapshots, state, period)
 
         def watch(*step: Any) -> None:
             each_step(*step)

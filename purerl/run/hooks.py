@@ -8,15 +8,14 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from purerl.doctor.run import own_runs
 from purerl.envs.info import in_words
 from purerl.envs.spaces import describe
 from purerl.errors import InputError
+from purerl.health.runs import diagnose_rows, facts_from_config, facts_from_summary
 from purerl.jax_utils import current_device
-from purerl.report import playback, screens
+from purerl.report import playback
 from purerl.report.loggers import Loggers
-from purerl.report.notebook import Slot, in_notebook
-from purerl.report.progress import Display
+from purerl.report.progress import Display, NotebookOutput, in_notebook
 from purerl.run import seeds
 from purerl.run.devices import device_note
 from purerl.run.progress import Pacer
@@ -120,7 +119,7 @@ def closing_words(folder: RunFolder) -> str:
     if summary["stopped_by"] == "interrupt":
         steps, saved = summary["steps"], summary.get("checkpoint_steps", summary["steps"])
         fate = "saved" if saved == steps else f"last saved at step {saved:,}"
-        return f"Interrupted at step {steps:,}, and {fate}. To go on: {folder.command}"
+        return f"Interrupted at step {steps:,}, and {fate}. To go on: {folder.resume_command}"
     more = in_words(summary)
     return (
         "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} fresh episodes, with the "
@@ -162,7 +161,7 @@ class LearningCurve(Hook):
 
     def __init__(self, session: Session, visible: bool, alone: bool) -> None:
         self._folder, self._alone = session.folder, alone
-        self._cell = Slot() if visible and in_notebook() else None
+        self._cell = NotebookOutput() if visible and in_notebook() else None
         # Someone is looking at a notebook, so its curve is worth more of the time.
         self._pacer = Pacer(1, 0.05) if self._cell else Pacer(10, 0.003)
 
@@ -171,11 +170,11 @@ class LearningCurve(Hook):
             self.after_summary()
 
     def after_summary(self) -> None:
-        from purerl.report import curves  # matplotlib is slow to import
+        from purerl.report import plots  # matplotlib is slow to import
 
         with self._pacer.timing():
             try:
-                png = curves.learning_curves([self._folder]).png()
+                png = plots.learning_curves([self._folder]).png()
             except InputError as error:  # someone has edited a file, which must not end the run
                 warnings.warn(f"The learning curve cannot be drawn. {error}", stacklevel=1)
                 return
@@ -191,7 +190,7 @@ class Doctor(Hook):
         self._session, self._display, self._pacer = session, display, Pacer(1, 0.002)
         self._rows = session.folder.read_metrics()
         images = session.envs.train.spec.has_images
-        self._facts = own_runs.facts_of(session.config.to_config(), images)
+        self._facts = facts_from_config(session.config.to_config(), images)
         self.diagnose()
 
     def after_row(self, row: Mapping[str, float]) -> None:
@@ -203,12 +202,12 @@ class Doctor(Hook):
         self.diagnose(finished=bool(self._session.progress.reason_to_stop(self._session.config)))
 
     def after_summary(self) -> None:
-        self.diagnose(**own_runs.facts_of_result(self._session.folder.read_summary()))
+        self.diagnose(**facts_from_summary(self._session.folder.read_summary()))
 
     def diagnose(self, finished: bool = False, **result: float) -> None:
         facts, told = self._facts | result | {"finished": finished}, self._session.progress.findings
         with self._pacer.timing():
-            findings = own_runs.diagnose("", self._rows, facts).findings
+            findings = diagnose_rows("", self._rows, facts).findings
         for finding in [finding for finding in findings if finding.id not in told]:
             told.append(finding.id)
             self._display.say(f"purerl doctor: {finding}")
@@ -218,7 +217,7 @@ class Window(Hook):
     """The first training environment, live, until someone closes the window."""
 
     def __init__(self, session: Session, end: contextlib.ExitStack) -> None:
-        self._session, self._screen = session, screens.open_screen(session.config.title)
+        self._session, self._screen = session, playback.open_screen(session.config.title)
         self.most_seconds = 1 / session.envs.train.fps
         end.callback(self._screen.close)
 

@@ -22,15 +22,15 @@ from purerl.store.checkpoints import Best
 
 def check(config: Config, env: Env) -> None:
     """Refuse a name that no row of the logs would have."""
-    known = logged(config, env) if config.figures() else set()
-    for key, name in config.figures():
+    known = logged(config, env) if config.named_metrics() else set()
+    for key, name in config.named_metrics():
         if name not in known:
             raise SettingError(key, f"'{name}' is not logged in this run.{suggest(name, known)}")
 
 
 def warn_if_unseen(config: Config, *envs: Env) -> None:
     """Only training shows whether a Gymnasium environment gives `is_success`."""
-    for key, name in config.figures():
+    for key, name in config.named_metrics():
         if name.removeprefix("eval_") == SUCCESS_RATE and not any(e.gives_success for e in envs):
             text = f"{key}: {envs[0].name} never gave info['is_success'], so {name} had no effect."
             warnings.warn(text, stacklevel=1)

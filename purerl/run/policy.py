@@ -14,9 +14,9 @@ import numpy as np
 from purerl import masks
 from purerl.agents import Agent, TrainState
 from purerl.agents.uniform import Uniform
-from purerl.config.revise import with_env
+from purerl.config.resolve import with_env
 from purerl.config.schema import Config
-from purerl.config.strangers import refuse_strangers_code
+from purerl.config.trust import refuse_untrusted_code
 from purerl.envs import Env, wrappers
 from purerl.envs.atari.ale import Ale, Snapshot
 from purerl.envs.gymnasium.groups import CannotOpen
@@ -31,9 +31,9 @@ from purerl.report.progress import Display
 from purerl.run import seeds
 from purerl.run.devices import choose_device
 from purerl.settings import Count, Positive, Settings, Whole
-from purerl.store import onnx, policy, provenance
+from purerl.store import archives, onnx, provenance
+from purerl.store.archives import MilestoneSnapshots, load_snapshot
 from purerl.store.folder import RunFolder
-from purerl.store.snapshots import Milestones, load_snapshot
 from purerl.types import PyTree, Spec, TimeStep
 
 PathLike = str | os.PathLike[str]
@@ -149,8 +149,8 @@ class Policy:
 
         def score(**changes: Any) -> dict[str, float]:
             opened = self._open(config, given, env, snapshot, seeds.FINAL_EVALUATION, **changes)
-            with opened as (made, key), Display(None, self._visible, aside=True) as display:
-                milestones = Milestones(self._snapshots, self.state, given.snapshot_every)
+            with opened as (made, key), Display(None, self._visible, activity_only=True) as display:
+                milestones = MilestoneSnapshots(self._snapshots, self.state, given.snapshot_every)
                 display.begin_evaluation()
 
                 def watch(env_state: PyTree, timestep: TimeStep, memory: PyTree) -> None:
@@ -190,7 +190,7 @@ class Policy:
         one = {"num_envs": 1, "render": render}
         with self._open(self._config, given, env, snapshot, seeds.PLAY, **one) as (env, key):
             state = self.state or Uniform().state_for(env.spec)
-            watch = Milestones(self._snapshots, state, given.snapshot_every)
+            watch = MilestoneSnapshots(self._snapshots, state, given.snapshot_every)
             limits = given.episodes or 1, given.max_steps
             result = playback.record(self.agent, state, env, key, *limits, title, watch, render)
         result.snapshots = watch.paths
@@ -205,7 +205,7 @@ class Policy:
         if Path(path).suffix.lower() == ".onnx":
             onnx.export(path, self._config, self.state, half)
         else:
-            policy.export(path, self._config, self.state, half)
+            archives.export_policy(path, self._config, self.state, half)
         return Path(path)
 
     @property
@@ -222,7 +222,7 @@ class Policy:
         """The environment and the key for this `use`, on the run's device."""
         if self._source:  # another environment has the run's wrappers too
             own = [config.env] if env is None else []
-            refuse_strangers_code(self._source, *own, *wrappers.names(config.wrappers))
+            refuse_untrusted_code(self._source, *own, *wrappers.names(config.wrappers))
         if env is None and self._source and self._source.is_dir():
             provenance.refuse_other_task(RunFolder(self._source), config)
         config = config if env is None else with_env(config, env)

@@ -9,14 +9,14 @@ from typing import Any, Self
 
 import jax
 
-from purerl.config.lengths import lengthened
+from purerl.config.resolve import with_total_steps
 from purerl.config.schema import Config, Eval, Stop
 from purerl.envs.info import SUCCESS, figure
 from purerl.errors import InputError
 from purerl.loops import Trainer
 from purerl.run.metrics import settled, stops_met
 from purerl.settings import Count, Settings
-from purerl.store.folder import Mark
+from purerl.store.folder import LogPosition
 
 COUNTERS = ("steps", "updates", "episodes")
 
@@ -65,8 +65,8 @@ class Progress:
         return self.latest["steps"]
 
     @property
-    def mark(self) -> Mark:
-        return Mark(self.steps, self.logged_at, self.latest["episodes"], self.log_sizes)
+    def mark(self) -> LogPosition:
+        return LogPosition(self.steps, self.logged_at, self.latest["episodes"], self.log_sizes)
 
     @property
     def steps_per_second(self) -> float:
@@ -154,14 +154,14 @@ class Length(Settings, kw_only=False):
         if not (self.steps or self.episodes):
             if progress.reason_to_stop(config):
                 config = config.replace(stop=planned.stop)
-                config = lengthened(config, planned.steps, *so_far)
+                config = with_total_steps(config, planned.steps, *so_far)
             if progress.reason_to_stop(config):
                 raise InputError("This run has finished. To train on, give steps= or episodes=.")
             return config
         stops = dict.fromkeys(progress.stops_met(config.stop))
         stops["episodes"] = self.episodes and progress.latest["episodes"] + self.episodes
         config = config.replace(stop=config.stop.replace(**stops))
-        return lengthened(config, self.steps and progress.steps + self.steps, *so_far)
+        return with_total_steps(config, self.steps and progress.steps + self.steps, *so_far)
 
 
 def _momentary(config: Config, metrics: Mapping[str, Any]) -> list[str]:

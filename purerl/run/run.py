@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 
 from purerl.agents import Agent, TrainState
-from purerl.config.layers import nest
-from purerl.config.lengths import lengthened
-from purerl.config.plain import flatten
-from purerl.config.resolve import Source, resolve
-from purerl.config.revise import follow, refuse_changes, reopen
-from purerl.config.schema import Config, Which
-from purerl.config.strangers import refuse_strangers_code
+from purerl.config.resolve import (
+    Source,
+    apply_changes,
+    nest,
+    refuse_changes,
+    reopen,
+    resolve,
+    with_total_steps,
+)
+from purerl.config.schema import BestOrLatest, Config
+from purerl.config.trust import refuse_untrusted_code
+from purerl.config.yaml_io import flatten
 from purerl.errors import InputError
-from purerl.report.history import History, Table
 from purerl.report.progress import Display
 from purerl.run import loop
 from purerl.run.devices import training_device
@@ -28,11 +32,11 @@ from purerl.run.progress import Length, Progress
 from purerl.run.session import Callbacks, Session, as_callbacks
 from purerl.run.signals import Interrupted, Signals, deferred_signals
 from purerl.settings import SettingError
-from purerl.store.folder import RunFolder
-from purerl.store.saved import Saved, open_saved, saved_config
+from purerl.store.checkpoints import Saved, open_saved, saved_config
+from purerl.store.folder import History, RunFolder, Table
 
 if TYPE_CHECKING:
-    from purerl.report.figures import Plot
+    from purerl.report.plots import Plot
 
 
 class _Stored(NamedTuple):
@@ -47,7 +51,7 @@ class _Stored(NamedTuple):
     place: RunFolder | Path
     device: str
     saved: Saved | None = None
-    which: Which | None = None
+    which: BestOrLatest | None = None
 
 
 class Run(Policy):
@@ -73,7 +77,7 @@ class Run(Policy):
         **overrides: Any,
     ) -> None:
         self._session: Session | None = None  # kept from one `fit` to the next
-        self._which: Which | None = None
+        self._which: BestOrLatest | None = None
         self._on_disk: dict[str, Any] = {}  # the stored config, to tell when it has been revised
         self._place: RunFolder | Path
         if isinstance(config, _Stored):
@@ -93,7 +97,9 @@ class Run(Policy):
         elif jax.process_count() > 1:
             raise InputError("Several hosts need --out, a folder on storage that they share.")
         name = Path(config).stem if isinstance(config, str | Path) else resolved.algorithm
-        new_folder = functools.partial(RunFolder, out) if out else lambda: RunFolder.unused(name)
+        new_folder = (
+            functools.partial(RunFolder, out) if out else lambda: RunFolder.new_timestamped(name)
+        )
         self._start_session(resolved, RunFolder(out or "runs/new"), new_folder)
 
     def _open_stored(self, stored: _Stored, progress: bool) -> None:
@@ -188,7 +194,7 @@ class Run(Policy):
             if jax.process_count() > 1:
                 raise InputError("A run on several hosts cannot start over. Make a new one.")
             near = RunFolder(self._stem.parent)
-            self._start_session(self._planned, near, lambda: RunFolder.beside(self._stem))
+            self._start_session(self._planned, near, lambda: RunFolder.new_numbered(self._stem))
         with self._training(functools.partial(length.added_to, self._planned)) as (session, stop):
             loop.train([session], stop, functions, self._visible)
         return self
@@ -224,7 +230,7 @@ class Run(Policy):
         """The last fit's, unless that failed or another process has trained in the folder."""
         if (saved := folder.config_to_train()) != self._on_disk:
             self.close()
-            self._config, self._on_disk = follow(self._config, self._on_disk, saved), saved
+            self._config, self._on_disk = apply_changes(self._config, self._on_disk, saved), saved
         if self._session is None or not self._session.is_current:
             self.close()
             refuse_changes(saved, self._config.to_config())
@@ -239,7 +245,7 @@ class Run(Policy):
         thresholds: Sequence[float] | float | None = None,
     ) -> "Plot":
         """The learning curve, with those of `others`. The arguments are `purerl.plot`'s."""
-        from purerl.report.curves import learning_curves  # `load` has no need of matplotlib
+        from purerl.report.plots import learning_curves
 
         if strays := [other for other in others if not isinstance(other, Run)]:
             raise InputError(f"plot takes other runs, and keywords such as x=, not {strays[0]!r}.")
@@ -319,7 +325,9 @@ def resume(
         stop = config.stop.replace(**dict.fromkeys(passed))
         config = config.replace(planned_steps=planned, stop=stop)
         given = [k for k, v in config.agent.to_config().items() if v != saved["agent"].get(k)]
-        return lengthened(config, config.steps, so_far.steps, so_far.latest["episodes"], given)
+        return with_total_steps(
+            config, config.steps, so_far.steps, so_far.latest["episodes"], given
+        )
 
     with contextlib.closing(run), run._training(extend) as (session, interrupted):
         loop.train([session], interrupted, functions, progress)
@@ -331,7 +339,7 @@ def resume(
 def load(
     path: PathLike,
     *,
-    checkpoint: Which | None = None,
+    checkpoint: BestOrLatest | None = None,
     device: str = "auto",
     agent: Agent | None = None,
     env: Any = None,
@@ -346,7 +354,7 @@ def load(
     saved = open_saved(path, checkpoint)
     objects = {key: value for key, value in (("agent", agent), ("env", env)) if value is not None}
     if agent is None:
-        refuse_strangers_code(path, saved.config.get("algorithm"))
+        refuse_untrusted_code(path, saved.config.get("algorithm"))
     config = reopen(saved.config, objects)
     if saved.edits:
         warnings.warn(

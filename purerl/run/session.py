@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from purerl.agents import TrainState
-from purerl.config.revise import edits
-from purerl.config.schema import Config, Which, refuse_unsaved
+from purerl.config.resolve import describe_edits
+from purerl.config.schema import BestOrLatest, Config, refuse_unsaved
 from purerl.errors import InputError, NotFiniteError, RunError
 from purerl.jax_utils import current_device
 from purerl.loops import LoopState
@@ -23,10 +23,9 @@ from purerl.run.devices import Hosts
 from purerl.run.environments import Environments
 from purerl.run.progress import CompileClock, Progress
 from purerl.run.signals import Interrupted, Signals
-from purerl.store import checkpoints, policy, provenance
-from purerl.store.checkpoints import Best, Checkpoint
+from purerl.store import checkpoints, provenance, trees
+from purerl.store.checkpoints import Best, Checkpoint, open_saved
 from purerl.store.folder import RunFolder
-from purerl.store.saved import open_saved
 from purerl.types import Metrics, PyTree, Spec, TimeStep
 from purerl.version import __version__
 
@@ -114,10 +113,10 @@ class Session:
             ):  # other spaces will do, if the parameters fit them
                 self._build(config, self.envs, saved.spec)
         if saved:
-            policy.refuse_other_units(saved.spec, self.envs.train.spec, config.init_from)
+            checkpoints.refuse_other_units(saved.spec, self.envs.train.spec, config.init_from)
         self.state = self.trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
         if saved:
-            train = policy.adopt(self.train_state(), saved.arrays, config.init_from)
+            train = trees.adopt_parameters(self.train_state(), saved.arrays, config.init_from)
             state = self.state.replace(train=train)
             self.state = self.trainer.devices.place(state, self.envs.train.pure)
 
@@ -136,7 +135,7 @@ class Session:
     def _restore(self, checkpoint: Checkpoint) -> None:
         config = self.config
         provenance.refuse_other_task(self.folder, config)
-        if changed := edits(checkpoint.config, config):
+        if changed := describe_edits(checkpoint.config, config):
             raise InputError(
                 f"{self.folder.config} has been edited: {changed}. That cannot change within a "
                 "run. Undo it, or start a new run from this one with init_from."
@@ -149,7 +148,7 @@ class Session:
         self.best_is_in_doubt = True
         self.best, self.progress, self.checkpoint = best, progress, checkpoint.path
 
-    def train_state(self, which: Which = "latest") -> TrainState:
+    def train_state(self, which: BestOrLatest = "latest") -> TrainState:
         """On one device."""
         best = which == "best" and self.best
         return best.state if best else self.trainer.devices.first_share(self.state.train)
@@ -205,13 +204,13 @@ class Session:
 
     def _record_provenance(self) -> bool:
         """Note the code that trains from here on. Return whether the environment's is another."""
-        steps, now = self.progress.steps, provenance.of(self.config)
+        steps, now = self.progress.steps, provenance.make_record(self.config)
         now["simulator"] = self.envs.train.simulator
         records = self.folder.read_provenance() if steps else []
         if steps and not records:
             records = [{"steps": 0}]  # it began in format 1, which did not keep this
         last = records[-1] if records else {}
-        if last.get("simulator") != now["simulator"] or provenance.difference(last, now):
+        if last.get("simulator") != now["simulator"] or provenance.first_difference(last, now):
             self.folder.write_provenance([*records, {"steps": steps, **now}])
         return last.get("env", now["env"]) != now["env"]
 
@@ -394,7 +393,7 @@ class Session:
     def fail(self, error: Exception) -> None:
         """End with `error`. From now on only the folder's checkpoints can be relied on."""
         from_disk = isinstance(error, OSError) and error is not self.error  # not from a callback
-        self.done, self.error = True, self.folder.cannot_go_on(error) if from_disk else error
+        self.done, self.error = True, self.folder.resume_error(error) if from_disk else error
         # One line only: a traceback has local paths, and run folders get shared.
         cause = str(error).split("\n")[0] if isinstance(error, RunError) else type(error).__name__
         with contextlib.suppress(OSError):  # the first error is the one to report

@@ -11,7 +11,7 @@ import numpy as np
 
 from purerl.agents import TrainState
 from purerl.config.schema import Config
-from purerl.envs.ale import Snapshot
+from purerl.envs.atari.ale import Snapshot
 from purerl.errors import InputError
 from purerl.store import trees
 from purerl.store.files import (

@@ -5,12 +5,14 @@ not import it.
 """
 
 import dataclasses
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from purerl.types import NO_IMAGE, Part, outer_channels
+if TYPE_CHECKING:
+    from purerl.types import Part
 
 # The keys that every release has written. An agent has only those that its class defines.
 _KEYS_OF_EVERY_RELEASE = {
@@ -32,7 +34,7 @@ _KEYS_OF_EVERY_RELEASE = {
 
 def missing_key(config: Mapping[str, Any]) -> str | None:
     """Return the first key that every release stores but `config` lacks, or None."""
-    from purerl.agents.registry import algorithms
+    from purerl.agents.base import algorithms
 
     kind = algorithms().get(str(config.get("algorithm")))
     built_in = kind is not None and kind.__module__.startswith(
@@ -76,7 +78,7 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 
     This lets runs from different releases be compared.
     """
-    from purerl.agents.registry import algorithms
+    from purerl.agents.base import algorithms
     from purerl.config.schema import Config, Eval, Stop
 
     def filled(kind: Any, held: Any) -> dict[str, Any]:
@@ -91,14 +93,31 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     return filled(Config, config) | sections | empty
 
 
-def migrate_arrays(arrays: Mapping[str, Any]) -> dict[str, Any]:
+def migrate_arrays(arrays: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored train state's arrays, with defaults for the fields that were added later.
 
     An agent that stored no `seed` drew nothing from one, so any value will do. In format 1 only
     steps moved the target network, so no update counts toward its next sync.
     """
     clock = {"seen_at": arrays.get("steps"), "unearned": np.float32(0)}
-    return {"seed": np.zeros(2, np.uint32), **clock, **arrays}
+    return {"seed": np.zeros(2, np.uint32), **clock, **migrate_obs_moments(arrays, wanted)}
+
+
+def migrate_obs_moments(arrays: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Return stored arrays with the moments of `normalize_obs` under the names that are `wanted`.
+
+    Formats 1 and 2 have them in a field of the state (actor-critics), within each torso
+    (Q-learning), or beside the network (continuous control).
+    """
+    moved, sources = {}, set()
+    for name in wanted.keys() - arrays.keys():
+        if found := re.fullmatch(r"(\w*params)-(?:network-)?obs_moments-(\w+)", name):
+            pattern = rf"({found[1]}-)?obs_moments-(.*-)?{found[2]}"
+            for source in (each for each in arrays if re.fullmatch(pattern, each)):
+                workers = wanted[name].shape[:1] if found[1] == "worker_params" else ()
+                moved[name] = np.broadcast_to(arrays[source], workers + np.shape(arrays[source]))
+                sources.add(source)
+    return {name: x for name, x in arrays.items() if name not in sources} | moved
 
 
 def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,11 +135,13 @@ def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[st
     return arrays
 
 
-def migrate_height_axis(part: Part) -> int:
+def migrate_height_axis(part: "Part") -> int:
     """Return the image height axis that a release which stored none would have inferred.
 
     Such releases treated no array of four axes as an image.
     """
+    from purerl.types import NO_IMAGE, outer_channels
+
     image = not part.choices and len(part.shape) in ((2, 3) if part.pixels else (3,))
     return outer_channels(part.shape) if image else NO_IMAGE
 

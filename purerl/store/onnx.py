@@ -52,9 +52,9 @@ def export(path: str | os.PathLike[str], config: Config, state: TrainState, half
 
     # Traced for one row and then mapped, so that a network may ask for its batch's length.
     # What no input reaches, such as the key that a greedy policy ignores, becomes a constant.
-    with portable(), jax.ensure_compile_time_eval():
-        program = jaxpr_as_fun(jax.make_jaxpr(one_row)(*(rows[0] for rows in inputs.values())))
-    batched = jax.vmap(program)
+    with jax.ensure_compile_time_eval():
+        program = jax.make_jaxpr(one_row)(*(rows[0] for rows in inputs.values()))
+    batched = jax.vmap(jaxpr_as_fun(_convertible(program)))
     shapes = [jax.ShapeDtypeStruct(("B", *x.shape[1:]), x.dtype) for x in inputs.values()]
     with _conversion_errors_as_input_errors(agent):
         model = converter.to_onnx(
@@ -67,6 +67,61 @@ def export(path: str | os.PathLike[str], config: Config, state: TrainState, half
         _check_outputs(names, session.run(None, inputs), jax.jit(outputs_of)(*inputs.values()))
     with output(path) as draft:
         draft.write_bytes(data)
+
+
+def _convertible(program: Any) -> Any:
+    """Return a traced program with each operation that jax2onnx lacks replaced by plain ones."""
+
+    def rewrite(step: Any) -> Any:
+        if (plain := _plain_form(step)) is None:
+            nested = jax.tree.map(_convertible, step.params, is_leaf=_is_program)
+            return step.replace(params=nested)
+        operands = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in step.invars]
+        (call,) = jax.make_jaxpr(jax.jit(plain))(*operands).eqns
+        return call.replace(invars=step.invars, outvars=step.outvars)
+
+    if not _is_program(program):
+        return program
+    return program.replace(jaxpr=program.jaxpr.replace(eqns=list(map(rewrite, program.eqns))))
+
+
+def _is_program(node: Any) -> bool:
+    return isinstance(node, ClosedJaxpr)
+
+
+def _plain_form(step: Any) -> Any:
+    """Return a function of an operation's operands to take its place, or None to keep it."""
+    name, params = step.primitive.name, step.params
+    if step.primitive in PLAIN_FORMS:
+        return functools.partial(PLAIN_FORMS[step.primitive], **params)
+    if name == "cond" and None in (platforms := params.get("branches_platforms") or ()):
+        default = jaxpr_as_fun(_convertible(params["branches"][platforms.index(None)]))
+        return lambda _, *operands: default(*operands)
+    if name == "pad" and all(min(a, b) >= 0 and not gap for a, b, gap in params["padding_config"]):
+        return lambda x, value: _padded(x, value, params["padding_config"])
+    dilations = *params.get("base_dilation", ()), *params.get("window_dilation", ())
+    if name == "reduce_window_max" and set(dilations) == {1}:
+        windows = params["window_dimensions"], params["window_strides"], params["padding"]
+        return lambda x: _max_pooled(x, *windows)
+    return None
+
+
+def _padded(x: Array, value: Array, widths: Any) -> Array:
+    """Pad by concatenating, since jax2onnx 0.17 cannot pad a batch of any size."""
+    for axis, (before, after, _) in enumerate(widths):
+        edge = jnp.zeros_like(jax.lax.slice_in_dim(x, 0, 1, axis=axis)) + value
+        x = jnp.concatenate([*[edge] * before, x, *[edge] * after], axis)
+    return x
+
+
+def _max_pooled(x: Array, *windows: Any) -> Array:
+    """Pool by gathering, since ONNX pools no batch of two axes. A repeated edge is the padding."""
+    for axis, (size, stride, (before, after)) in enumerate(zip(*windows, strict=True)):
+        if (size, stride) != (1, 1):
+            starts = np.arange(-before, x.shape[axis] + after - size + 1, stride)
+            rows = (np.clip(starts + shift, 0, x.shape[axis] - 1) for shift in range(size))
+            x = functools.reduce(jnp.maximum, (jnp.take(x, i, axis, mode="clip") for i in rows))
+    return x
 
 
 def _sample_inputs(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:

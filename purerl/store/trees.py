@@ -21,15 +21,13 @@ import numpy as np
 
 from purerl import masks
 from purerl.agents import Agent, TrainState
-from purerl.errors import InputError
+from purerl.errors import InputError, Unsaved
 from purerl.normalizers import Moments, RewardRange
 from purerl.optimizers import SGD
-from purerl.parts import Part
-from purerl.settings import Unsaved
 from purerl.store.files import DamagedError
-from purerl.store.migrations import migrate_arrays, migrate_height_axis
-from purerl.streams import native_threads_muted
-from purerl.types import Array, PyTree, Spec
+from purerl.store.migrations import migrate_arrays, migrate_height_axis, migrate_obs_moments
+from purerl.system.streams import native_threads_muted
+from purerl.types import Array, Part, PyTree, Spec
 
 BLOCK_BYTES = 32 << 20
 
@@ -181,8 +179,8 @@ def restore_train_state(
     trainers: list[Any] = [agent, *(agent.param_groups or {}).values()]
     own_optimizer = any(isinstance(each.optimizer, Unsaved) for each in trainers)
     agent = agent.replace(optimizer=SGD(), param_groups=None) if own_optimizer else agent
-    arrays = migrate_arrays(arrays)
     shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+    arrays = migrate_arrays(arrays, by_name(shapes))
     if own_optimizer:
         shapes = shapes.replace(opt_state=None)
     if not exported:
@@ -202,6 +200,7 @@ def adopt_parameters(state: TrainState, arrays: Mapping[str, Any], source: objec
         name: value for name, value in fields.items() if isinstance(value, Moments | RewardRange)
     }
     wanted = {"params": state.params, **normalizers}
+    arrays = migrate_obs_moments(arrays, by_name(wanted))
     # A parameter or a normaliser that only the other run has must not be dropped silently.
     theirs = {name for name in arrays if re.fullmatch(r"params-.*|\w*moments-mean", name)}
     if unused := theirs - by_name(wanted).keys():

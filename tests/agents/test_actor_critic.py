@@ -10,6 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from purerl import A2C, A3C, PPO, InputError, PolicyBatch, Trainer, envs
+from purerl.agents.state import obs_moments
 from purerl.distributions import Categorical, Gaussian
 from purerl.networks import MLP
 from purerl.optimizers import SGD, Adam
@@ -56,7 +57,7 @@ def test_the_reset_step_is_in_no_normaliser_and_no_loss():
     rollout = acted(agent, state, rollout_of([2, 2, 0, 4, 4], terminal=[2]))
     learn = jax.jit(agent.learn)
     new, returns, _ = learn(state, agent.init_replay(state, 1), rollout, KEY)
-    for moments, seen in ((new.obs_moments, [0, 1, 3, 4]), (new.return_moments, [2, 3, 4, 6])):
+    for moments, seen in ((obs_moments(new), [0, 1, 3, 4]), (new.return_moments, [2, 3, 4, 6])):
         np.testing.assert_allclose(np.hstack(moments), [np.mean(seen), np.var(seen), 4], 1e-6)
     assert returns == 6
 

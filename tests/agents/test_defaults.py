@@ -11,6 +11,7 @@ import pytest
 import purerl
 from purerl import DQN, PPO, SAC, Batch, Spec, Trainer, envs
 from purerl.agents.base import algorithms
+from purerl.agents.state import obs_moments
 from purerl.config.resolve import resolve
 from purerl.normalizers import OBS_MOMENTS
 from tests.helpers import KEY, SPEC
@@ -132,7 +133,7 @@ def test_values_from_own_batches_keep_their_units_online():
     trainer = Trainer(agent, CARTPOLE)
     state, rollout = trainer.collect(trainer.init(KEY))
     train, _ = jax.jit(lambda s: agent.update(s, agent.batch(s, rollout)))(state.train)
-    assert train.obs_moments.rows == 32
+    assert obs_moments(train).rows == 32
     assert trainer.step(state.replace(train=train))[0].train.return_moments.rows == 0
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from purerl import A3C, DQN, PPO, SAC, Batch, InputError, Trainer, envs
 from purerl.agents import track_observations
+from purerl.agents.state import obs_moments
 from purerl.networks import MLP, QNetwork
 from tests.agents.test_td3 import BOX
 from tests.helpers import KEY
@@ -41,7 +42,7 @@ ENV = envs.make("purerl/CartPole-v1", 2)
 def test_the_normalisers_see_each_step_once_whatever_learn_does(kind):
     trainer = Trainer(kind(widths=[4], rollout_length=3), ENV)
     train = trainer.step(trainer.init(KEY), 2)[0].train
-    assert train.obs_moments.rows == 12
+    assert obs_moments(train).rows == 12
     assert kind is IdlePPO or train.target_params["obs_moments"].rows == 0
 
 

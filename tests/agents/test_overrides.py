@@ -14,6 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import purerl
 from purerl import Trainer
+from purerl.agents import off_policy
 from purerl.agents.base import algorithms, values_with
 from purerl.jax_utils import repeat, zeros_like
 from purerl.loops import fused

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from purerl import Batch, InputError, Rainbow
-from purerl.doctor.run import own_runs
+from purerl.health.runs import diagnose_rows, facts_from_config
 from purerl.networks import NoisyDense
 from tests.helpers import KEY, SPEC, plain, rollout_of
 
@@ -81,10 +81,10 @@ def test_evaluation_has_the_layers_noise_only_if_asked():
 @pytest.mark.parametrize(("value", "found"), [(9.5, True), (-9.9, True), (8, False)])
 def test_the_doctor_sees_values_that_are_pressed_against_the_support(value, found):
     rows = [{"steps": 1_000 * n, "value_mean": value} for n in range(1, 20)]
-    facts = own_runs.facts_of(
+    facts = facts_from_config(
         {"agent": Rainbow(min_return=-10, max_return=10).to_config()}, images=False
     )
-    ids = [finding.id for finding in own_runs.diagnose("", rows, facts).findings]
+    ids = [finding.id for finding in diagnose_rows("", rows, facts).findings]
     assert ids == ["support-too-narrow"] * found
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import purerl
 from purerl import SAC, Batch, InputError
+from purerl.agents.state import obs_moments
 from purerl.distributions import TanhGaussian
 from tests.helpers import KEY, SPEC, tiny
 
@@ -78,7 +79,7 @@ def test_the_moments_are_the_observations_own_and_no_update_moves_them():
     trainer = purerl.Trainer(agent, purerl.envs.make("purerl/Swingup-v0", 8))
     state, rollout = trainer.collect(trainer.init(KEY))
     train, *_ = agent.learn(state.train, state.replay, rollout, KEY)
-    moments, seen = train.obs_moments, rollout.timesteps.obs[0]
+    moments, seen = obs_moments(train), rollout.timesteps.obs[0]
     assert train.updates == 8
     np.testing.assert_allclose(moments[:2], [seen.mean(0), seen.var(0)], atol=1e-6)
     network = {k: v for k, v in train.params["network"].items() if k != "obs_moments"}

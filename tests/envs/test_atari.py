@@ -11,8 +11,7 @@ import pytest
 import purerl
 from purerl import InputError, envs
 from purerl.config import yaml_io
-from purerl.config.resolve import resolve
-from purerl.config.revise import with_env
+from purerl.config.resolve import resolve, with_env
 from tests.helpers import play
 
 gymnasium.register_envs(ale_py)

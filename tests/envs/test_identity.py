@@ -17,14 +17,14 @@ from hypothesis import given, strategies
 
 import purerl
 from purerl import InputError, RunError, envs
-from purerl.doctor.environment import rehearsal
 from purerl.envs.jax.tasks import TASKS
+from purerl.health.preflight import preflight_check
 from tests.helpers import KEY, Counter, play, tiny
 
 
 def said(env, **options):
     with envs.make(env, 2, **options) as made:
-        return " ".join(rehearsal.rehearse(made, normalized=False, auto_torso=True)[0])
+        return " ".join(preflight_check(made, normalized=False, auto_torso=True)[0])
 
 
 class Paying(Counter):

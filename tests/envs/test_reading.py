@@ -15,10 +15,10 @@ from hypothesis import given, strategies
 
 import purerl
 from purerl import InputError, envs
-from purerl.doctor.environment import rehearsal
 from purerl.envs.base import as_picture
 from purerl.envs.spaces import describe, spec_from_spaces
-from purerl.report.traces import observations
+from purerl.health.preflight import preflight_check
+from purerl.report.plots import plot_observations
 from purerl.store.trees import spec_from_json, spec_to_json
 from tests.helpers import KEY, Counter, play, tiny
 from tests.shaped import Shaped
@@ -42,7 +42,7 @@ def test_an_images_channels_are_found_wherever_they_are(shape, image):
     params = jax.eval_shape(lambda: purerl.PPO().init(KEY, spec).params)
     first = min((p.shape for p in jax.tree.leaves(params) if p.ndim == 4), key=lambda s: -s[0])
     assert first[2] == int(image.split()[-1])
-    assert observations({0: np.zeros(shape, np.uint8)}, spec).axes
+    assert plot_observations({0: np.zeros(shape, np.uint8)}, spec).axes
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_what_was_stored_keeps_the_network_that_it_was_trained_with(name, shape,
         (lambda: Shaped((3,), "int64", 10**7), "so large"),
         (
             lambda: TransformAction(Shaped(), lambda a: a[0] > 0, spaces.Box(-1e6, 1e6)),
-            "may stand for none",
+            "may be meant as unbounded",
         ),
     ],
 )
@@ -78,7 +78,7 @@ def test_a_likely_misreading_is_a_finding_before_training(env, words):
 
 def test_envpools_grids_and_a_picture_of_floats_are_named_too():
     def said(env, normalized=False):
-        return " ".join(rehearsal.rehearse(envs.make(env, uint8="pixels"), normalized, True)[0])
+        return " ".join(preflight_check(envs.make(env, uint8="pixels"), normalized, True)[0])
 
     assert "obs['image']" in said("MiniGrid-Empty-5x5-v0")
     assert not said("MiniGrid-Empty-5x5-v0", normalized=True)

@@ -11,6 +11,7 @@ from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeE
 
 import purerl
 from purerl import InputError, envs
+from purerl.agents.state import obs_moments
 from tests.helpers import Counter, play, tiny
 
 CLIP = {"gymnasium.wrappers:ClipReward": {"max_reward": 0.25}}
@@ -94,7 +95,7 @@ def test_the_policy_takes_over_the_statistics_of_normalize_observation(make):
     run = tiny(make, steps=620, agent={"widths": [4], "normalize_obs": False})
     policy = purerl.load(run.export("policy.npz"), env=make)
     assert policy.agent.normalize_obs
-    assert policy.state.obs_moments.mean[0] == pytest.approx(
+    assert obs_moments(policy.state).mean[0] == pytest.approx(
         14.5, abs=0.2
     )  # it counts from 0 to 29
     assert policy.evaluate(1)["return_mean"] == 30

@@ -8,7 +8,7 @@ import purerl
 from purerl import InputError, RunError, Trainer, envs
 from purerl.agents.base import algorithms
 from purerl.envs.spaces import pack, spec_from_spaces
-from purerl.report.traces import observations
+from purerl.report.plots import plot_observations
 from tests.helpers import KEY, SMALL, play
 
 NESTED = spaces.Dict(
@@ -23,7 +23,7 @@ class Signal(gymnasium.Env):
     """One step, in which the right action is whether the robot's choice is 1."""
 
     def __init__(self, observations=NESTED, actions=None):
-        self.observation_space, self.action_space = observations, actions or spaces.Discrete(2)
+        self.observation_space, self.action_space = plot_observations, actions or spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -82,7 +82,7 @@ def test_a_run_learns_from_them_and_its_policy_takes_them_as_they_come():
     obs = batch_of(*(EXAMPLE | {"robot": (choice, 0.5)} for choice in (-1, 0, 1)))
     policy, packed = purerl.load(run.export("policy.npz"), env=Signal), pack(run.state.spec, obs)
     assert policy.act(obs).tolist() == policy.act(packed).tolist() == [0, 0, 1]
-    picture = observations({0: packed[0]}, run.state.spec).axes[0].images[0].get_array()
+    picture = plot_observations({0: packed[0]}, run.state.spec).axes[0].images[0].get_array()
     np.testing.assert_allclose(picture, EXAMPLE["camera"], atol=1)
 
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import purerl
-from purerl.envs import opengl
+from purerl.envs.envpool import opengl
 from purerl.report.playback import Window
 from tests.helpers import frames, invoke, small
 

@@ -14,12 +14,11 @@ import pytest
 
 import purerl
 from purerl import InputError, RunError
-from purerl.config.lengths import lengthened
-from purerl.config.resolve import resolve
-from purerl.config.strangers import refuse_strangers_code, remember_as_own
+from purerl.config.resolve import resolve, with_total_steps
+from purerl.config.trust import refuse_untrusted_code, remember_as_trusted
 from purerl.schedules import Linear
 from purerl.store import provenance
-from purerl.store.saved import saved_config
+from purerl.store.checkpoints import saved_config
 from purerl.system import cache
 from tests.helpers import KEY, Counter, command, small, tiny
 
@@ -41,7 +40,7 @@ ENV = "purerl/CartPole-v1"
 def test_a_step_size_that_spanned_the_run_spans_the_longer_one(rate, steps, done, wanted):
     groups = {"value": {"learning_rate": rate}}
     agent = purerl.PPO(learning_rate=rate, clip_range=rate, param_groups=groups)
-    agent = lengthened(resolve(agent, {"env": ENV, "steps": 1_000}), steps, done).agent
+    agent = with_total_steps(resolve(agent, {"env": ENV, "steps": 1_000}), steps, done).agent
     assert agent.learning_rate == agent.clip_range == wanted
     frozen_early = rate == Linear(1, 0, 300)
     assert agent.param_groups["value"].learning_rate == (rate if frozen_early else wanted)
@@ -58,7 +57,7 @@ def test_a_preset_with_more_steps_learns_in_them_and_a_spent_function_is_refused
     assert resolve("breakout-cpu", {"steps": 20_000_000}).agent.learning_rate.over == 20_000_000
     config = resolve(purerl.PPO(learning_rate=lambda step: 1.0 * (step < 9)), {"env": ENV})
     with pytest.raises(InputError, match="would teach nothing"):
-        lengthened(config, 10**6, 500_000)
+        with_total_steps(config, 10**6, 500_000)
 
 
 def test_each_fit_past_the_plan_learns_and_can_be_resumed():
@@ -179,7 +178,7 @@ def test_an_agent_in_its_environments_module_is_no_part_of_the_task(monkeypatch)
         )
         sys.modules.pop("both", None)
         both = importlib.import_module("both")
-        return provenance.of(resolve(both.Patient(), {"env": both.Paid}))
+        return provenance.make_record(resolve(both.Patient(), {"env": both.Paid}))
 
     monkeypatch.syspath_prepend(Path.cwd())
     first, other_agent, other_task = record(0.5, 1), record(0.75, 1), record(0.5, 100)
@@ -202,10 +201,10 @@ def test_a_stored_config_imports_only_what_the_user_has_run_or_trusts(own_agent,
     Path("elsewhere").mkdir()
     for name in (own_agent, "this:Anything", "pip.__main__:Anything"):
         with pytest.raises(InputError, match="not started a run with that code"):
-            refuse_strangers_code("elsewhere", name)
-    remember_as_own(own_agent)
+            refuse_untrusted_code("elsewhere", name)
+    remember_as_trusted(own_agent)
     monkeypatch.setenv("PURERL_TRUST", "this")
-    refuse_strangers_code("elsewhere", own_agent, "this:Anything", "gymnasium.wrappers:TimeLimit")
+    refuse_untrusted_code("elsewhere", own_agent, "this:Anything", "gymnasium.wrappers:TimeLimit")
     assert "this" not in sys.modules
 
 

@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import purerl
+from purerl.agents.state import obs_moments
 from purerl.run import session
 from purerl.store.folder import RunFolder
 from tests.helpers import SMALL, Counter, contents, logs, small, tiny
@@ -128,7 +129,7 @@ def test_normalisers_are_saved_and_evaluation_leaves_them_alone():
     settings["eval"] |= {"every": 2048, "checkpoint": "latest"}
     evaluated = purerl.train("ppo", env="Pendulum-v1", progress=False, **settings)
     chex.assert_trees_all_equal(evaluated.state, plain.state)
-    assert plain.state.obs_moments.rows == 4096
+    assert obs_moments(plain.state).rows == 4096
 
     loaded, obs = purerl.load(plain.path), np.random.default_rng(0).normal(size=(5, 3))
     mean = plain.agent.policy(plain.state, obs)[0].mean

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
+from ruamel.yaml import YAML
 
 from purerl.health import hyperparameters
 from purerl.health.findings import Finding
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
 
 @functools.cache
 def _catalogue() -> dict[str, Any]:
-    return yaml.safe_load(Path(__file__).with_name("faults.yaml").read_text(encoding="utf-8"))
+    return YAML(typ="safe").load(Path(__file__).with_name("faults.yaml"))
 
 
 def load_faults() -> dict[str, Fault]:
