@@ -40,8 +40,8 @@ from .run import load as load
 from .run import resume as resume
 from .run import train as train
 from .run.devices import connect_hosts as connect_hosts
-from .run.showing import play_random as play_random
-from .run.showing import write_report as write_report
+from .run.run import play_random as play_random
+from .run.run import write_report as write_report
 from .store.archives import load_snapshot as load_snapshot
 from .types import Batch as Batch
 from .types import PolicyBatch as PolicyBatch

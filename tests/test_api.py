@@ -1,135 +1,103 @@
-"""The public surface, which every later release has to keep.
+"""The public API. It is chosen by hand: add a name here, with an example, to promise it."""
 
-`python -m tests.test_api` adds what is new to `api.txt`. It removes nothing.
-"""
-
-import dataclasses
+import doctest
 import inspect
 import re
-from pathlib import Path
 
-import typer
+import jax
+import numpy as np
+import pytest
 
 import purerl
-from purerl.cli import app
-from purerl.config import list_presets
-from purerl.config.schema import Checkpointing, Config, Eval, Stop
-from purerl.envs.atari.ale import Snapshot
-from purerl.envs.jax.tasks import TASKS
-from purerl.health.findings import RANKED
-from purerl.loops import Evaluation, LoopState
-from purerl.loops.state import Episodes
-from purerl.report.playback import Playback
-from purerl.settings import Settings, _hints
-from purerl.types import Part, Transitions
+from tests.manual import ROOT, blocks
 
-SNAPSHOT = Path(__file__).with_name("api.txt")
-ROOT = Path(__file__).parent.parent
-NEVER_BUILT = "Diagnosis", "Env", "Finding", "Priorities", "Replay", "Schedule", "TrainState"
-RETURNED = Episodes, Evaluation, LoopState, Part, Playback, Snapshot, Transitions
-
-
-def documented():
-    """The words that the manual's code calls, reads from an object, or names alone."""
-    text = "\n".join(
-        path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    )
-    return set(re.findall(r"(?<=[.`])\w+(?=[`(\[.,) \n])", text))
-
-
-def shown(value):
-    if isinstance(value, Settings):
-        return str(value.to_config())
-    return repr(value) if isinstance(value, bool | int | float | str | tuple | None) else "..."
-
-
-def parameters(name, function):
-    """A line for each, so that a new one leaves the others' lines as they are."""
-    given = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    yield f"{name}()"
-    for place, each in enumerate(given):
-        default = "" if each.default is each.empty else f"={shown(each.default)}"
-        position = f" {place}" * (each.kind <= each.POSITIONAL_OR_KEYWORD)
-        yield f"{name}({each.name}{default}) {each.kind.description}{position}"
-
-
-def fields(name, kind):
-    for field in dataclasses.fields(kind):
-        required = field.default is field.default_factory is dataclasses.MISSING
-        choices = re.findall(r"Literal\[(.*?)\]", str(_hints(kind)[field.name]))
-        yield f"{name}{field.name}" + f"={shown(field.default)}" * (
-            not required and field.name not in ("eval", "stop", "checkpoint")
-        )
-        yield from (f"{name}{field.name} may be {c}" for c in ", ".join(choices).split(", ") if c)
+PUBLIC = {
+    "purerl": """
+        train resume load Run plot write_report play_random load_snapshot
+        sweep parse_grid tune compare connect_hosts Trainer evaluate
+        DQN Rainbow IQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ Agent TrainState
+        Spec TimeStep Rollout Batch PolicyBatch InputError RunError
+    """,
+    "purerl.agents": "track_observations",
+    "purerl.check": """
+        gae n_step_returns td_targets td_loss ppo_loss gaussian_log_prob sampler
+        env agent run script Monitor Diagnosis Finding CheckFailed
+    """,
+    "purerl.config": "list_presets read_preset parse_overrides",
+    "purerl.distributions": """
+        Categorical MultiCategorical Gaussian TanhGaussian
+        epsilon_greedy epsilon_greedy_probabilities
+    """,
+    "purerl.envs": "make Env Task Gymnax spec_from_spaces",
+    "purerl.losses": """
+        q_learning_error double_q_learning_error categorical_projection
+        categorical_q_learning_error quantile_huber_error soft_quantiles munchausen_bonus
+        weighted_mean huber_loss squared_loss
+        policy_gradient_loss clipped_surrogate_loss value_loss entropy_loss
+    """,
+    "purerl.masks": "join split rule_out",
+    "purerl.networks": """
+        MLP SmallCNN CompactCNN NatureCNN ImpalaCNN SpectralImpalaCNN Simba
+        QNetwork DistributionalQNetwork QuantileNetwork ActorCritic RecurrentActorCritic
+        SoftActorCritic DeterministicActorCritic QuantileActorCritic
+        BatchRenorm PolicyHead ActionCritic NoisyDense Conv init apply orthogonal
+    """,
+    "purerl.normalizers": "Moments standardize",
+    "purerl.optimizers": "Adam Muon RAdam RMSProp SGD ParamGroup",
+    "purerl.replay": "Replay Priorities importance_weights",
+    "purerl.returns": "n_step_returns gae lambda_returns",
+    "purerl.schedules": "Linear Exponential Piecewise Function Schedule Scheduled",
+    "purerl.settings": "Real Positive NonNegative Fraction Whole Count Static",
+}
+MODULES = {name: getattr(purerl, name.partition(".")[2], purerl) for name in PUBLIC}
+NAMES = {
+    f"{module}.{name}": getattr(MODULES[module], name)
+    for module, names in PUBLIC.items()
+    for name in names.split()
+}
 
 
-def members(name, kind, words):
-    settings = kind.__dataclass_fields__ if issubclass(kind, Settings) else {}
-    attributes = words & inspect.get_annotations(kind).keys() - settings.keys()
-    yield from (f"{name}.{member}" for member in attributes if member[0] != "_")
-    for member in set(dir(kind)) - settings.keys():
-        owner = next(base for base in kind.__mro__ if member in vars(base))
-        if member in words and member[0] != "_" and owner.__module__.startswith("purerl"):
-            value = getattr(kind, member)
-            if not inspect.isroutine(value):
-                yield f"{name}.{member}"
-            else:
-                yield from parameters(f"{name}.{member}", value)
+def docstring(name):
+    """A type alias has no docstring of its own, so its module's has to show it."""
+    value = NAMES[name]
+    is_alias = not (inspect.isfunction(value) or inspect.isclass(value))
+    return (MODULES[name.rpartition(".")[0]] if is_alias else value).__doc__ or ""
 
 
-def python(module, words):
-    for name in module.__all__:
-        value, name = getattr(module, name), f"{module.__name__}.{name}"
-        yield name
-        if inspect.ismodule(value):
-            yield from python(value, words)
-        elif inspect.isclass(value):
-            if issubclass(value, purerl.Agent):
-                yield from fields(f"{name}: ", value)
-            elif not (issubclass(value, Exception) or value.__name__ in NEVER_BUILT):
-                lines = parameters(name, value)
-                yield from (line for line in lines if not re.search(r"\((parent|name)=", line))
-            yield from members(name, value, words)
-        elif inspect.isfunction(value):
-            yield from parameters(name, value)
+def examples(text):
+    return doctest.DocTestParser().get_examples(text)
 
 
-def commands():
-    for name, command in typer.main.get_command(app).commands.items():
-        for each in () if command.hidden else command.params:
-            default = f" = {each.default}" * (each.default is not None)
-            yield f"$ purerl {name} {each.opts[0]}{default}{' (required)' * each.required}"
+def test_each_module_exports_its_public_names_and_no_others():
+    for module, names in PUBLIC.items():
+        exported = {*MODULES[module].__all__} - {"__version__"}
+        if module == "purerl":
+            exported -= {name.partition(".")[2] for name in PUBLIC}
+        if module == "purerl.agents":  # the agents themselves are public at the top
+            exported -= {*PUBLIC["purerl"].split()}
+        assert exported == {*names.split()}, module
 
 
-def surface(words):
-    """Of a class's members, only those among `words` count."""
-    sections = {"": Config, "eval.": Eval, "stop.": Stop, "checkpoint.": Checkpointing}
-    return {
-        *python(purerl, words),
-        *(line for kind in RETURNED for line in members(kind.__name__, kind, words)),
-        *commands(),
-        *(line for prefix, kind in sections.items() for line in fields(f"key {prefix}", kind)),
-        *(f"preset {name}" for name in list_presets()),
-        *(f"env {name}" for name in TASKS),
-        *(f"finding {name}" for name in RANKED),
-    }
+def test_each_public_name_has_an_example_in_its_docstring():
+    def shows(name):
+        code = "".join(example.source for example in examples(docstring(name)))
+        return re.search(rf"\b{name.rpartition('.')[2]}\b", code)
+
+    assert [name for name in NAMES if not shows(name)] == []
 
 
-def recorded():
-    return set(SNAPSHOT.read_text(encoding="utf-8").splitlines())
+@pytest.mark.parametrize("name", {docstring(name): name for name in NAMES}.values())
+def test_an_example_gives_what_it_shows(name):
+    names = {"jax": jax, "np": np, "purerl": purerl}
+    example = doctest.DocTestParser().get_doctest(docstring(name), names, name, None, None)
+    assert doctest.DocTestRunner().run(example).failed == 0
 
 
-def test_nothing_public_is_removed_or_changed():
-    assert sorted(recorded() - surface(set(re.findall(r"\w+", " ".join(recorded()))))) == []
-
-
-def test_everything_public_is_recorded():
-    assert sorted(surface(documented()) - recorded()) == [], (
-        "If it is meant, run: python -m tests.test_api"
-    )
-
-
-if __name__ == "__main__":
-    SNAPSHOT.write_text(
-        "\n".join(sorted(recorded() | surface(documented()))) + "\n", encoding="utf-8"
-    )
+def test_the_manuals_programs_use_only_public_names():
+    pages = ["README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+    code = "".join(text for page in pages for _, kind, text in blocks(page) if kind == "python")
+    used = set(re.findall(r"\bpurerl\.[a-z_]+\.\w+|\bpurerl\.\w+", code))
+    for module, names in re.findall(r"from (purerl[\w.]*) import (.+)", code):
+        used |= {f"{module}.{name}" for name in names.split(", ")}
+    assert len(used) > 20
+    assert used - NAMES.keys() - PUBLIC.keys() == set()

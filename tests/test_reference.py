@@ -12,21 +12,23 @@ import numpy as np
 import pytest
 
 import purerl
+from purerl.envs.atari.ale import Snapshot
+from purerl.loops import Evaluation, LoopState
+from purerl.loops.state import Episodes
+from purerl.report.playback import Playback
+from purerl.types import Part, Transitions
 from tests.manual import ROOT, page
-from tests.test_api import RETURNED
+from tests.test_api import NAMES
+
+RETURNED = Episodes, Evaluation, LoopState, Part, Playback, Snapshot, Transitions
 
 
-def public(module):
-    for name in module.__all__:
-        value = getattr(module, name)
-        if inspect.ismodule(value):
-            yield from public(value)
-        elif inspect.isfunction(value) or inspect.isclass(value):
-            yield f"{module.__name__}.{name}", value
+def public():
+    return [(k, v) for k, v in NAMES.items() if inspect.isfunction(v) or inspect.isclass(v)]
 
 
 def with_members():
-    for name, value in [*public(purerl), *((kind.__name__, kind) for kind in RETURNED)]:
+    for name, value in [*public(), *((kind.__name__, kind) for kind in RETURNED)]:
         yield name, value
         for owner in value.__mro__ if inspect.isclass(value) else ():
             for member, function in vars(owner).items() if "purerl" in owner.__module__ else ():
@@ -43,7 +45,11 @@ def with_members():
 
 
 DOCUMENTED = dict(with_members())
-EXAMPLES = {name: value for name, value in DOCUMENTED.items() if ">>>" in (value.__doc__ or "")}
+EXAMPLES = {
+    name: value
+    for name, value in DOCUMENTED.items()
+    if ">>>" in (value.__doc__ or "") and name not in NAMES
+}
 
 
 def test_everything_public_has_a_docstring_with_the_shapes_of_its_arrays():
@@ -57,22 +63,8 @@ def test_everything_public_has_a_docstring_with_the_shapes_of_its_arrays():
     assert no_shapes == []
 
 
-def test_the_main_ones_have_examples():
-    main = (
-        "train",
-        "Trainer",
-        "evaluate",
-        "PPO",
-        "DQN",
-        "envs.make",
-        "returns.gae",
-        "check.td_targets",
-    )
-    assert {f"purerl.{name}" for name in main} <= EXAMPLES.keys()
-
-
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_gives_what_it_shows(name):
+def test_a_methods_example_gives_what_it_shows(name):
     names = {"jax": jax, "np": np, "purerl": purerl}
     example = doctest.DocTestParser().get_doctest(EXAMPLES[name].__doc__, names, name, None, None)
     assert doctest.DocTestRunner().run(example).failed == 0
@@ -91,7 +83,7 @@ def test_the_reference_has_every_public_name_and_a_broken_link_fails_it(tmp_path
     result = build(tmp_path / "mkdocs.yml")
     assert result.returncode == 0, result.stderr
     built = "".join(path.read_text("utf-8") for path in tmp_path.glob("site/*.html"))
-    assert [name for name, _ in public(purerl) if f'id="{name}"' not in built] == []
+    assert [name for name, _ in public() if f'id="{name}"' not in built] == []
 
     for path in tmp_path.glob("docs/reference/*.md"):
         path.write_text("[`Trainer`][purerl.Trainee]")

@@ -19,7 +19,7 @@ import jax
 
 import purerl
 from benchmarks.common import RESULTS, add_result, seed_range
-from purerl.agents.uniform import Uniform
+from purerl.agents.exploration import Uniform
 
 
 class Pair(NamedTuple):

@@ -15,7 +15,7 @@ import jax
 
 import purerl
 from benchmarks.common import RESULTS, read, seed_range, write
-from purerl.agents.uniform import Uniform
+from purerl.agents.exploration import Uniform
 from purerl.config.resolve import resolve
 from purerl.loops.evaluation import scores
 

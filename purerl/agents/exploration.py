@@ -1,15 +1,18 @@
-"""Random draws that persist from step to step, so that exploration gets somewhere.
+"""Random actions: draws that persist from step to step, and the uniformly random policy.
 
-They follow from the run's seed and its step count, and so need no memory. The count stands still
-within a rollout, which is therefore the shortest time for which a draw is held.
+A draw that persists follows from the run's seed and its step count, and so needs no state. The
+count stands still within a rollout, so a repeated random action is held for at least one rollout.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from purerl import masks
+from purerl.agents.base import Agent, Mode
 from purerl.agents.state import TrainState, held_key
 from purerl.jax_utils import device_count
-from purerl.types import Array
+from purerl.types import Array, PyTree, Spec
 
 
 def pink_noise(state: TrainState, key: Array, shape: tuple[int, ...], span: int) -> Array:
@@ -47,3 +50,27 @@ def _held_keys(state: TrainState, envs: int, span: int) -> Array:
     # Each period is named by the step at its middle, which no other octave's period has.
     middles = (2 * (time >> octaves) + 1) << (octaves - 1)
     return jax.vmap(lambda middle: held_key(state, middle))(middles)
+
+
+class Uniform(Agent):
+    """Takes every action with equal chance."""
+
+    abstract = True
+
+    def state_for(self, spec: Spec) -> TrainState:
+        zero = jnp.zeros((), jnp.int32)
+        counters: PyTree = {"steps": zero, "episodes": zero, "updates": zero}
+        return TrainState(params=None, opt_state=None, spec=spec, axis=None, **counters)
+
+    def act(
+        self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
+    ) -> tuple[Array, PyTree, PyTree]:
+        spec = state.spec
+        shape = (len(obs), *spec.action_shape)
+        if not spec.discrete:
+            return jax.random.uniform(key, shape, minval=-1, maxval=1), memory, None
+        if (legal := masks.split(spec, obs)[1]) is not None:
+            logits = jnp.where(masks.by_component(spec, legal), 0.0, -jnp.inf)
+            return jax.random.categorical(key, logits).reshape(shape), memory, None
+        choices = np.reshape(spec.choices, spec.action_shape)
+        return jax.random.randint(key, shape, 0, choices), memory, None

@@ -15,7 +15,7 @@ from purerl.agents import Agent
 from purerl.agents.base import agent_class, algorithms
 from purerl.agents.contract import refuse_unused
 from purerl.agents.defaults import STEP_SIZES, Unset
-from purerl.agents.uniform import Uniform
+from purerl.agents.exploration import Uniform
 from purerl.config import yaml_io
 from purerl.config.schema import Config, build_agent, refuse_unsaved
 from purerl.config.trust import code_names, refuse_untrusted_code
@@ -138,7 +138,9 @@ def _resolve(
     data = merge(data, chosen)
 
     names = frozenset(_agent_section(chosen))
-    if given_agent and not given_agent._pending:  # the layer also lists settings that were not chosen
+    if (
+        given_agent and not given_agent._pending
+    ):  # the layer also lists settings that were not chosen
         names = given_agent._given_names
     agent = build_agent(kind, data)._copy(Unset(), names, {})._adapted_to(spec)
     refuse_unused(agent, spec)

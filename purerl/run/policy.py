@@ -13,7 +13,7 @@ import numpy as np
 
 from purerl import masks
 from purerl.agents import Agent, TrainState
-from purerl.agents.uniform import Uniform
+from purerl.agents.exploration import Uniform
 from purerl.config.resolve import with_env
 from purerl.config.schema import Config
 from purerl.config.trust import refuse_untrusted_code

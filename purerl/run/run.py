@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 
 from purerl.agents import Agent, TrainState
+from purerl.agents.exploration import Uniform
 from purerl.config.resolve import (
     Source,
     apply_changes,
@@ -22,7 +23,8 @@ from purerl.config.resolve import (
 from purerl.config.schema import BestOrLatest, Config
 from purerl.config.trust import refuse_untrusted_code
 from purerl.config.yaml_io import flatten
-from purerl.errors import InputError
+from purerl.errors import InputError, RunError
+from purerl.report.playback import Playback
 from purerl.report.progress import Display
 from purerl.run import loop
 from purerl.run.devices import training_device
@@ -37,6 +39,9 @@ from purerl.store.folder import History, RunFolder, Table
 
 if TYPE_CHECKING:
     from purerl.report.plots import Plot
+
+
+_REPORTED_STEPS = 1_000  # keeps a report to a few megabytes
 
 
 class _Stored(NamedTuple):
@@ -363,3 +368,29 @@ def load(
             stacklevel=2,
         )
     return Run(_Stored(config, saved.folder or Path(path), device, saved, checkpoint))  # type: ignore[arg-type]
+
+
+def play_random(env: Any, /, video: PathLike | None = None, **arguments: Any) -> Playback:
+    """Record episodes of uniformly random actions. The arguments are those of `Run.play`."""
+    config = Config(algorithm="uniform", agent=Uniform(), env=env)
+    return Policy(config, None).play(video, **arguments)
+
+
+def write_report(*folders: PathLike, out: PathLike) -> None:
+    """Write one self-contained HTML page, with each run's curves, findings and an episode."""
+    from purerl.report import page, plots  # matplotlib is slow to import
+
+    runs = plots.existing_folders(folders)
+    page.write(out, [page.ReportedRun(run, _episode_for_report(run)) for run in runs])
+
+
+def _episode_for_report(folder: RunFolder) -> Playback | str:
+    """Return an episode of a run's agent, with video if possible, or why none can be played."""
+    try:
+        run = load(folder.path)
+        try:
+            return run.play(max_steps=_REPORTED_STEPS, window=False)
+        except (InputError, RunError):
+            return run.play(max_steps=_REPORTED_STEPS, render=False)
+    except (InputError, RunError) as error:
+        return str(error)
