@@ -50,7 +50,17 @@ register_probes()
 def gae(
     fn: Function, *, gamma: float | None = None, lam: float | None = None, raises: bool = True
 ) -> Diagnosis:
-    """Check that `fn` computes GAE advantages `[T]` for one rollout (Schulman et al., 2016)."""
+    """Check that `fn` computes GAE advantages `[T]` for one rollout (Schulman et al., 2016).
+
+    Examples:
+        >>> def advantages(rewards, values, next_values, terminated, truncated, gamma, lam):
+        ...     result = rewards + gamma * (1 - terminated) * next_values - values
+        ...     for t in reversed(range(len(result) - 1)):
+        ...         result[t] += gamma * lam * (not (terminated[t] or truncated[t])) * result[t + 1]
+        ...     return result
+        >>> bool(purerl.check.gae(advantages))
+        True
+    """
     return _raise_or_return(
         functions.check_formula(formulas.GAE, fn, {"gamma": gamma, "lam": lam}), raises
     )
@@ -59,7 +69,14 @@ def gae(
 def n_step_returns(
     fn: Function, *, gamma: float | None = None, n: int | None = None, raises: bool = True
 ) -> Diagnosis:
-    """Check that `fn` computes n-step returns `[T]`. Without `n`, they reach the rollout's end."""
+    """Check that `fn` computes n-step returns `[T]`. Without `n`, they reach the rollout's end.
+
+    Examples:
+        >>> def returns(rewards, next_values, terminated, gamma):
+        ...     return rewards + gamma * (1 - terminated) * next_values
+        >>> bool(purerl.check.n_step_returns(returns, n=1))
+        True
+    """
     return _raise_or_return(
         functions.check_formula(formulas.N_STEP, fn, {"gamma": gamma, "n": n}), raises
     )
@@ -83,6 +100,10 @@ def td_loss(fn: Function, *, attached: Collection[str] = (), raises: bool = True
     """Check that `fn` computes the squared or Huber loss of `q [B]`, `targets` and `weights`.
 
     `attached` names the arguments that your program does not detach before the call.
+
+    Examples:
+        >>> bool(purerl.check.td_loss(lambda q, targets: ((q - targets) ** 2).mean()))
+        True
     """
     return _raise_or_return(functions.check_formula(formulas.TD_LOSS, fn, {}, attached), raises)
 
@@ -97,6 +118,12 @@ def ppo_loss(
     """Check that `fn` computes PPO's clipped policy loss (Schulman et al., 2017).
 
     `attached` names the arguments that your program does not detach before the call.
+
+    Examples:
+        >>> def unclipped(ratio, advantages):
+        ...     return -(ratio * advantages).mean()
+        >>> purerl.check.ppo_loss(unclipped, clip_range=0.2, raises=False).findings[0].id
+        'wrong-ppo-loss'
     """
     return _raise_or_return(
         functions.check_formula(formulas.PPO_LOSS, fn, {"clip_range": clip_range}, attached), raises
@@ -104,7 +131,14 @@ def ppo_loss(
 
 
 def gaussian_log_prob(fn: Function, *, raises: bool = True) -> Diagnosis:
-    """Check that `fn` computes a diagonal Gaussian's log-density `[B]` at `actions [B, D]`."""
+    """Check that `fn` computes a diagonal Gaussian's log-density `[B]` at `actions [B, D]`.
+
+    Examples:
+        >>> def log_prob(mean, std, actions):
+        ...     return jax.scipy.stats.norm.logpdf(actions, mean, std).sum(-1)
+        >>> bool(purerl.check.gaussian_log_prob(log_prob))
+        True
+    """
     return _raise_or_return(functions.check_formula(formulas.GAUSSIAN_LOG_PROB, fn, {}), raises)
 
 
@@ -114,6 +148,12 @@ def sampler(
     """Check that `fn` samples by priority, as prioritised replay does (Schaul et al., 2016).
 
     It takes `priorities [N]` and `size`, and returns row indices, optionally with their weights.
+
+    Examples:
+        >>> def sample(priorities, size):
+        ...     return np.random.choice(len(priorities), size, p=priorities / priorities.sum())
+        >>> bool(purerl.check.sampler(sample, alpha=1.0))
+        True
     """
     return _raise_or_return(functions.check_sampler(fn, {"alpha": alpha, "beta": beta}), raises)
 
@@ -122,6 +162,10 @@ def env(env: Any, /, *, raises: bool = True) -> Diagnosis:
     """Check an environment for faults by taking random actions in it.
 
     `env` is an id, a Gymnasium environment, or a function that makes one.
+
+    Examples:
+        >>> purerl.check.env("CartPole-v1").findings
+        []
     """
     return _raise_or_return(environment.check_env(env), raises)
 
@@ -133,6 +177,11 @@ def agent(train_fn: Function, *, continuous: bool = False, raises: bool = True) 
         train_fn: Takes `gamma`, and `env`, `env_id` or `make_env`. Trains a new agent, and returns
             a function from NumPy observations `[B, 1]` to action values `[B, 2]` or state values.
         continuous: Whether the action is one number in [−1, 1], not one of two.
+
+    Examples:
+        >>> def train(env, gamma):
+        ...     return my_dqn(env, gamma, steps=5_000).q_values
+        >>> purerl.check.agent(train)  # doctest: +SKIP
     """
     return _raise_or_return(probes.check_agent(train_fn, continuous), raises)
 
@@ -141,6 +190,12 @@ def run(target: Any, /, *, raises: bool = True) -> Diagnosis:
     """Diagnose a training run from its logged metrics and hyperparameters.
 
     `target` is a `Run`, a run folder, another library's log file or folder, or a `Monitor`.
+
+    Examples:
+        >>> rows = [(step, 0.5 if step < 10 else np.nan) for step in range(20)]
+        >>> np.savetxt("progress.csv", rows, "%g", ",", header="step,loss", comments="")
+        >>> purerl.check.run("progress.csv", raises=False).findings[0].id
+        'not-finite'
     """
     if isinstance(target, Monitor):
         return _raise_or_return(target.diagnose(), raises)
@@ -173,6 +228,9 @@ def script(
 
     Raises:
         RunError: If it fails, hangs or asks for input before anything is found.
+
+    Examples:
+        >>> purerl.check.script("train.py", ["--seed", "1"], seconds=60)  # doctest: +SKIP
     """
     if isinstance(args, str) or not (seconds is None or seconds > 0):
         raise InputError("args should be a list of arguments, and seconds a positive number.")

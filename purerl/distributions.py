@@ -27,51 +27,63 @@ _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class Categorical(NamedTuple):
-    """One choice for each row. `logits` is `[..., A]`, with −∞ for a choice that is ruled out,
-    and actions are `[...]`.
+    """A categorical distribution: one discrete action `[...]` for each row of `logits [..., A]`.
+
+    A logit of −∞ masks its action.
+
+    Examples:
+        >>> policy = purerl.distributions.Categorical(np.array([0.0, 0.0, -np.inf]))
+        >>> round(float(policy.entropy()), 3)  # log 2
+        0.693
     """
 
     logits: Array
 
     def sample(self, key: Array) -> Array:
-        """A random choice `[...]`."""
+        """Sample an action `[...]` for each row."""
         return jax.random.categorical(key, self.logits)
 
     def mode(self) -> Array:
-        """The likeliest choice `[...]`."""
+        """Return the most probable action `[...]` of each row."""
         return jnp.argmax(self.logits, axis=-1)
 
     def log_prob(self, action: Array) -> Array:
-        """The log-probability `[...]` of choices `[...]`."""
+        """Return the log-probability `[...]` of the actions `[...]`."""
         return pick(jax.nn.log_softmax(self.logits), action)
 
     def entropy(self) -> Array:
-        """In nats, `[...]`."""
+        """Return the entropy `[...]` of each row, in nats."""
         log_p = jax.nn.log_softmax(self.logits)
         return -jnp.sum(jnp.exp(log_p) * jnp.where(log_p > -jnp.inf, log_p, 0), axis=-1)
 
 
 class MultiCategorical(NamedTuple):
-    """K independent choices for each row. `logits` is `[..., K, A]`, padded with −∞ where a
-    choice has fewer than A values, and actions are `[..., K]`.
+    """K independent categorical distributions for each row, over actions `[..., K]`.
+
+    `logits` is `[..., K, A]`, padded with −∞ where a component has fewer than A values.
+
+    Examples:
+        >>> logits = np.array([[0.0, 1.0], [2.0, 0.0]])
+        >>> purerl.distributions.MultiCategorical(logits).mode().tolist()
+        [1, 0]
     """
 
     logits: Array
 
     def sample(self, key: Array) -> Array:
-        """Random choices `[..., D]`."""
+        """Sample an action `[..., K]` for each row."""
         return Categorical(self.logits).sample(key)
 
     def mode(self) -> Array:
-        """The likeliest choices `[..., D]`."""
+        """Return the most probable action `[..., K]` of each row."""
         return Categorical(self.logits).mode()
 
     def log_prob(self, action: Array) -> Array:
-        """The joint log-probability `[...]` of choices `[..., D]`."""
+        """Return the joint log-probability `[...]` of the actions `[..., K]`."""
         return Categorical(self.logits).log_prob(action).sum(axis=-1)
 
     def entropy(self) -> Array:
-        """In nats, summed over the choices, `[...]`."""
+        """Return the entropy `[...]` in nats, summed over the K components."""
         return Categorical(self.logits).entropy().sum(axis=-1)
 
 
@@ -79,53 +91,64 @@ class Gaussian(NamedTuple):
     """A diagonal Gaussian. `mean`, `log_std` and actions are all `[..., D]`.
 
     Samples are not clipped, and `log_prob` has to be given them as they were drawn.
+
+    Examples:
+        >>> policy = purerl.distributions.Gaussian(mean=np.zeros(1), log_std=np.zeros(1))
+        >>> round(float(policy.log_prob(np.zeros(1))), 3)  # −log(2π) / 2
+        -0.919
     """
 
     mean: Array
     log_std: Array
 
     def sample(self, key: Array) -> Array:
-        """A random action `[..., D]`."""
+        """Sample an action `[..., D]` for each row."""
         chex.assert_equal_shape([self.mean, self.log_std])
         return self.mean + jnp.exp(self.log_std) * jax.random.normal(key, self.mean.shape)
 
     def mode(self) -> Array:
-        """The mean `[..., D]`."""
+        """Return the mean `[..., D]`."""
         return self.mean
 
     def log_prob(self, action: Array) -> Array:
-        """The log-density `[...]` of actions `[..., D]`, summed over components."""
+        """Return the log-density `[...]` of the actions `[..., D]`, summed over components."""
         chex.assert_equal_shape([self.mean, self.log_std, action])
         z = (action - self.mean) * jnp.exp(-self.log_std)
         return -jnp.sum(0.5 * z**2 + self.log_std + _HALF_LOG_2PI, axis=-1)
 
     def entropy(self) -> Array:
-        """In nats, summed over components, `[...]`."""
+        """Return the entropy `[...]` in nats, summed over components."""
         return jnp.sum(self.log_std + 0.5 + _HALF_LOG_2PI, axis=-1)
 
 
 class TanhGaussian(NamedTuple):
     """The tanh of a diagonal Gaussian (Haarnoja et al., 2018). Arrays are all `[..., D]`.
 
-    A sample comes with its log-probability, since an action that has rounded to ±1 has lost it.
+    There is no `log_prob(action)`, because tanh cannot be inverted once an action has rounded to
+    ±1. Use `sample_with_log_prob`.
+
+    Examples:
+        >>> policy = purerl.distributions.TanhGaussian(np.array([0.0, 20.0]), log_std=np.zeros(2))
+        >>> policy.mode().tolist()
+        [0.0, 1.0]
     """
 
     mean: Array
     log_std: Array
 
     def sample(self, key: Array) -> Array:
-        """A random action `[..., D]` between −1 and 1."""
+        """Sample an action `[..., D]` between −1 and 1 for each row."""
         return self.sample_with_log_prob(key)[0]
 
     def mode(self) -> Array:
-        """The median `[..., D]`, which stands for the policy without its noise."""
+        """Return `tanh(mean)`, `[..., D]`: the median, which serves as the deterministic action."""
         return jnp.tanh(self.mean)
 
     def sample_with_log_prob(self, key: Array) -> tuple[Array, Array]:
-        """Actions, and their log-probabilities `[...]`. Gradients flow through both."""
+        """Sample actions `[..., D]` with their log-probabilities `[...]`, both differentiable."""
         gaussian = Gaussian(*self)
         u = gaussian.sample(key)
-        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # of tanh, and never −∞
+        log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log tanh′(u), never −∞
         return jnp.tanh(u), gaussian.log_prob(u) - log_slope.sum(axis=-1)
 
 
@@ -133,10 +156,10 @@ Distribution = Categorical | MultiCategorical | Gaussian
 
 
 def soft_bound(x: Array, low: float, high: float, at_zero: float) -> Array:
-    """A smooth, rising map of `x` into (`low`, `high`), with value `at_zero` and slope 1 at 0.
+    """Squash `x` smoothly into (`low`, `high`), with the value `at_zero` and slope 1 at 0.
 
-    Its slope falls off as a power. A clip's would be exactly 0 beyond a bound, and tanh's soon
-    rounds to that, so a parameter that had strayed there could never come back.
+    The slope decays polynomially. A clip has a slope of exactly 0 beyond a bound, and tanh's soon
+    rounds to 0, so a parameter that strayed there could never come back.
     """
     middle, radius = (high + low) / 2, (high - low) / 2
     start = (at_zero - middle) / radius
@@ -156,10 +179,15 @@ _squash.defjvps(lambda tangent, _, u: tangent * jax.lax.rsqrt(1 + u**2) ** 3)
 def epsilon_greedy(
     key: Array, q: Array, epsilon: Array | float, legal: Array | None = None
 ) -> Array:
-    """For each row of `q [..., A]`, a uniform action with probability ε, else the first best.
+    """Choose a uniformly random action with probability ε, and else the argmax of `q [..., A]`.
 
-    `epsilon` is a scalar or `[...]`. With booleans `legal [..., A]`, either choice is among those.
+    `epsilon` is a scalar or `[...]`. With booleans `legal [..., A]`, only legal actions are chosen.
     Returns int32 `[...]`.
+
+    Examples:
+        >>> q, legal = np.array([[1.0, 2.0, 3.0]]), np.array([[True, True, False]])
+        >>> purerl.distributions.epsilon_greedy(jax.random.key(0), q, 0.0, legal).tolist()
+        [1]
     """
     _check(q, epsilon)
     explore, pick = jax.random.uniform(key, (2, *q.shape[:-1]))
@@ -171,7 +199,12 @@ def epsilon_greedy(
 
 
 def epsilon_greedy_probabilities(q: Array, epsilon: Array | float) -> Array:
-    """The probability `[..., A]` with which `epsilon_greedy` takes each action."""
+    """Return the probability `[..., A]` with which `epsilon_greedy` takes each action.
+
+    Examples:
+        >>> purerl.distributions.epsilon_greedy_probabilities(np.array([1.0, 2.0]), 0.5).tolist()
+        [0.25, 0.75]
+    """
     _check(q, epsilon)
     epsilon = jnp.asarray(epsilon)[..., None]
     actions = q.shape[-1]

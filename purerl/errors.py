@@ -1,4 +1,4 @@
-"""The two failures that reach users as a message instead of a traceback."""
+"""Exceptions that the command shows without a traceback, and helpers for their messages."""
 
 import dataclasses
 import difflib
@@ -10,19 +10,34 @@ from typing import Any, NoReturn
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class _Message(Exception):
-    """It may quote a stranger's file."""
+class _EscapedError(Exception):
+    """An exception whose text has control characters escaped, as it may quote an untrusted file."""
 
     def __str__(self) -> str:
         return printable(super().__str__())
 
 
-class InputError(_Message, ValueError):
-    """A setting, name or file cannot be used. The command exits with status 2."""
+class InputError(_EscapedError, ValueError):
+    """Raised when a setting, name or file is invalid. The command exits with status 2.
+
+    Examples:
+        >>> try:
+        ...     purerl.DQN(gamma=2)
+        ... except purerl.InputError as error:
+        ...     print(error)
+        gamma: should be less than or equal to 1, not 2.
+    """
 
 
-class RunError(_Message, RuntimeError):
-    """A run that had started could not go on. The command exits with status 1."""
+class RunError(_EscapedError, RuntimeError):
+    """Raised when a run has started and cannot continue. The command exits with status 1.
+
+    Examples:
+        >>> try:  # doctest: +SKIP
+        ...     purerl.train("dqn", "CartPole-v1")
+        ... except purerl.RunError as error:
+        ...     print("Training stopped:", error)
+    """
 
 
 class NotFiniteError(RunError):
@@ -30,7 +45,10 @@ class NotFiniteError(RunError):
 
 
 def import_extra(module: str, extra: str, user: str) -> Any:
-    """A module that only an extra installs. `user` is what needs it."""
+    """Import an optional module, or raise an `InputError` that says which extra to install.
+
+    `user` names the feature that needs the module, for the message.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -40,12 +58,12 @@ def import_extra(module: str, extra: str, user: str) -> Any:
 
 
 def printable(text: object) -> str:
-    """Users' text with its control characters spelt out, so that no terminal acts on them."""
+    """Return `text` with its control characters escaped, so that it is safe to print."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, or lists a short set of them."""
+    """Return a "Did you mean" hint for a misspelt `name`, or else list up to 40 `known` names."""
     by_lower = {option.lower(): option for option in sorted(known)}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.6)
     if nearest:
@@ -55,13 +73,13 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Unsaved:
-    """Stands for a Python object that a config could only name. Using it is an error."""
+    """A placeholder for a Python object that a config stored by name only. Calling it raises."""
 
     name: str
 
     @classmethod
     def read(cls, value: Any) -> Any:
-        """`value`, or an `Unsaved` if it is what a config writes for a Python object."""
+        """Return an `Unsaved` if `value` is `{"python": name}`, and otherwise `value` itself."""
         marker = isinstance(value, Mapping) and set(value) == {"python"}
         return cls(str(value["python"])) if marker else value
 

@@ -14,7 +14,7 @@ Carry = TypeVar("Carry")
 
 
 def zeros_like(shapes: PyTree) -> PyTree:
-    """Zeros for a tree of arrays or of `jax.eval_shape` results."""
+    """Return a pytree of zeros shaped like a pytree of arrays or of `jax.eval_shape` results."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
@@ -24,7 +24,7 @@ def same_structure(tree: PyTree, other: PyTree) -> bool:
 
 
 def typed_like(tree: Carry, earlier: PyTree) -> Carry:
-    """`tree` with the types that it had `earlier`, which `jax_enable_x64` lets sums widen."""
+    """Cast the leaves of `tree` to the dtypes of `earlier`, undoing promotion under x64 mode."""
     if not jax.enable_x64.value:
         return tree
 
@@ -35,7 +35,7 @@ def typed_like(tree: Carry, earlier: PyTree) -> Carry:
 
 
 def keeping_types(body: Callable[[Carry, Any], Any]) -> Callable[[Carry, Any], Any]:
-    """The body of a scan, with its carry `typed_like` the one that it was given."""
+    """Wrap a `lax.scan` body so that the carry it returns keeps the dtypes that it came in with."""
 
     def step(carry: Carry, row: Any) -> tuple[Carry, Any]:
         new, outputs = body(carry, row)
@@ -58,17 +58,17 @@ def repeat(
         return typed_like((carry, jax.tree.map(jnp.add, state[1], outputs)), state)
 
     totals = zeros_like(jax.eval_shape(body, jnp.int32(0), carry)[1])
-    if isinstance(count, int):  # a scan, whose number of turns the compiler knows
+    if isinstance(count, int):  # a scan, so that the compiler knows the trip count
         turns = jnp.arange(count, dtype=jnp.int32)
         return jax.lax.scan(lambda state, i: (step(i, state), None), (carry, totals), turns)[0]
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, (carry, totals))
 
 
 def permutation(key: Array, count: int) -> Array:
-    """The integers below `count` in random order.
+    """Return a random permutation of the integers below `count`.
 
-    Each is packed under random bits, so that one sort of one array does it: on a CPU, far quicker
-    than `jax.random.permutation`. At most one pair in 16,384 has equal bits, and keeps its order.
+    Each integer gets random high bits, and one sort shuffles them, which on a CPU is far quicker
+    than `jax.random.permutation`. At most one pair in 16,384 ties, and keeps its order.
     """
     if count > 2**18:
         return jax.random.permutation(key, count)
@@ -79,12 +79,12 @@ def permutation(key: Array, count: int) -> Array:
 
 
 def flatten_time(tree: Carry) -> Carry:
-    """`[T, B, ...]` → `[T * B, ...]`, leaf by leaf."""
+    """Merge the time and batch axes of every leaf, from `[T, B, ...]` to `[T * B, ...]`."""
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), tree)
 
 
 def total(value: PyTree, axis: str | None) -> PyTree:
-    """The sum of `value` over the devices of `axis`, or `value` itself on one device."""
+    """Sum `value` over the devices of `axis`. With no axis, return `value` itself."""
     return value if axis is None else jax.lax.psum(value, axis)
 
 
@@ -92,22 +92,22 @@ def device_count(axis: str | None) -> int:
     return 1 if axis is None else jax.lax.axis_size(axis)
 
 
-def own_share(count: Array, axis: str | None) -> Array:
-    """This device's part of a whole number. The parts differ by at most 1."""
+def device_share(count: Array, axis: str | None) -> Array:
+    """Split `count` as evenly as possible among the devices of `axis`; return this one's part."""
     if axis is None:
         return count
     return (count + jax.lax.axis_index(axis)) // jax.lax.axis_size(axis)
 
 
 def masked_mean(values: Array, valid: Array | None = None) -> Array:
-    """The mean of the entries of `values` where `valid`; 0 if there are none."""
+    """Return the mean of the entries of `values` where `valid`, or 0 if there are none."""
     if valid is None:
         return jnp.mean(values)
     return jnp.sum(jnp.where(valid, values, 0)) / jnp.maximum(jnp.sum(valid), 1)
 
 
 def pick(values: Array, index: Array) -> Array:
-    """`values [..., A]` at the integers `index [...]`."""
+    """Return the entry of each row of `values [..., A]` at the integer `index [...]`."""
     chex.assert_shape(index, values.shape[:-1])
     chex.assert_type(index, int)
     # A masked sum, not a gather: its gradient needs no scatter.
@@ -119,7 +119,7 @@ with jax.core.eval_context():
 
 
 def current_device() -> Any:
-    """The device on which new arrays and programs are placed."""
+    """Return the device on which new arrays and programs are placed."""
     device = jax.default_device.value
     return jax.local_devices(backend=device)[0] if isinstance(device, str | None) else device
 
@@ -130,10 +130,10 @@ def on_cpu() -> bool:
 
 
 def transformed() -> bool:
-    """Whether this runs under any of JAX's transformations."""
+    """Return whether the caller runs inside a JAX transformation, such as `jit` or `vmap`."""
     return get_opaque_trace_state() != _UNTRANSFORMED
 
 
 def staged() -> bool:
-    """Whether operations are being gathered into a program, as under `jit`, and not run."""
+    """Return whether JAX operations are being traced for compilation, as under `jit`, not run."""
     return transformed() and isinstance(jnp.add(0, 0), jax.core.Tracer)

@@ -35,7 +35,7 @@ __all__ = [
 def q_learning_error(
     q: Array, action: Array, reward: Array, discount: Array, next_q: Array
 ) -> Array:
-    """`reward + discount * max(next_q) − q[action]`, shaped `[...]` (Watkins, 1989).
+    """Return the TD error `reward + discount * max(next_q) − q[action]`, `[...]` (Watkins, 1989).
 
     Args:
         q: `[..., A]`, the values of the observation acted on.
@@ -43,6 +43,11 @@ def q_learning_error(
         reward: `[...]`, one reward or a discounted sum of n.
         discount: `[...]`, including γ (or γⁿ); 0 at a termination.
         next_q: `[..., A]`, the target network's values of the next observation.
+
+    Examples:
+        >>> q, next_q = np.array([1.0, 2.0]), np.array([4.0, 6.0])
+        >>> float(purerl.losses.q_learning_error(q, np.array(0), 1.0, 0.5, next_q))  # 1 + 3 − 1
+        3.0
     """
     return double_q_learning_error(q, action, reward, discount, next_q, next_q)
 
@@ -50,7 +55,16 @@ def q_learning_error(
 def double_q_learning_error(
     q: Array, action: Array, reward: Array, discount: Array, next_q: Array, next_q_online: Array
 ) -> Array:
-    """As `q_learning_error`, but `next_q_online [B, A]` picks the action (van Hasselt, 2016)."""
+    """Return the double Q-learning TD error `[...]` (van Hasselt et al., 2016).
+
+    `next_q_online [..., A]` picks the next action, and `next_q [..., A]` gives its value. The other
+    arguments are as in `q_learning_error`.
+
+    Examples:
+        >>> q, next_q, online = np.array([[1.0, 2.0], [4.0, 6.0], [9.0, 0.0]])
+        >>> float(purerl.losses.double_q_learning_error(q, np.array(0), 1.0, 0.5, next_q, online))
+        2.0
+    """
     chex.assert_equal_shape([q, next_q, next_q_online])
     chex.assert_shape([reward, discount], q.shape[:-1])
     chex.assert_shape(action, q.shape[:-1])
@@ -61,7 +75,7 @@ def double_q_learning_error(
 
 @jax.custom_jvp
 def _of_action(q: Array, action: Array) -> Array:
-    """`pick`, which reads one value of each row. Its derivative still needs no scatter."""
+    """Return `q [..., A]` at `action [...]` by a gather, with a gradient that needs no scatter."""
     return jnp.take_along_axis(q, action[..., None], axis=-1)[..., 0]
 
 
@@ -69,10 +83,15 @@ _of_action.defjvps(lambda change, _, q, action: pick(change, action), None)
 
 
 def categorical_projection(returns: Array, probabilities: Array, support: Array) -> Array:
-    """Put a distribution on the evenly spaced `support [N]` (Bellemare et al., 2017, equation 7).
+    """Project a distribution onto an evenly spaced `support [N]` (Bellemare et al., 2017, eq. 7).
 
     Each of `returns [..., M]` shares its probability `[..., M]` between the two nearest atoms, so
     that the mean is kept; beyond an end, it goes to that end. Returns probabilities `[..., N]`.
+
+    Examples:
+        >>> returns, support = np.array([0.25]), np.array([0.0, 1.0, 2.0])
+        >>> purerl.losses.categorical_projection(returns, np.ones(1), support).tolist()
+        [0.75, 0.25, 0.0]
     """
     chex.assert_equal_shape([returns, probabilities])
     chex.assert_rank(support, 1)
@@ -91,12 +110,19 @@ def categorical_q_learning_error(
     next_q: Array,
     support: Array,
 ) -> Array:
-    """The KL divergence `[...]` of the action's return distribution from its projected target.
+    """Return C51's loss `[...]`: KL(projected target ‖ the action's return distribution).
 
     Args:
         logits: `[..., A, N]`, over `support [N]`, for the observation acted on.
-        next_logits: `[..., A, N]`, the target network's for the next observation.
+        next_logits: `[..., A, N]`, the target network's logits for the next observation.
         next_q: `[..., A]`, the values that pick the next action.
+
+    Examples:
+        >>> logits, support = np.zeros((1, 1, 2)), np.array([0.0, 1.0])  # returns 0 or 1, equally
+        >>> step = np.array([0]), np.ones(1), np.zeros(1)  # action 0 pays 1 and terminates
+        >>> error = purerl.losses.categorical_q_learning_error
+        >>> round(error(logits, *step, logits, np.zeros((1, 1)), support).item(), 3)  # log 2
+        0.693
     """
     chex.assert_equal_shape([logits, next_logits])
     chex.assert_shape(next_q, logits.shape[:-1])
@@ -113,12 +139,19 @@ def categorical_q_learning_error(
 
 
 def quantile_huber_error(quantiles: Array, levels: Array, targets: Array) -> Array:
-    """Quantile regression's loss `[...]`, as a mean over pairs (Dabney et al., 2018, equation 3).
+    """Return the quantile Huber loss `[...]` (Dabney et al., 2018, equation 3).
+
+    It is the mean over all pairs of an estimate and a target.
 
     Args:
         quantiles: `[..., N]`, the estimates.
-        levels: In (0, 1): which quantile each estimate is of. It broadcasts to `[..., N]`.
+        levels: The quantile level of each estimate, in (0, 1). It broadcasts to `[..., N]`.
         targets: `[..., M]`, samples of the return.
+
+    Examples:
+        >>> estimate, level, target = np.array([0.0]), np.array([0.25]), np.array([1.0])
+        >>> float(purerl.losses.quantile_huber_error(estimate, level, target))  # 0.25 × 1² / 2
+        0.125
     """
     chex.assert_equal_shape_prefix([quantiles, targets], quantiles.ndim - 1)
     levels = jnp.broadcast_to(levels, quantiles.shape)
@@ -126,7 +159,7 @@ def quantile_huber_error(quantiles: Array, levels: Array, targets: Array) -> Arr
 
 
 def _huber_and_slope(quantiles: Array, levels: Array, targets: Array) -> tuple[Array, Array]:
-    """Each estimate's mean loss `[..., N]`, and its derivative. No array of pairs is stored."""
+    """Return each estimate's mean loss `[..., N]` and its derivative, without storing all pairs."""
 
     def add(sums: tuple[Array, Array], target: Array) -> tuple[tuple[Array, Array], None]:
         error = target[..., None] - quantiles
@@ -153,26 +186,41 @@ def _quantile_huber_jvp(
 
 
 def munchausen_bonus(q: Array, action: Array, temperature: Array | float) -> Array:
-    """`temperature * log π(action)`, `[...]`, held to −1 or above (Vieillard et al., 2020).
+    """Return `max(temperature * log π(action), −1)`, shaped `[...]` (Vieillard et al., 2020).
 
-    π is the softmax of the action values `q [..., A]` at that temperature; −∞ rules one out.
+    π is the softmax of `q [..., A]` at that temperature. A value of −∞ masks an action.
+
+    Examples:
+        >>> round(float(purerl.losses.munchausen_bonus(np.zeros(2), np.array(0), 1.0)), 3)  # log ½
+        -0.693
     """
     return jnp.maximum(temperature * pick(jax.nn.log_softmax(q / temperature), action), -1)
 
 
 def soft_quantiles(quantiles: Array, q: Array, temperature: Array | float) -> Array:
-    """A state's return `[..., N]` under `munchausen_bonus`'s π, with its entropy as a reward.
+    """Return the quantiles `[..., N]` of a state's soft value, `Σ π (z − temperature * log π)`.
 
-    `quantiles [..., A, N]` are of each action's return, and `q [..., A]` sets π.
+    z is `quantiles [..., A, N]`, each action's return, and π is the softmax of the action values
+    `q [..., A]` at that temperature.
+
+    Examples:
+        >>> quantiles = np.array([[0.0], [2.0]])
+        >>> round(purerl.losses.soft_quantiles(quantiles, np.zeros(2), 1.0).item(), 3)  # 1 + log 2
+        1.693
     """
     chex.assert_shape(q, quantiles.shape[:-1])
     log_p = jax.nn.log_softmax(q / temperature)[..., None]
-    worth = quantiles - temperature * jnp.where(log_p > -jnp.inf, log_p, 0)
-    return jnp.sum(jnp.exp(log_p) * worth, axis=-2)
+    soft_returns = quantiles - temperature * jnp.where(log_p > -jnp.inf, log_p, 0)
+    return jnp.sum(jnp.exp(log_p) * soft_returns, axis=-2)
 
 
 def squared_loss(error: Array, weight: Array | None = None, valid: Array | None = None) -> Array:
-    """The scalar mean of `weight * error² / 2`. All arrays have one shape."""
+    """Return the scalar mean of `weight * error² / 2`. All arrays have one shape.
+
+    Examples:
+        >>> float(purerl.losses.squared_loss(np.array([1.0, 3.0])))
+        2.5
+    """
     return weighted_mean(0.5 * jnp.square(error), weight, valid)
 
 
@@ -182,16 +230,25 @@ def huber_loss(
     valid: Array | None = None,
     delta: Array | float = 1.0,
 ) -> Array:
-    """Of errors `[B]`: as `squared_loss` within ±`delta`, and linear beyond.
+    """Return the weighted mean Huber loss of errors `[B]`: `error² / 2` within ±`delta`.
 
-    Its gradient is the error clipped to ±`delta`, which is Nature DQN's error clipping.
+    The loss is linear beyond, so its gradient is the error clipped to ±`delta`, as in Nature DQN.
+
+    Examples:
+        >>> float(purerl.losses.huber_loss(np.array([1.0, 3.0])))  # the mean of 0.5 and 2.5
+        1.5
     """
     chex.assert_rank(delta, 0)
     return weighted_mean(optax.huber_loss(error, delta=delta), weight, valid)
 
 
 def policy_gradient_loss(log_prob: Array, advantage: Array, valid: Array | None = None) -> Array:
-    """The scalar mean of `−log_prob * advantage` (Williams, 1992). All arrays have one shape."""
+    """Return the scalar mean of `−log_prob * advantage` (Williams, 1992). Shapes are all equal.
+
+    Examples:
+        >>> float(purerl.losses.policy_gradient_loss(np.array([-1.0, -2.0]), np.array([3.0, 1.0])))
+        2.5
+    """
     return weighted_mean(-log_prob, advantage, valid)
 
 
@@ -202,17 +259,22 @@ def clipped_surrogate_loss(
     clip_range: Array | float,
     valid: Array | None = None,
 ) -> Array:
-    """PPO's objective, negated (Schulman et al., 2017, equation 7). All arrays have one shape.
+    """Return PPO's clipped objective, negated, as a scalar (Schulman et al., 2017, equation 7).
 
-    `old_log_prob` is that of the policy which took the action.
+    `old_log_prob` comes from the policy that took the action. All arrays have one shape.
+
+    Examples:
+        >>> new, old = np.log([0.8]), np.log([0.4])  # a ratio of 2, which is clipped to 1.25
+        >>> float(purerl.losses.clipped_surrogate_loss(new, old, np.ones(1), clip_range=0.25))
+        -1.25
     """
     chex.assert_equal_shape([log_prob, old_log_prob, advantage])
     chex.assert_rank(clip_range, 0)
     ratio, advantage = jnp.exp(log_prob - stop_gradient(old_log_prob)), stop_gradient(advantage)
-    # The paper's minimum holds the ratio back only on the side that would gain.
+    # The paper's minimum clips the ratio only on the side that would raise the objective.
     limit = jnp.where(advantage > 0, 1 + clip_range, 1 - clip_range)
-    held = jnp.where(advantage > 0, ratio > limit, ratio < limit)
-    return weighted_mean(-jnp.where(held, limit, ratio) * advantage, None, valid)
+    clipped = jnp.where(advantage > 0, ratio > limit, ratio < limit)
+    return weighted_mean(-jnp.where(clipped, limit, ratio) * advantage, None, valid)
 
 
 def value_loss(
@@ -222,10 +284,14 @@ def value_loss(
     clip_range: Array | float | None = None,
     valid: Array | None = None,
 ) -> Array:
-    """The scalar mean of `(value − target)²`. All arrays have one shape.
+    """Return the scalar mean of `(value − target)²`. All arrays have one shape.
 
-    With `clip_range`, each row takes the worse of that and the loss of a value held within
+    With `clip_range`, each row takes the larger of that and the loss of the value clipped to within
     ±`clip_range` of `old_value`, so nothing is gained by moving further.
+
+    Examples:
+        >>> float(purerl.losses.value_loss(np.array([1.0, 3.0]), target=np.zeros(2)))
+        5.0
     """
     chex.assert_equal_shape([value, target])
     target = stop_gradient(target)
@@ -235,17 +301,28 @@ def value_loss(
             raise ValueError("A clipped value loss needs old_value.")
         chex.assert_equal_shape([value, old_value])
         old_value = stop_gradient(old_value)
-        held = jnp.clip(value, old_value - clip_range, old_value + clip_range)
-        losses = jnp.maximum(losses, jnp.square(held - target))
+        clipped = jnp.clip(value, old_value - clip_range, old_value + clip_range)
+        losses = jnp.maximum(losses, jnp.square(clipped - target))
     return weighted_mean(losses, None, valid)
 
 
 def entropy_loss(entropy: Array, valid: Array | None = None) -> Array:
-    """The scalar mean of `−entropy`, which rewards a policy for staying random."""
+    """Return the scalar mean of `−entropy`, which rewards a policy for staying random.
+
+    Examples:
+        >>> float(purerl.losses.entropy_loss(np.array([0.5, 1.0])))
+        -0.75
+    """
     return weighted_mean(-entropy, None, valid)
 
 
 def weighted_mean(losses: Array, weight: Array | None, valid: Array | None) -> Array:
-    """The scalar mean of `weight * losses` over the `valid` rows. All arrays have one shape."""
+    """Return the scalar mean of `weight * losses` over the `valid` rows. Shapes are all equal.
+
+    Examples:
+        >>> losses, weight = np.array([1.0, 4.0, 99.0]), np.array([1.0, 0.5, 1.0])
+        >>> float(purerl.losses.weighted_mean(losses, weight, valid=np.array([True, True, False])))
+        1.5
+    """
     chex.assert_shape([array for array in (weight, valid) if array is not None], losses.shape)
     return masked_mean(losses if weight is None else stop_gradient(weight) * losses, valid)

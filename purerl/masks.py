@@ -1,8 +1,9 @@
 """Action masks (Huang and Ontañón, 2022).
 
-A mask rides in the observation, so rollouts, replays and batches carry it without knowing. A masked
-spec's observation is the flattened one, followed by a 1 for each choice that is ruled out. Zeros,
-as in an empty replay, thus allow everything. With no mask, each function here changes nothing.
+The mask is stored in the observation, so rollouts, replay buffers and batches need no extra field.
+A masked spec's observation is the flattened one, followed by a 1 for each illegal action. All
+zeros, as in an empty replay buffer, thus allow everything. If the spec has no mask, `join`, `split`
+and `rule_out` change nothing.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ __all__ = ["join", "rule_out", "split"]
 
 
 def with_mask(spec: Spec) -> Spec:
+    """Return the spec whose observations have an action mask appended."""
     if not spec.discrete:
         raise InputError("action_mask is for discrete actions, but these are continuous.")
     shape = (math.prod(spec.obs_shape) + sum(spec.choices),)
@@ -28,7 +30,7 @@ def with_mask(spec: Spec) -> Spec:
 
 
 def flat(spec: Spec, mask: Any, name: str = "The action mask") -> Any:
-    """Masks `[B, A]`, or `[B, K, A]` for K equal choices, as booleans `[B, sum(choices)]`."""
+    """Check the shape of masks `[B, A]` or `[B, K, A]`, and return booleans `[B, sum(choices)]`."""
     choices = spec.choices
     shapes = [(sum(choices),), *[(*spec.action_shape, choices[0])] * (len(set(choices)) == 1)]
     if mask.shape[1:] not in shapes:
@@ -40,7 +42,13 @@ def flat(spec: Spec, mask: Any, name: str = "The action mask") -> Any:
 
 
 def join(spec: Spec, obs: Any, legal: Any) -> Any:
-    """Observations `[B, ...]` and booleans `legal [B, A]` → the observations that agents take."""
+    """Append the action mask `legal [B, A]` to observations `[B, ...]`, as agents expect them.
+
+    Examples:
+        >>> spec = purerl.masks.with_mask(purerl.Spec.with_choices(2, obs_shape=(1,)))
+        >>> purerl.masks.join(spec, np.array([[0.5]]), legal=np.array([[True, False]])).tolist()
+        [[0.5, 0.0, 1.0]]
+    """
     if spec.unmasked is None:
         return obs
     xp: Any = jnp if isinstance(obs, jax.Array) or isinstance(legal, jax.Array) else np
@@ -48,7 +56,15 @@ def join(spec: Spec, obs: Any, legal: Any) -> Any:
 
 
 def split(spec: Spec, obs: Any) -> tuple[Any, Any]:
-    """Undo `join`, for any leading axes. Without a mask, `legal` is None."""
+    """Split joined observations into the plain ones and the booleans `legal [..., A]`.
+
+    `legal` is None if the spec has no mask.
+
+    Examples:
+        >>> spec = purerl.masks.with_mask(purerl.Spec.with_choices(2, obs_shape=(1,)))
+        >>> [array.tolist() for array in purerl.masks.split(spec, np.array([0.5, 0.0, 1.0]))]
+        [[0.5], [True, False]]
+    """
     if spec.unmasked is None:
         return obs, None
     count = sum(spec.choices)
@@ -57,14 +73,20 @@ def split(spec: Spec, obs: Any) -> tuple[Any, Any]:
 
 
 def rule_out(spec: Spec, obs: Array, scores: Array) -> Array:
-    """Logits or action values `[B, A]` or `[B, K, A]`, with −∞ for what `obs [B, ...]` masks."""
+    """Set logits or values `[B, A]` or `[B, K, A]` to −∞ for actions that `obs [B, ...]` masks.
+
+    Examples:
+        >>> spec = purerl.masks.with_mask(purerl.Spec.with_choices(2, obs_shape=(1,)))
+        >>> purerl.masks.rule_out(spec, np.array([[0.5, 0, 1]]), np.array([[3.0, 7.0]])).tolist()
+        [[3.0, -inf]]
+    """
     if (legal := split(spec, obs)[1]) is None:
         return scores
     return jnp.where(by_component(spec, legal).reshape(scores.shape), scores, -jnp.inf)
 
 
 def by_component(spec: Spec, legal: Any) -> Any:
-    """`[..., sum(choices)]` → `[..., K, max(choices)]`, false past a component's own choices."""
+    """Reshape a mask `[..., sum(choices)]` to `[..., K, max(choices)]`, padded with False."""
     choices = np.array(spec.choices)
     if len(set(spec.choices)) == 1:
         return legal.reshape(*legal.shape[:-1], len(choices), -1)
@@ -73,20 +95,21 @@ def by_component(spec: Spec, legal: Any) -> Any:
 
 
 def stuck(spec: Spec, legal: Any) -> Any:
-    """Where `legal [..., A]` leaves no action, as `[...]`."""
+    """Return booleans `[...]` that are true where the mask `legal [..., A]` allows no action."""
     if not spec.action_shape:
         return ~legal.any(axis=-1)
     return ~by_component(spec, legal).any(axis=-1).all(axis=-1)
 
 
 def allowed(spec: Spec, legal: Array, action: Array) -> Array:
-    """Whether a policy's actions `[..., *action_shape]` are `legal [..., A]`, as `[...]`."""
+    """Return whether the mask `legal [..., A]` allows each action `[..., *action_shape]`."""
     table = by_component(spec, legal)
     chosen = action.reshape(*table.shape[:-1], 1) == jnp.arange(table.shape[-1])
     return (table & chosen).any(axis=-1).all(axis=-1)
 
 
 def no_legal_action(env_name: str, when: str = "") -> str:
+    """Return the error message for an action mask that allows nothing in mid-episode."""
     return (
         f"The action mask of {env_name} allows no action{when}, though the episode is not over. "
         "End the episode there, or allow an action that passes. A mask is above 0 where an action "

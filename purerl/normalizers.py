@@ -12,11 +12,17 @@ from purerl.types import Array, where_rows
 __all__ = ["Moments", "standardize"]
 
 OBS_MOMENTS = "obs_moments"  # the key of the observations' `Moments` in a network's variables
-LIMIT = 10.0  # standard deviations; a rare outlier must not swamp a network
+LIMIT = 10.0  # the clip, in standard deviations, so that an outlier cannot dominate a network
 
 
 class Moments(NamedTuple):
-    """The mean and variance, each `[...]`, of the `rows` seen so far."""
+    """A running mean and variance, each `[...]`, and the number of `rows` seen so far.
+
+    Examples:
+        >>> moments = purerl.normalizers.Moments.create().update(np.array([0.0, 4.0]))
+        >>> float(moments.mean), float(moments.var), moments.normalize(np.array([6.0])).tolist()
+        (2.0, 4.0, [2.0])
+    """
 
     mean: Array
     var: Array
@@ -24,13 +30,13 @@ class Moments(NamedTuple):
 
     @classmethod
     def create(cls, shape: tuple[int, ...] = ()) -> Self:
-        """Moments that change nothing until they have seen a row."""
+        """Return initial moments of this shape: mean 0, variance 1 and no rows seen."""
         zeros = jnp.zeros(shape, jnp.float32)
         return cls(zeros, zeros + 1, jnp.zeros((), jnp.float32))
 
     @classmethod
     def of(cls, rows: Array, valid: Array | None = None, axis: str | None = None) -> Self:
-        """The moments of `rows [N, ...]` where `valid [N]`, over all the devices of `axis`."""
+        """Return the moments of `rows [N, ...]` where `valid [N]`, over all devices of `axis`."""
         valid = jnp.ones(len(rows), bool) if valid is None else valid
         chex.assert_shape(valid, rows.shape[:1])
         count = total(jnp.sum(valid, dtype=jnp.float32), axis)
@@ -44,7 +50,7 @@ class Moments(NamedTuple):
         return cls(center, mean(jnp.square(rows - center)), count)
 
     def update(self, rows: Array, valid: Array | None = None, axis: str | None = None) -> Self:
-        """Take in more rows `[N, ...]` (Chan, Golub and LeVeque, 1979)."""
+        """Return the moments updated with `rows [N, ...]` (Chan, Golub and LeVeque, 1979)."""
         chex.assert_shape(rows, (None, *self.mean.shape))
         new = self.of(rows, valid, axis)
         count, shift = self.rows + new.rows, new.mean - self.mean
@@ -58,17 +64,19 @@ class Moments(NamedTuple):
         return jnp.sqrt(self.var + 1e-8)
 
     def normalize(self, x: Array) -> Array:
-        """Rows `[N, ...]` less the mean, in standard deviations, clipped to ±10."""
+        """Return `(x − mean) / std` for rows `x [N, ...]`, clipped to ±10."""
         return jnp.clip((x - self.mean) / self.std, -LIMIT, LIMIT)
 
 
 class RewardRange(NamedTuple):
-    """The sizes of the rewards so far. Each array is `[2]`: for the negative and positive ones.
+    """Running statistics of reward magnitudes, from which Rainbow chooses its support.
+
+    Each array but `rows` is `[2]`: one entry for negative rewards, and one for positive ones.
 
     Attributes:
-        peak: The largest of a single reward.
-        mean: Their mean for each step, over about the last 10,000 `rows`.
-        peak_mean: The largest that this mean has been, since it was of 1,000 rows.
+        peak: The largest magnitude of a single reward.
+        mean: The mean magnitude per step, over about the last 10,000 `rows`.
+        peak_mean: The largest value of `mean` after the first 1,000 rows.
     """
 
     peak: Array
@@ -78,14 +86,14 @@ class RewardRange(NamedTuple):
 
     @classmethod
     def create(cls) -> Self:
-        """A range that has seen no reward."""
+        """Return statistics that have seen no reward."""
         zeros = jnp.zeros(2, jnp.float32)
         return cls(zeros, zeros, zeros, jnp.zeros((), jnp.float32))
 
     def update(
         self, reward: Array, valid: Array | None, axis: str | None, steps: Array | float = 1
     ) -> Self:
-        """Take in rewards `[N]` where `valid [N]`. Each is the sum of so many `steps`."""
+        """Return the statistics updated with `reward [N]`, each a sum over `steps` steps."""
         sizes = jnp.maximum(reward[:, None] * jnp.array([-1, 1], jnp.float32), 0)
         new = Moments.of(sizes, valid, axis)
         peak = (sizes if valid is None else jnp.where(valid[:, None], sizes, 0)).max(axis=0)
@@ -97,10 +105,10 @@ class RewardRange(NamedTuple):
         return type(self)(jnp.maximum(self.peak, peak), mean, peak_mean, rows)
 
     def returns(self, gamma: Array | float) -> tuple[Array, Array]:
-        """The least and the greatest discounted return to provide for, as scalars.
+        """Estimate the lowest and the highest discounted return, as scalars.
 
-        Each is one peak and half as much again as the mean reward for ever, but no more than the
-        peak for ever. The latter alone would be far too wide where large rewards are rare.
+        With the horizon H = 1 / (1 − γ), each magnitude is `peak + 1.5 * peak_mean * H`, capped at
+        `peak * H`. The cap alone would be far too wide where large rewards are rare.
         """
         horizon = 1 / jnp.maximum(1 - gamma, 1e-3)
         low, high = jnp.minimum(self.peak * horizon, self.peak + 1.5 * self.peak_mean * horizon)
@@ -121,13 +129,17 @@ def as_floats(obs: Array) -> Array:
 
 
 def standardize(x: Array, valid: Array | None = None, axis: str | None = None) -> Array:
-    """`x [N]` at mean 0 and sample standard deviation 1 over its valid rows.
+    """Shift and scale `x [N]` to mean 0 and sample standard deviation 1 over its valid rows.
 
     A single row is left as it is, and equal rows become 0.
+
+    Examples:
+        >>> purerl.normalizers.standardize(np.array([10.0, 20.0, 30.0])).round(3).tolist()
+        [-1.0, 0.0, 1.0]
     """
     chex.assert_rank(x, 1)
     mean, var, count = Moments.of(x, valid, axis)
     std = jnp.sqrt(var * count / jnp.maximum(count - 1, 1) + 1e-30)
-    # What rounding leaves of equal rows is no signal to blow up.
+    # Rows that differ only by rounding error become 0, so that the error is not amplified.
     spread = jnp.where(std > 1e-6 * jnp.abs(mean), (x - mean) / (std + 1e-8), 0)
     return jnp.where(count > 1, spread, x)

@@ -1,7 +1,7 @@
 """Optimiser factories, `learning_rate → optax.GradientTransformation`, that a config can hold.
 
 Agents take a factory because a ready-built optimiser would silently ignore a scheduled or swept
-learning rate. Any other factory does too, such as `optax.lion`.
+learning rate. Any other factory works too, such as `optax.lion`.
 """
 
 import math
@@ -22,7 +22,7 @@ __all__ = ["SGD", "Adam", "Muon", "ParamGroup", "RAdam", "RMSProp"]
 Decay = Annotated[Fraction, pydantic.Field(lt=1)]
 
 UNIT_KERNEL = "unit_kernel"  # the name of a weight matrix whose columns keep a length of 1
-_LEFT_TO_ADAM = ("actions", "value", "policy", "head", "kernel_sigma")  # names in the parameters
+_ADAM_ONLY = ("actions", "value", "policy", "head", "kernel_sigma")  # names in the parameters
 
 
 class Optimizer(Settings):
@@ -33,7 +33,12 @@ class Optimizer(Settings):
 
 
 class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015)."""
+    """The Adam optimiser (Kingma and Ba, 2015).
+
+    Examples:
+        >>> purerl.DQN(optimizer=purerl.optimizers.Adam(eps=1.5e-4)).optimizer
+        Adam(b1=0.9, b2=0.999, eps=0.00015)
+    """
 
     b1: Decay = 0.9
     b2: Decay = 0.999
@@ -44,19 +49,28 @@ class Adam(Optimizer):
 
 
 class RAdam(Adam):
-    """Adam, held back while its variance is still uncertain (Liu et al., 2020)."""
+    """Rectified Adam, which damps early steps while variances are uncertain (Liu et al., 2020).
+
+    Examples:
+        >>> purerl.PPO(optimizer=purerl.optimizers.RAdam(b2=0.99)).optimizer
+        RAdam(b1=0.9, b2=0.99, eps=1e-08)
+    """
 
     def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
         return optax.radam(learning_rate, self.b1, self.b2, self.eps)
 
 
 class Muon(Adam):
-    """Muon (Jordan et al., 2024): each matrix moves along its momentum with all singular values
-    brought near 1, so that rare features are learnt as fast as common ones.
+    """The Muon optimiser (Jordan et al., 2024), which orthogonalises each matrix's momentum.
 
-    A convolution's kernel is a matrix from patches to features. Steps have Adam's usual size (Liu
-    et al., 2025), so the rates that suit Adam are a fair start. Adam keeps the vectors, matrices
-    with a side under 16, output layers and the sizes of noise. Both have the momentum `b1`.
+    All singular values are brought near 1, so rare features are learnt as fast as common ones. A
+    convolution's kernel counts as a matrix from patches to features. Steps have Adam's usual size
+    (Liu et al., 2025), so Adam's learning rates are a fair start. Adam is used for vectors,
+    matrices with a side under 16, output layers and noise scales. Both use the momentum `b1`.
+
+    Examples:
+        >>> purerl.DQN(optimizer=purerl.optimizers.Muon(b1=0.95)).optimizer
+        Muon(b1=0.95, b2=0.999, eps=1e-08)
     """
 
     def __call__(self, learning_rate: Array | float) -> optax.GradientTransformation:
@@ -76,20 +90,20 @@ class Muon(Adam):
 
 def _is_hidden_matrix(path: tuple[Any, ...], x: Array) -> bool:
     large = x.ndim > 1 and min(x.shape[-1], math.prod(x.shape[:-1])) >= 16
-    return large and not any(getattr(part, "key", None) in _LEFT_TO_ADAM for part in path)
+    return large and not any(getattr(part, "key", None) in _ADAM_ONLY for part in path)
 
 
 def _orthogonalize(momentum: Array) -> Array:
-    """Five Newton–Schulz steps, scaled to a root mean square near 0.2.
+    """Orthogonalise `momentum` by five Newton–Schulz steps, scaled to an RMS near 0.2.
 
-    Each step multiplies by a polynomial in the Gram matrix. So all are taken on that small square,
-    and the large matrix is multiplied only once.
+    Each step multiplies by a polynomial in the Gram matrix. So all steps work on that small square
+    matrix, and the large matrix is multiplied only once.
     """
     matrix = momentum.reshape(-1, momentum.shape[-1])
     tall = matrix.shape[0] > matrix.shape[1]
     matrix = matrix if tall else matrix.T
     matrix /= jnp.linalg.norm(matrix) + 1e-20
-    with jax.default_matmul_precision("highest"):  # the square spans twice as many magnitudes
+    with jax.default_matmul_precision("highest"):  # squaring doubles the dynamic range
         gram, identity = matrix.T @ matrix, jnp.eye(matrix.shape[1])
         whole = identity
         for turn in range(5):
@@ -101,10 +115,14 @@ def _orthogonalize(momentum: Array) -> Array:
 
 
 class RMSProp(Optimizer):
-    """RMSProp, with `eps` under the root. `centered` subtracts the squared mean gradient.
+    """RMSProp, with `eps` inside the square root. `centered` subtracts the squared mean gradient.
 
     Nature DQN's is `RMSProp(decay=0.95, eps=0.01 / 32**2, centered=True)`: the paper's 0.01 belongs
     to a loss summed over 32 rows, and its "gradient momentum" is the decay of the centring term.
+
+    Examples:
+        >>> purerl.DQN(optimizer=purerl.optimizers.RMSProp(decay=0.95, centered=True)).optimizer
+        RMSProp(decay=0.95, eps=1e-10, centered=True)
     """
 
     decay: Decay = 0.99
@@ -116,7 +134,13 @@ class RMSProp(Optimizer):
 
 
 class SGD(Optimizer):
-    """Gradient descent with optional heavy-ball momentum."""
+    """Gradient descent with optional heavy-ball momentum.
+
+    Examples:
+        >>> optimizer, grads = purerl.optimizers.SGD()(learning_rate=0.5), np.array([2.0, -4.0])
+        >>> optimizer.update(grads, optimizer.init(grads))[0].tolist()
+        [-1.0, 2.0]
+    """
 
     momentum: Static[Decay] = 0.0
 
@@ -139,13 +163,19 @@ OptimizerFactory = Annotated[Callable[..., Any], pydantic.BeforeValidator(_as_fa
 
 
 class ParamGroup(Settings):
-    """How one part of the parameters is trained. What is None follows the agent's own setting."""
+    """The optimiser and learning rate for a named group of parameters. None means the agent's.
+
+    Examples:
+        >>> frozen = purerl.optimizers.ParamGroup(learning_rate=0)
+        >>> purerl.DQN(param_groups={"torso": frozen}).param_groups
+        {'torso': ParamGroup(optimizer=None, learning_rate=0.0)}
+    """
 
     optimizer: OptimizerFactory | None = None
     learning_rate: Scheduled[NonNegative] | None = None
 
     def absolute(self, steps: int) -> Self:
-        """This group with a schedule's fractions of the run turned into steps."""
+        """Return this group with its schedule's fractions of the run converted to steps."""
         rate = self.learning_rate
         return self.replace(
             learning_rate=rate.absolute(steps) if isinstance(rate, Schedule) else rate
@@ -155,9 +185,10 @@ class ParamGroup(Settings):
 def with_delays(
     optimizer: optax.GradientTransformation, delays: Mapping[str, int], updates: Array | int
 ) -> optax.GradientTransformation:
-    """`optimizer`, by which each named part moves only if its delay divides the `updates` so far.
+    """Wrap `optimizer` so that each named group of parameters moves once in `delay` updates.
 
-    The rest is named `"rest"`. In between, a part's momentum and variances stand still too.
+    A group moves when its delay divides the count of `updates`. In between, its optimiser state is
+    frozen too. Parameters in no group are named `"rest"`.
     """
     if set(delays.values()) <= {1}:
         return optimizer
@@ -188,9 +219,10 @@ def _labels(params: PyTree, groups: Collection[str]) -> PyTree:
 
 
 def group_labels(params: PyTree, groups: Collection[str]) -> PyTree:
-    """For each array, the group whose name comes first on its path, or else `"rest"`.
+    """Label each array of `params` with the first group named on its path, or else `"rest"`.
 
-    A group `critics` also takes `critics_0` and `critics_1`, and `value` takes `value_torso`.
+    The group `critics` also matches `critics_0`, and `value` matches `value_torso`. A group that
+    matches nothing raises a `SettingError`.
     """
     labels = _labels(params, groups)
     if empty := set(groups) - set(jax.tree.leaves(labels)):

@@ -21,15 +21,20 @@ from purerl.types import Array
 
 __all__ = ["gae", "lambda_returns", "n_step_returns"]
 
-_MOST_UNROLLED = 10  # a short window fuses with its neighbours, and a long one compiles slowly
+_MAX_UNROLL = 10  # unrolling lets XLA fuse a short window, but a long one compiles slowly
 
 
 def n_step_returns(
     rewards: Array, discounts: Array, next_values: Array, last: Array, n: int
 ) -> Array:
-    """The n-step target of every row, `[T, ...]` (Sutton and Barto, 2018, section 7.1).
+    """Return the n-step return of every row, `[T, ...]` (Sutton and Barto, 2018, section 7.1).
 
     `n` is static.
+
+    Examples:
+        >>> ones, last = np.ones(3), np.zeros(3, bool)
+        >>> purerl.returns.n_step_returns(ones, 0.5 * ones, 4 * ones, last, n=2).tolist()
+        [2.5, 2.5, 3.0]
     """
     rewards, discounts, next_values, stop = _prepare(last, rewards, discounts, next_values)
     chex.assert_scalar_positive(n)
@@ -43,7 +48,7 @@ def n_step_returns(
 
 
 def n_step_window(rewards: Array, discounts: Array, last: Array) -> tuple[Array, Array, Array]:
-    """The parts of row 0's target over a window of n rows, for a value to be added later.
+    """Sum the discounted rewards of a window `[n, ...]`, from row 0 to the first episode end.
 
     Returns:
         The discounted sum of rewards, the discount of the bootstrap value, and the number of
@@ -59,7 +64,7 @@ def n_step_window(rewards: Array, discounts: Array, last: Array) -> tuple[Array,
 
     first = rewards[0], discounts[0], jnp.ones(rewards[0].shape, jnp.int32), ~stop[0]
     rest = rewards[1:], discounts[1:], stop[1:]
-    unroll = True if len(rewards) <= _MOST_UNROLLED else 1
+    unroll = True if len(rewards) <= _MAX_UNROLL else 1
     return jax.lax.scan(lengthen, first, rest, unroll=unroll)[0][:3]
 
 
@@ -71,7 +76,7 @@ def gae(
     last: Array,
     lam: Array | float,
 ) -> Array:
-    """Generalised advantage estimates, `[T, ...]` (Schulman et al., 2016, equation 16).
+    """Return generalised advantage estimates `[T, ...]` (Schulman et al., 2016, equation 16).
 
     `values[t]` is the value of the observation that row t acts on, and `lam` is the scalar λ.
     Adding `values` to the result gives the λ-returns.
@@ -99,16 +104,21 @@ def gae(
 def lambda_returns(
     rewards: Array, discounts: Array, next_values: Array, last: Array, lam: Array | float
 ) -> Array:
-    """The λ-return of every row, `[T, ...]` (Sutton and Barto, 2018, equation 12.18).
+    """Return the λ-return of every row, `[T, ...]` (Sutton and Barto, 2018, equation 12.18).
 
     With the greatest action values as `next_values`, it is the target of Peng's Q(λ).
+
+    Examples:
+        >>> ones, last = np.ones(2), np.zeros(2, bool)
+        >>> purerl.returns.lambda_returns(ones, ones, 4 * ones, last, lam=0.5).tolist()
+        [5.5, 5.0]
     """
     values = jnp.roll(jnp.asarray(next_values), 1, axis=0)  # an episode's first one cancels out
     return gae(rewards, discounts, values, next_values, last, lam) + values
 
 
 def _prepare(last: Array, *numbers: Array) -> tuple[Array, ...]:
-    """The numbers as floats of one type, then `last` as booleans; all of one shape."""
+    """Check that all shapes match. Return `numbers` as one float dtype, then `last` as booleans."""
     arrays = [jnp.asarray(array) for array in numbers]
     stop = jnp.asarray(last, bool)
     chex.assert_equal_shape([*arrays, stop])

@@ -1,6 +1,13 @@
-"""Values that move during a run. Each is a pure function of the counters, and holds at its end.
+"""Schedules: hyperparameters that change with the number of steps or episodes.
 
-Wherever a schedule is accepted, so is a plain number or any traceable function of the step.
+A schedule keeps its final value once it ends. A field of type `Scheduled[T]` accepts a number of
+type T, a schedule whose values are in T's range, or any traceable function of the step.
+
+Examples:
+    >>> class BonusDQN(purerl.DQN):
+    ...     bonus: purerl.schedules.Scheduled[purerl.settings.Fraction] = 0.1
+    >>> float(BonusDQN(bonus=purerl.schedules.Linear(1, 0, over=100)).bonus(25))
+    0.75
 """
 
 from collections.abc import Callable, Mapping
@@ -17,22 +24,27 @@ __all__ = ["Exponential", "Function", "Linear", "Piecewise", "Schedule", "Schedu
 
 T = TypeVar("T")
 
-_MOST_RUNS = 10  # a longer schedule in runs is a step count that has kept the wrong unit
+_MAX_RUNS = 10  # a larger length with unit "run" is probably meant as steps
 
 
 class Schedule(Settings):
-    """The base of all schedules.
+    """The base class of schedules. Call a schedule with the step count to get its value.
 
     Attributes:
         unit: What lengths count: `"steps"` summed over environments, finished `"episodes"`, or
             `"run"` for fractions of the whole run, which `absolute` turns into steps.
+
+    Examples:
+        >>> config = {"type": "linear", "start": 1, "end": 0, "over": 0.5, "unit": "run"}
+        >>> float(purerl.schedules.Schedule.from_config(config).absolute(steps=1000)(250))
+        0.5
     """
 
     tagged: ClassVar[bool] = True
     unit: Literal["steps", "episodes", "run"] = "steps"
 
     def __call__(self, steps: Array | int, episodes: Array | int = 0) -> Array:
-        """The value, as a float32, after this many steps and finished episodes."""
+        """Return the value, as a float32 scalar, after this many steps and finished episodes."""
         if self.unit == "run":
             raise InputError(
                 "A schedule with unit 'run' needs the run's length: use agent.absolute(steps)."
@@ -41,33 +53,36 @@ class Schedule(Settings):
         return jnp.asarray(self._at(count), jnp.float32)
 
     def validate(self) -> None:
-        """Refuse a length that does not suit the unit."""
+        """Raise a `SettingError` if the unit is `"run"` and a length is over 10 runs."""
         lengths = [length for length in self._lengths() if isinstance(length, float)]
-        if self.unit == "run" and max(lengths, default=0) > _MOST_RUNS:
+        if self.unit == "run" and max(lengths, default=0) > _MAX_RUNS:
             problem = (
                 f"is 'run', so {max(lengths):g} means that many whole runs. Set it to 'steps'."
             )
             raise SettingError("unit", problem)
 
     def absolute(self, steps: int) -> Self:
-        """This schedule in steps, for a run of `steps` steps."""
+        """Return this schedule with fractions of the run converted to steps, out of `steps`."""
         return self.replace(unit="steps", **self._scaled(steps)) if self.unit == "run" else self
 
     @property
     def length(self) -> float:
-        """The longest count that it names; 0 for a function."""
+        """The schedule's duration (`over`, `every` or the last point), or 0 for a function."""
         return max(self._lengths(), default=0)
 
     def stretched(self, length: float) -> Self:
-        """The same course over another `length`."""
+        """Return this schedule rescaled in time, so that its duration is `length`."""
         return self.replace(**self._scaled(length / self.length))
 
     def unending(self) -> Self:
-        """For a run of unknown length: ending at a tenth of its largest value, and not lower."""
+        """Return a version for a run of unknown length.
+
+        `Linear` and `Piecewise` raise their final value to at least a tenth of their largest.
+        """
         return self
 
     def extremes(self) -> tuple[float, ...]:
-        """Values that bound the schedule; none if they cannot be known."""
+        """Return values that include the schedule's minimum and maximum, or `()` if unknown."""
         return ()
 
     def _lengths(self) -> tuple[float, ...]:
@@ -81,18 +96,24 @@ class Schedule(Settings):
 
 
 class Linear(Schedule, kw_only=False):
-    """A straight line from `start` to `end`, which it reaches after `over` units."""
+    """A schedule that goes linearly from `start` to `end` in `over` units, and then stays there.
+
+    Examples:
+        >>> epsilon = purerl.schedules.Linear(1.0, 0.5, over=100)
+        >>> [float(epsilon(step)) for step in (0, 50, 200)]
+        [1.0, 0.75, 0.5]
+    """
 
     start: Real
     end: Real
     over: Positive
 
     def unending(self) -> Self:
-        """For a run of unknown length: ending at a tenth of `start`, and not lower."""
+        """Return a copy whose `end` is at least a tenth of `start`, for a run of unknown length."""
         return self.replace(end=max(self.end, self.start / 10))
 
     def extremes(self) -> tuple[float, ...]:
-        """Values among which are the least and the greatest."""
+        """Return `start` and `end`, which bound the schedule."""
         return self.start, self.end
 
     def _at(self, count: Array) -> Array:
@@ -107,7 +128,13 @@ class Linear(Schedule, kw_only=False):
 
 
 class Exponential(Schedule, kw_only=False):
-    """`start` times `factor` for each `every` units, smoothly, until it reaches `end`."""
+    """A schedule with the value `start * factor ** (count / every)`, until that reaches `end`.
+
+    Examples:
+        >>> rate = purerl.schedules.Exponential(8.0, 1.0, factor=0.5, every=100)
+        >>> [float(rate(step)) for step in (0, 100, 1000)]
+        [8.0, 4.0, 1.0]
+    """
 
     start: Positive
     end: NonNegative
@@ -115,7 +142,7 @@ class Exponential(Schedule, kw_only=False):
     every: Positive = 1
 
     def validate(self) -> None:
-        """Refuse a factor that leads away from the end."""
+        """Raise a `SettingError` if `factor` moves the value away from `end`."""
         super().validate()
         numbers = (self.start, self.end, self.factor)
         plain = all(isinstance(number, float) for number in numbers)
@@ -124,7 +151,7 @@ class Exponential(Schedule, kw_only=False):
             raise SettingError("factor", problem)
 
     def extremes(self) -> tuple[float, ...]:
-        """Values among which are the least and the greatest."""
+        """Return `start` and `end`, which bound the schedule."""
         return self.start, self.end
 
     def _at(self, count: Array) -> Array:
@@ -139,24 +166,32 @@ class Exponential(Schedule, kw_only=False):
 
 
 class Piecewise(Schedule, kw_only=False):
-    """Through `points` of (count, value): in straight lines, or in jumps without `interpolate`."""
+    """A schedule that interpolates linearly between `points` of (count, value).
+
+    With `interpolate=False`, it holds each value until the next point.
+
+    Examples:
+        >>> rate = purerl.schedules.Piecewise([(0, 0.0), (10, 1.0), (110, 0.0)])
+        >>> [float(rate(step)) for step in (5, 10, 85)]
+        [0.5, 1.0, 0.25]
+    """
 
     points: tuple[tuple[NonNegative, Real], ...]
     interpolate: bool = True
 
     def validate(self) -> None:
-        """Refuse points that are not in order."""
+        """Raise a `SettingError` unless there are points and their counts strictly increase."""
         super().validate()
         counts = [count for count, _ in self.points]
         if not counts or counts != sorted(set(counts)):
             raise SettingError("points", "should be [count, value] pairs with rising counts.")
 
     def extremes(self) -> tuple[float, ...]:
-        """Values among which are the least and the greatest."""
+        """Return the values of all points, which bound the schedule."""
         return tuple(value for _, value in self.points)
 
     def unending(self) -> Self:
-        """For a run of unknown length: ending at a tenth of its largest value, and not lower."""
+        """Return a copy whose final value is at least a tenth of its largest value."""
         *earlier, (count, value) = self.points
         return self.replace(points=[*earlier, (count, max(value, max(self.extremes()) / 10))])
 
@@ -174,12 +209,18 @@ class Piecewise(Schedule, kw_only=False):
 
 
 class Function(Schedule, kw_only=False):
-    """Any traceable function of an int32 count, such as an optax schedule."""
+    """A schedule given by any traceable function of an int32 count, such as an optax schedule.
+
+    Examples:
+        >>> epsilon = purerl.schedules.Function(lambda count: 1 / (1 + count), unit="episodes")
+        >>> float(epsilon(steps=500, episodes=3))
+        0.25
+    """
 
     function: Callable[[Array], Any]
 
     def validate(self) -> None:
-        """Refuse a unit that a function cannot count in."""
+        """Raise a `SettingError` if the unit is `"run"`, since a function cannot be rescaled."""
         if self.unit == "run":
             raise SettingError("unit", "a function counts 'steps' or 'episodes', not 'run'.")
 
@@ -199,7 +240,6 @@ def _number_or_schedule(value: Any, check_number: Callable[[Any], Any]) -> Any:
     return schedule
 
 
-# A field that holds a number of type T, or a schedule whose values are in T's range.
 if TYPE_CHECKING:
     Scheduled: TypeAlias = T | Schedule | Callable[[Array], Any]
 else:

@@ -1,7 +1,22 @@
-"""Frozen, validated dataclasses that are pytrees and that read and write plain config data.
+"""The base class of settings, and number types whose range is checked.
 
 An agent's fields are at once its Python arguments, its config keys and its pytree leaves, so each
-is declared once, with its range in its annotation.
+is declared once, with its range in its annotation. `Real` is any finite float, `Positive` is above
+0, `NonNegative` is 0 or above, and `Fraction` is in [0, 1]. `Whole` is an integer from 0, and
+`Count` an integer from 1. `Static` marks a number that sets a shape or a loop count.
+
+Examples:
+    >>> from purerl.settings import Count, Fraction, NonNegative, Positive, Real, Static, Whole
+    >>> class CuriousPPO(purerl.PPO):
+    ...     bonus_weight: NonNegative = 0.1
+    ...     bonus_offset: Real = 0.0
+    ...     bonus_limit: Positive = 1.0
+    ...     bonus_decay: Fraction = 0.99
+    ...     bonus_start: Whole = 0
+    ...     ensemble_size: Static[Count] = 5
+    >>> CuriousPPO(bonus_decay=2)
+    Traceback (most recent call last):
+    purerl.settings.SettingError: bonus_decay: should be less than or equal to 1, not 2.
 """
 
 import dataclasses
@@ -31,7 +46,7 @@ def _refuse_bool(value: Any) -> Any:
 
 _NUMBER = pydantic.BeforeValidator(_refuse_bool)
 _STATIC = object()
-_cached: Any = functools.cache  # mypy takes a frozen dataclass's type for unhashable
+_cached: Any = functools.cache  # mypy thinks a frozen dataclass's type is unhashable
 
 Real = Annotated[float, pydantic.Field(allow_inf_nan=False), _NUMBER]
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False), _NUMBER]
@@ -40,12 +55,12 @@ Fraction = Annotated[float, pydantic.Field(ge=0, le=1, allow_inf_nan=False), _NU
 Whole = Annotated[int, pydantic.Field(ge=0, le=MAX_STEPS), _NUMBER]
 Count = Annotated[int, pydantic.Field(ge=1, le=MAX_STEPS), _NUMBER]
 
-# Marks a number that sets a shape or a loop count: it is no leaf, and a new value recompiles.
+# A static number is not a pytree leaf, so a new value recompiles.
 Static = Annotated[T, _STATIC]
 
 
 class SettingError(InputError):
-    """A bad value or key. `key` is dotted, and grows as the error leaves nested settings."""
+    """An invalid value or key. `key` is the dotted path of the setting, such as `agent.gamma`."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
@@ -55,16 +70,17 @@ class SettingError(InputError):
         return type(self), (self.key, self.problem)
 
     def under(self, parent: str) -> "SettingError":
+        """Return a copy of this error with `parent` prepended to its key."""
         return type(self)(f"{parent}.{self.key}" if self.key else parent, self.problem)
 
 
 class UnknownKey(SettingError):
-    """A key that names no setting."""
+    """A config key that does not match any setting."""
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Settings:
-    """Subclasses are frozen dataclasses, checked when built, and pytrees.
+    """The base of frozen dataclasses that are validated when built and are JAX pytrees.
 
     Numbers are leaves unless marked `Static`; flags, names and Python objects are static.
     Arrays and tracers pass unchecked, so that settings can be built under `jit` and `vmap`.
@@ -73,8 +89,8 @@ class Settings:
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
     # Whether the config form names its class under the key `type`.
     tagged: ClassVar[bool] = False
-    # Attributes that are no settings, and yet tell two objects apart and survive `jit`.
-    _hidden: ClassVar[tuple[str, ...]] = ()
+    # Attributes that are not settings, but count in equality and are kept through `jit`.
+    _extra_attributes: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, kw_only: bool = True) -> None:
         # A dataclass would silently ignore a new default that has no annotation.
@@ -102,30 +118,30 @@ class Settings:
         return f"{type(self).__qualname__}({fields})"
 
     def _identity(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in (*_hints(type(self)), *self._hidden))
+        return tuple(getattr(self, name) for name in (*_hints(type(self)), *self._extra_attributes))
 
     def _decided(self) -> dict[str, Any]:
-        """The settings whose values are final."""
+        """Return the settings by name, except those still waiting for a task's default."""
         return dict(self.items())
 
     def _as_layer(self) -> dict[str, Any]:
-        """The settings with which this object overrides those of an earlier layer of a config."""
+        """Return the settings that override earlier layers when this object is part of a config."""
         return self._decided()
 
     def validate(self) -> None:
-        """Raise a `SettingError` if fields that are fine alone do not fit together."""
+        """Raise a `SettingError` if fields that are each valid conflict with one another."""
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed."""
+        """Return a copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
     def items(self) -> list[tuple[str, Any]]:
-        """Each field's name and value."""
+        """Return each field's name and value."""
         return [(name, getattr(self, name)) for name in _hints(type(self))]
 
     @classmethod
     def convert(cls, name: str, value: Any) -> Any:
-        """`value` as the field `name` holds it, or a `SettingError`."""
+        """Validate `value` and convert it to the type of field `name`, or raise `SettingError`."""
         if isinstance(value, jax.Array | np.ndarray):
             return value
         if isinstance(value, np.generic):
@@ -138,19 +154,19 @@ class Settings:
 
     @classmethod
     def config_name(cls) -> str:
-        """What a config calls this class."""
+        """Return this class's name in a config, which is its own name in lower case."""
         return cls.__name__.lower()
 
     @classmethod
     def kinds(cls) -> dict[str, type[Self]]:
-        """The subclasses by their names in a config. A user's class hides purerl's of its name."""
+        """Return all subclasses by config name. A user's class wins over a built-in namesake."""
         found = [kind for each in cls.__subclasses__() for kind in (each, *each.kinds().values())]
         found.sort(key=lambda kind: not kind.__module__.startswith("purerl."))
         return {kind.config_name(): kind for kind in found}
 
     @classmethod
     def from_config(cls, data: Any) -> Self:
-        """Build from a mapping; a tagged class also from its name alone."""
+        """Build an instance from a config mapping, or from a name alone if the class is tagged."""
         if isinstance(data, cls):
             return data
         if cls.tagged and isinstance(data, str):
@@ -173,13 +189,13 @@ class Settings:
 
     @classmethod
     def refuse_unknown(cls, data: Mapping[str, Any]) -> None:
-        """Raise a `SettingError` for the first key that names no field."""
+        """Raise a `SettingError` for the first key of `data` that is not a field."""
         for key in data:
             if key not in _hints(cls):
                 raise UnknownKey(str(key), "unknown key." + suggest(key, _hints(cls)))
 
     def to_config(self) -> dict[str, Any]:
-        """Plain data that `from_config` reads back. Python objects are only named."""
+        """Return plain data that `from_config` reads back. Python objects appear by name only."""
         tag = {"type": self.config_name()} if self.tagged else {}
         return tag | {name: as_plain(value) for name, value in self._decided().items()}
 
@@ -202,6 +218,7 @@ def _adapter(cls: type[Settings], name: str) -> pydantic.TypeAdapter:
 
 
 def _explain(failure: pydantic.ValidationError, value: Any) -> SettingError:
+    """Convert pydantic's first validation error into a `SettingError` with a short message."""
     error = failure.errors()[0]
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, SettingError):
@@ -215,7 +232,7 @@ def _explain(failure: pydantic.ValidationError, value: Any) -> SettingError:
 
 
 def as_plain(value: Any) -> Any:
-    """`value` as lists, mappings and plain values. Any other Python object is only named."""
+    """Convert `value` to lists, dicts and scalars. Other objects become `{"python": name}`."""
     if isinstance(value, Settings):
         return value.to_config()
     if isinstance(value, Mapping):
@@ -233,10 +250,10 @@ def as_plain(value: Any) -> Any:
 
 
 def _flatten(settings: Settings) -> tuple[tuple[Any, ...], Any]:
-    # Kept on the instance: every call of a jitted function flattens its arguments.
+    # Cached on the instance: every call of a jitted function flattens its arguments.
     if "_flat" not in vars(settings):
         leaves: dict[str, Any] = {}
-        static = {name: getattr(settings, name) for name in settings._hidden}
+        static = {name: getattr(settings, name) for name in settings._extra_attributes}
         for name, value in settings.items():
             marked = _STATIC in getattr(_hints(type(settings))[name], "__metadata__", ())
             numeric = all(map(_is_number, jax.tree.leaves(value)))

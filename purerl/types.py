@@ -1,4 +1,4 @@
-"""The arrays of an observation, and which of them are images."""
+"""The data types that environments, agents and loops exchange: specs, time steps and batches."""
 
 import dataclasses
 import math
@@ -12,19 +12,20 @@ import numpy as np
 NO_IMAGE = -1
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"  # as in Gymnasium-Robotics
 
-_LEAST_SIDE = 5
+_MIN_IMAGE_SIDE = 5
 
 
 class Part(NamedTuple):
-    """One array within an observation that is no plain `Box`.
+    """One array within a structured observation, such as an entry of a `Dict` space.
+
+    Agents see all parts flattened and concatenated into one vector, the packed observation.
 
     Attributes:
         path: The keys that lead to it through `Dict`s and `Tuple`s.
-        pixels: Whether its values are from 0 to 255. Packed, they are from 0 to 1.
-        choices: How many values each component can take, if they are discrete. Packed, each is
-            one-hot.
-        first: The least value of each such component.
-        height_axis: `image_axis`, where that is not to be guessed from the shape.
+        pixels: Whether its values are from 0 to 255. Packing scales them to [0, 1].
+        choices: How many values each component can take, if discrete. Packing makes each one-hot.
+        first: The smallest value of each discrete component.
+        height_axis: The axis of an image's height, or None to guess that axis from the shape.
     """
 
     path: tuple[str | int, ...]
@@ -36,54 +37,55 @@ class Part(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Its columns in the packed observation."""
+        """The number of columns that this part takes up in the packed observation."""
         return sum(self.choices) or math.prod(self.shape)
 
     @property
     def image_axis(self) -> int:
-        """The axis of its height, which its width follows, or `NO_IMAGE`."""
+        """The axis of the image's height, with the width on the next axis, or `NO_IMAGE`."""
         if self.height_axis is not None:
             return self.height_axis
         return NO_IMAGE if self.choices else guess_height_axis(self.shape, self.pixels)
 
     @property
     def side(self) -> int:
-        """Its shorter side if it is an image, and otherwise 0."""
+        """The length of the image's shorter side, or 0 if this part is not an image."""
         axis = self.image_axis
         return 0 if axis == NO_IMAGE else min(self.shape[axis : axis + 2])
 
     @property
     def is_image(self) -> bool:
-        """Whether it is one that is large enough to convolve."""
-        return self.side >= _LEAST_SIDE
+        """Whether this part is an image that is large enough for convolutions."""
+        return self.side >= _MIN_IMAGE_SIDE
 
     @property
     def name(self) -> str:
-        """As it would be indexed: `obs['image']`."""
+        """The expression that selects this part of an observation, such as `obs['image']`."""
         return "obs" + "".join(f"[{key!r}]" for key in self.path)
 
 
 def columns(parts: tuple[Part, ...], key: str) -> slice:
-    """Where the part of this key lies in a packed observation."""
+    """Return the slice of a packed observation that holds the part with this top-level key."""
     place = [part.path for part in parts].index((key,))
     start = sum(part.size for part in parts[:place])
     return slice(start, start + parts[place].size)
 
 
 def outer_channels(shape: tuple[int, ...]) -> int:
-    """The height's axis in `[H, W]`, or in three axes whose shorter outer one is channels."""
+    """Return an image's height axis: 1 if its shape looks like `[C, H, W]`, and otherwise 0."""
     return int(len(shape) == 3 and shape[0] < shape[-1])
 
 
 def guess_height_axis(shape: tuple[int, ...], pixels: bool) -> int:
-    """Height and width are neighbours, and the other axes are channels or frames.
+    """Guess which axis of `shape` is an image's height. Return `NO_IMAGE` if there is no image.
 
-    A matrix of floats is more often a list than a picture.
+    The width is on the next axis, and the other axes are channels or frames. A 2-D array counts as
+    an image only if it holds `pixels`, since a matrix of floats is more often a table.
     """
     if len(shape) == 4:
         return max(range(3), key=lambda axis: min(shape[axis : axis + 2]))
     if len(shape) == 3:  # a board may have more planes than rows
-        square = [axis for axis in (0, 1) if shape[axis] == shape[axis + 1] >= _LEAST_SIDE]
+        square = [axis for axis in (0, 1) if shape[axis] == shape[axis + 1] >= _MIN_IMAGE_SIDE]
         return square[0] if square else outer_channels(shape)
     return 0 if len(shape) == 2 and pixels else NO_IMAGE
 
@@ -98,26 +100,33 @@ _NO_BOUND = 1e30  # the largest float32 often stands for infinity
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
-    """All that an agent knows of an environment. Shapes are those of one environment.
+    """An environment's observation and action spaces, which is all that an agent knows of it.
+
+    Shapes have no batch axis.
 
     Attributes:
         obs_shape: The observation's shape.
         obs_dtype: `"uint8"` for values from 0 to 255, such as pixels; otherwise `"float32"`.
         frames: Above 1, the observation's first axis is a stack of this many frames, oldest
             first. It shifts by one each step and starts an episode as copies of the first frame.
-        parts: Unless the environment's observation is a `Box`, what is packed, side by side, into
-            the vector that agents see.
+        parts: The arrays that are packed into the vector that agents see. Empty if the
+            environment's observation is a plain `Box`.
         discrete: Whether actions are integers.
         action_shape: `()` for a single discrete choice.
         action_low: The least value of each component of the action, flattened.
         action_high: The greatest value of each component, inclusive.
-        height_axis: Of an image, the axis of its height, which its width follows; −1 for no image.
-            By default it is guessed from the shape.
-        unmasked: With an action mask, the spec without it. See `purerl.masks`.
-        standardized: Whether the environment leaves it to the agent to standardise observations,
-            in place of a `NormalizeObservation` wrapper.
-        goals: Of a task with goals, from achieved and desired ones `[..., G]` to the rewards and
-            terminations `[...]` that they give. It is traced.
+        height_axis: The axis of an image's height, with the width on the next axis; −1 for no
+            image. By default it is guessed from the shape.
+        unmasked: The spec without the action mask, if there is a mask. See `purerl.masks`.
+        standardized: Whether the agent must standardise observations, in place of the environment's
+            `NormalizeObservation` wrapper.
+        goals: For a goal-conditioned task, a traceable function from achieved and desired goals
+            `[..., G]` to rewards and terminations `[...]`.
+
+    Examples:
+        >>> spec = purerl.Spec(obs_shape=(3,), discrete=False, action_low=(0,), action_high=(10,))
+        >>> spec.to_env(np.array([-1.0, 0.0, 1.0])).tolist()
+        [0.0, 5.0, 10.0]
     """
 
     obs_shape: tuple[int, ...]
@@ -135,7 +144,7 @@ class Spec:
 
     @classmethod
     def with_choices(cls, actions: int, **observation: Any) -> "Spec":
-        """The spec of a task with one choice among `actions` at each step."""
+        """Return the spec of a task with a single discrete action, which has `actions` values."""
         return cls(discrete=True, action_low=(0,), action_high=(actions - 1,), **observation)
 
     @property
@@ -146,39 +155,39 @@ class Spec:
 
     @property
     def action_dtype(self) -> np.dtype:
-        """The type of an action of any shape: int32 or float32."""
+        """The dtype of actions: int32 if they are discrete, and otherwise float32."""
         return np.dtype(np.int32 if self.discrete else np.float32)
 
     @property
     def action_bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest action, each of `action_shape`."""
+        """The lower and the upper bound of an action, each of shape `action_shape`."""
         bounds = np.array([self.action_low, self.action_high], self.action_dtype)
         low, high = bounds.reshape(2, *self.action_shape)
         return low, high
 
     @property
     def bounded(self) -> np.ndarray:
-        """Whether each component of an action has two finite bounds, as `action_shape`."""
+        """Whether each action component has two finite bounds, in the shape `action_shape`."""
         return np.asarray((np.abs(self.action_bounds) < _NO_BOUND).all(axis=0))
 
     @property
     def frame_shape(self) -> tuple[int, ...]:
-        """The shape of one frame of a stack, or else of the observation."""
+        """The shape of one frame of a frame stack, or `obs_shape` if frames are not stacked."""
         return self.obs_shape[1:] if self.frames > 1 else self.obs_shape
 
     @property
     def seen(self) -> "Spec":
-        """That of what a network sees, which is the observation without any action mask."""
+        """The spec of the network's input, which is the observation without any action mask."""
         return self.unmasked or self
 
     @property
     def layout(self) -> tuple[Part, ...]:
-        """The `parts` that a network sees, or a plain `Box` as one."""
+        """The `parts` of the network's input. A plain `Box` observation gives a single part."""
         seen, pixels = self.seen, self.obs_dtype == "uint8"
         return seen.parts or (Part((), seen.obs_shape, pixels, height_axis=seen.height_axis),)
 
     def same_spaces(self, other: "Spec") -> bool:
-        """Whether the two are equal, but for which axes are taken for an image's."""
+        """Return whether two specs are equal, ignoring height axes and goal functions."""
         if self.unmasked and other.unmasked:
             return self.unmasked.same_spaces(other.unmasked)
         parts = [[part._replace(height_axis=None) for part in s.parts] for s in (self, other)]
@@ -192,21 +201,24 @@ class Spec:
         return any(part.is_image for part in self.layout)
 
     def blank_obs(self) -> Array:
-        """Zeros `[1, *obs_shape]`, to initialise a network with."""
+        """Return an all-zero observation `[1, *obs_shape]`, for initialising a network."""
         return jnp.zeros((1, *self.obs_shape), self.obs_dtype)
 
     def newest_frame(self, obs: Any) -> Any:
-        """`[..., *obs_shape]` → `[..., *frame_shape]`."""
+        """Return the newest frame `[..., *frame_shape]` of observations `[..., *obs_shape]`."""
         if self.frames == 1:
             return obs
         return obs[(..., -1, *[slice(None)] * len(self.frame_shape))]
 
     def push_frame(self, obs: Array, frame: Array, restart: Array) -> Array:
-        """The observations `[B, ...]` that follow `obs`; `restart [B]` marks new episodes."""
-        return frame if self.frames == 1 else pushed(obs, frame, restart)
+        """Return the frame stacks `obs [B, ...]` with the oldest frame dropped and `frame` added.
+
+        Where `restart [B]` marks a new episode, the whole stack is filled with `frame`.
+        """
+        return frame if self.frames == 1 else push_frames(obs, frame, restart)
 
     def to_env(self, action: Array) -> Array:
-        """A policy's actions as the environment takes them, always within its bounds.
+        """Convert a policy's actions `[B, ...]` to the environment's range, and clip them to it.
 
         Policies count discrete actions from 0 and give continuous ones in [−1, 1]. A component
         with an infinite bound is not rescaled.
@@ -218,24 +230,29 @@ class Spec:
         return self.clip((low / 2 + high / 2) + (high / 2 - low / 2) * action)
 
     def clip(self, action: Array) -> Array:
-        """Force an environment's actions `[B, ...]` into its bounds; NaN is taken as 0."""
+        """Clip actions `[B, ...]` to the environment's bounds, after replacing NaN with 0."""
         return jnp.clip(jnp.nan_to_num(action), *self.action_bounds).astype(self.action_dtype)
 
 
 class TimeStep(NamedTuple):
-    """What a batch of environments returns from one call. Each array is `[B, ...]`.
+    """The result of one reset or step of a batch of environments. Each array is `[B, ...]`.
 
     The call after `last` ignores its action and returns the next episode's first observation,
-    with reward 0 and discount 1. That reset step is no transition.
+    with reward 0 and discount 1. That reset step is not a transition.
 
     Attributes:
         obs: The observation; at `last`, the episode's final one.
         reward: The reward to learn from.
-        discount: 0 where the future is worth nothing (termination, a lost life) and 1
-            otherwise, also at a time limit.
+        discount: 0 where no future reward counts (termination, a lost life), and otherwise 1, even
+            at a time limit.
         last: Whether `obs` ends its episode, for whatever reason.
         info: Further arrays, as float32: the keys chosen with `info`, Atari's unclipped
-            `raw_reward`, and `is_success`, which is −1 where a Gymnasium environment does not say.
+            `raw_reward`, and `is_success`, which is −1 where a Gymnasium environment omits it.
+
+    Examples:
+        >>> step = purerl.TimeStep(np.zeros((1, 4)), np.ones(1), np.ones(1), np.array([True]), {})
+        >>> (step.last & (step.discount > 0)).tolist()  # truncated, not terminated
+        [True]
     """
 
     obs: Array
@@ -272,9 +289,15 @@ class Rollout(NamedTuple):
 
     Attributes:
         timesteps: `[T + 1, B, ...]`.
-        action: `[T, B, ...]`, as the policy gave it; `action[t]` answers `timesteps.obs[t]`.
+        action: `[T, B, ...]`, the policy's output; `action[t]` is taken on `timesteps.obs[t]`.
         extras: `[T, B, ...]`, whatever else the agent's `act` returned.
-        memory: `[B, ...]`, the policy's memory before its first action.
+        memory: `[B, ...]`, the policy's recurrent state before its first action.
+
+    Examples:
+        >>> ones, last = np.ones((3, 1)), np.array([[False], [True], [False]])
+        >>> rollout = purerl.Rollout(purerl.TimeStep(ones, ones, ones, last, {}), action=ones[:2])
+        >>> rollout.transitions().valid.tolist()  # the second step is a reset
+        [[True], [False]]
     """
 
     timesteps: TimeStep
@@ -284,11 +307,11 @@ class Rollout(NamedTuple):
 
     @property
     def steps(self) -> int:
-        """T × B."""
+        """The number of environment steps in the rollout, T × B."""
         return self.action.shape[0] * self.action.shape[1]
 
     def transitions(self) -> Transitions:
-        """The same steps as `[T, B, ...]` arrays, with a row for each transition."""
+        """Return the rollout as `[T, B, ...]` arrays, with one row for each transition."""
         steps = self.timesteps
         return Transitions(
             obs=steps.obs[:-1],
@@ -303,7 +326,7 @@ class Rollout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Transitions to learn from off-policy. Each array is `[N, ...]`.
+    """A batch of transitions for off-policy learning. Each array is `[N, ...]`.
 
     The target of a row is `reward + discount * value(next_obs)`.
 
@@ -312,7 +335,13 @@ class Batch(NamedTuple):
         discount: Includes γ for each of those steps; 0 after a termination.
         weight: Importance weights, or None for all 1.
         valid: Which rows count, or None for all.
-        indices: Where each row lies in the replay, to update its priority.
+        indices: Each row's index in the replay buffer, for updating its priority.
+
+    Examples:
+        >>> obs, ones = np.zeros((2, 4)), np.ones(2)
+        >>> batch = purerl.Batch(obs, np.array([0, 1]), ones, np.array([0.9, 0.0]), next_obs=obs)
+        >>> (batch.reward + batch.discount * 10).tolist()  # the targets, if next values are 10
+        [10.0, 1.0]
     """
 
     obs: Array
@@ -326,18 +355,24 @@ class Batch(NamedTuple):
 
 
 class PolicyBatch(NamedTuple):
-    """Transitions to learn from on-policy. Each array is `[N, ...]`.
+    """A batch of transitions for on-policy learning. Each array is `[N, ...]`.
 
     Attributes:
-        action: As it was sampled, before any clipping.
-        log_prob: Of that action, under the policy that took it.
-        value: Of `obs`, as estimated at that time.
-        target: What the value should have been.
+        action: The action as it was sampled, before any clipping.
+        log_prob: The action's log-probability under the policy that took it.
+        value: The value of `obs`, as estimated when the action was taken.
+        target: The regression target for the value function.
         valid: Which rows count, or None for all.
-        memory: A recurrent policy's, `[B, ...]`, before the first row. The rows are then T steps
-            of B environments in order of time, and one that is not valid ends an episode.
-        proximal_log_prob: Of the action, under the policy that the updates start from. None
-            where that policy took it, as it does without a lag.
+        memory: The recurrent state `[B, ...]` before the first row, if there is one. The rows are
+            then T steps of B environments in time order, and an invalid row ends an episode.
+        proximal_log_prob: The action's log-probability under the policy that the updates start
+            from. None if that policy took the action, as it does when acting does not lag learning.
+
+    Examples:
+        >>> obs, action, ones = np.zeros((2, 4)), np.array([0, 1]), np.ones(2)
+        >>> batch = purerl.PolicyBatch(obs, action, -ones, ones, advantage=ones, target=2 * ones)
+        >>> float(purerl.losses.policy_gradient_loss(batch.log_prob, batch.advantage))
+        1.0
     """
 
     obs: Array
@@ -351,14 +386,14 @@ class PolicyBatch(NamedTuple):
     proximal_log_prob: Array | None = None
 
 
-def pushed(stack: Array, frame: Array, restart: Array) -> Array:
-    """Stacks `[B, K, ...]` one frame `[B, ...]` on, or copies of that frame where `restart [B]`."""
+def push_frames(stack: Array, frame: Array, restart: Array) -> Array:
+    """Shift `frame [B, ...]` into frame stacks `[B, K, ...]`, filling those that `restart [B]`."""
     shifted = jnp.concatenate([stack[:, 1:], frame[:, None]], axis=1)
     return where_rows(restart, jnp.broadcast_to(frame[:, None], stack.shape), shifted)
 
 
 def where_rows(mask: Array, chosen: PyTree, other: PyTree) -> PyTree:
-    """Leaf by leaf, `chosen` where `mask` and `other` elsewhere. `mask` spans the leading axes."""
+    """Select `chosen` where `mask` is true and `other` elsewhere, along each leaf's first axes."""
 
     def select(a: Array, b: Array) -> Array:
         return jnp.where(jnp.reshape(mask, mask.shape + (1,) * (b.ndim - mask.ndim)), a, b)

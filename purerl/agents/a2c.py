@@ -13,12 +13,16 @@ from purerl.types import Array, Metrics, PolicyBatch
 
 
 class A2C(ActorCriticAgent):
-    """One policy-gradient step on each rollout of all environments.
+    """Advantage actor-critic, which takes one gradient step on each rollout of all environments.
 
     It also has every setting of `Agent` and `ActorCriticAgent`.
 
     Attributes:
         n_step: The rollout's length, the paper's t_max. Each return runs to the rollout's end.
+
+    Examples:
+        >>> purerl.A2C(n_step=16, entropy_weight=0.01).rollout_length
+        16
     """
 
     learning_rate: Scheduled[NonNegative] = 7e-4
@@ -72,16 +76,16 @@ class A2C(ActorCriticAgent):
 
     @property
     def rollout_length(self) -> int:
-        """`n_step`."""
+        """The steps that each environment takes between updates, which is `n_step`."""
         return self.n_step
 
     def improve(self, state: Any, batch: PolicyBatch, key: Array) -> tuple[Any, Metrics]:
-        """One `update` on the whole batch `[N, ...]`."""
+        """Take one gradient step on the whole batch `[N, ...]`. Return the state and metrics."""
         new, metrics = keep_network_state(state, *self.update(state.replace(in_learn=True), batch))
         return new.replace(in_learn=state.in_learn), metrics
 
     def policy_loss(
         self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
     ) -> tuple[Array, Metrics]:
-        """The policy-gradient loss, given the present log-probabilities `[N]` of the actions."""
+        """Return the policy-gradient loss, given the actions' current log-probabilities `[N]`."""
         return losses.policy_gradient_loss(log_prob, batch.advantage, batch.valid), {}

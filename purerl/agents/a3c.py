@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from purerl.agents.a2c import A2C
 from purerl.agents.contract import overrides
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.on_policy import OnPolicyState, Response
+from purerl.agents.on_policy import OnPolicyState, PolicyOutput
 from purerl.agents.state import changing_fields, put_obs_moments
 from purerl.agents.updates import gradient_step, keep_network_state, valid_count
 from purerl.jax_utils import flatten_time, keeping_types, masked_mean
@@ -19,10 +19,10 @@ from purerl.types import Array, Metrics, PolicyBatch, PyTree, Spec
 
 
 class A3CState(OnPolicyState, kw_only=True):
-    """`params` are the shared parameters, and `worker_params [workers, ...]` each worker's copy.
+    """A3C's train state, with shared `params` and per-worker `worker_params [workers, ...]`.
 
     Attributes:
-        pushing: Within `learn`, the copy of the worker whose `update` it is.
+        pushing: Within `learn`, the parameters of the worker whose gradient `update` applies.
     """
 
     copies: ClassVar[tuple[str, ...]] = ("worker_params",)
@@ -39,7 +39,7 @@ class A3CState(OnPolicyState, kw_only=True):
 
 
 class A3C(A2C):
-    """Workers that push stale gradients to shared parameters, in a fixed order.
+    """Asynchronous advantage actor-critic, with workers that apply stale gradients in turn.
 
     Each worker acts with its own copy, and computes its gradient there. The gradients go through
     one optimiser, one after another, and a worker refreshes its copy only after its own push. So
@@ -47,7 +47,14 @@ class A3C(A2C):
     The advantages and the loss are `A2C`'s, and with one worker so is all the rest.
 
     Attributes:
-        workers: They share the environments equally. In the paper each has one.
+        workers: The number of workers. They share the environments equally; in the paper each has
+            one.
+
+    Examples:
+        >>> agent, spec = purerl.A3C(workers=4), purerl.Spec.with_choices(2, obs_shape=(4,))
+        >>> state = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        >>> {len(array) for array in jax.tree.leaves(state.worker_params)}  # a copy for each worker
+        {4}
     """
 
     workers: Static[Count] = 8
@@ -78,30 +85,30 @@ class A3C(A2C):
     }
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Refuse environments that the workers cannot share equally."""
+        """Raise a `SettingError` unless `num_envs` is a multiple of `workers`."""
         if num_envs % self.workers:
             problem = f"should be a multiple of agent.workers, {self.workers}, not {num_envs}."
             raise SettingError("num_envs", problem)
 
     def init(self, key: Array, spec: Spec) -> A3CState:
-        """A2C's state, with a copy of the parameters for each worker."""
+        """Return A2C's initial train state, plus a copy of the parameters for each worker."""
         state = super().init(key, spec)
         copies = jax.tree.map(lambda x: jnp.broadcast_to(x, (self.workers, *x.shape)), state.params)
         return A3CState(**vars(state), worker_params=copies)
 
-    def behavior(self, state: A3CState, obs: Array, memory: PyTree = None) -> Response:
-        """For observations `[B, ...]`, the policy and values `[B]` of each one's own worker."""
+    def behavior(self, state: A3CState, obs: Array, memory: PyTree = None) -> PolicyOutput:
+        """Return the policy and values `[B]`, computing each row with its worker's parameters."""
         outputs = jax.vmap(lambda params, obs: self.policy(state.replace(params=params), obs))(
             state.worker_params, obs.reshape(self.workers, -1, *obs.shape[1:])
         )
         return *flatten_time(outputs), memory
 
     def improve(self, state: A3CState, batch: PolicyBatch, key: Array) -> tuple[A3CState, Metrics]:
-        """One `update` for each worker, on its own rows of the batch `[T * B, ...]`."""
+        """Apply each worker's gradient in turn, from its own rows of the batch `[T * B, ...]`."""
         one_by_one = overrides(self, "update", "descend")
 
         def by_worker(rows: Array) -> Array:
-            """`[T * B, ...]` → `[workers, T * B / workers, ...]`."""
+            """Regroup rows `[T * B, ...]` by worker, as `[workers, T * B / workers, ...]`."""
             split = rows.reshape(self.n_step, self.workers, -1, *rows.shape[1:])
             return split.swapaxes(0, 1).reshape(self.workers, -1, *rows.shape[1:])
 
@@ -128,8 +135,9 @@ class A3C(A2C):
         return state.replace(**fields | {"worker_params": copies}), metrics
 
     def update(self, state: A3CState, batch: PolicyBatch) -> tuple[A3CState, Metrics]:
-        """One worker's push. On a batch `[N, ...]` of your own it is A2C's step, after which every
-        worker refreshes its copy.
+        """Apply one worker's gradient on a batch `[N, ...]` to the shared parameters.
+
+        Outside `learn` it takes A2C's step, and then copies the new parameters to every worker.
         """
         new, metrics = gradient_step(self, state, batch, at=state.pushing)
         return (new.with_params(new.params) if state.pushing is None else new), metrics

@@ -1,4 +1,4 @@
-"""What every agent is to the loops, and the gradient step that all of them share."""
+"""`Agent`, the interface between algorithms and training loops, and lookup of agents by name."""
 
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -23,7 +23,7 @@ from purerl.agents.state import (
     weights,
 )
 from purerl.errors import InputError, Unsaved, suggest
-from purerl.networks.layers import BY_NAME, FAN_IN_UNIFORM, WeightInit
+from purerl.networks.layers import FAN_IN_UNIFORM, INITIALIZERS, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
 from purerl.networks.torsos import Activation, TorsoName, build_torso
@@ -34,7 +34,7 @@ from purerl.system.user_modules import import_own
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 Mode = Literal["train", "eval", "greedy"]
-_LEAST_WARMUP = 1_000  # steps, in a run that is too short for the task's default
+_MIN_WARMUP = 1_000  # steps; the floor when a short run shrinks the task's default warm-up
 
 
 def _check_module(value: Any) -> Any:
@@ -55,10 +55,10 @@ Torso = Annotated[TorsoName, pydantic.WrapValidator(_module_or_name)]
 
 
 class Agent(TaskSettings):
-    """A frozen set of hyperparameters with pure methods, each usable under `jit` and `vmap`.
+    """The base class of algorithms: frozen hyperparameters, with methods that are pure functions.
 
-    A subclass gives `init`, `act`, `values`, `loss` and `learn`. Its name in a config is its
-    class's name in lower case.
+    Each method works under `jit` and `vmap`. A subclass implements `init`, `act`, `values`, `loss`
+    and `learn`. Its name in a config is its class's name in lower case.
 
     A setting that is not given takes its value in `task_defaults`, in every method that is passed a
     spec or a state. `for_task` returns the agent with those values. A field's own default holds
@@ -73,19 +73,25 @@ class Agent(TaskSettings):
         widths: The torso's dense layers; by default (64, 64), or one after convolutions.
         activation: By default ReLU after convolutions, and the algorithm's usual one in an MLP.
         layer_norm: Whether the torso normalises each layer before its activation.
-        weight_init: How the torso's weights start; by default as is usual for the algorithm.
+        weight_init: How the torso's weights are initialised; by default as is usual for the
+            algorithm.
         compute_dtype: The type in which the torso computes. Parameters, the optimiser, the
             output layers and the losses stay float32.
         network: A Flax module that replaces torso and head together.
+
+    Examples:
+        >>> agent: purerl.Agent = purerl.DQN(gamma=0.9)
+        >>> agent.replace(learning_rate=1e-4).to_config()["gamma"]
+        0.9
     """
 
     # The most rounds by which the acting parameters may trail the learning ones.
     max_lag: ClassVar[int] = 0
-    # Set by a class that no config may name. Its subclasses do not inherit it.
+    # True for a base class that a config cannot select. Subclasses do not inherit it.
     abstract: ClassVar[bool] = True
     # Whether the built-in `init` gives the network the moments of `normalize_obs`.
     _builds_normalizer: ClassVar[bool] = False
-    # Settings that only a new state or replay heeds.
+    # Settings that take effect only when a train state or a replay buffer is created.
     _fixed_at_start: ClassVar[tuple[str, ...]] = ()
 
     gamma: Fraction = 0.99
@@ -117,25 +123,25 @@ class Agent(TaskSettings):
         """Raise an `InputError` if this agent cannot train on such environments."""
 
     def init(self, key: Array, spec: Spec) -> TrainState:
-        """Fresh parameters, optimiser state and counters."""
+        """Return a new train state, with initial parameters, optimiser state and counters."""
         raise NotImplementedError
 
     def init_replay(self, state: Any, num_envs: int) -> PyTree:
-        """What `learn` keeps of past experience. The loops donate it."""
+        """Return an empty replay buffer, or whatever else `learn` keeps. The loops donate it."""
         return None
 
     def end_episodes(self, replay: PyTree) -> PyTree:
-        """The replay once every episode under way has been cut off, as by a time limit."""
+        """Return the replay buffer with every running episode truncated, as by a time limit."""
         return replay
 
     def init_memory(self, spec: Spec, num_envs: int) -> PyTree:
-        """The policy's memory `[B, ...]` at the start of an episode."""
+        """Return the recurrent state `[B, ...]` that starts an episode; None if not recurrent."""
         return None
 
     def act(
         self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Observations `[B, ...]` → actions, the new memory, and extras for `learn`.
+        """Return actions for `obs [B, ...]`, the new recurrent state, and extras for `learn`.
 
         `mode` is static: `"train"` explores, `"eval"` is the policy whose score is reported, and
         `"greedy"` is deterministic. `spec.to_env` turns the actions into the environment's.
@@ -143,66 +149,67 @@ class Agent(TaskSettings):
         raise NotImplementedError
 
     def values(self, state: Any, obs: Array, memory: PyTree = None) -> Array:
-        """Observations `[B, ...]` → action values `[B, A]` or state values `[B]`.
+        """Return action values `[B, A]` or state values `[B]` for observations `[B, ...]`.
 
-        `memory` is given only to an agent that has one. None stands for an episode's start.
+        Only a recurrent agent is passed `memory`. None stands for the start of an episode.
         """
         raise NotImplementedError
 
     def loss(self, *arguments: Any, **named: Any) -> tuple[Array, Metrics]:
-        """`(params, state, batch)`, with rows `[N, ...]` → the scalar loss, and metrics."""
+        """Return the scalar loss and metrics, given `(params, state, batch [N, ...])`."""
         raise NotImplementedError
 
     def gradient(self, params: PyTree, state: Any, *batch: Any) -> tuple[PyTree, Metrics]:
-        """The gradient of `loss` for each weight in `params`, and the loss among its metrics."""
+        """Return the gradient of `loss` for the weights in `params`, and metrics with the loss."""
         return updates.gradient(self, params, state, *batch)
 
     def update(self, state: Any, batch: Any) -> tuple[Any, Metrics]:
-        """One gradient step on a batch, which has `action [N, ...]` and `valid [N]` or None.
+        """Take one gradient step on a batch `[N, ...]`, and return the new state and metrics.
 
-        Every built-in `learn` takes its steps through it, so a subclass can add to each step here.
+        The batch needs `action [N, ...]`, and `valid [N]` or None. Every built-in `learn` steps
+        through this method, so a subclass can override it to add to each step.
         """
         return updates.gradient_step(self, state, batch)
 
     def learn(
         self, state: Any, replay: PyTree, rollout: Rollout, key: Array
     ) -> tuple[Any, PyTree, Metrics]:
-        """All that follows a rollout `[T, B, ...]`, whose steps `state` already counts.
+        """Train on a rollout `[T, B, ...]`, whose steps `state.steps` already includes.
 
-        Returns the new state, the new replay, and scalar means over the updates made.
+        Returns the new state, the new replay buffer, and metrics averaged over the updates.
         """
         raise NotImplementedError
 
     def refresh_rollout(self, state: Any, rollout: Rollout) -> Rollout:
-        """A rollout `[T, B, ...]` of older parameters, with its extras brought up to date.
+        """Recompute the extras of a rollout `[T, B, ...]` that older parameters collected.
 
-        A loop with a lag calls it before `learn`.
+        A loop in which acting lags learning calls it before `learn`. By default it changes nothing.
         """
         return rollout
 
     def vitals(self, state: Any, replay: PyTree, obs: Array) -> Metrics:
-        """Scalars that tell a healthy agent from a sick one, on varied observations `[B, ...]`."""
+        """Return scalar health metrics, such as dead units, measured on observations `[B, ...]`."""
         memory = self.init_memory(state.spec, len(obs))
         action = self.act(state, obs, jax.random.key(0), memory, "greedy")[0]
         return {
-            **vitals.of_values(lambda: legal_values(self, state, obs, memory)),
-            **vitals.of_actions(action, state.spec),
-            "obs_diversity": vitals.distinct_share(obs),
+            **vitals.value_health(lambda: legal_values(self, state, obs, memory)),
+            **vitals.action_health(action, state.spec),
+            "obs_diversity": vitals.unique_fraction(obs),
             "param_norm": optax.tree.norm(weights(state)),
         }
 
     def warming_up(self, state: Any) -> Array | bool:
-        """Whether training still acts at random."""
+        """Return whether the agent is still in its warm-up, in which it acts at random."""
         return False
 
     def now(self, setting: Any, state: TrainState) -> Array:
-        """The present value, a scalar, of a setting that may be a schedule."""
+        """Return the current value, a scalar, of a setting that is a number or a schedule."""
         if isinstance(setting, Schedule):
             return setting(state.steps, state.episodes)
         return jnp.asarray(setting)
 
     def schedules(self) -> dict[str, Schedule]:
-        """The settings that move, by name."""
+        """Return the settings that are schedules, by name."""
         return {name: value for name, value in self.items() if isinstance(value, Schedule)}
 
     def absolute(self, steps: int) -> Self:
@@ -215,16 +222,16 @@ class Agent(TaskSettings):
     def make_torso(
         self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM, usual: Activation = "relu"
     ) -> nn.Module:
-        """The module `[B, ...] → [B, F]` that `torso`, `widths` and the like describe."""
+        """Build the torso, from `[B, ...]` to `[B, F]`, that the agent's settings describe."""
         if not isinstance(self.torso, str):
             return self.torso.clone()  # each use gets parameters of its own
         dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
-        kernel_init = BY_NAME[self.weight_init] if self.weight_init else kernel_init
+        kernel_init = INITIALIZERS[self.weight_init] if self.weight_init else kernel_init
         layers = self.widths, self.activation, kernel_init, usual, self.layer_norm, dtype
         return build_torso(self.torso, spec.seen, *layers)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
-        """A `kind` of train state around `params`, with a fresh optimiser and zeroed counters."""
+        """Build a train state of class `kind` from `params`, with a new optimiser and counters."""
         fields |= dict.fromkeys(("steps", "episodes", "updates"), jnp.zeros((), jnp.int32))
         if fields.get("seed") is None:
             fields["seed"] = seed_of(params)
@@ -232,9 +239,10 @@ class Agent(TaskSettings):
         return Agent.reset_optimizer(self, state)
 
     def add_params(self, state: State, **params: PyTree) -> State:
-        """For `init`: a state that also trains these, such as the head of an auxiliary loss.
+        """Return `state` with extra trainable parameters, such as an auxiliary loss's head.
 
-        Each is found again as `params["extra"][name]`, in a target network and workers' copies too.
+        Call it in `init`; it resets the optimiser. Each is stored as `params["extra"][name]`, and
+        in the target network and workers' copies too.
         """
         if taken := params.keys() & state.params.get(EXTRA, {}).keys():
             raise InputError(f"The parameters have an extra '{min(taken)}' already.")
@@ -249,14 +257,14 @@ class Agent(TaskSettings):
         return Agent.reset_optimizer(self, state.replace(**trees))
 
     def reset_optimizer(self, state: State) -> State:
-        """`state` with the optimiser as at the start: no momentum, and no variances."""
+        """Return `state` with a newly initialised optimiser state."""
         return state.replace(opt_state=updates.optimizer_of(self, None).init(weights(state)))
 
     def descend(self, state: State, grads: PyTree, count: Array) -> tuple[State, Array]:
-        """Apply the gradient of a mean over `count` valid rows; also return its scalar norm.
+        """Apply `grads` with the optimiser. Return the new state and the scalar gradient norm.
 
-        It is averaged over devices and clipped. With no valid row the state stays as it is, since
-        a zero gradient still moves Adam.
+        `grads` is the gradient of a mean over `count` valid rows. It is averaged over devices and
+        clipped. With no valid row the state is unchanged, since a zero gradient still moves Adam.
         """
         return updates.descend(self, state, grads, count)
 
@@ -266,7 +274,7 @@ class Agent(TaskSettings):
     ) -> dict[str, Any]:
         config = super()._task_config(spec, given, steps)
         if steps and config["agent"].get("warmup", 0) >= steps:  # or it would never learn
-            config["agent"]["warmup"] = max(steps // 2, _LEAST_WARMUP)
+            config["agent"]["warmup"] = max(steps // 2, _MIN_WARMUP)
         network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
         own_modules = network is not None or not isinstance(torso, str)
         replaced = cls._replaced_by_modules(whole=network is not None) if own_modules else ()
@@ -274,13 +282,15 @@ class Agent(TaskSettings):
 
     @classmethod
     def _replaced_by_modules(cls, whole: bool) -> set[str]:
-        """Name the task defaults to drop for the user's own torso, or for a `whole` network."""
+        """Return the task defaults to drop if the user gives a torso, or a `whole` network."""
         layers = {"widths", "critic_widths", "activation", "layer_norm", "weight_init"}
         return {*layers, "dueling", "initial_std"} if whole else set()
 
     def _adapted_to(self, spec: Spec) -> Self:
-        """Turn `normalize_obs` on if the agent has to replace a `NormalizeObservation` wrapper, and
-        off if it is only a default and an `init` of the user's creates no moments.
+        """Return this agent with `normalize_obs` adjusted to the task.
+
+        It is turned on to replace a `NormalizeObservation` wrapper, and off if it is only a default
+        and the user's `init` creates no moments.
         """
         agent, needed = self, spec.seen.standardized
         if needed and hasattr(self, "normalize_obs"):
@@ -305,13 +315,15 @@ class Agent(TaskSettings):
     def _learn(
         self, state: Any, replay: PyTree, rollout: Rollout, key: Array
     ) -> tuple[Any, PyTree, Metrics]:
-        """`learn`, as the loops call it. The normalisers move even if a user's own leaves them."""
+        """Call `learn` for a loop, and then update any normaliser that an override skipped."""
         new, later, metrics = self.learn(state.replace(in_learn=True), replay, rollout, key)
         if overrides(self, "learn"):
-            new, later = self._catch_up(state, new, later, rollout)
+            new, later = self._track_if_skipped(state, new, later, rollout)
         return new.replace(in_learn=False), later, metrics
 
-    def _catch_up(self, old: Any, new: Any, replay: PyTree, rollout: Rollout) -> tuple[Any, PyTree]:
+    def _track_if_skipped(
+        self, old: Any, new: Any, replay: PyTree, rollout: Rollout
+    ) -> tuple[Any, PyTree]:
         """Add the rollout to each normaliser of the `new` state that `learn` has not updated."""
         if obs_moments(old) is not None:
             each = map(obs_moments, (old, new, track_observations(old, rollout)))
@@ -319,7 +331,7 @@ class Agent(TaskSettings):
         return new, replay
 
     def _track(self, state: State, steps: Any) -> State:
-        """Add a rollout, or a batch that the user has passed to `update`, to the normalisers."""
+        """Update the normalisers with a rollout, or with a batch that a user passed to `update`."""
         return track_observations(state, steps)
 
     @property
@@ -328,44 +340,44 @@ class Agent(TaskSettings):
 
     @property
     def _delays(self) -> dict[str, int]:
-        """Parts of the parameters, by name, that move only in every so many updates."""
+        """For each named group of parameters, the number of updates between its steps."""
         return {}
 
     def _switches(self) -> dict[str, str]:
-        """The settings that count only while another is true, each with the name of that one."""
+        """Map each setting that depends on a boolean setting to the name of that boolean."""
         return {}
 
     def _unused(self, spec: Spec) -> dict[str, str]:
-        """The settings and methods that training never looks at, each with the reason."""
+        """Map each setting or method that this configuration never uses to the reason why."""
         layers = "widths", "activation", "layer_norm", "weight_init"
         if self.network is not None:
             names = "torso", "make_torso", *layers
             return dict.fromkeys(names, "agent.network replaces the torso and the head")
         if self.torso == "simba":
-            return dict.fromkeys(layers[2:], "the torso simba keeps all at unit length")
+            return dict.fromkeys(layers[2:], "the torso simba normalises its own layers")
         own_torso = not isinstance(self.torso, str)
         return dict.fromkeys(layers if own_torso else (), "agent.torso is a module of your own")
 
 
 def values_with(agent: Agent, state: TrainState, obs: Array, memory: PyTree) -> Array:
-    """`agent.values`, given a memory only if it has one: by default that of an episode's start."""
+    """Call `agent.values`, passing a recurrent agent `memory` or else its initial state."""
     memory = agent.init_memory(state.spec, len(obs)) if memory is None else memory
     return agent.values(state, obs) if memory is None else agent.values(state, obs, memory)
 
 
 def legal_values(agent: Agent, state: TrainState, obs: Array, memory: PyTree) -> Array:
-    """`values_with`, where the value of a masked action is −∞."""
+    """Return the agent's values for `obs`, with the values of masked actions set to −∞."""
     values = values_with(agent, state, obs, memory)
     return masks.rule_out(state.spec, obs, values) if values.ndim > 1 else values
 
 
 def algorithms() -> Mapping[str, type[Agent]]:
-    """Every agent class defined so far, users' own included, by its name in a config."""
+    """Return every selectable agent class defined so far, users' included, by its config name."""
     return {name: kind for name, kind in Agent.kinds().items() if not vars(kind).get("abstract")}
 
 
 def agent_class(name: Any) -> type[Agent]:
-    """By its name in a config, or as `module:Class`."""
+    """Return the agent class with this config name, or import one given as `module:Class`."""
     if isinstance(name, str) and ":" in name:
         return _import_agent(name)
     if not isinstance(name, str) or name not in algorithms():

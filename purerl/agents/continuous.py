@@ -1,4 +1,4 @@
-"""The base of the continuous-control family, whose policy learns through critics of actions."""
+"""The base class of SAC, TD3 and their relatives, which train a policy through Q-value critics."""
 
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -24,8 +24,8 @@ from purerl.settings import Count, Fraction, NonNegative, SettingError, Static
 from purerl.types import Array, Batch, PyTree, Spec
 
 
-def _refuse_twins(critics: Any) -> Any:
-    """An NNX module brings its weights, so the lower of two copies would be no lower."""
+def _refuse_duplicates(critics: Any) -> Any:
+    """Raise if one NNX module is listed twice, since both critics could get the same weights."""
     listed = critics if isinstance(critics, tuple | list) else ()
     with_weights = [id(critic) for critic in listed if as_linen(critic) is not critic]
     if len(set(with_weights)) < len(with_weights):
@@ -34,7 +34,7 @@ def _refuse_twins(critics: Any) -> Any:
 
 
 Critics = Annotated[
-    tuple[Network, ...], pydantic.Field(min_length=1), pydantic.BeforeValidator(_refuse_twins)
+    tuple[Network, ...], pydantic.Field(min_length=1), pydantic.BeforeValidator(_refuse_duplicates)
 ]
 
 
@@ -42,13 +42,13 @@ class ActionCriticAgent(OffPolicyAgent):
     """The base of SAC and TD3, for continuous actions between bounds.
 
     Attributes:
-        num_critics: How many. They share nothing.
-        critic_widths: Their dense layers, if not `widths`.
+        num_critics: The number of critics, which share no parameters.
+        critic_widths: The widths of the critics' dense layers; by default `widths`.
         critic_networks: Flax modules of your own, usually two, each from observations `[B, ...]`
             and flat actions `[B, D]` to values `[B]` or `[B, 1]`.
-        policy_delay: All but the critics move only in every so many updates.
-        warmup_span: The warm-up's random actions are correlated over so many steps.
-        normalize_obs: Standardise observations by their running moments. Those lie among the
+        policy_delay: Everything but the critics is updated only once in this many updates.
+        warmup_span: The warm-up's random actions are correlated over this many steps.
+        normalize_obs: Standardise observations by their running moments. These are stored with the
             parameters, so the target network has its own.
     """
 
@@ -69,7 +69,7 @@ class ActionCriticAgent(OffPolicyAgent):
     normalize_obs: bool = False
 
     def validate(self) -> None:
-        """Refuse critics beside a `network`, which has its own."""
+        """Raise a `SettingError` if both `critic_networks` and `network` are given."""
         super().validate()
         if self.critic_networks and self.network is not None:
             raise SettingError(
@@ -77,7 +77,7 @@ class ActionCriticAgent(OffPolicyAgent):
             )
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Refuse discrete and unbounded actions."""
+        """Raise an `InputError` if the actions are discrete or unbounded."""
         if spec.discrete or not spec.bounded.all():
             raise InputError(
                 f"{type(self).__name__} needs continuous actions with finite bounds, but this "
@@ -86,24 +86,24 @@ class ActionCriticAgent(OffPolicyAgent):
         super().check(spec, num_envs)
 
     def make_network(self, spec: Spec) -> Any:
-        """The module with the methods `policy` and `q`."""
+        """Build the actor-critic module, which has the methods `policy` and `q`."""
         raise NotImplementedError
 
     def policy(self, params: PyTree, spec: Spec, obs: Array) -> Any:
-        """Raw observations `[B, ...]` → the distribution over flat actions, or for TD3 those."""
+        """Return the action distribution for raw observations `[B, ...]`; for TD3, the actions."""
         chex.assert_shape(obs, (None, *spec.obs_shape))
         return self._apply(params, spec, "policy", obs)
 
     def q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
-        """Each critic's value of each observation and action `[B, ...]`, as `[critics, B]`."""
+        """Return each critic's values `[critics, B]` of observations and actions `[B, ...]`."""
         return self._apply(params, spec, "q", obs, action)
 
     def features(self, state: TrainState, obs: Array) -> Array:
-        """Raw observations `[B, ...]` → the output `[B, F]` of the policy's torso."""
+        """Return the output `[B, F]` of the policy's torso for raw observations `[B, ...]`."""
         return modes.features(self.make_network(state.spec), state.params["network"], obs)
 
     def _first_q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
-        """`q(...)[0]`. Unless a user's own code could see it, the other critics are not run."""
+        """Return the first critic's values `[B]`. The others run only if user code is involved."""
         if self.network is not None or overrides(self, "q", "make_network"):
             return self.q(params, spec, obs, action)[0]
         network = self.make_network(spec)
@@ -120,7 +120,7 @@ class ActionCriticAgent(OffPolicyAgent):
         return tuple(ActionCritic(*each, quantiles) for each in parts)
 
     def _split_torso(self, spec: Spec, widths: tuple[int, ...] | None) -> tuple[nn.Module, MLP]:
-        """What comes before the dense layers, and those, at other `widths` if they are given."""
+        """Split a new torso into its front and its dense layers, resized to `widths` if given."""
         torso, layers = split_torso(self.make_torso(spec))
         return torso, layers if widths is None else layers.clone(widths=widths)
 
@@ -137,12 +137,12 @@ class ActionCriticAgent(OffPolicyAgent):
         return self.state_with_target(params, spec, noise_key, state_collections=collections)
 
     def _after_warmup(self, state: TrainState, action: Array, key: Array) -> Array:
-        """`action [B, D]`, or during the warm-up a uniform one. So both can come from one `key`."""
+        """Return `action [B, D]`, or a uniformly random action during the warm-up."""
         noise = pink_noise(state, key, action.shape, self.warmup_span)
         return jnp.where(self.warming_up(state), jax.lax.erf(noise / 2**0.5), action)
 
-    def _when_due(self, state: TrainState, policy_loss: Callable[[], Array]) -> Array:
-        """The scalar, or 0 in an update that leaves the policy alone and need not compute it."""
+    def _delayed_loss(self, state: TrainState, policy_loss: Callable[[], Array]) -> Array:
+        """Return `policy_loss()` once in `policy_delay` updates; else skip it and return 0."""
         if self.policy_delay == 1:
             return policy_loss()
         due = state.updates % self.policy_delay == 0
@@ -161,8 +161,9 @@ class ActionCriticAgent(OffPolicyAgent):
 
 
 def squared_critic_loss(q: Array, batch: Batch, next_value: Array) -> tuple[Array, Array]:
-    """The summed squared loss of values `[critics, N]` against a batch's rewards and discounted
-    `next_value [N]`, and each row's absolute error `[N]` as a mean over the critics.
+    """Return the squared TD loss, summed over critics, and each row's mean absolute error `[N]`.
+
+    `q` is `[critics, N]`, and its target is `batch.reward + batch.discount * next_value`.
     """
     chex.assert_equal_shape([batch.reward, batch.discount, next_value])
     errors = jax.lax.stop_gradient(batch.reward + batch.discount * next_value) - q

@@ -1,4 +1,4 @@
-"""What a user overrides or sets takes effect, or is refused."""
+"""Checks that every setting that a user gives, and every method they override, takes effect."""
 
 import dataclasses
 import difflib
@@ -11,7 +11,7 @@ from purerl.types import Spec
 
 
 def overrides(agent: Any, *methods: str) -> bool:
-    """Whether any of these methods is a user's own, which no fast path may then bypass."""
+    """Return whether user code overrides any of these methods, so no fast path may skip them."""
 
     def is_own(name: str) -> bool:
         owner = next(kind for kind in type(agent).__mro__ if name in vars(kind))
@@ -22,10 +22,10 @@ def overrides(agent: Any, *methods: str) -> bool:
 
 
 def refuse_unused(agent: Any, spec: Spec) -> None:
-    """Raise for an overridden method or a given setting that training would never look at.
+    """Raise an `InputError` for an overridden method or a given setting that training ignores.
 
-    What the user's own methods read is in use. So is a setting whose switch the user has turned
-    off by name, as in an ablation.
+    A name counts as used if the user's own methods read it. A setting is also accepted if the user
+    has explicitly turned off the feature that it belongs to, as in an ablation.
     """
     kind, used = type(agent), _read_by_own_methods(type(agent))
     for name, meant in _misspelt(kind):
@@ -50,7 +50,7 @@ def refuse_unused(agent: Any, spec: Spec) -> None:
 
 
 def _read_by_own_methods(kind: type) -> set[str]:
-    """The attributes that the code in a user's classes names, but for each method's own name."""
+    """Return the names that user-defined methods of `kind` refer to, other than their own."""
 
     def names(code: types.CodeType) -> set[str]:
         inner = (names(each) for each in code.co_consts if isinstance(each, types.CodeType))
@@ -63,7 +63,7 @@ def _read_by_own_methods(kind: type) -> set[str]:
 
 
 def _misspelt(kind: type) -> Iterator[tuple[str, str]]:
-    """The names in a user's classes that all but override one of purerl's, with that one."""
+    """Yield each user-defined name that looks like a typo of a built-in one, with that name."""
     ours = next(base for base in kind.__mro__ if base.__module__.startswith("purerl."))
     own = set(dir(kind)) - set(dir(ours)) - {field.name for field in dataclasses.fields(kind)}
     for name in sorted(name for name in own if not name.startswith("_")):
@@ -72,6 +72,6 @@ def _misspelt(kind: type) -> Iterator[tuple[str, str]]:
 
 
 def differs(value: Any, other: Any) -> bool:
-    """An array differs from all but itself, since it may be traced."""
+    """Return whether two values differ. Arrays are compared by identity, as they may be traced."""
     arrays = hasattr(value, "dtype") or hasattr(other, "dtype")
     return value is not other and (arrays or value != other)

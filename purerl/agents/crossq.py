@@ -19,20 +19,25 @@ from purerl.types import Array, Batch, PyTree, Spec
 
 
 class NoTargetState(OffPolicyState):
-    """The state of a replay agent whose `target_params` are None."""
+    """An off-policy train state without a target network: `target_params` is None."""
 
     copies: ClassVar[tuple[str, ...]] = ()
 
 
 class CrossQ(SAC):
-    """Its critics see each batch and the steps that follow it in one pass, so that the batch
-    statistics are those of both.
+    """SAC with batch renormalisation in place of a target network.
 
-    It acts and learns as `SAC` does, and has every setting of that. The dense layers of the policy
-    and of the critics have `BatchRenorm`. Modules of your own bring their own normalisation.
+    The critics evaluate current and next transitions in one pass, so the batch statistics cover
+    both. It has every setting of `SAC`. The dense layers of the policy and of the critics have
+    `BatchRenorm`. Modules of your own must bring their own normalisation.
 
     Attributes:
         renorm_warmup: Updates of plain batch normalisation, before renormalisation begins.
+
+    Examples:
+        >>> agent, spec = purerl.CrossQ(widths=[8]), purerl.envs.make("Pendulum-v1").spec
+        >>> jax.eval_shape(lambda: agent.init(jax.random.key(0), spec)).target_params is None
+        True
     """
 
     learning_rate: Scheduled[NonNegative] = 1e-3
@@ -76,26 +81,26 @@ class CrossQ(SAC):
     }
 
     def validate(self) -> None:
-        """Refuse the torso `simba`, which has no place for batch statistics."""
+        """Raise a `SettingError` for the torso `simba`, which has no batch normalisation."""
         super().validate()
         if self.torso == "simba":
             raise SettingError("torso", "cannot be simba, since CrossQ normalises by the batch.")
 
     def make_network(self, spec: Spec) -> Any:
-        """A `SoftActorCritic` with batch renormalisation, or your own `network`."""
+        """Build a `SoftActorCritic` with batch renormalisation, or return your own `network`."""
         if self.network is not None:
             return self.network
         torso = Chain(*self._split_torso(spec, None))
         return SoftActorCritic(torso, PolicyHead(spec, "state"), self._critics(spec))
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Fresh networks and temperature, and no target network."""
+        """Return SAC's initial train state without a target network."""
         return NoTargetState(**vars(super().init(key, spec).replace(target_params=None)))
 
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
     ) -> tuple[Array, Array]:
-        """The squared loss against the same critics' next values, and each row's error `[N]`."""
+        """Return the squared TD loss and each row's error `[N]`, using no target network."""
         obs = jnp.concatenate([batch.obs, batch.next_obs])
         action = jnp.concatenate([batch.action.reshape(next_action.shape), next_action])
         q, next_q = jnp.split(self.q(params, state.spec, obs, action), 2, axis=1)

@@ -12,14 +12,14 @@ from purerl.settings import Settings
 from purerl.types import Spec
 
 TaskKind = Literal["vector", "continuous", "pixels"]
-# For each kind of task, the keys of a config. Those under "agent" hold in a `Trainer` too.
+# Default config values for each kind of task. Those under "agent" also apply in a `Trainer`.
 TaskDefaults = Mapping[TaskKind, Mapping[str, Any]]
 # Nothing is learnt while one of these is 0.
 STEP_SIZES = ("learning_rate", "clip_range")
 
 
 class Unset(NamedTuple):
-    """The `names` of the settings that wait for a task, and the run's `steps` if they are known."""
+    """The `names` of settings that still need a task's default, and the run's `steps` if known."""
 
     names: tuple[str, ...] = ()
     steps: int | None = None
@@ -28,19 +28,21 @@ class Unset(NamedTuple):
 class TaskSettings(Settings):
     """Settings that remember which of them were given, so that a task can fill in the others.
 
-    A public method that is passed a spec or a train state runs on `for_task` of that spec. So a
-    script may hand a bare agent to `jit` or `evaluate`.
+    A public method that is passed a spec or a train state first applies `for_task` to that spec. So
+    a script can pass an agent straight to `jit` or `evaluate`.
     """
 
     task_defaults: ClassVar[TaskDefaults] = {}
-    _hidden: ClassVar[tuple[str, ...]] = ("_unset",)
+    _extra_attributes: ClassVar[tuple[str, ...]] = ("_unset",)
 
-    # This is no field, but `dataclasses.replace` passes it on.
+    # This is not a field, but `dataclasses.replace` passes it on.
     _unset: dataclasses.InitVar[Any] = None
 
     def __new__(cls, **given: Any) -> Self:
         agent = super().__new__(cls)
-        by_task = {name for kind in get_args(TaskKind) for name in of_class(cls, kind)["agent"]}
+        by_task = {
+            name for kind in get_args(TaskKind) for name in class_defaults(cls, kind)["agent"]
+        }
         unset = Unset(tuple(sorted(by_task - given.keys())))
         if (earlier := given.pop("_unset", None)) is not None:
             usual = {field.name: field.default for field in dataclasses.fields(cls)}
@@ -60,7 +62,7 @@ class TaskSettings(Settings):
     def __getattribute__(self, name: str) -> Any:
         found = super().__getattribute__(name)
         if inspect.ismethod(found) and name[0] != "_" and name != "for_task" and self._pending:
-            return _on_its_task(self, name, found)
+            return _with_task_defaults(self, name, found)
         return found
 
     def replace(self, **changes: Any) -> Self:
@@ -114,7 +116,7 @@ class TaskSettings(Settings):
         cls, spec: Spec, given: Mapping[str, Any], steps: int | None
     ) -> dict[str, Any]:
         """Return a task's default config keys, for a run of `steps` with `given` settings."""
-        return of_class(cls, task_kind(spec))
+        return class_defaults(cls, task_kind(spec))
 
     def _adapted_to(self, spec: Spec) -> Self:
         """Return these settings with any changes that the task itself demands."""
@@ -125,7 +127,7 @@ class TaskSettings(Settings):
         return self._copy(vars(self)["_unset"], self._given_names, changes)
 
     def _with_run_length(self, steps: int, changes: Mapping[str, Any]) -> Self:
-        """Return a copy with `changes` to its decided settings. Its defaults will span `steps`."""
+        """Return a copy with `changes` applied, whose task-default schedules will span `steps`."""
         unset = vars(self)["_unset"]
         changes = {name: value for name, value in changes.items() if name not in unset.names}
         return self._copy(unset._replace(steps=unset.steps or steps), self._given_names, changes)
@@ -146,12 +148,12 @@ class TaskSettings(Settings):
 
 
 def task_kind(spec: Spec) -> TaskKind:
-    """`"pixels"` if observations are images; else `"vector"` for discrete actions."""
+    """Classify a task: `"pixels"` with images, else `"vector"` if discrete, else `"continuous"`."""
     return "pixels" if spec.has_images else "vector" if spec.discrete else "continuous"
 
 
-def of_class(kind: type, task: TaskKind) -> dict[str, Any]:
-    """The defaults of the nearest class that has any for the task, as the keys of a config.
+def class_defaults(kind: type, task: TaskKind) -> dict[str, Any]:
+    """Return the `task_defaults` for `task` from the nearest class in `kind`'s MRO that has any.
 
     A setting that a subclass of that class declares again is left out.
     """
@@ -164,8 +166,8 @@ def of_class(kind: type, task: TaskKind) -> dict[str, Any]:
     return {"agent": {}}
 
 
-def _on_its_task(agent: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    """An agent's method, as that of `agent.for_task` wherever an argument tells the task."""
+def _with_task_defaults(agent: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method to run on `agent.for_task(spec)` whenever an argument is or has a spec."""
 
     @functools.wraps(method)
     def call(*arguments: Any, **named: Any) -> Any:

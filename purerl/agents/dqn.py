@@ -20,7 +20,7 @@ from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class DQN(ActionValueAgent, OffPolicyAgent):
-    """Q-learning from a replay, against a target network.
+    """Deep Q-learning, with a replay buffer and a target network.
 
     It also has every setting of `Agent`, `ActionValueAgent` and `OffPolicyAgent`.
 
@@ -82,18 +82,18 @@ class DQN(ActionValueAgent, OffPolicyAgent):
     }
 
     def validate(self) -> None:
-        """Refuse a dueling head on a `network` that has its own."""
+        """Raise a `SettingError` if `dueling` is combined with your own `network`."""
         super().validate()
         if self.dueling and self.network is not None:
             problem = "adds a head to a torso, so pass your module as torso, not as network."
             raise SettingError("dueling", problem)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """The module from observations `[B, ...]` to action values `[B, A]`."""
+        """Build the network that maps observations `[B, ...]` to action values `[B, A]`."""
         return self.network or QNetwork(self.make_torso(spec), spec.choices[0], self.dueling)
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Fresh parameters, and a target network that starts as their copy."""
+        """Return a new train state, whose target network is a copy of the initial parameters."""
         params = self.init_params(key, spec)
         built_in = self.network is None and isinstance(self.torso, str) and self.torso != "simba"
         if (
@@ -101,7 +101,7 @@ class DQN(ActionValueAgent, OffPolicyAgent):
             and self.weight_init in (None, "uniform")
             and not overrides(self, "make_network", "make_torso")
         ):
-            # From biases of 0, fewer seeds end with a good policy.
+            # With zero initial biases, fewer runs end with a good policy.
             params |= {"params": with_uniform_biases(params["params"], jax.random.fold_in(key, 1))}
         state = self.state_with_target(
             params, spec, state_collections=modes.state_collections(params)
@@ -109,14 +109,14 @@ class DQN(ActionValueAgent, OffPolicyAgent):
         return state.replace(seed=seed_from(key))
 
     def targets(self, state: OffPolicyState, batch: Batch) -> Array:
-        """The target network's action values `[N, A]` of the next observations; −∞ if masked."""
+        """Return the target network's action values `[N, A]` for `next_obs`, −∞ where masked."""
         next_q = self.outputs(state.target_params, state.spec, batch.next_obs)
         return masks.rule_out(state.spec, batch.next_obs, next_q)
 
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Array
     ) -> tuple[Array, Metrics]:
-        """The scalar loss of a batch `[N, ...]`, and metrics that include `td_error [N]`."""
+        """Return the scalar TD loss of a batch `[N, ...]`, and metrics with `td_error [N]`."""
         q = self.outputs(params, state.spec, batch.obs)
         chooser = targets
         if self.double_q:

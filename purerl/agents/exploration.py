@@ -1,7 +1,7 @@
-"""Random actions: draws that persist from step to step, and the uniformly random policy.
+"""Temporally correlated exploration noise, and the uniformly random policy.
 
-A draw that persists follows from the run's seed and its step count, and so needs no state. The
-count stands still within a rollout, so a repeated random action is held for at least one rollout.
+Correlated noise is derived from the run's seed and step count, so it needs no state. The count does
+not change within a rollout, so a repeated random action is held for at least one rollout.
 """
 
 import jax
@@ -16,7 +16,7 @@ from purerl.types import Array, PyTree, Spec
 
 
 def pink_noise(state: TrainState, key: Array, shape: tuple[int, ...], span: int) -> Array:
-    """Standard normal, `[B, D]`, and pink over time (Eberhard et al., 2023).
+    """Return standard normal noise `[B, D]` that is pink over time (Eberhard et al., 2023).
 
     It is the sum of draws that are held for 1, 2, 4 and so on, up to `span` steps. The held ones'
     variance is divided by D, since holding every joint of a body at once tips it over.
@@ -30,10 +30,11 @@ def pink_noise(state: TrainState, key: Array, shape: tuple[int, ...], span: int)
     return (1 - each * len(keys)) ** 0.5 * fresh + each**0.5 * slow
 
 
-def lasting_keys(state: TrainState, key: Array, envs: int, span: int) -> Array:
-    """A key for each environment, `[B]`, for ε-greedy choices that last (Dabney et al., 2021).
+def persistent_keys(state: TrainState, key: Array, envs: int, span: int) -> Array:
+    """Return a key for each environment, `[B]`, that stays the same for a random number of steps.
 
-    For each `span` steps, an environment draws whether its key lasts 1, 2, 4 or more of them.
+    Every `span` steps, each environment draws whether its keys last 1, 2, 4 or more steps. This
+    makes ε-greedy exploration temporally extended (Dabney et al., 2021).
     """
     held = _held_keys(state, envs, span)
     choice = jax.random.randint(held[-1], (envs,), 0, len(held) + 1)
@@ -42,18 +43,18 @@ def lasting_keys(state: TrainState, key: Array, envs: int, span: int) -> Array:
 
 
 def _held_keys(state: TrainState, envs: int, span: int) -> Array:
-    """Keys that change every 2, 4, 8 and so on steps of each environment, up to `span`."""
+    """Return keys that change every 2, 4, 8 and so on steps of each environment, up to `span`."""
     time, octaves = (
         state.steps // (envs * device_count(state.axis)),
         jnp.arange(1, span.bit_length()),
     )
-    # Each period is named by the step at its middle, which no other octave's period has.
+    # A period's middle step identifies it, since periods of other lengths have other middles.
     middles = (2 * (time >> octaves) + 1) << (octaves - 1)
     return jax.vmap(lambda middle: held_key(state, middle))(middles)
 
 
 class Uniform(Agent):
-    """Takes every action with equal chance."""
+    """An agent that takes uniformly random legal actions and never learns."""
 
     abstract = True
 

@@ -22,18 +22,19 @@ from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class IQN(NoisyAgent):
-    """Quantile regression of each action's return, at levels that are drawn for each update.
+    """Implicit quantile networks: Q-learning of each action's return at random quantile levels.
 
     It also has every setting of `Agent`, `ActionValueAgent`, `OffPolicyAgent` and `NoisyAgent`. A
     `network` of your own is called as `QuantileNetwork` is.
 
     Attributes:
-        quantiles: The levels drawn for each row, and again for its target: the paper's N and N′.
-        acting_quantiles: The evenly spaced levels whose mean is an action's value: the paper's K.
+        quantiles: How many levels are drawn for each row, and for its target: the paper's N and N′.
+        acting_quantiles: How many evenly spaced levels are averaged for an action's value: the
+            paper's K.
         munchausen: Whether targets follow a softmax policy, and add the taken action's scaled
             log-probability to the reward (Vieillard et al., 2020).
         munchausen_weight: That paper's α, the scale.
-        munchausen_temperature: Its τ, in the units of the rewards.
+        munchausen_temperature: That paper's τ, in the units of the rewards.
 
     Examples:
         >>> agent = purerl.IQN(widths=[8, 8], munchausen=True)
@@ -89,7 +90,7 @@ class IQN(NoisyAgent):
     }
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """The module from observations `[B, ...]` and levels `[B, N]` to quantiles `[B, A, N]`."""
+        """Build the network from observations and levels `[B, N]` to quantiles `[B, A, N]`."""
         if self.network is not None:
             return self.network
         torso, stream = split_torso(self.make_torso(spec), 1)
@@ -97,7 +98,7 @@ class IQN(NoisyAgent):
         return QuantileNetwork(torso, stream, spec.choices[0], self.dueling, sigma)
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Fresh parameters, a target network that starts as their copy, and the noise's seed."""
+        """Return a new train state, whose target network is a copy of the initial parameters."""
         key, noise_key = jax.random.split(key)
         levels = jnp.full((1, self.quantiles), 0.5)
         params = self.init_params(key, spec, self.quantiles, inputs=(levels,))
@@ -107,7 +108,7 @@ class IQN(NoisyAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
-        """The quantile Huber loss of a batch `[N, ...]`, summed over its levels.
+        """Return the quantile Huber loss of a batch `[N, ...]`, summed over levels, and metrics.
 
         `td_error [N]` is the mean distance between a row's quantiles and its targets.
         """
@@ -126,7 +127,7 @@ class IQN(NoisyAgent):
     def returns(
         self, params: PyTree, state: OffPolicyState, batch: Batch, levels: Array, key: Array
     ) -> Array:
-        """Each row's target for each of `levels [N, M]`. The `key` is for noisy layers."""
+        """Return the TD target `[N, M]` at each of `levels [N, M]`. `key` is for noisy layers."""
 
         def estimate(params: PyTree, obs: Array) -> tuple[Array, Array]:
             quantiles = self.outputs(params, state.spec, obs, levels, key)
@@ -157,6 +158,6 @@ class IQN(NoisyAgent):
 
 
 def _of_action(quantiles: Array, action: Array) -> Array:
-    """`[N, A, M]` at the actions `[N]`."""
+    """Return the quantiles `[N, M]` of each row's `action [N]`, from `quantiles [N, A, M]`."""
     index = jnp.broadcast_to(action[:, None], (len(action), quantiles.shape[-1]))
     return pick(quantiles.swapaxes(1, 2), index)

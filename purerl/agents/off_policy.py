@@ -1,4 +1,4 @@
-"""What agents with a replay and a target network share: their settings, storing and sampling."""
+"""The base class of agents with a replay buffer and a target network, and their update loop."""
 
 import math
 from typing import Annotated, Any, ClassVar, Literal
@@ -14,7 +14,7 @@ from purerl.agents.contract import overrides
 from purerl.agents.state import TrainState, changing_fields, update_key
 from purerl.agents.updates import gradient_step, keep_network_state
 from purerl.errors import InputError
-from purerl.jax_utils import device_count, keeping_types, on_cpu, own_share, repeat
+from purerl.jax_utils import device_count, device_share, keeping_types, on_cpu, repeat
 from purerl.replay import Replay, hindsight
 from purerl.replay.hindsight import Strategy, relabel
 from purerl.schedules import Schedule, Scheduled
@@ -28,9 +28,10 @@ class OffPolicyState(TrainState, kw_only=True):
     Attributes:
         synced_at: The step at which the latest target sync was due.
         syncs: Target syncs so far.
-        owed: Updates earned and not yet made, usually a fraction of one.
-        seen_at: The step count when the target network was last looked at.
-        unearned: The steps that the updates since then stand for, less those that were taken.
+        owed: Updates that `updates_per_step` calls for and that are not yet made, usually under 1.
+        seen_at: The step count at the last check for a target sync.
+        unearned: The steps that updates outside `learn` stand for, less the steps really taken. It
+            drives target syncs when `steps` does not advance.
     """
 
     copies: ClassVar[tuple[str, ...]] = ("target_params",)
@@ -43,17 +44,17 @@ class OffPolicyState(TrainState, kw_only=True):
     unearned: Array
 
     def noise_key(self) -> Array:
-        """The key for the algorithm's own noise in the next update. Yours is `loss_key`."""
+        """Return the key for the algorithm's noise in the next update. User code has `loss_key`."""
         return update_key(self)
 
 
 class OffPolicyAgent(Agent):
-    """The base of replay agents. A subclass gives `init`, `act`, `values` and `loss`.
+    """The base of agents with a replay buffer. Subclasses add `init`, `act`, `values` and `loss`.
 
     Attributes:
         rollout_length: Steps that each environment takes between rounds of learning.
-        capacity: Steps that the replay holds, over all environments.
-        warmup: Steps that a new replay takes in before the first update.
+        capacity: Steps that the replay buffer holds, over all environments.
+        warmup: Steps that are added to a new replay buffer before the first update.
         random_warmup: Whether those steps are random, or else the policy's own.
         max_batch_size: The rows drawn when `batch_size` is a schedule; those past its present
             value are masked. Needed for a Python function, whose largest value is unknown.
@@ -64,11 +65,12 @@ class OffPolicyAgent(Agent):
         alpha: The exponent of the priorities.
         beta: The exponent of the importance weights.
         priority_offset: Added to each |TD error|, so that no transition is starved.
-        new_priority: What a new transition gets: the `"largest"` so far, or its `"td_error"`.
+        new_priority: A new transition's priority: the `"largest"` so far, or its `"td_error"`.
         hindsight: Whether to replay transitions with goals that their episode went on to achieve
             (Andrychowicz et al., 2017).
-        hindsight_share: Of each batch; 0.8 is the paper's k = 4.
-        hindsight_goal: What was achieved at a random `"future"` step, or at the `"final"` one.
+        hindsight_share: The fraction of each batch that is relabelled; 0.8 is the paper's k = 4.
+        hindsight_goal: Relabel with the goal achieved at a random `"future"` step, or the `"final"`
+            one.
     """
 
     abstract = True
@@ -95,19 +97,21 @@ class OffPolicyAgent(Agent):
     hindsight_goal: Strategy = "future"
 
     def targets(self, state: OffPolicyState, batch: Batch) -> PyTree:
-        """Optional: what `loss` needs of each row `[N, ...]` that stands still within a round, so
-        neither `state.params` nor noise. Many batches' are then computed together.
+        """Precompute per-row inputs `[N, ...]` of `loss`, such as the target network's values.
+
+        It is optional, and must use neither `state.params` nor noise, because many batches' targets
+        are computed together before their updates.
         """
         return None
 
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: PyTree
     ) -> tuple[Array, Metrics]:
-        """The scalar loss, and metrics: `td_error [N]` and any scalars."""
+        """Return the scalar loss of a batch, and metrics: `td_error [N]` and any scalars."""
         raise NotImplementedError
 
     def validate(self) -> None:
-        """Refuse a `batch_size` whose largest value is unknown or too large."""
+        """Raise a `SettingError` if the largest `batch_size` is unknown or too large."""
         sizes = self._batch_sizes()
         if self.max_batch_size is None and not sizes:
             raise SettingError("max_batch_size", "is needed when batch_size is a function.")
@@ -115,7 +119,7 @@ class OffPolicyAgent(Agent):
             raise SettingError("batch_size", f"passes max_batch_size, {self.max_batch_size}.")
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Refuse a replay too small for a round or an n-step transition, and goals that lack."""
+        """Raise a `SettingError` if `capacity` is too small, or if hindsight has no goals."""
         if self.hindsight and spec.goals is None:
             raise SettingError(
                 "agent.hindsight",
@@ -131,13 +135,13 @@ class OffPolicyAgent(Agent):
             raise SettingError("agent.n_step", problem)
 
     def warming_up(self, state: TrainState) -> Array:
-        """Whether training still acts at random, as a scalar."""
+        """Return a boolean scalar: whether the agent is still in its random-action warm-up."""
         return (state.steps < self.warmup) & (state.updates == 0) & self.random_warmup
 
     def state_with_target(
         self, params: PyTree, spec: Spec, noise_key: Array | None = None, **fields: Any
     ) -> OffPolicyState:
-        """A fresh train state, whose target network is a copy of `params`."""
+        """Return a new train state, whose target network is a copy of `params`."""
         zero = jnp.zeros((), jnp.int32)
         seed = None if noise_key is None else jax.random.bits(noise_key, (2,), jnp.uint32)
         fields |= {"synced_at": zero, "syncs": zero, "owed": jnp.float32(0), "seed": seed}
@@ -145,19 +149,19 @@ class OffPolicyAgent(Agent):
         return self.new_state(OffPolicyState, params, spec, target_params=params, **fields)
 
     def init_replay(self, state: OffPolicyState, num_envs: int) -> Replay:
-        """An empty replay of `capacity` steps."""
+        """Return an empty replay buffer for this device's share of `capacity` steps."""
         alpha = self.now(self.alpha, state) if self.prioritized else 0.0
         capacity = math.ceil(self.capacity / device_count(state.axis))
         replay = Replay.create(state.spec, capacity, num_envs, alpha)
-        return hindsight.prepared(replay) if self.hindsight else replay
+        return hindsight.with_goal_tracking(replay) if self.hindsight else replay
 
     def end_episodes(self, replay: Replay) -> Replay:
-        """The replay with each episode under way cut off, as by a time limit."""
+        """Return the replay buffer with every running episode truncated, as by a time limit."""
         return replay.end_episodes()
 
     def store(self, state: OffPolicyState, replay: Replay, rollout: Rollout) -> Replay:
-        """Add a rollout `[T, B, ...]` to the replay, and bring the replay's α up to date."""
-        replay = hindsight.note_ends(replay.add(rollout), rollout)
+        """Add a rollout `[T, B, ...]` to the replay buffer, and update its priority exponent α."""
+        replay = hindsight.record_goal_rewards(replay.add(rollout), rollout)
         if self.prioritized and self.new_priority == "td_error":
             batch = replay.get(replay.newest(len(rollout.action)), self.gamma, self.n_step)
             _, metrics = self.loss(state.params, state, batch, self.targets(state, batch))
@@ -168,10 +172,10 @@ class OffPolicyAgent(Agent):
         return replay
 
     def sample(self, state: OffPolicyState, replay: Replay, key: Array) -> Batch:
-        """A batch `[N, ...]` of n-step transitions, with its importance weights."""
+        """Sample a batch `[N, ...]` of n-step transitions, with importance weights."""
         rows = self.max_batch_size or int(max(self._batch_sizes()))
         rows = math.ceil(rows / device_count(state.axis))
-        used = own_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
+        used = device_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
         batch = replay.sample(key, rows, self.gamma, self.n_step, self.now(self.beta, state), used)
         if not self.hindsight:
             return batch
@@ -179,16 +183,16 @@ class OffPolicyAgent(Agent):
         return relabel(replay, batch, jax.random.fold_in(key, 1), *how)
 
     def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
-        """Set a batch's priorities from its errors `[N]`. A uniform replay stays as it is."""
+        """Set a batch's priorities from its TD errors `[N]`, if the agent is `prioritized`."""
         if not self.prioritized:
             return replay
         return replay.set_priorities(batch, jnp.abs(td_error) + self.priority_offset)
 
     def update(self, state: OffPolicyState, batch: Batch) -> tuple[OffPolicyState, Metrics]:
-        """One gradient step on a batch `[N, ...]`, after any target sync that has come due.
+        """Sync the target network if that is due, and take one gradient step on a batch `[N, ...]`.
 
-        While `state.steps` stands still, each update counts toward that sync as the steps that
-        would have earned it. The metrics include `td_error [N]`.
+        If `state.steps` does not advance, as in offline training, each update counts as
+        `1 / updates_per_step` steps toward the next sync. The metrics include `td_error [N]`.
         """
         state = sync_target(self, state, updates=0 if state.in_learn else 1)
         return gradient_step(self, state, batch, self.targets(state, batch))
@@ -196,21 +200,22 @@ class OffPolicyAgent(Agent):
     def learn(
         self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
     ) -> tuple[OffPolicyState, Replay, Metrics]:
-        """Sync the target if due, store a rollout `[T, B, ...]`, and make the updates it earns.
+        """Sync the target network if due, store a rollout `[T, B, ...]`, and train from the buffer.
 
-        Each update is `sample`, then `update` down the agent's `loss`, and then `reprioritize`.
+        It makes `updates_per_step` updates for each step after the warm-up. Each update calls
+        `sample`, `update` and `reprioritize`.
         """
         state = sync_target(self, self._track(state, rollout))
         replay = self.store(state, replay, rollout)
         return learn_from_replay(self, state, replay, rollout.steps, key)
 
     def vitals(self, state: OffPolicyState, replay: Replay, obs: Array) -> Metrics:
-        """Also the scalar shares of distinct frames, and of the rows that sampling really uses."""
-        signs = super().vitals(state, replay, obs)
-        signs["replay_diversity"] = vitals.distinct_share(replay.spread(len(obs)))
+        """Return the scalar health metrics of `Agent.vitals`, plus those of the replay buffer."""
+        metrics = super().vitals(state, replay, obs)
+        metrics["replay_diversity"] = vitals.unique_fraction(replay.spread(len(obs)))
         if self.prioritized:
-            signs["priority_evenness"] = replay.priorities.evenness()
-        return signs
+            metrics["priority_evenness"] = replay.priorities.evenness()
+        return metrics
 
     def _switches(self) -> dict[str, str]:
         priorities = dict.fromkeys(
@@ -228,9 +233,10 @@ _LARGEST_BLOCK = 32
 
 
 def sync_target(agent: Any, state: Any, updates: int = 0) -> Any:
-    """Make every sync of the target network that has come due, however many steps a round takes.
+    """Move the target network toward the parameters, once for each `target_period` that has passed.
 
-    So many `updates` outside `learn` first use up the newest steps, and then count as further ones.
+    `updates` counts gradient steps outside `learn`. Each stands for `1 / updates_per_step` steps,
+    which count toward a sync once they exceed the steps really taken.
     """
     if state.target_params is None:
         return state
@@ -261,10 +267,11 @@ def sync_target(agent: Any, state: Any, updates: int = 0) -> Any:
 def learn_from_replay(
     agent: Any, state: Any, replay: Replay, new_steps: int, key: Array
 ) -> tuple[Any, Replay, Metrics]:
-    """`sample`, `update` and `reprioritize`, as often as this device's `new_steps` have earned.
+    """Make the updates that `new_steps` on this device call for, from the replay buffer.
 
-    Unless the user has overridden a part of that, a block's batches and targets are computed
-    together, which gives the same result sooner.
+    Each is `sample`, `update` and `reprioritize`. Unless the user has overridden one of them,
+    batches and targets are computed in blocks, which gives the same result sooner. Returns the
+    state, the buffer and mean metrics.
     """
     one_by_one = overrides(agent, "sample", "targets", "update", "descend", "reprioritize")
     outside, state = state, state.replace(in_learn=True)
@@ -274,7 +281,7 @@ def learn_from_replay(
     earning = jnp.clip(added - agent.warmup, 0, steps)
     owed = state.owed + earning * jnp.maximum(agent.now(agent.updates_per_step, state), 0)
     blocks = ((owed + 1e-4) // block).astype(jnp.int32)  # ten times 0.1 has to make 1
-    steady = 0 if one_by_one else _steady_updates(agent, steps) // block
+    steady = 0 if one_by_one else _static_update_count(agent, steps) // block
 
     def replay_with(priorities: Any) -> Replay:
         return replay if priorities is None else replay.replace(priorities=priorities)
@@ -319,10 +326,10 @@ def learn_from_replay(
 
 
 def block_size(agent: Any, spec: Spec, steps: int) -> int:
-    """How many updates' batches and targets to compute together in a round of `steps`.
+    """Return how many updates' batches and targets to compute together in a round of `steps`.
 
-    The target network and a uniform replay stand still within a round, so this changes only the
-    speed. Priorities move with each update, and are sampled afresh for each.
+    The target network and a uniform buffer do not change within a round, so this affects only
+    speed. Priorities change with each update, so a prioritised agent gets 1.
     """
     if agent.prioritized or not isinstance(agent.updates_per_step, float):
         return 1
@@ -332,11 +339,11 @@ def block_size(agent: Any, spec: Spec, steps: int) -> int:
     return max((n for n in range(1, _LARGEST_BLOCK + 1) if updates % n == 0), default=1)
 
 
-def _steady_updates(agent: Any, steps: int) -> int:
-    """The updates in each round of `steps` after the warm-up, if a static count pays; else 0.
+def _static_update_count(agent: Any, steps: int) -> int:
+    """Return the fixed number of updates per round of `steps`, or 0 to use a traced count.
 
-    The host has to ask a GPU for a traced count at each turn of a loop. With a static one, the
-    warm-up's rounds go through their updates too, with no valid row.
+    With a traced count, the host has to query a GPU at each loop iteration. With a static one, the
+    warm-up's rounds run their updates too, with no valid row.
     """
     pays = not on_cpu() and _accel.enabled("static_counts")
     if not (pays and isinstance(agent.updates_per_step, float)):

@@ -1,4 +1,4 @@
-"""The base of the on-policy family: its network, acting, advantages, loss and `learn`."""
+"""The base class of on-policy actor-critics: their network, acting, advantages and loss."""
 
 import math
 from typing import Annotated, Any, Literal
@@ -30,7 +30,7 @@ from purerl.schedules import Scheduled
 from purerl.settings import Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
 
-Response = tuple[Distribution, Array, PyTree]
+PolicyOutput = tuple[Distribution, Array, PyTree]
 
 
 class OnPolicyState(TrainState, kw_only=True):
@@ -45,7 +45,7 @@ class OnPolicyState(TrainState, kw_only=True):
 
 
 class ActorCriticAgent(Agent):
-    """The actor-critics' base. A subclass gives `rollout_length`, `policy_loss` and `improve`.
+    """The base of on-policy agents. Subclasses add `rollout_length`, `policy_loss` and `improve`.
 
     A `network` of your own maps observations `[B, ...]` to one of `purerl.distributions` and to
     state values `[B]`.
@@ -54,7 +54,7 @@ class ActorCriticAgent(Agent):
         lam: λ of generalised advantage estimation; 1 gives returns to the rollout's end.
         shared_torso: Whether policy and value share a torso; by default, for images.
         std: Whether a Gaussian's std is a free `"parameter"` or depends on the `"state"`.
-        initial_std: Where that std starts, for actions in [−1, 1].
+        initial_std: The initial value of that std, for actions in [−1, 1].
         bound_weight: The weight of a penalty on a Gaussian's mean beyond the actions' bounds.
             Far out there every sample is clipped to one action, and no gradient leads back.
         normalize_obs: Standardise observations by their running moments.
@@ -80,24 +80,24 @@ class ActorCriticAgent(Agent):
     eval_policy: Literal["greedy", "sampled"] = "greedy"
 
     def torso_count(self, spec: Spec) -> int:
-        """1 if policy and value share a torso, and otherwise 2."""
+        """Return 1 if the policy and the value function share a torso, and otherwise 2."""
         return 1 if (spec.has_images if self.shared_torso is None else self.shared_torso) else 2
 
     def make_parts(self, spec: Spec) -> tuple[tuple[nn.Module, ...], nn.Module]:
-        """The policy's torso, the value's unless that is the same, and the policy's head."""
+        """Build the torsos (the policy's, then the value's unless shared) and the policy head."""
         start = orthogonal(math.sqrt(2))
         torsos = tuple(self.make_torso(spec, start, "tanh") for _ in range(self.torso_count(spec)))
         return torsos, PolicyHead(spec, self.std, self.initial_std)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """The module from observations `[B, ...]` to a distribution and values `[B]`."""
+        """Build the network from observations `[B, ...]` to a distribution and values `[B]`."""
         if self.network is not None:
             return self.network
         (torso, *value_torso), head = self.make_parts(spec)
         return ActorCritic(torso, head, *value_torso)
 
     def init(self, key: Array, spec: Spec) -> OnPolicyState:
-        """Fresh parameters, optimiser state, normalisers and counters."""
+        """Return a new train state, with parameters, optimiser state, normalisers and counters."""
         obs, memory = spec.seen.blank_obs(), self.init_memory(spec, 1)
         inputs = (obs,) if memory is None else (obs, memory, None)
         outputs, params = modes.init(self.make_network(spec.seen), key, *inputs)
@@ -112,75 +112,75 @@ class ActorCriticAgent(Agent):
         )
 
     def init_replay(self, state: OnPolicyState, num_envs: int) -> Array | None:
-        """There is no replay, only each environment's discounted sum of rewards so far, `[B]`."""
+        """Return zeroed running returns `[B]` for `normalize_rewards`, or None if that is off."""
         return jnp.zeros(num_envs) if self.normalize_rewards else None
 
     def end_episodes(self, replay: Array | None) -> Array | None:
-        """The running returns `[B]` start again from 0."""
+        """Reset the running returns `[B]` to 0."""
         return jax.tree.map(jnp.zeros_like, replay)
 
     def policy(
         self, state: OnPolicyState, obs: Array, memory: PyTree = None, valid: Array | None = None
     ) -> tuple[Distribution, Array]:
-        """Raw observations `[N, ...]` → the distribution over flat actions, and values `[N]`.
+        """Return the distribution over flat actions, and values `[N]`, for raw `obs [N, ...]`.
 
         `memory` and `valid` are those of a `PolicyBatch`.
         """
         return self._forward(state, obs, memory, valid)[:2]
 
     def values(self, state: OnPolicyState, obs: Array, memory: PyTree = None) -> Array:
-        """State values `[B]`, in the units of the rewards even where those are normalised."""
+        """Return state values `[B]` in the rewards' own units, undoing any reward normalisation."""
         value = self.policy(state, obs, memory)[1]
         return value if state.return_moments is None else value * _reward_unit(state.return_moments)
 
     def act(
         self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Observations `[B, ...]` → actions, the new memory, and `log_prob` and `value` `[B]`."""
-        respond = self.behavior if mode == "train" else self._respond
+        """Return actions `[B, ...]`, the new recurrent state, and extras `log_prob` and `value`."""
+        respond = self.behavior if mode == "train" else self._policy_step
         policy, value, memory = respond(state, obs, memory)
         sampled = mode == "train" or (mode == "eval" and self.eval_policy == "sampled")
         action = policy.sample(key) if sampled else policy.mode()
         extras = {"log_prob": policy.log_prob(action), "value": value}
         return action.reshape(len(obs), *state.spec.action_shape), memory, extras
 
-    def behavior(self, state: Any, obs: Array, memory: PyTree = None) -> Response:
-        """For observations `[B, ...]`, the `policy` that collects rollouts, and its new memory."""
-        return self._respond(state, obs, memory)
+    def behavior(self, state: Any, obs: Array, memory: PyTree = None) -> PolicyOutput:
+        """Return the behaviour policy, values `[B]` and new recurrent state for `obs [B, ...]`."""
+        return self._policy_step(state, obs, memory)
 
     def features(self, state: OnPolicyState, obs: Array) -> Array:
-        """Raw observations `[B, ...]` → the output `[B, F]` of the policy's torso."""
+        """Return the output `[B, F]` of the policy's torso for raw observations `[B, ...]`."""
         network = self.make_network(state.spec.seen)
         return modes.features(network, state.params, _without_mask(state, obs))
 
     def learn(
         self, state: OnPolicyState, replay: Array | None, rollout: Rollout, key: Array
     ) -> tuple[OnPolicyState, Array | None, Metrics]:
-        """Advantages for a rollout `[T, B, ...]`, and then `improve` on them.
+        """Compute advantages for a rollout `[T, B, ...]`, and train on them with `improve`.
 
-        There is no replay. In its place are the running returns `[B]` that scale the rewards.
+        There is no replay buffer: `replay` holds the running returns `[B]` that scale the rewards.
         """
         state, replay = track_returns(state, replay, rollout, self.gamma)
         batch = self.batch(state, rollout)
         state, metrics = self.improve(state, batch, key)
-        # Only now, so that the updates saw observations exactly as the acting policy did.
+        # After the updates, so that they normalise observations as the acting policy did.
         state = track_observations(state, batch)
         return state, replay, {**metrics, "explained_variance": explained_variance(batch)}
 
     def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:
-        """A rollout's advantages and value targets, as `[T * B, ...]` rows in order of time."""
+        """Turn a rollout into `[T * B, ...]` rows in time order, with GAE and value targets."""
         steps = rollout.transitions()
         value, next_value = steps.extras["value"], next_values(self, state, rollout)
-        reward, discount = scaled(state, steps.reward), self.gamma * steps.discount
+        reward, discount = scale_rewards(state, steps.reward), self.gamma * steps.discount
         advantage = gae(reward, discount, value, next_value, steps.last, self.lam)
         return policy_batch(rollout, advantage, target=advantage + value)
 
     def improve(self, state: Any, batch: PolicyBatch, key: Array) -> tuple[Any, Metrics]:
-        """Make a round's updates on a rollout's batch `[N, ...]`. Each algorithm has its own."""
+        """Run the algorithm's updates on a rollout's batch `[N, ...]`; return state and metrics."""
         raise NotImplementedError
 
     def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
-        """The scalar that `update` descends on a minibatch `[N, ...]`, and its metrics."""
+        """Return the summed policy, value and entropy loss of a batch `[N, ...]`, and metrics."""
         current = state.replace(params=params)
         policy, value = self.policy(current, batch.obs, batch.memory, batch.valid)
         if self.normalize_advantages:
@@ -204,18 +204,18 @@ class ActorCriticAgent(Agent):
         raise NotImplementedError
 
     def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
-        """The mean squared error of the present values `[N]`."""
+        """Return the mean squared error of the current values `[N]` against their targets."""
         return losses.value_loss(value, batch.target, valid=batch.valid)
 
-    def _respond(self, state: OnPolicyState, obs: Array, memory: PyTree) -> Response:
+    def _policy_step(self, state: OnPolicyState, obs: Array, memory: PyTree) -> PolicyOutput:
         if memory is None and self.init_memory(state.spec, len(obs)) is None:
             return *self.policy(state, obs, None, None), None
         policy, value, new_memory = self._forward(state, obs, memory, None)
-        if overrides(self, "policy"):  # which does not return the memory
+        if overrides(self, "policy"):  # `policy` does not return the recurrent state
             policy, value = self.policy(state, obs, memory, None)
         return policy, value, new_memory
 
-    def _forward(self, state: Any, obs: Array, memory: PyTree, valid: Array | None) -> Response:
+    def _forward(self, state: Any, obs: Array, memory: PyTree, valid: Array | None) -> PolicyOutput:
         network, seen = self.make_network(state.spec.seen), _without_mask(state, obs)
         memory = self.init_memory(state.spec, len(obs)) if memory is None else memory
         if memory is None:
@@ -226,13 +226,15 @@ class ActorCriticAgent(Agent):
             policy = policy._replace(logits=masks.rule_out(state.spec, obs, policy.logits))
         return policy, value, memory
 
-    def _catch_up(self, old: Any, new: Any, replay: Any, rollout: Rollout) -> tuple[Any, PyTree]:
+    def _track_if_skipped(
+        self, old: Any, new: Any, replay: Any, rollout: Rollout
+    ) -> tuple[Any, PyTree]:
         if (before := getattr(old, "return_moments", None)) is not None and hasattr(replay, "ndim"):
             state, running = track_returns(old, replay, rollout, self.gamma)
             moments = unless_updated(before, new.return_moments, state.return_moments)
             replay = jnp.where(new.return_moments.rows == before.rows, running, replay)
             new = new.replace(return_moments=moments)
-        return super()._catch_up(old, new, replay, rollout)
+        return super()._track_if_skipped(old, new, replay, rollout)
 
     def _unused(self, spec: Spec) -> dict[str, str]:
         unused = super()._unused(spec) | {"warming_up": "an actor-critic has no warm-up"}
@@ -247,7 +249,7 @@ class ActorCriticAgent(Agent):
 def track_returns(
     state: OnPolicyState, running: Any, rollout: Rollout, gamma: float
 ) -> tuple[OnPolicyState, Any]:
-    """Move the moments that scale rewards, and each environment's `running [B]` return."""
+    """Advance each environment's `running [B]` return over a rollout, and update their moments."""
     if state.return_moments is None:
         return state, running
 
@@ -258,14 +260,14 @@ def track_returns(
     steps = rollout.transitions()
     start = jnp.zeros_like(steps.reward[0]) if running is None else running
     later, returns = jax.lax.scan(keeping_types(add), start, steps)
-    # Values that `update` has learnt from the user's own batches stay in the rewards' units.
+    # If `update` has already trained on the user's own unscaled batches, scaling never starts.
     counted = steps.valid & ((state.return_moments.rows > 0) | (state.updates == 0))
     moments = state.return_moments.update(*flatten_time((returns, counted)), state.axis)
     return state.replace(return_moments=moments), None if running is None else later
 
 
-def scaled(state: OnPolicyState, reward: Array) -> Array:
-    """Rewards as they are learnt from: with `normalize_rewards`, in units of the return's std."""
+def scale_rewards(state: OnPolicyState, reward: Array) -> Array:
+    """Divide rewards by the std of the return and clip them, if `normalize_rewards` is on."""
     if state.return_moments is None:
         return reward
     limit = jnp.where(state.return_moments.rows > 0, LIMIT, jnp.inf)
@@ -273,7 +275,7 @@ def scaled(state: OnPolicyState, reward: Array) -> Array:
 
 
 def next_values(agent: ActorCriticAgent, state: OnPolicyState, rollout: Rollout) -> Array:
-    """The value `[T, B]` of each transition's next observation.
+    """Return the value `[T, B]` of each transition's next observation.
 
     The reset step acts on an episode's final observation, so only the newest values are missing.
     """
@@ -287,7 +289,7 @@ def next_values(agent: ActorCriticAgent, state: OnPolicyState, rollout: Rollout)
 
 
 def policy_batch(rollout: Rollout, advantage: Array, target: Array) -> PolicyBatch:
-    """A rollout with its advantages and value targets `[T, B]`, as `[T * B, ...]` rows."""
+    """Flatten a rollout with its advantages and value targets `[T, B]` into `[T * B, ...]` rows."""
     steps, extras = rollout.transitions(), rollout.extras
     acted = steps.obs, steps.action, extras["log_prob"], extras["value"]
     rows = PolicyBatch(
@@ -297,13 +299,13 @@ def policy_batch(rollout: Rollout, advantage: Array, target: Array) -> PolicyBat
 
 
 def log_prob_of_batch(state: OnPolicyState, policy: Distribution, batch: Any) -> Array:
-    """Of the batch's actions, `[N]`."""
+    """Return the log-probabilities `[N]` of the batch's actions under `policy`."""
     chex.assert_shape(batch.action, (len(batch.obs), *state.spec.action_shape))
     return policy.log_prob(batch.action.reshape(policy.mode().shape))
 
 
 def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[Any, Metrics]:
-    """The square of a Gaussian mean's excess over the actions' bounds, and its std as a metric."""
+    """Return the squared excess of a Gaussian's mean over the action bounds, and a std metric."""
     if not isinstance(policy, Gaussian):
         return 0.0, {}
     excess = jnp.maximum(jnp.abs(policy.mean) - 1, 0) * state.spec.bounded.reshape(-1)
@@ -312,7 +314,7 @@ def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[A
 
 
 def explained_variance(batch: PolicyBatch) -> Array:
-    """The share of the targets' variance that the acting policy's values accounted for."""
+    """Return the fraction of the targets' variance that the acting policy's values explain."""
     errors, targets = (Moments.of(x, batch.valid).var for x in (batch.advantage, batch.target))
     return jnp.where(targets > 0, 1 - errors / targets, 0)
 
@@ -323,12 +325,15 @@ def _without_mask(state: OnPolicyState, obs: Array) -> Array:
 
 
 def _reward_unit(returns: Moments) -> Array:
-    """The std of returns, but not so small beside their mean that every reward is clipped."""
+    """Return the divisor for rewards: the std of returns, but at least a fifth of their mean.
+
+    Without that floor, nearly constant returns would get every reward clipped.
+    """
     return jnp.maximum(returns.std, jnp.abs(returns.mean) / (LIMIT / 2))
 
 
 def _check_outputs(outputs: Any, spec: Spec) -> None:
-    """Compare a network's outputs for one observation with what the built-in head would give."""
+    """Raise an `InputError` unless `outputs` is a distribution and a value of the right shapes."""
     size = math.prod(spec.action_shape)
     wanted: Any = Gaussian((1, size), (1, size))  # type: ignore[arg-type]
     if spec.discrete:

@@ -16,7 +16,7 @@ from purerl.types import Array, Metrics, PolicyBatch, Rollout
 
 
 class PPO(ActorCriticAgent):
-    """Several epochs of clipped policy-gradient steps on each rollout.
+    """Proximal policy optimisation: epochs of clipped policy-gradient steps on each rollout.
 
     It acts as every actor-critic does: it samples from `policy`, and keeps each action's
     `log_prob` and the state's `value`. It also has every setting of `Agent` and `ActorCriticAgent`.
@@ -24,8 +24,9 @@ class PPO(ActorCriticAgent):
     Attributes:
         rollout_length: Steps that each environment takes between rounds of learning.
         batch_size: The most rows in a minibatch. A rollout is split into equal ones.
-        clip_range: How far the probability ratio may move from 1 with any gain.
-        value_clip_range: The same for values, in their own units; None for no clipping.
+        clip_range: The probability ratio is clipped to 1 ± this.
+        value_clip_range: How far a value may move from its old estimate before it is clipped; None
+            for no clipping.
         max_kl: A round's updates stop at the first minibatch whose approximate KL is above this.
 
     Examples:
@@ -97,19 +98,19 @@ class PPO(ActorCriticAgent):
     def improve(
         self, state: OnPolicyState, batch: PolicyBatch, key: Array
     ) -> tuple[OnPolicyState, Metrics]:
-        """`update` on each shuffled minibatch of a batch `[N, ...]`, for `epochs` passes."""
+        """Run `epochs` passes of `update` over shuffled minibatches of a batch `[N, ...]`."""
 
-        def close_enough(metrics: Metrics, count: Array) -> Array:
+        def within_kl_limit(metrics: Metrics, count: Array) -> Array:
             excess = metrics["approx_kl"] - jnp.asarray(self.max_kl)
             return total(excess * count, state.axis) <= 0
 
-        may_go_on = None if self.max_kl is None else close_enough
-        return run_epochs(self, state, batch, key, self.epochs, self.batch_size, may_go_on)
+        should_continue = None if self.max_kl is None else within_kl_limit
+        return run_epochs(self, state, batch, key, self.epochs, self.batch_size, should_continue)
 
     def policy_loss(
         self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
     ) -> tuple[Array, Metrics]:
-        """The clipped surrogate loss, given the present log-probabilities `[N]` of the actions."""
+        """Return the clipped surrogate loss and metrics, given current log-probabilities `[N]`."""
         clip_range = self.now(self.clip_range, state)
         proximal, advantage = batch.log_prob, batch.advantage
         if batch.proximal_log_prob is not None:  # with a lag: see `refresh_rollout`
@@ -117,22 +118,22 @@ class PPO(ActorCriticAgent):
             advantage *= jnp.exp(proximal - batch.log_prob)  # the importance weight
         loss = losses.clipped_surrogate_loss(log_prob, proximal, advantage, clip_range, batch.valid)
         log_ratio = log_prob - proximal
-        change = jnp.expm1(log_ratio)  # the ratio less 1; its mean is 0, and it steadies the KL
+        change = jnp.expm1(log_ratio)  # ratio − 1, a zero-mean control variate for the KL
         return loss, {
             "approx_kl": masked_mean(change - log_ratio, batch.valid),  # unbiased, never negative
             "clip_fraction": masked_mean(jnp.abs(change) > clip_range, batch.valid),
         }
 
     def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
-        """The mean squared error of the present values `[N]`, clipped if that is set."""
+        """Return the mean squared error of values `[N]`, clipped if `value_clip_range` is set."""
         clip_range = self.value_clip_range
         return losses.value_loss(value, batch.target, batch.value, clip_range, batch.valid)
 
     def refresh_rollout(self, state: OnPolicyState, rollout: Rollout) -> Rollout:
-        """With a lag: present values `[T, B]`, and the present policy as the one to stay near.
+        """Recompute a lagged rollout's values `[T, B]`, and add the current log-probabilities.
 
-        Clipping around the older policy that acted would undo much of the last round's progress
-        (Hilton et al., 2021).
+        The loss then clips around the current policy. Clipping around the older policy that acted
+        would undo much of the last round's progress (Hilton et al., 2021).
         """
         steps = rollout.transitions()
         rows = flatten_time(steps._replace(extras=None))

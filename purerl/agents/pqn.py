@@ -1,4 +1,4 @@
-"""PQN (Gallici et al., 2025): Q(λ) from many environments, with no replay or target network."""
+"""PQN (Gallici et al., 2025): parallel Q(λ), with no replay buffer or target network."""
 
 from typing import ClassVar, NamedTuple
 
@@ -19,7 +19,7 @@ from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 
 class TargetBatch(NamedTuple):
-    """Actions and what their values should have been. Each array is `[N, ...]`."""
+    """Observations, actions and regression targets for their values. Each array is `[N, ...]`."""
 
     obs: Array
     action: Array
@@ -28,7 +28,7 @@ class TargetBatch(NamedTuple):
 
 
 class PQN(ActionValueAgent):
-    """A few epochs of regression on each rollout's λ-returns. Layer normalisation keeps it stable.
+    """Q-learning by a few epochs of regression on each rollout's λ-returns, with LayerNorm.
 
     It also has every setting of `Agent` and `ActionValueAgent`.
 
@@ -36,9 +36,15 @@ class PQN(ActionValueAgent):
         lam: λ of Peng's Q(λ), which does not cut a return at an exploring action.
         rollout_length: Steps that each environment takes between rounds of learning.
         batch_size: The most rows in a minibatch. A rollout is split into equal ones.
+
+    Examples:
+        >>> agent, spec = purerl.PQN(lam=0.8), purerl.Spec.with_choices(2, obs_shape=(4,))
+        >>> state = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        >>> jax.eval_shape(agent.values, state, np.zeros((5, 4))).shape
+        (5, 2)
     """
 
-    # The returns then bootstrap from values that are one round old, as from a target network.
+    # With a lag, returns bootstrap from values that are one round old, as from a target network.
     # Refreshing them made learning on LunarLander slower.
     max_lag: ClassVar[int] = 1
 
@@ -78,26 +84,26 @@ class PQN(ActionValueAgent):
     }
 
     def init(self, key: Array, spec: Spec) -> TrainState:
-        """Fresh parameters, optimiser state and counters."""
+        """Return a new train state, with initial parameters, optimiser state and counters."""
         params = self.init_params(key, spec)
         fields = {"seed": seed_from(key), "state_collections": modes.state_collections(params)}
         return self.new_state(TrainState, params, spec, **fields)
 
     def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
-        """Action values `[B, A]`, and their maxima `[B]` for the returns to bootstrap from."""
+        """Return action values `[B, A]`, and as extras their maxima `[B]` for bootstrapping."""
         q = self.values(state, obs)
         return q, {"value": masks.rule_out(state.spec, obs, q).max(axis=-1)}
 
     def learn(
         self, state: TrainState, replay: None, rollout: Rollout, key: Array
     ) -> tuple[TrainState, None, Metrics]:
-        """λ-returns for a rollout `[T, B, ...]`, and then epochs of `update` on minibatches."""
+        """Compute λ-returns for a rollout `[T, B, ...]`, and run epochs of minibatch updates."""
         batch = self.batch(state, rollout)
         state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
         return track_observations(state, rollout), replay, metrics
 
     def batch(self, state: TrainState, rollout: Rollout) -> TargetBatch:
-        """A rollout's λ-returns, as `[T * B, ...]` rows in order of time."""
+        """Turn a rollout into `[T * B, ...]` rows in time order, with λ-returns as targets."""
         steps = rollout.transitions()
         newest = steps.next_obs[-1]
         final = masks.rule_out(state.spec, newest, self.values(state, newest)).max(axis=-1)
@@ -107,7 +113,7 @@ class PQN(ActionValueAgent):
         return flatten_time(TargetBatch(steps.obs, steps.action, target, steps.valid))
 
     def loss(self, params: PyTree, state: TrainState, batch: TargetBatch) -> tuple[Array, Metrics]:
-        """Half the mean squared error of a batch's action values `[N]`, and metrics."""
+        """Return half the mean squared error of the taken actions' values `[N]`, and metrics."""
         q = self.outputs(params, state.spec, batch.obs)
         loss = losses.value_loss(pick(q, batch.action), batch.target, valid=batch.valid) / 2
         return loss, self.value_metrics(masks.rule_out(state.spec, batch.obs, q), batch.valid)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from purerl import masks
 from purerl.agents.base import Agent, Mode
 from purerl.agents.contract import overrides
-from purerl.agents.exploration import lasting_keys
+from purerl.agents.exploration import persistent_keys
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.agents.state import TrainState, with_obs_moments
 from purerl.distributions import epsilon_greedy
@@ -23,14 +23,14 @@ from purerl.types import Array, Metrics, PyTree, Spec
 
 
 class ActionValueAgent(Agent):
-    """For one discrete choice at each step.
+    """The base of ε-greedy Q-learning agents, for tasks with a single discrete action.
 
     A `network` of your own maps raw observations `[B, ...]` to action values `[B, A]`.
 
     Attributes:
         epsilon: The chance of a random action in training. During a random warm-up it is 1.
-        eval_epsilon: The same in evaluation; 0.05 in Nature's DQN.
-        noise_span: The most steps for which training keeps to one random choice.
+        eval_epsilon: The chance of a random action in evaluation; 0.05 in Nature's DQN.
+        noise_span: The most steps for which a random action is repeated in training.
         normalize_obs: Whether to standardise observations by their running moments.
     """
 
@@ -43,7 +43,7 @@ class ActionValueAgent(Agent):
     normalize_obs: bool = False
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Refuse any actions but one discrete choice."""
+        """Raise an `InputError` unless the task has a single discrete action."""
         if not spec.discrete or spec.action_shape:
             kind = "several discrete choices" if spec.discrete else "continuous"
             raise InputError(
@@ -53,15 +53,15 @@ class ActionValueAgent(Agent):
         super().check(spec, num_envs)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """The module from observations `[B, ...]` to action values `[B, A]`."""
+        """Build the network that maps observations `[B, ...]` to action values `[B, A]`."""
         return self.network or QNetwork(self.make_torso(spec), spec.choices[0])
 
     def init_params(
         self, key: Array, spec: Spec, *each_action: int, inputs: tuple[Any, ...] = ()
     ) -> PyTree:
-        """Fresh variables of a network that gives shape `each_action` for each action.
+        """Initialise the network's variables, and check that its output is `[1, A, *each_action]`.
 
-        It is called with one observation, and then any further `inputs`.
+        The network is called with one observation, followed by any further `inputs`.
         """
         network = self.make_network(spec.seen)
         outputs, params = modes.init(network, key, spec.seen.blank_obs(), *inputs)
@@ -73,32 +73,32 @@ class ActionValueAgent(Agent):
         return with_obs_moments(params, spec, self.normalize_obs)
 
     def outputs(self, params: PyTree, spec: Spec, obs: Array, *more: Any) -> Array:
-        """Raw observations `[B, ...]` → the network's outputs `[B, A, ...]` under `params`."""
+        """Apply the network with `params` to raw observations `[B, ...]`, giving `[B, A, ...]`."""
         chex.assert_shape(obs, (None, *spec.obs_shape))
         obs, _ = masks.split(spec, obs)
         return jnp.asarray(modes.apply(self.make_network(spec.seen), params, obs, *more))
 
     def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
-        """Raw observations `[B, ...]` → action values `[B, A]`."""
+        """Return the action values `[B, A]` of raw observations `[B, ...]`."""
         return self.outputs(state.params, state.spec, obs)
 
     def features(self, state: TrainState, obs: Array) -> Array:
-        """Raw observations `[B, ...]` → the torso's output `[B, F]`."""
+        """Return the torso's output `[B, F]` for raw observations `[B, ...]`."""
         obs, _ = masks.split(state.spec, obs)
         return modes.features(self.make_network(state.spec.seen), state.params, obs)
 
     def value_metrics(self, q: Array, valid: Array | None) -> Metrics:
-        """What is logged of a batch's action values `[N, A]`."""
+        """Return the metric `q_max`: the mean over valid rows of the largest of `q [N, A]`."""
         return {"q_max": masked_mean(q.max(axis=-1), valid)}
 
     def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
-        """The action values `[B, A]` on which training acts, and extras for `learn`."""
+        """Return the action values `[B, A]` to act on in training, and extras for `learn`."""
         return self.values(state, obs), None
 
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Observations `[B, ...]` → ε-greedy actions `[B]`, the memory, and `explore`'s extras."""
+        """Return ε-greedy actions `[B]`, `memory` unchanged, and the extras from `explore`."""
         if mode == "greedy":
             values = masks.rule_out(state.spec, obs, self.values(state, obs))
             return jnp.argmax(values, axis=-1).astype(jnp.int32), memory, None
@@ -111,7 +111,7 @@ class ActionValueAgent(Agent):
             extras, epsilon = None, jnp.asarray(self.eval_epsilon)
         _, legal = masks.split(state.spec, obs)
         if mode == "train" and self.noise_span > 1:
-            keys = lasting_keys(state, key, len(obs), self.noise_span)
+            keys = persistent_keys(state, key, len(obs), self.noise_span)
             return (
                 jax.vmap(epsilon_greedy, (0, 0, None, 0))(keys, values, epsilon, legal),
                 memory,
@@ -129,7 +129,7 @@ class ActionValueAgent(Agent):
 
 
 class NoisyAgent(ActionValueAgent, OffPolicyAgent):
-    """The base of Rainbow and IQN. A subclass gives `init`, `loss` and `_mean_returns`.
+    """The base of Rainbow and IQN. A subclass implements `init`, `loss` and `_mean_returns`.
 
     Attributes:
         noisy: Whether the layers after the torso have noise. Without it, explore with `epsilon`.
@@ -149,14 +149,14 @@ class NoisyAgent(ActionValueAgent, OffPolicyAgent):
     dueling: bool = False
 
     def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
-        """Raw observations `[B, ...]` → each action's mean return `[B, A]`, without noise."""
+        """Return each action's mean return `[B, A]` for raw observations, without noise."""
         return self._mean_returns(state, obs)
 
     def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
-        """Action values `[B, A]` with a draw of noise for each environment, and no extras."""
-        key = jax.random.fold_in(key, 1)  # ε has the key itself
+        """Return action values `[B, A]` with separate noise for each environment, and no extras."""
+        key = jax.random.fold_in(key, 1)  # ε-greedy uses the original key
         noisy = self._mean_returns(state, obs, key, len(obs))
-        if overrides(self, "values"):  # those, with the same noise
+        if overrides(self, "values"):  # add the same noise to the user's values
             noisy += self.values(state, obs) - self._mean_returns(state, obs)
         return noisy, None
 

@@ -24,7 +24,7 @@ from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
 
 class RainbowState(OffPolicyState, kw_only=True):
-    """`reward_moments` is what the support follows from, or None if both its ends are set."""
+    """Rainbow's train state. `reward_moments` sets the support; None if both ends are fixed."""
 
     reward_moments: RewardRange | None
 
@@ -37,9 +37,14 @@ class Rainbow(NoisyAgent):
     your own is called as `DistributionalQNetwork` is, and brings its own noise and streams.
 
     Attributes:
-        atoms: The returns that have a probability, evenly spaced from `min_return` to
-            `max_return`. The true discounted returns have to lie between those. Either one
-            that is None follows from the rewards so far and γ.
+        atoms: The number of returns in the support, evenly spaced from `min_return` to
+            `max_return`. The true discounted returns have to lie between those. An end that is None
+            is estimated from the rewards so far and γ.
+
+    Examples:
+        >>> agent = purerl.Rainbow(atoms=5, min_return=-10, max_return=10)
+        >>> agent.support(state=None).tolist()  # with both ends fixed, no state is needed
+        [-10.0, -5.0, 0.0, 5.0, 10.0]
     """
 
     learning_rate: Scheduled[NonNegative] = 6.25e-5
@@ -96,20 +101,20 @@ class Rainbow(NoisyAgent):
     }
 
     def validate(self) -> None:
-        """Refuse an empty range of returns."""
+        """Raise a `SettingError` unless `max_return` is above `min_return`."""
         super().validate()
         low, high = self.min_return, self.max_return
         if isinstance(low, float) and isinstance(high, float) and low >= high:
             raise SettingError("max_return", f"should be above min_return, {low:g}, not {high:g}.")
 
     def support(self, state: Any) -> Array:
-        """The returns `[atoms]` that have a probability."""
+        """Return the support `[atoms]` of the return distribution: its evenly spaced values."""
         low: Any = self.min_return
         high: Any = self.max_return
         if low is None or high is None:
             least, greatest = state.reward_moments.returns(self.gamma)
             span = greatest - least
-            # An end that is set may lie beyond the other.
+            # A fixed end may lie beyond the estimate of the other end.
             if low is None:
                 low = least if high is None else jnp.where(least < high, least, high - span)
             if high is None:
@@ -117,7 +122,7 @@ class Rainbow(NoisyAgent):
         return jnp.linspace(low, high, self.atoms)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """The module from observations `[B, ...]` to logits `[B, A, atoms]`."""
+        """Build the network that maps observations `[B, ...]` to logits `[B, A, atoms]`."""
         if self.network is not None:
             return self.network
         if not self.noisy:
@@ -129,7 +134,7 @@ class Rainbow(NoisyAgent):
         )
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Fresh parameters, a target network that starts as their copy, and the noise's seed."""
+        """Return a new train state, whose target network is a copy of the initial parameters."""
         key, noise_key = jax.random.split(key)
         params = self.init_params(key, spec, self.atoms)
         collections = modes.state_collections(params)
@@ -140,7 +145,7 @@ class Rainbow(NoisyAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
-        """The mean KL divergence of a batch `[N, ...]`, with each row's as `td_error`."""
+        """Return the mean KL loss of a batch `[N, ...]`, and metrics with each KL as `td_error`."""
         keys = jax.random.split(state.noise_key(), 3)
         logits = self.outputs(params, state.spec, batch.obs, keys[0])
         chooser = next_logits = self.outputs(
@@ -169,16 +174,18 @@ class Rainbow(NoisyAgent):
     def _means(self, state: TrainState, logits: Array) -> Array:
         return jnp.sum(jax.nn.softmax(logits) * self.support(state), axis=-1)
 
-    def _catch_up(self, old: Any, new: Any, replay: Any, rollout: Rollout) -> tuple[Any, PyTree]:
+    def _track_if_skipped(
+        self, old: Any, new: Any, replay: Any, rollout: Rollout
+    ) -> tuple[Any, PyTree]:
         each = (x.reward_moments for x in (old, new, self._track(old, rollout)))
         new = new.replace(reward_moments=unless_updated(*each))
-        return super()._catch_up(old, new, replay, rollout)
+        return super()._track_if_skipped(old, new, replay, rollout)
 
     def _track(self, state: Any, steps: Any) -> Any:
         state = super()._track(state, steps)
         if state.reward_moments is None:
             return state
-        is_rollout = isinstance(steps, Rollout)  # a batch's rewards are sums of n
+        is_rollout = isinstance(steps, Rollout)  # a batch's rewards are n-step sums
         rows, n = (flatten_time(steps.transitions()), 1) if is_rollout else (steps, self.n_step)
         moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, n)
         return state.replace(reward_moments=moments)

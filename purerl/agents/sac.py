@@ -19,15 +19,21 @@ from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class SAC(ActionCriticAgent):
-    """Twin critics and a squashed Gaussian policy, for continuous actions between bounds.
+    """Soft actor-critic: twin critics and a squashed Gaussian, for bounded continuous actions.
 
     It also has every setting of `Agent`, `OffPolicyAgent` and `ActionCriticAgent`. A `network` of
     your own has the methods of `SoftActorCritic`.
 
     Attributes:
-        initial_temperature: Where the weight of the entropy starts.
-        target_entropy: The temperature moves so that the policy has this, in nats, over actions
-            in [−1, 1]. By default −1 for each component.
+        initial_temperature: The initial weight of the entropy bonus.
+        target_entropy: The entropy that the temperature is tuned to reach, in nats, for actions in
+            [−1, 1]. By default −1 for each component.
+
+    Examples:
+        >>> agent, spec = purerl.SAC(widths=[8]), purerl.envs.make("Pendulum-v1").spec
+        >>> state = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        >>> jax.eval_shape(agent.act, state, np.zeros((5, 3)), jax.random.key(1))[0].shape
+        (5, 1)
     """
 
     _fixed_at_start: ClassVar[tuple[str, ...]] = ("capacity", "prioritized", "initial_temperature")
@@ -67,7 +73,7 @@ class SAC(ActionCriticAgent):
     }
 
     def make_network(self, spec: Spec) -> Any:
-        """The `SoftActorCritic`, or your own `network`."""
+        """Build the `SoftActorCritic`, or return your own `network`."""
         if self.network is not None:
             return self.network
         return SoftActorCritic(
@@ -75,19 +81,19 @@ class SAC(ActionCriticAgent):
         )
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Fresh networks and temperature, and targets that start as their copy."""
+        """Return a new train state, with networks, their target copies and the temperature."""
         log_temperature = jnp.log(jnp.asarray(self.initial_temperature, jnp.float32))
         return self._fresh_state(key, spec, log_temperature=log_temperature)
 
     def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
-        """The critics' value `[B]` of the greedy action. Later entropy counts as reward."""
+        """Return the critics' soft value `[B]` of the greedy action, future entropy included."""
         action = self.policy(state.params, state.spec, obs).mode()
-        return self._pooled(self.q(state.params, state.spec, obs, action))
+        return self._combine_critics(self.q(state.params, state.spec, obs, action))
 
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Observations `[B, ...]` → actions in [−1, 1], sampled in training and else the mode."""
+        """Return actions `[B, ...]` in [−1, 1]: sampled in training, and else deterministic."""
         policy = self.policy(state.params, state.spec, obs)
         action = policy.mode()
         if mode == "train":
@@ -97,7 +103,10 @@ class SAC(ActionCriticAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
-        """The paper's three losses on a batch `[N, ...]`. Each reaches only its own parameters."""
+        """Return the summed critic, actor and temperature losses on `batch [N, ...]`, and metrics.
+
+        Each loss sends gradients only to its own parameters.
+        """
         spec, fixed, keys = state.spec, jax.lax.stop_gradient(params), state.noise_key()
         temperature, (key, next_key) = jnp.exp(fixed["log_temperature"]), jax.random.split(keys)
 
@@ -108,10 +117,10 @@ class SAC(ActionCriticAgent):
         action, log_prob = policy.sample_with_log_prob(key)
 
         def actor_loss() -> Array:
-            q = self._pooled(self.q(fixed, spec, batch.obs, action))
+            q = self._combine_critics(self.q(fixed, spec, batch.obs, action))
             return masked_mean(temperature * log_prob - q, batch.valid)
 
-        policy_loss = self._when_due(state, actor_loss)
+        policy_loss = self._delayed_loss(state, actor_loss)
         entropy = -masked_mean(jax.lax.stop_gradient(log_prob), batch.valid)
         wanted = (
             -math.prod(spec.action_shape) if self.target_entropy is None else self.target_entropy
@@ -119,7 +128,7 @@ class SAC(ActionCriticAgent):
         return value_loss + policy_loss + params["log_temperature"] * (entropy - wanted), {
             "td_error": error,
             "value_loss": value_loss,
-            "policy_loss": self.policy_delay * policy_loss,  # so that its mean is over its updates
+            "policy_loss": self.policy_delay * policy_loss,  # offsets the zeros of skipped updates
             "entropy": entropy,
             "temperature": temperature,
             "std": masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid),
@@ -128,14 +137,14 @@ class SAC(ActionCriticAgent):
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
     ) -> tuple[Array, Array]:
-        """The critics' scalar loss, and each row's absolute error `[N]`.
+        """Return the critics' scalar loss, and each row's absolute TD error `[N]`.
 
-        The policy has drawn `next_action [N, D]`, whose entropy is worth `bonus [N]`.
+        `next_action [N, D]` is sampled from the policy, and `bonus [N]` is its entropy bonus.
         """
         next_q = self.q(state.target_params, state.spec, batch.next_obs, next_action).min(axis=0)
         q = self.q(params, state.spec, batch.obs, batch.action)
         return squared_critic_loss(q, batch, next_q + bonus)
 
-    def _pooled(self, q: Array) -> Array:
-        """The value `[B]` that the policy climbs, from those `[critics, B]` of all."""
+    def _combine_critics(self, q: Array) -> Array:
+        """Reduce the critics' values `[critics, B]` to the value `[B]` that the actor maximises."""
         return q.min(axis=0)

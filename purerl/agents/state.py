@@ -1,4 +1,4 @@
-"""The train state: all that an agent has learnt."""
+"""The train state, with helpers for its random keys and its observation normaliser."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,26 +14,35 @@ from purerl.networks import modes
 from purerl.normalizers import OBS_MOMENTS, Moments
 from purerl.types import Array, PyTree, Rollout, Spec, where_rows
 
-_SEEDS, _LOSSES, _HELD = range(2**31, 2**31 + 3)  # folded into keys; no count of updates gets there
+_SEEDS, _LOSSES, _HELD = range(2**31, 2**31 + 3)  # folded into keys; above any update count
 
 
 class TrainState(struct.PyTreeNode, kw_only=True):
-    """All that an agent has learnt. It is never donated, so a script may keep an old one.
+    """An agent's parameters, optimiser state and counters.
+
+    It is immutable and never donated, so a script may keep an old one.
 
     Attributes:
         params: The networks' variables: their weights, and state such as batch statistics.
-        steps: Calls to single simulators so far, reset steps included. The loop advances it.
+        steps: Environment steps so far, summed over environments, with reset steps. The loop
+            advances it.
         episodes: Finished episodes so far. The loop advances it.
         updates: Gradient steps so far.
         seed: A random key or its bits, from which `loss_key` draws.
         axis: The name of the device axis over which gradients are averaged, if there is one.
-        in_learn: Whether `learn` is under way. Outside it, `update` also moves the normalisers.
+        in_learn: Whether `learn` is running. Outside it, `update` also updates the normalisers.
         update_scan: Runs the loop over a round's minibatches in place of `jax.lax.scan`. On a GPU
             the pipelined loop sets it, to cut that loop into slices.
         state_collections: The Flax collections within `params` that no optimiser touches.
+
+    Examples:
+        >>> spec = purerl.Spec.with_choices(2, obs_shape=(4,))
+        >>> state = purerl.DQN().new_state(purerl.TrainState, {"weights": np.zeros(3)}, spec)
+        >>> int(state.steps), int(state.updates)
+        (0, 0)
     """
 
-    # Fields that only trail `params`. An exported policy leaves them out.
+    # Fields that hold lagging copies of `params`. An exported policy leaves them out.
     copies: ClassVar[tuple[str, ...]] = ()
 
     params: PyTree
@@ -51,11 +60,11 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     )
 
     def replace_obs_moments(self, moments: Moments) -> Self:
-        """Return this state with other moments for `normalize_obs`. A target keeps its own."""
+        """Return this state with new moments for `normalize_obs`, except in a target network."""
         return self.replace(params=put_obs_moments(self.params, moments))
 
     def with_params(self, params: PyTree) -> Self:
-        """This state with other parameters of the same shapes, in each of its `copies` too."""
+        """Return this state with new `params`, copied also to any target network or workers."""
 
         def like(copy: PyTree) -> PyTree:
             return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), params, copy)
@@ -63,7 +72,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         return self.replace(params=params, **{n: like(getattr(self, n)) for n in self.copies})
 
     def loss_key(self) -> Array:
-        """A random key for your loss: a new one for each update, and for each device."""
+        """Return a random key for your own loss, different for each update and each device."""
         return jax.random.fold_in(update_key(self), jnp.uint32(_LOSSES))
 
 
@@ -71,7 +80,7 @@ State = TypeVar("State", bound=TrainState)
 
 
 def update_key(state: TrainState) -> Array:
-    """A key for the next update alone, and on several devices for this one alone."""
+    """Return a random key derived from the state's seed, its update count and this device."""
     key = jnp.zeros(2, jnp.uint32) if state.seed is None else state.seed
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(jnp.asarray(key), impl="threefry2x32")
@@ -80,30 +89,32 @@ def update_key(state: TrainState) -> Array:
 
 
 def held_key(state: TrainState, number: Array) -> Array:
-    """A key that only the run's seed, this device and a `number` decide."""
+    """Return a random key that depends only on the state's seed, this device and `number`."""
     return jax.random.fold_in(update_key(state.replace(updates=jnp.uint32(_HELD))), number)
 
 
 def seed_from(key: Array) -> Array:
-    """A `seed` that is independent of the weights which the same key gives."""
+    """Derive a `TrainState.seed` from `key`, independent of weights initialised with that key."""
     return jax.random.bits(jax.random.fold_in(key, jnp.uint32(_SEEDS)), (2,), jnp.uint32)
 
 
 def seed_of(params: PyTree) -> Array:
-    """A `seed` for a state that was given none: a checksum of its first weights."""
+    """Derive a `TrainState.seed` from a checksum of the initial parameters."""
     floats = [x for x in map(jnp.asarray, jax.tree.leaves(params)) if x.dtype.kind == "f"]
     bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in floats)
     return jnp.full(2, sum((x.sum(dtype=jnp.uint32) for x in bits), jnp.uint32(0)))
 
 
 def weights(state: TrainState, tree: PyTree = None) -> PyTree:
-    """The part of `state.params`, or of a `tree` like it, that is trained by gradients."""
+    """Return the trainable part of `state.params`, or of a `tree` with the same structure."""
     return modes.split(state.params if tree is None else tree, state.state_collections)[0]
 
 
 def changing_fields(state: TrainState, everything: bool = False) -> dict[str, Any]:
-    """The fields that a gradient step changes, for a loop to carry. The rest stays out of the loop,
-    so it is never copied. A user's own step may change `everything`.
+    """Return the fields of `state` that a gradient step changes, as the carry of a loop.
+
+    The others stay outside the loop, so they are never copied. With `everything`, all array fields
+    are returned, since a user's own step may change any.
     """
     if not everything:
         return {"params": state.params, "opt_state": state.opt_state, "updates": state.updates}

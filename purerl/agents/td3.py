@@ -1,4 +1,4 @@
-"""Twin delayed DDPG (Fujimoto et al., 2018), and DDPG (Lillicrap et al., 2016) as its setting."""
+"""Twin delayed DDPG (Fujimoto et al., 2018), and its special case DDPG (Lillicrap et al., 2016)."""
 
 import math
 from typing import Any, ClassVar
@@ -20,7 +20,7 @@ from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 class TD3(ActionCriticAgent):
-    """A deterministic policy that climbs its first critic, for continuous actions between bounds.
+    """Twin delayed DDPG, with a deterministic policy, for bounded continuous actions.
 
     With `num_critics=1`, `policy_delay=1`, `target_period=1` and `target_noise=0` it is DDPG.
     It also has every setting of `Agent`, `OffPolicyAgent` and `ActionCriticAgent`. A `network` of
@@ -29,7 +29,7 @@ class TD3(ActionCriticAgent):
     Attributes:
         exploration_noise: The std of the noise on actions in training, for actions in [−1, 1].
         target_noise: The std of the noise on the target policy's actions.
-        target_noise_clip: The most of that noise, either way.
+        target_noise_clip: The target policy's noise is clipped to ± this.
 
     Examples:
         >>> ddpg = purerl.TD3(num_critics=1, policy_delay=1, target_period=1, target_noise=0)
@@ -75,25 +75,25 @@ class TD3(ActionCriticAgent):
     }
 
     def make_network(self, spec: Spec) -> Any:
-        """The `DeterministicActorCritic`, or your own `network`."""
+        """Build the `DeterministicActorCritic`, or return your own `network`."""
         if self.network is not None:
             return self.network
         head = dense(math.prod(spec.action_shape))
         return DeterministicActorCritic(self.make_torso(spec), head, self._critics(spec))
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Fresh networks, and targets that start as their copy."""
+        """Return a new train state, whose target networks are copies of the initial ones."""
         return self._fresh_state(key, spec)
 
     def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
-        """The lowest critic's value `[B]` of the policy's action."""
+        """Return the value `[B]` of the policy's action, as the minimum over the critics."""
         action = self.policy(state.params, state.spec, obs)
         return self.q(state.params, state.spec, obs, action).min(axis=0)
 
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Observations `[B, ...]` → actions in [−1, 1], with noise in training."""
+        """Return the policy's actions `[B, ...]` in [−1, 1], with Gaussian noise in training."""
         action = self.policy(state.params, state.spec, obs)
         if mode == "train":
             noise = self.now(self.exploration_noise, state) * jax.random.normal(key, action.shape)
@@ -103,7 +103,10 @@ class TD3(ActionCriticAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
-        """The critics' and the policy's loss on a batch `[N, ...]`. Each reaches only its own."""
+        """Return the sum of the critic and actor losses on a batch `[N, ...]`, and metrics.
+
+        Each loss sends gradients only to its own parameters.
+        """
         spec, fixed = state.spec, jax.lax.stop_gradient(params)
         next_action = self.policy(state.target_params, spec, batch.next_obs)
         noise = self.target_noise * jax.random.normal(state.noise_key(), next_action.shape)
@@ -118,9 +121,9 @@ class TD3(ActionCriticAgent):
             action = self.policy(params, spec, batch.obs)
             return -masked_mean(self._first_q(fixed, spec, batch.obs, action), batch.valid)
 
-        policy_loss = self._when_due(state, actor_loss)
+        policy_loss = self._delayed_loss(state, actor_loss)
         return value_loss + policy_loss, {
             "td_error": error,
             "value_loss": value_loss,
-            "policy_loss": self.policy_delay * policy_loss,  # so that its mean is over its updates
+            "policy_loss": self.policy_delay * policy_loss,  # offsets the zeros of skipped updates
         }

@@ -22,43 +22,52 @@ class TQC(SAC):
     the methods of `QuantileActorCritic`, and each of your `critic_networks` gives `[B, quantiles]`.
 
     Attributes:
-        quantiles: Of each critic, at evenly spaced levels.
-        dropped_quantiles: For each critic, so many of all the critics' highest are left out.
+        quantiles: How many quantiles each critic estimates, at evenly spaced levels.
+        dropped_quantiles: The target drops this many of the highest pooled quantiles per critic.
+
+    Examples:
+        >>> agent, spec = purerl.TQC(quantiles=10), purerl.envs.make("Pendulum-v1").spec
+        >>> state = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        >>> obs, action = np.zeros((5, 3)), np.zeros((5, 1))
+        >>> quantiles = lambda params: agent.return_quantiles(params, spec, obs, action)
+        >>> jax.eval_shape(quantiles, state.params).shape
+        (2, 5, 10)
     """
 
     quantiles: Static[Count] = 25
     dropped_quantiles: Static[Whole] = 2
 
     def validate(self) -> None:
-        """Refuse to drop every quantile."""
+        """Raise a `SettingError` unless `dropped_quantiles` is below `quantiles`."""
         super().validate()
         if self.dropped_quantiles >= self.quantiles:
             problem = f"should be below quantiles, {self.quantiles}, not {self.dropped_quantiles}."
             raise SettingError("dropped_quantiles", problem)
 
     def make_network(self, spec: Spec) -> Any:
-        """The `QuantileActorCritic`, or your own `network`."""
+        """Build the `QuantileActorCritic`, or return your own `network`."""
         if self.network is not None:
             return self.network
         critics = self._critics(spec, self.quantiles)
         return QuantileActorCritic(self.make_torso(spec), PolicyHead(spec, "state"), critics)
 
     def return_quantiles(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
-        """Of each observation and action `[B, ...]`, as `[critics, B, quantiles]`."""
+        """Return the critics' quantiles `[critics, B, quantiles]` for observations and actions."""
         quantiles = self._apply(params, spec, "q", obs, action)
         if quantiles.shape[1:] != (wanted := (len(obs), self.quantiles)):
             raise InputError(f"A critic should give shape {wanted}, not {quantiles.shape[1:]}.")
         return quantiles
 
     def q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
-        """Each critic's mean return of each observation and action, as `[critics, B]`."""
+        """Return each critic's mean over its quantiles, `[critics, B]`."""
         return self.return_quantiles(params, spec, obs, action).mean(axis=-1)
 
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
     ) -> tuple[Array, Array]:
-        """The quantile Huber loss against the target critics' pooled lower quantiles, and each
-        row's absolute error `[N]` in the mean.
+        """Return the quantile Huber loss, and the absolute TD error `[N]` of each row's mean.
+
+        The targets are the target critics' pooled quantiles, without the highest ones.
         """
         following = self.return_quantiles(
             state.target_params, state.spec, batch.next_obs, next_action
@@ -73,5 +82,5 @@ class TQC(SAC):
         distance = jnp.abs(returns.mean(axis=-1) - critics.mean(axis=-1)).mean(axis=0)
         return losses.weighted_mean(errors, batch.weight, batch.valid), distance
 
-    def _pooled(self, q: Array) -> Array:
+    def _combine_critics(self, q: Array) -> Array:
         return q.mean(axis=0)  # the targets are pessimistic already

@@ -1,4 +1,4 @@
-"""One gradient step, in the parts that every agent shares."""
+"""The gradient step and the minibatch loop that agents share."""
 
 import functools
 import math
@@ -23,11 +23,14 @@ from purerl.types import Array, Metrics, PyTree, where_rows
 if TYPE_CHECKING:
     from purerl.agents.base import Agent
 
-NETWORK_STATE = "network_state"  # among a gradient's metrics, if the networks have any
+NETWORK_STATE = "network_state"  # the metrics key that carries new batch statistics
 
 
 def optimizer_of(agent: "Agent", state: TrainState | None) -> optax.GradientTransformation:
-    """With its groups, at the state's learning rates. Initialising it needs no state."""
+    """Build the agent's optax optimiser, with its parameter groups and current learning rates.
+
+    `state` may be None if the optimiser is only to be initialised.
+    """
 
     def build(factory: Any, rate: Any) -> optax.GradientTransformation:
         optimizer = factory(jnp.float32(0) if state is None else agent.now(rate, state))
@@ -47,6 +50,7 @@ def optimizer_of(agent: "Agent", state: TrainState | None) -> optax.GradientTran
 
 
 def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> tuple[Any, Metrics]:
+    """Return the gradient of `agent.loss` for the trainable part of `params`, and metrics."""
     trained, untrained = modes.split(params, state.state_collections)
 
     def loss_of(trained: PyTree) -> tuple[Array, Metrics]:
@@ -55,7 +59,7 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
         if (written := tape.new_state()) is not None:
             return loss, {**metrics, NETWORK_STATE: written}
         held = jax.tree.leaves(untrained, lambda node: isinstance(node, Moments))
-        if not all(isinstance(each, Moments) for each in held):  # a normaliser moves in `learn`
+        if not all(isinstance(each, Moments) for each in held):  # `learn` updates normalisers
             raise InputError(
                 f"{type(agent).__name__}.loss never updates its networks' batch statistics or "
                 "other state. Call them as purerl.networks.apply(network, params, obs), and leave "
@@ -68,8 +72,9 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
 
 
 def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[State, Array]:
+    """Average `grads` over devices, clip and apply them. Return the new state and their norm."""
     grads, params = weights(state, grads), weights(state)
-    if state.axis is not None:  # in one message, since each has a cost of its own
+    if state.axis is not None:  # a single all-reduce, since each one has a fixed cost
         flat, unflatten = ravel_pytree((optax.tree.scale(count, grads), 1.0 * count))
         sums, count = unflatten(total(flat, state.axis))
         grads = optax.tree.scale(1 / jnp.maximum(count, 1), sums)
@@ -88,7 +93,7 @@ def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[
 def _fused_adam(
     agent: "Agent", state: TrainState, grads: PyTree, scale: Array | None, moving: Array
 ) -> tuple[PyTree, PyTree] | None:
-    """Take the step in one call, if the optimiser is plain Adam and the device has such a call."""
+    """Return new weights and optimiser state from the fused Adam kernel, or None if unusable."""
     if type(adam := agent.optimizer) is not Adam or agent.param_groups:
         return None
     rate = agent.now(agent.learning_rate, state)
@@ -107,9 +112,10 @@ def _fused_adam(
 def gradient_step(
     agent: "Agent", state: State, batch: Any, *given: Any, at: PyTree = None
 ) -> tuple[State, Metrics]:
-    """`agent.gradient`, by default `at` the state's parameters, and then `agent.descend`.
+    """Take one gradient step on `batch`, and return the new state and metrics.
 
-    Outside `learn` nothing else has shown the batch to the normalisers, so they take it in.
+    The gradient is computed at the parameters `at`, by default the state's. Outside `learn`, the
+    batch also updates the normalisers.
     """
     grads, metrics = agent.gradient(state.params if at is None else at, state, batch, *given)
     new, norm = agent.descend(state, grads, valid_count(batch))
@@ -123,7 +129,7 @@ def keep_network_state(old: State, new: State, metrics: Metrics) -> tuple[State,
         return new, metrics
     metrics = dict(metrics)
     written = metrics.pop(NETWORK_STATE)
-    if new.axis is not None:  # each device has seen its own rows, and their copies must agree
+    if new.axis is not None:  # devices see different rows, but their statistics must agree
         written = jax.tree.map(lambda x: jax.lax.pmean(x, new.axis).astype(x.dtype), written)
     before = modes.split(old.params, old.state_collections)[1]
     written = where_rows(new.updates > old.updates, written, before)
@@ -141,16 +147,17 @@ def run_epochs(
     key: Array,
     epochs: int,
     batch_size: int,
-    may_go_on: Callable[[Metrics, Array], Array] | None = None,
+    should_continue: Callable[[Metrics, Array], Array] | None = None,
 ) -> tuple[State, Metrics]:
-    """The state after an `agent.update` on each, and the means of their metrics.
+    """Run `epochs` of `agent.update` on shuffled minibatches. Return the state and mean metrics.
 
     Args:
         batch: A named tuple of `[T * B, ...]` rows in order of time, with `valid`. If it has a
             `memory [B, ...]`, each environment's rows stay together and in order.
-        batch_size: The most rows in a minibatch over all devices, or one environment's. All are
-            of one size.
-        may_go_on: Given a minibatch's metrics and valid count. Updates stop at its first no.
+        batch_size: The most rows in a minibatch over all devices. A recurrent minibatch has at
+            least one environment's rows. All minibatches are of one size.
+        should_continue: Called with a minibatch's metrics and valid count. Once it returns false,
+            that update and all later ones are discarded.
     """
     memory = getattr(batch, "memory", None)
     rows = batch if memory is None else batch._replace(memory=None)
@@ -160,7 +167,7 @@ def run_epochs(
     size = math.ceil(units / minibatches)
 
     def shuffle(key: Array) -> Array:
-        """Numbers `[minibatches * size]`; those from `units` on are padding."""
+        """Return shuffled indices `[minibatches * size]`; those from `units` on are padding."""
         count = minibatches * size
         return permutation(key, count) if minibatches > 1 else jnp.arange(count)
 
@@ -181,8 +188,8 @@ def run_epochs(
         old = state.replace(**fields, in_learn=True)
         new, metrics = keep_network_state(old, *agent.update(old, part))
         changed = changing_fields(new, own_step)
-        if may_go_on:
-            going &= may_go_on(metrics, valid_count(part))
+        if should_continue:
+            going &= should_continue(metrics, valid_count(part))
             changed = jax.tree.map(functools.partial(jnp.where, going), changed, fields)
         made = changed["updates"] > old.updates
         return (changed, going), jax.tree.map(lambda x: jnp.where(made, x, 0), metrics)

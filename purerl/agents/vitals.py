@@ -1,4 +1,4 @@
-"""Vital signs that any agent has: how its values, actions and hidden units vary between states."""
+"""Health metrics for any agent: how its values, actions and hidden units vary between states."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +8,21 @@ import jax.numpy as jnp
 
 from purerl.types import Array, Metrics, Spec
 
-SATURATED = 0.99  # of the way from the middle of an action's range to its bound
-STILL = 1e-5  # a unit whose output varies by less than this between states carries nothing
+SATURATED = 0.99  # an action in [−1, 1] of at least this magnitude counts as saturated
+STILL = 1e-5  # a unit whose output varies by less than this between states counts as dead
 
 
-def of_values(values_of: Callable[[], Array]) -> Metrics:
-    """From a function that applies a network to `[B]` states, and gives `[B, A]` or `[B]`."""
+def value_health(values_of: Callable[[], Array]) -> Metrics:
+    """Return the mean and spread of values, and the largest fraction of dead units in a layer.
+
+    `values_of()` applies a network to a batch of states, and returns `[B, A]` or `[B]`.
+    """
     widths: set[int] = set()
     dead = []
 
     def watch(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        in_memory = isinstance(context.module.parent, nn.RNNCellBase)  # which starts at zero
-        if isinstance(context.module, nn.Dense) and args and not in_memory:
+        in_rnn = isinstance(context.module.parent, nn.RNNCellBase)  # its state starts at zero
+        if isinstance(context.module, nn.Dense) and args and not in_rnn:
             if args[0].shape[-1] in widths:  # it is fed by a dense layer, not by the observation
                 dead.append(jnp.mean(jnp.ptp(args[0], axis=0) < STILL))
             widths.add(context.module.features)
@@ -28,12 +31,12 @@ def of_values(values_of: Callable[[], Array]) -> Metrics:
     with nn.intercept_methods(watch):
         values = values_of()
     values = values.reshape(len(values), -1).max(axis=-1)
-    signs = {"value_mean": values.mean(), "value_spread": jnp.std(values - values[0])}
-    return signs | ({"dead_units": jnp.stack(dead).max()} if dead else {})
+    metrics = {"value_mean": values.mean(), "value_spread": jnp.std(values - values[0])}
+    return metrics | ({"dead_units": jnp.stack(dead).max()} if dead else {})
 
 
-def of_actions(action: Array, spec: Spec) -> Metrics:
-    """From a policy's greedy actions `[B, ...]`."""
+def action_health(action: Array, spec: Spec) -> Metrics:
+    """Return how much greedy actions `[B, ...]` vary, and if continuous how often they saturate."""
     action = action.reshape(len(action), -1)
     if spec.discrete:
         agree = (action[:, None] == action[None]).all(axis=-1)
@@ -46,8 +49,8 @@ def of_actions(action: Array, spec: Spec) -> Metrics:
     }
 
 
-def distinct_share(rows: Array) -> Array:
-    """The share of `rows [N, ...]` that differ from every earlier one, by a weighted sum."""
+def unique_fraction(rows: Array) -> Array:
+    """Return the fraction of `rows [N, ...]` that are not duplicates, judged by a checksum."""
     flat = rows.reshape(len(rows), -1).astype(jnp.float32)
     marks = (flat * jnp.cos(jnp.arange(flat.shape[1]) * 2.4)).sum(axis=-1)
     return 1 - jnp.tril(marks[:, None] == marks, -1).any(axis=-1).mean()

@@ -20,7 +20,7 @@ from purerl.envs.info import LEGAL, MASK, mask_in_obs, no_mask
 from purerl.envs.spaces import unpack_part
 from purerl.errors import InputError, RunError
 from purerl.jax_utils import staged
-from purerl.types import Array, PyTree, Spec, TimeStep, columns, pushed
+from purerl.types import Array, PyTree, Spec, TimeStep, columns, push_frames
 
 
 class NotPure(InputError):
@@ -66,7 +66,7 @@ class FrameStack(Transform):
         return np.zeros((count, self._size, *self._given.obs_shape), self._given.obs_dtype)
 
     def __call__(self, stack: Array, timestep: TimeStep, restart: Array) -> tuple[Any, TimeStep]:
-        obs = stack = pushed(stack, timestep.obs, restart)
+        obs = stack = push_frames(stack, timestep.obs, restart)
         if self._given.parts:
             each = spaces.part_columns(self._given, stack)
             obs = jnp.concatenate([x.reshape(len(x), -1) for x in each], axis=-1)

@@ -1,4 +1,4 @@
-"""Whole networks: a torso with the outputs that an agent needs."""
+"""Complete networks, each a torso with the output layers that an agent needs."""
 
 import itertools
 import math
@@ -29,10 +29,15 @@ LOG_STD_BOUNDS = (-5.0, 2.0)
 
 
 class QNetwork(Container):
-    """Observations `[B, ...]` → action values `[B, actions]`.
+    """A network that maps observations `[B, ...]` to action values `[B, actions]`.
 
     With `dueling` they are a state value plus mean-centred advantages (Wang et al., 2016,
     equation 9). Both streams are linear in the torso's features.
+
+    Examples:
+        >>> network = purerl.networks.QNetwork(purerl.networks.MLP(), actions=2, dueling=True)
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), np.ones((5, 4)))[0].shape
+        (5, 2)
     """
 
     torso: nn.Module
@@ -50,8 +55,10 @@ class QNetwork(Container):
 
 
 class CategoricalQNetwork(Container):
-    """Observations `[B, ...]` → logits `[B, actions, atoms]` of each action's return (Bellemare et
-    al., 2017). It is called as `DistributionalQNetwork` is, and has no noise to draw.
+    """C51's network, from observations `[B, ...]` to logits `[B, actions, atoms]` of returns.
+
+    It has no noisy layers (Bellemare et al., 2017). It ignores `key` and `draws`, which it takes
+    only to match `DistributionalQNetwork`.
     """
 
     torso: nn.Module
@@ -72,20 +79,26 @@ class CategoricalQNetwork(Container):
 
 
 def dueling_sum(advantages: Array, value: Array) -> Array:
-    """Of `[B, A, ...]` and `[B, 1, ...]`."""
+    """Return `value [B, 1, ...]` plus the mean-centred `advantages [B, A, ...]`."""
     return value + advantages - advantages.mean(axis=1, keepdims=True)
 
 
 def state_values(features: Array) -> Array:
-    """A layer of the calling module: `[B, F]` → `[B]`."""
+    """Add a linear value head to the calling module, and map `features [B, F]` to values `[B]`."""
     return dense(1, kernel_init=orthogonal(), name="value")(features)[:, 0]
 
 
 class PolicyHead(nn.Module):
-    """Features `[B, F]` → a distribution over the spec's actions, flattened to `[B]` or `[B, D]`.
+    """A layer that maps features `[B, F]` to a distribution over flat actions `[B]` or `[B, D]`.
 
-    A Gaussian's log std is a free `"parameter"` or a function of the `"state"`. It starts at
-    `initial_std`, and is held softly within `LOG_STD_BOUNDS`.
+    A Gaussian's std is a free `"parameter"` or a function of the `"state"`. It starts at
+    `initial_std`, and its log is softly clipped to `LOG_STD_BOUNDS`.
+
+    Examples:
+        >>> head = purerl.networks.PolicyHead(purerl.Spec.with_choices(3, obs_shape=(4,)))
+        >>> policy, _ = jax.eval_shape(head.init_with_output, jax.random.key(0), np.ones((5, 8)))
+        >>> policy.logits.shape
+        (5, 3)
     """
 
     spec: Spec
@@ -95,7 +108,7 @@ class PolicyHead(nn.Module):
     @nn.compact
     def __call__(self, features: Array) -> Distribution:
         def layer(size: int, name: str) -> Array:
-            # Small, so that a new policy is the same wide one in every state.
+            # Small weights, so that the initial policy hardly depends on the state.
             return dense(size, kernel_init=orthogonal(0.01), name=name)(features)
 
         size = math.prod(self.spec.action_shape)
@@ -116,9 +129,16 @@ class PolicyHead(nn.Module):
 
 
 class ActorCritic(Container):
-    """Observations `[B, ...]` → the policy's distribution and state values `[B]`.
+    """A network that maps observations `[B, ...]` to an action distribution and values `[B]`.
 
     Without a `value_torso`, both heads share `torso`.
+
+    Examples:
+        >>> head = purerl.networks.PolicyHead(purerl.Spec.with_choices(3, obs_shape=(4,)))
+        >>> init = purerl.networks.ActorCritic(purerl.networks.MLP(), head).init_with_output
+        >>> (policy, value), _ = jax.eval_shape(init, jax.random.key(0), np.ones((5, 4)))
+        >>> policy.logits.shape, value.shape
+        ((5, 3), (5,))
     """
 
     torso: nn.Module
@@ -133,10 +153,16 @@ class ActorCritic(Container):
 
 
 class ActionCritic(Container):
-    """Observations `[B, ...]` and continuous actions `[B, ...]` → their values `[B]`.
+    """A critic that maps observations and continuous actions, each `[B, ...]`, to values `[B]`.
 
-    The actions join the `torso`'s features, and both go through `layers`. With `quantiles`, each
-    value is that many quantiles of the return, `[B, quantiles]`.
+    The actions are concatenated with the `torso`'s features, and both go through `layers`. With
+    `quantiles`, the output is that many quantiles of the return, `[B, quantiles]`.
+
+    Examples:
+        >>> critic = purerl.networks.ActionCritic(purerl.networks.MLP(()), purerl.networks.MLP())
+        >>> obs, action = np.ones((5, 4)), np.ones((5, 2))
+        >>> jax.eval_shape(critic.init_with_output, jax.random.key(0), obs, action)[0].shape
+        (5,)
     """
 
     torso: nn.Module
@@ -151,7 +177,17 @@ class ActionCritic(Container):
 
 
 class SoftActorCritic(Container):
-    """A squashed Gaussian policy, and critics that share nothing with it or with each other."""
+    """SAC's network: a squashed Gaussian policy and critics, with no shared parameters.
+
+    Calling it returns each critic's value `[critics, B]` of the deterministic action.
+
+    Examples:
+        >>> from purerl.networks import MLP, ActionCritic, PolicyHead, SoftActorCritic
+        >>> head = PolicyHead(purerl.envs.make("Pendulum-v1").spec, std="state")
+        >>> network = SoftActorCritic(MLP(), head, [ActionCritic(MLP(()), MLP()) for _ in range(2)])
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), np.ones((5, 3)))[0].shape
+        (2, 5)
+    """
 
     torso: nn.Module
     head: nn.Module
@@ -161,11 +197,14 @@ class SoftActorCritic(Container):
         return self.q(obs, self.policy(obs).mode())
 
     def policy(self, obs: Array) -> TanhGaussian:
-        """Observations `[B, ...]` → the distribution over flat actions `[B, D]`."""
+        """Return the distribution over flat actions `[B, D]` for observations `[B, ...]`."""
         return TanhGaussian(*self.head(self.torso(obs)))
 
     def q(self, obs: Array, action: Array) -> Array:
-        """Each critic's values `[critics, B]`. It gets flat actions, and may return `[B, 1]`."""
+        """Return each critic's values `[critics, B]` of the observations and actions.
+
+        A critic is passed flat actions `[B, D]`, and may return `[B]` or `[B, 1]`.
+        """
         values = [critic(obs, action.reshape(len(obs), -1)) for critic in self.critics]
         if wrong := [value.shape for value in values if value.shape[1:] not in ((), (1,))]:
             raise InputError(f"A critic should give one value for each row, not shape {wrong[0]}.")
@@ -173,26 +212,42 @@ class SoftActorCritic(Container):
 
 
 class QuantileActorCritic(SoftActorCritic):
-    """A `SoftActorCritic` whose critics each give quantiles `[B, M]` of the return."""
+    """A `SoftActorCritic` whose critics each give quantiles `[B, M]` of the return.
+
+    Examples:
+        >>> from purerl.networks import MLP, ActionCritic, PolicyHead, QuantileActorCritic
+        >>> head = PolicyHead(purerl.envs.make("Pendulum-v1").spec, std="state")
+        >>> network = QuantileActorCritic(MLP(), head, [ActionCritic(MLP(()), MLP(), quantiles=25)])
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), np.ones((5, 3)))[0].shape
+        (1, 5, 25)
+    """
 
     def q(self, obs: Array, action: Array) -> Array:
-        """Each critic's quantiles, `[critics, B, M]`. It gets flat actions."""
+        """Return each critic's quantiles `[critics, B, M]`. Critics are passed flat actions."""
         return jnp.stack([critic(obs, action.reshape(len(obs), -1)) for critic in self.critics])
 
 
 class DeterministicActorCritic(SoftActorCritic):
-    """A policy that is the tanh of its `head`, and critics as in `SoftActorCritic`."""
+    """TD3's network: a deterministic policy `tanh(head(torso(obs)))`, and separate critics.
+
+    Examples:
+        >>> from flax.linen import Dense
+        >>> from purerl.networks import MLP, ActionCritic, DeterministicActorCritic
+        >>> network = DeterministicActorCritic(MLP(), Dense(2), [ActionCritic(MLP(()), MLP())])
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), np.ones((5, 3)))[0].shape
+        (1, 5)
+    """
 
     def __call__(self, obs: Array) -> Array:
         return self.q(obs, self.policy(obs))
 
     def policy(self, obs: Array) -> Array:  # type: ignore[override]
-        """Observations `[B, ...]` → flat actions `[B, D]` in [−1, 1]."""
+        """Return flat actions `[B, D]` in [−1, 1] for observations `[B, ...]`."""
         return jnp.tanh(self.head(self.torso(obs)))
 
 
 class Chain(Container):
-    """Observations `[B, ...]` → features `[B, F]`, through `torso` and then `layers`."""
+    """A torso that applies `torso` and then `layers`, from observations to features `[B, F]`."""
 
     torso: nn.Module
     layers: nn.Module
@@ -202,11 +257,16 @@ class Chain(Container):
 
 
 class NoisyDense(nn.Module):
-    """A dense layer `[B, I] → [B, F]` whose weights have factorised noise of a learnt size.
+    """A NoisyNet dense layer, `[B, I]` to `[B, F]`, with factorised noise of a learnt scale.
 
-    That size starts at `sigma / √I`. `noise` is standard normal: `[1, I + F]` for one draw of the
-    weights, `[B, I + F]` for a draw for each row, or None for their means. With a
-    `dtype`, the products are computed in it.
+    The scale starts at `sigma / √I`. `noise` is standard normal: `[1, I + F]` for one draw of the
+    weights, `[B, I + F]` for a draw for each row, or None for the mean weights. With a `dtype`, the
+    matmuls are computed in it.
+
+    Examples:
+        >>> layer, x, noise = purerl.networks.NoisyDense(2), np.ones((5, 4)), np.ones((1, 4 + 2))
+        >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), x, noise)[0].shape
+        (5, 2)
     """
 
     features: int
@@ -228,11 +288,17 @@ class NoisyDense(nn.Module):
 
 
 class DistributionalQNetwork(Container):
-    """Observations `[B, ...]` → logits `[B, actions, atoms]` of each action's return.
+    """Rainbow's network, from observations `[B, ...]` to logits `[B, actions, atoms]` of returns.
 
-    After the torso come noisy layers like those of `stream`; with `dueling`, once for the state's
-    value and once for the advantages (Hessel et al., 2018). With a `key`, the noise is drawn
-    `draws` times, which is 1 or B.
+    After the torso come noisy layers with the widths of `stream`. With `dueling` there is one such
+    stream for the state value and one for the advantages (Hessel et al., 2018). With a `key`, the
+    noise is drawn `draws` times, which is 1 or B.
+
+    Examples:
+        >>> from purerl.networks import MLP, DistributionalQNetwork
+        >>> network = DistributionalQNetwork(MLP(), stream=MLP((32,)), actions=2, atoms=51)
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), np.ones((5, 4)))[0].shape
+        (5, 2, 51)
     """
 
     torso: nn.Module
@@ -253,9 +319,10 @@ class DistributionalQNetwork(Container):
 def streams(
     like: MLP, x: Array, ends: tuple[int, ...], sigma: float | None, key: Array | None, draws: int
 ) -> list[Array]:
-    """Layers of the calling module: `x [B, ..., F]` → an array `[B, ..., end]` for each of `ends`.
+    """Add one MLP to the calling module for each output size in `ends`, and apply each to `x`.
 
-    Each has hidden layers `like` these of its own. They are noisy unless `sigma` is None.
+    `x` is `[B, ..., F]`, and each output `[B, ..., end]`. The hidden layers copy the settings of
+    `like`. All layers are noisy unless `sigma` is None.
     """
     each = [(x.shape[-1], *like.widths, end) for end in ends]
     sizes = [sum(pair) for widths in each for pair in itertools.pairwise(widths)]
@@ -284,11 +351,18 @@ _COSINES = 64
 
 
 class QuantileNetwork(Container):
-    """Observations `[B, ...]` and levels `[B, N]` or `[1, N]` in (0, 1) → those quantiles
-    `[B, actions, N]` of each action's return.
+    """IQN's network, which gives quantiles `[B, actions, N]` of each action's return.
 
-    An embedding of each level multiplies the torso's features, and layers like those of `stream`
+    It takes observations `[B, ...]` and quantile levels `[B, N]` or `[1, N]` in (0, 1). An
+    embedding of each level multiplies the torso's features, and layers with the widths of `stream`
     follow. With a `sigma` they are noisy, and a `key` draws their noise `draws` times: 1 or B.
+
+    Examples:
+        >>> from purerl.networks import MLP, QuantileNetwork
+        >>> network = QuantileNetwork(MLP(), stream=MLP((32,)), actions=2)
+        >>> obs, levels = np.ones((5, 4)), np.array([[0.1, 0.5, 0.9]])
+        >>> jax.eval_shape(network.init_with_output, jax.random.key(0), obs, levels)[0].shape
+        (5, 2, 3)
     """
 
     torso: nn.Module
@@ -314,11 +388,22 @@ class QuantileNetwork(Container):
 
 
 class RecurrentActorCritic(Container):
-    """Each of `torsos` feeds one of `cells`. The policy reads the first and the value the last.
+    """An actor-critic network with a recurrent cell after each of its `torsos`.
 
-    Observations `[T * B, ...]` are in order of time, and `memory` has each cell's `[B, ...]`.
-    It is cleared after any row that is not `valid [T * B]`, since such a row ends an episode.
-    Returns the distribution, values `[T * B]`, and the memory after the last step.
+    The policy reads the first of `cells`, and the value the last. Observations `[T * B, ...]` are
+    in time order, and `memory` has each cell's recurrent state `[B, ...]`. That state is reset
+    after any row that is not `valid [T * B]`, since such a row ends an episode. Returns the
+    distribution, values `[T * B]`, and the recurrent state after the last step.
+
+    Examples:
+        >>> from flax.linen import GRUCell
+        >>> from purerl.networks import MLP, PolicyHead, RecurrentActorCritic
+        >>> head = PolicyHead(purerl.Spec.with_choices(3, obs_shape=(4,)))
+        >>> init = RecurrentActorCritic([MLP()], [GRUCell(8)], head).init_with_output
+        >>> obs, memory = np.ones((5 * 2, 4)), [np.zeros((2, 8))]  # 5 steps of 2 environments
+        >>> (_, value, memory), _ = jax.eval_shape(init, jax.random.key(0), obs, memory)
+        >>> value.shape, memory[0].shape
+        ((10,), (2, 8))
     """
 
     torsos: tuple[nn.Module, ...]
@@ -340,7 +425,7 @@ class RecurrentActorCritic(Container):
         return self.policy(outputs[0]), state_values(outputs[-1]), tuple(memories)
 
     def features(self, obs: Array) -> Array:
-        """What the policy's cell is given, `[B, F]`."""
+        """Return the output `[B, F]` of the policy's torso, which is its recurrent cell's input."""
         return self.torsos[0](obs)
 
 

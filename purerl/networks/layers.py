@@ -20,8 +20,14 @@ FAN_IN_UNIFORM = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 def orthogonal(scale: float = 1.0) -> Any:
-    """Flax's initialiser, safe under `vmap`. On a CPU, batched QR decompositions that run at the
-    same time can each wait for the others' threads for ever, so there they go one by one.
+    """Return Flax's orthogonal initialiser, in a form that is safe under `vmap`.
+
+    On a CPU, batched QR decompositions can deadlock, so there they run one after another.
+
+    Examples:
+        >>> weights = purerl.networks.orthogonal(scale=2.0)(jax.random.key(0), (4, 2))
+        >>> np.allclose(weights.T @ weights, 4 * np.eye(2), atol=1e-4)
+        True
     """
 
     def initialize(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
@@ -34,7 +40,7 @@ def orthogonal(scale: float = 1.0) -> Any:
 
 
 def with_uniform_biases(weights: dict[str, Any], key: Array) -> dict[str, Any]:
-    """A module's weights, with each dense or convolutional layer's bias drawn as in PyTorch."""
+    """Return `weights` with each layer's bias redrawn uniformly in ±1/√fan_in, as in PyTorch."""
     if "kernel" in weights and "bias" in weights:
         bias, bound = weights["bias"], math.prod(weights["kernel"].shape[:-1]) ** -0.5
         return weights | {"bias": jax.random.uniform(key, bias.shape, bias.dtype, -bound, bound)}
@@ -45,7 +51,7 @@ def with_uniform_biases(weights: dict[str, Any], key: Array) -> dict[str, Any]:
 
 
 WeightInit = Literal["uniform", "lecun", "he", "orthogonal"]
-BY_NAME = {
+INITIALIZERS = {
     "uniform": FAN_IN_UNIFORM,
     "lecun": nn.initializers.lecun_normal(),
     "he": nn.initializers.he_normal(),
@@ -54,7 +60,10 @@ BY_NAME = {
 
 
 class Dense(nn.Dense):
-    """A `linen.Dense`, with its name and its parameters. It tells `watch` what it has computed."""
+    """A drop-in `linen.Dense` that uses the accelerated matmul.
+
+    With a bias, it calls `watch(outputs, inputs, kernel, bias)` if `watch` is given.
+    """
 
     watch: Callable[..., None] | None = None
 
@@ -74,15 +83,15 @@ class Dense(nn.Dense):
 
 
 def dense(features: int, kernel_init: Any = FAN_IN_UNIFORM, **fields: Any) -> nn.Dense:
-    """A `Dense`, by default with PyTorch's initial weights."""
+    """Build a `Dense` layer, by default with PyTorch's weight initialisation."""
     return Dense(features, kernel_init=kernel_init, **fields)
 
 
-def rectified(inputs: Array, features: int, **fields: Any) -> Array:
-    """A new `dense` layer of the calling module, and its ReLU: `[..., K]` → `[..., features]`.
+def dense_relu(inputs: Array, features: int, **fields: Any) -> Array:
+    """Add a dense layer with a ReLU to the calling module, and apply it to `inputs [..., K]`.
 
-    The kernel does both at once, and the compiler drops the layer's own outputs unless something
-    has captured them. If an interceptor has replaced them, the ReLU is of those.
+    Where possible one fused kernel does both, and the compiler drops the unfused outputs. If a Flax
+    interceptor has replaced the layer's outputs, the ReLU is applied to the replacement.
     """
     seen: list[Any] = [None]
     outputs = dense(features, watch=lambda *found: seen.append(found), **fields)(inputs)
@@ -93,10 +102,15 @@ def rectified(inputs: Array, features: int, **fields: Any) -> Array:
 
 
 class Conv(nn.Module):
-    """`flax.linen.Conv` with a square kernel and VALID padding: `[B, H, W, C] → [B, H', W', F]`.
+    """A convolution with a square kernel and VALID padding, `[B, H, W, C]` to `[B, H', W', F]`.
 
     The parameters are those of `linen.Conv`. uint8 input is scaled to [0, 1]. With a `dtype`,
     the sums and the result have that type, and the parameters stay float32.
+
+    Examples:
+        >>> layer, images = purerl.networks.Conv(16, size=4, stride=2), np.ones((5, 10, 10, 3))
+        >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), images)[0].shape
+        (5, 4, 4, 16)
     """
 
     features: int
@@ -111,7 +125,7 @@ class Conv(nn.Module):
         kernel = self.param("kernel", self.kernel_init, shape)
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         kernel = self.effective_kernel(kernel)
-        if x.dtype == jnp.uint8:  # bytes are exact in any float, so the kernel takes the scale
+        if x.dtype == jnp.uint8:  # bytes convert exactly to any float, so scale the kernel instead
             kernel /= 255
         if self.dtype is not None:
             kernel, bias = kernel.astype(self.dtype), bias.astype(self.dtype)
@@ -119,13 +133,15 @@ class Conv(nn.Module):
 
     @nn.nowrap
     def effective_kernel(self, kernel: Array) -> Array:
-        """The kernel `[size, size, C, features]` that is applied, given the stored one."""
+        """Return the kernel `[size, size, C, features]` to apply. Subclasses transform it here."""
         return kernel
 
 
 class MotionConv(Conv):
-    """A `Conv` on a stack of frames, oldest first. It sees the newest as it is, and each older one
-    as `gain` times its difference from that, so what moves stands out from the first update on.
+    """A `Conv` for stacked frames, oldest first, that amplifies the differences between them.
+
+    Its input is the newest frame, and `gain` times each older frame's difference from the newest.
+    So motion stands out from the first update on.
     """
 
     gain: float = 12.0
@@ -156,7 +172,7 @@ class SpectralConv(Conv):
 
 
 def pool_to(x: Array, side: int) -> Array:
-    """`[B, H, W, C]`, with each longer side cut into `side` windows, of which the maxima stay."""
+    """Max-pool `x [B, H, W, C]` adaptively, so that its height and width are at most `side`."""
     for axis in (1, 2):
         if (size := x.shape[axis]) > side:
             starts, stops = (
@@ -170,14 +186,20 @@ def pool_to(x: Array, side: int) -> Array:
 
 
 _MOMENTUM, _EPSILON = 0.99, 1e-3
-_MOST_SCALE, _MOST_SHIFT = 3.0, 5.0
+_MAX_SCALE, _MAX_SHIFT = 3.0, 5.0
 
 
 class BatchRenorm(nn.Module):
-    """`[B, F]`, standardised and then scaled and shifted.
+    """Batch renormalisation (Ioffe, 2017) of features `[B, F]`, with a learnt scale and bias.
 
-    Evaluation uses running moments. Training uses the batch's, and after `warmup` updates corrects
-    its result toward evaluation's by bounded amounts, through which no gradient flows.
+    Evaluation uses running moments. Training uses the batch's moments, and after `warmup` updates
+    corrects them toward the running ones by bounded amounts, through which no gradient flows.
+
+    Examples:
+        >>> layer, x = purerl.networks.BatchRenorm(), np.array([[0.0], [100.0]])
+        >>> y, _ = layer.init_with_output(jax.random.key(0), x, train=True)
+        >>> y.round(2).tolist()
+        [[-1.0], [1.0]]
     """
 
     warmup: int = 100_000
@@ -196,8 +218,8 @@ class BatchRenorm(nn.Module):
 
         centered = x - (batch_mean := x.mean(axis=0))
         std = jnp.sqrt((batch_var := jnp.mean(centered**2, axis=0)) + _EPSILON)
-        ratio = jnp.clip(std / running_std, 1 / _MOST_SCALE, _MOST_SCALE)
-        shift = jnp.clip((batch_mean - mean.value) / running_std, -_MOST_SHIFT, _MOST_SHIFT)
+        ratio = jnp.clip(std / running_std, 1 / _MAX_SCALE, _MAX_SCALE)
+        shift = jnp.clip((batch_mean - mean.value) / running_std, -_MAX_SHIFT, _MAX_SHIFT)
         warm = updates.value >= self.warmup
         ratio, shift = jax.lax.stop_gradient((jnp.where(warm, ratio, 1), jnp.where(warm, shift, 0)))
         mean.value += (1 - _MOMENTUM) * (batch_mean - mean.value)

@@ -3,8 +3,8 @@
 A network is in training mode exactly where a loss is differentiated through its weights. So a
 target network, acting and anything behind `stop_gradient` are in evaluation mode.
 
-A loss returns no batch statistics and is given no dropout key, so the `LossTape` that supplies the
-one and collects the other cannot be an argument. It is the package's only context variable.
+A loss is not passed a dropout key and does not return batch statistics. A `LossTape` supplies the
+keys and collects the statistics, and so it is the package's only context variable.
 """
 
 import contextlib
@@ -30,11 +30,11 @@ EXTRA = "extra"  # the collection of `Agent.add_params`, which is trained
 
 
 class LossTape:
-    """One evaluation of a loss, while it is being traced.
+    """Supplies random keys to one traced call of a loss, and records its networks' new state.
 
     Attributes:
-        params: The weights and the state, to hand to the loss.
-        calls: Of networks in training mode, so far.
+        params: The weights and the state, to pass to the loss.
+        calls: The number of network calls in training mode so far.
     """
 
     def __init__(self, weights: PyTree, state: PyTree, key: Callable[[], Array]) -> None:
@@ -45,6 +45,7 @@ class LossTape:
         self._written: dict[int, Array] = {}
 
     def trains(self, variables: PyTree) -> bool:
+        """Return whether the loss is differentiated with respect to any of `variables`."""
         leaves = jax.tree.leaves(variables)
         return any(id(leaf) in self._weights for leaf in leaves) or _is_differentiated(leaves)
 
@@ -53,21 +54,22 @@ class LossTape:
         return jax.random.fold_in(self._key(), self.calls)
 
     def latest(self, tree: PyTree) -> PyTree:
-        """`tree`, with what the calls so far have written to its state."""
+        """Return `tree` with each state array replaced by the newest value recorded for it."""
         return jax.tree.map(lambda leaf: self._written.get(id(leaf), leaf), tree)
 
     def write(self, old: PyTree, new: PyTree) -> None:
+        """Record the state arrays `new` as the newest values of the arrays `old`."""
         if get_opaque_trace_state() != self._level:
             raise InputError(
                 "A network is called within vmap, scan or jit in a loss, so that call cannot "
                 "update its batch statistics or other state. Merge the axes into the batch."
             )
-        if same_structure(old, new):  # what `sow` adds is no state
+        if same_structure(old, new):  # values that `sow` adds are not state
             pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
             self._written |= {id(leaf): value.astype(leaf.dtype) for leaf, value in pairs}
 
     def when(self, due: Array, compute: Callable[[], Array]) -> Array:
-        """See the function `when`."""
+        """Return `compute()` if `due` and else 0, and record the state that it writes."""
         level, before, reached = self._level, self._written, set[int]()
 
         def taken() -> tuple[Array, PyTree]:
@@ -83,7 +85,7 @@ class LossTape:
         return value
 
     def new_state(self) -> PyTree:
-        """None if no call has written to it."""
+        """Return the networks' updated state, or None if no call has written to it."""
         reached = any(id(leaf) in self._written for leaf in jax.tree.leaves(self._state))
         return self.latest(self._state) if reached else None
 
@@ -102,7 +104,7 @@ def recording_loss(weights: PyTree, state: PyTree, key: Callable[[], Array]) -> 
 
 
 def when(due: Array, compute: Callable[[], Array]) -> Array:
-    """The float32 scalar `compute()` if `due`, and else 0. What its networks write is kept."""
+    """Return the float32 scalar `compute()` if `due` and else 0, keeping network state updates."""
     current = _tape.get()
     if current is not None and current._level == get_opaque_trace_state():
         return current.when(due, compute)
@@ -110,9 +112,15 @@ def when(due: Array, compute: Callable[[], Array]) -> Array:
 
 
 def init(network: Any, key: Array, *inputs: Any, method: Any = None) -> tuple[Any, PyTree]:
-    """A Linen or NNX module's outputs for a batch of `inputs [B, ...]`, and its variables.
+    """Initialise a Linen or NNX module on `inputs [B, ...]`. Return its outputs and variables.
 
     An NNX module's untrained layers are drawn anew from `key`, and the others kept as they are.
+
+    Examples:
+        >>> network, obs = purerl.networks.MLP(widths=(8,)), np.ones((5, 3))
+        >>> features, variables = purerl.networks.init(network, jax.random.key(0), obs)
+        >>> features.shape, variables["params"]["Dense_0"]["kernel"].shape
+        ((5, 8), (3, 8))
     """
     with _mode(train=False):
         return as_linen(network).init_with_output(key, *inputs, method=method)
@@ -164,7 +172,7 @@ def apply(
 
 
 def features(network: Any, variables: PyTree, obs: Array) -> Array:
-    """The output `[B, F]` of a network's method `features`, or else of its `torso`."""
+    """Return the output `[B, F]` of a network's `features` method, or else of its `torso`."""
 
     def call(module: nn.Module, obs: Array) -> Any:
         for method in filter(callable, (getattr(module, n, None) for n in ("features", "torso"))):
@@ -175,13 +183,13 @@ def features(network: Any, variables: PyTree, obs: Array) -> Array:
 
 
 def state_collections(variables: Mapping[str, Any]) -> tuple[str, ...]:
-    """The names of a module's collections that are not weights, and the usual ones."""
+    """Return the names of the non-trainable Flax collections, both standard and in `variables`."""
     own = (k for k, v in variables.items() if isinstance(v, Mapping) and "params" not in (k, *v))
     return tuple(sorted({*own, *STATE_COLLECTIONS} - {EXTRA}))
 
 
 def split(params: PyTree, collections: Collection[str]) -> tuple[PyTree, PyTree]:
-    """The weights, and the state in those `collections`. Each has None for the other's arrays."""
+    """Split `params` into weights and the state in `collections`, each with None in its gaps."""
 
     def is_state(path: tuple[Any, ...]) -> bool:
         names = (getattr(part, "key", None) for part in path)
@@ -194,12 +202,12 @@ def split(params: PyTree, collections: Collection[str]) -> tuple[PyTree, PyTree]
 
 
 def combine(part: PyTree, rest: PyTree) -> PyTree:
-    """One of `split`'s trees, with `rest`'s arrays in its gaps."""
+    """Return `part` with each None leaf filled in from `rest`. This undoes `split`."""
     return jax.tree.map(lambda a, b: b if a is None else a, part, rest, is_leaf=lambda x: x is None)
 
 
 def _is_differentiated(arrays: list[Array]) -> bool:
-    """Whether a gradient flows back through any, as through weights that a loss has masked."""
+    """Return whether a gradient is being taken through any of `arrays`."""
     found: list[Array] = []
 
     @jax.custom_jvp
@@ -216,6 +224,8 @@ def _is_differentiated(arrays: list[Array]) -> bool:
 
 
 def _mode(train: bool) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which module methods are passed their training or evaluation flags."""
+
     def tell(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         method = getattr(context.module, context.method_name, None)
         return call(*args, **with_mode(method, args, kwargs, train) if callable(method) else kwargs)

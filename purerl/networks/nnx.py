@@ -1,4 +1,4 @@
-"""A Flax NNX module as a Linen one, so that its arrays become part of the train state."""
+"""Wrap a Flax NNX module as a Linen one, so that its arrays become part of the train state."""
 
 import dataclasses
 import inspect
@@ -19,17 +19,17 @@ _COLLECTIONS = ("params", "batch_stats", "nnx_state")
 
 
 def is_module(value: Any) -> bool:
-    """Whether it is a Linen or an NNX module."""
+    """Return whether `value` is a Linen or an NNX module."""
     return isinstance(value, nn.Module) or _is_nnx(value)
 
 
 def as_linen(module: Any) -> Any:
-    """An NNX module as it is now, wrapped. The object itself is never changed by training."""
+    """Wrap a snapshot of an NNX module as a Linen module. Return anything else unchanged."""
     return FromNNX(_Snapshot(module)) if _is_nnx(module) else module
 
 
 class Container(nn.Module):
-    """A Linen module whose parts may be NNX modules."""
+    """A Linen module whose submodules may be NNX modules, which it wraps."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -42,7 +42,7 @@ class Container(nn.Module):
 
 
 class _Snapshot:
-    """A module's graph and first arrays. As a static field, it is compared by identity."""
+    """An NNX module's graph and initial arrays. As a static field, it is compared by identity."""
 
     def __init__(self, module: Any) -> None:
         self.kind, self.name = type(module), type(module).__qualname__
@@ -52,9 +52,10 @@ class _Snapshot:
 
 
 class FromNNX(nn.Module):
-    """Its weights are in `params`, batch statistics in `batch_stats`, and the rest in `nnx_state`.
+    """A Linen module that runs an NNX module.
 
-    Its random streams are not stored: each training call seeds them anew.
+    Weights are in `params`, batch statistics in `batch_stats`, and other state in `nnx_state`.
+    Random streams are not stored: each training call reseeds them.
     """
 
     snapshot: _Snapshot
@@ -89,7 +90,7 @@ class FromNNX(nn.Module):
 
     @nn.nowrap
     def _build(self, train: bool) -> Any:
-        """A new NNX module around this one's variables."""
+        """Rebuild the NNX module from this module's variables, in training or evaluation mode."""
         states, rngs = [], self.snapshot.rngs
         for collection, first in zip(_COLLECTIONS, self.snapshot.states, strict=True):
             if self.is_initializing():
@@ -104,10 +105,10 @@ class FromNNX(nn.Module):
 
     @nn.nowrap
     def _redrawn(self, weights: PyTree) -> PyTree:
-        """Another draw of each untrained layer's weights, whatever their initialiser was.
+        """Re-randomise each untrained layer's weights, by shuffling them and flipping signs.
 
-        Independent draws are as likely in any order and with any signs, and so are the rows and
-        the columns of an orthogonal matrix.
+        This keeps the distribution of independent draws without knowing the initialiser. An
+        orthogonal matrix has whole rows and columns shuffled, so that it stays orthogonal.
         """
         arrays = _by_path(weights)
         for path, orthogonal in self.snapshot.untrained.items():
@@ -131,26 +132,26 @@ class FromNNX(nn.Module):
 
 
 def _is_nnx(value: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")  # slow to import, and whoever has such a module has done so
+    nnx = sys.modules.get("flax.nnx")  # slow to import, and already loaded if NNX is in use
     return nnx is not None and isinstance(value, nnx.Module)
 
 
 def _split(module: Any) -> tuple[Any, ...]:
-    """The graph, the random streams, and a state for each of `_COLLECTIONS`."""
+    """Split an NNX module into its graph, random streams, and a state for each collection."""
     nnx = sys.modules["flax.nnx"]
     kinds = nnx.RngState, nnx.Param, nnx.BatchStat, nnx.Not(nnx.Intermediate)
     return nnx.split(module, *kinds, ...)[:-1]
 
 
 def _untrained(weights: dict[tuple[str, ...], Array]) -> dict[tuple[str, ...], bool]:
-    """The paths of the matrices that are still as they were drawn, and whether each is orthogonal.
+    """Find the weight matrices that look untrained, and map each path to whether it is orthogonal.
 
     Training moves biases. So a layer is untrained if its bias is constant, and one without a bias
     if all the module's biases are.
     """
     arrays = {k: np.asarray(v) for k, v in weights.items() if not isinstance(v, jax.core.Tracer)}
     constant = {path[:-1]: np.ptp(x) == 0 for path, x in arrays.items() if path[-1] == "bias"}
-    # A bias of one number is constant whatever has happened to it.
+    # A bias of size 1 is always constant, so it counts as untrained only if it is 0.
     constant |= {p[:-1]: not x.any() for p, x in arrays.items() if p[-1] == "bias" and x.size == 1}
     whole, found = bool(constant) and all(constant.values()), {}
     for path, x in arrays.items():
@@ -171,7 +172,7 @@ def _by_path(state: PyTree) -> dict[tuple[str, ...], Array]:
     }
 
 
-# Each with its value in training.
+# The usual names of mode arguments, each with its value in training mode.
 _FLAGS = {
     "train": True,
     "training": True,
@@ -184,9 +185,9 @@ _FLAGS = {
 def with_mode(
     method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], train: bool
 ) -> dict[str, Any]:
-    """`kwargs`, with each such argument that a bound method takes and that is still open.
+    """Return `kwargs` plus the mode flags, such as `train`, that a bound method accepts.
 
-    One is not open if the call gives it, or if the module has it as an attribute.
+    A flag is not added if the call already gives it, or if the module has it as an attribute.
     """
     parameters = enumerate(inspect.signature(method).parameters.values())
     names = [p.name for place, p in parameters if place >= len(args) or p.kind == p.KEYWORD_ONLY]

@@ -1,4 +1,4 @@
-"""Torsos: a batch of raw observations `[B, ...]` → features `[B, F]`."""
+"""Torsos, which map a batch of raw observations `[B, ...]` to features `[B, F]`."""
 
 import math
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from purerl.networks.layers import (
     MotionConv,
     SpectralConv,
     dense,
+    dense_relu,
     pool_to,
-    rectified,
 )
 from purerl.normalizers import as_floats
 from purerl.optimizers import UNIT_KERNEL, unit
@@ -32,9 +32,14 @@ class MLP(nn.Module):
 
     With `layer_norm`, each layer is normalised before its activation (Ba et al., 2016).
     With a `dtype` such as bfloat16, layers compute in it. Parameters and features stay float32.
+
+    Examples:
+        >>> torso = purerl.networks.MLP(widths=(64, 32), layer_norm=True)
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), np.ones((5, 4)))[0].shape
+        (5, 32)
     """
 
-    normalize_dense: ClassVar[bool] = False  # whatever `layer_norm` says
+    normalize_dense: ClassVar[bool] = False  # whether `dense` adds LayerNorm without `layer_norm`
 
     widths: tuple[int, ...] = (64, 64)
     activation: Callable[[Array], Array] = nn.relu
@@ -49,31 +54,31 @@ class MLP(nn.Module):
         plain = type(self).activate is MLP.activate and not self.layer_norm
         for width in self.widths:
             if plain and self.activation is nn.relu:
-                x = rectified(x, width, **fields)
+                x = dense_relu(x, width, **fields)
             else:
                 x = self.activate(dense(width, **fields)(x))
         return x if self.dtype is None else x.astype(jnp.float32)
 
     @nn.nowrap
     def flatten(self, obs: Array) -> Array:
-        """Observations `[B, ...]` → what the first dense layer is given, `[B, D]`."""
+        """Flatten observations `[B, ...]` to `[B, D]`, scaling uint8 values to [0, 1]."""
         return as_floats(obs).reshape(len(obs), -1)
 
     @nn.nowrap
     def activate(self, x: Array) -> Array:
-        """The activation of a layer's outputs `[B, ...]`, after any normalisation."""
+        """Apply LayerNorm, if it is on, and then the activation to a layer's outputs `[B, ...]`."""
         return self.activation(nn.LayerNorm(dtype=self.dtype)(x) if self.layer_norm else x)
 
     @nn.nowrap
     def like(self, kind: type["MLP"], widths: tuple[int, ...], **fields: Any) -> "MLP":
-        """A torso of another kind or size, with layers like this one's."""
+        """Build a torso of class `kind` with these `widths` and this torso's other settings."""
         return kind(
             widths, self.activation, self.kernel_init, self.layer_norm, self.dtype, **fields
         )
 
     @nn.nowrap
     def dense(self, widths: tuple[int, ...]) -> "MLP":
-        """Dense layers like this torso's own."""
+        """Build a plain `MLP` with these `widths` and the settings of this torso's dense layers."""
         normalize = self.layer_norm or self.normalize_dense
         return MLP(widths, self.activation, self.kernel_init, normalize, self.dtype)
 
@@ -93,14 +98,14 @@ class RenormMLP(MLP):
 
 
 class CNN(MLP, kw_only=True):
-    """Convolutions, which a subclass gives, and then dense layers.
+    """The base of convolutional torsos: a subclass's `convolve`, followed by dense layers.
 
-    Images are `[B, H, W]`, `[B, C, H, W]` or `[B, H, W, C]`; of the two outer axes, the shorter
-    holds the channels. A stack of such images, on a further axis, is one with more channels.
-    Blocks of pixels are averaged until no side is above 256.
+    Images are `[B, H, W]`, `[B, C, H, W]` or `[B, H, W, C]`; the shorter of the two outer axes
+    holds the channels. A further axis of stacked frames is merged into the channels. Images with a
+    side above 256 are first shrunk by average pooling.
 
     Attributes:
-        height_axis: The axis of one image's height, which its width follows, if it is another.
+        height_axis: The axis of one image's height, with the width on the next; None to guess.
     """
 
     smallest_side: ClassVar[int] = 1
@@ -121,29 +126,40 @@ class CNN(MLP, kw_only=True):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """Of `[B, H, W, C]`. Pixels are still uint8, which `Conv` scales as it reads them."""
+        """Convolve images `[B, H, W, C]`. They may be uint8, which `Conv` scales to [0, 1]."""
         raise NotImplementedError
 
 
 class SmallCNN(CNN):
-    """One 3×3 convolution of 16 features, as for MinAtar (Young and Tian, 2019)."""
+    """One 3×3 convolution of 16 features, as for MinAtar (Young and Tian, 2019).
+
+    Examples:
+        >>> torso, boards = purerl.networks.SmallCNN(), np.ones((5, 10, 10, 4))
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), boards)[0].shape
+        (5, 128)
+    """
 
     smallest_side: ClassVar[int] = 3
     widths: tuple[int, ...] = (128,)
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """`[B, H, W, C]` → `[B, H − 2, W − 2, 16]`."""
+        """Convolve images `[B, H, W, C]` to feature maps `[B, H − 2, W − 2, 16]`."""
         return self.activate(Conv(16, 3, 1, self.kernel_init, self.dtype)(x))
 
 
 class CompactCNN(CNN):
-    """For Atari on a CPU: 2 million multiply-adds for 4×84×84 frames, where Nature's has 9.
+    """A small CNN for Atari on a CPU: 2 million multiply-adds on 4×84×84, to `NatureCNN`'s 9.
 
-    Its dense layers are always normalised. `layer_norm` adds that to the convolutions.
+    Its dense layers always have LayerNorm. `layer_norm` adds it to the convolutions.
 
     Attributes:
-        motion: Whether the channels are a stack of frames, to be seen as `MotionConv` sees them.
+        motion: Whether the channels are stacked frames, whose differences `MotionConv` amplifies.
+
+    Examples:
+        >>> torso, frames = purerl.networks.CompactCNN(), np.ones((5, 4, 84, 84), np.uint8)
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), frames)[0].shape
+        (5, 256)
     """
 
     smallest_side: ClassVar[int] = 32
@@ -153,7 +169,7 @@ class CompactCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """`[B, H, W, C]` → `[B, H', W', 32]`."""
+        """Convolve images `[B, H, W, C]` to feature maps `[B, H', W', 32]`."""
         first = MotionConv if self.motion else Conv
         x = self.activate(first(16, 4, 4, self.kernel_init, self.dtype)(x))
         x = self.activate(Conv(32, 4, 2, self.kernel_init, self.dtype)(x))
@@ -161,21 +177,33 @@ class CompactCNN(CNN):
 
 
 class NatureCNN(CNN):
-    """The three unpadded convolutions of Mnih et al. (2015)."""
+    """The three unpadded convolutions of Mnih et al. (2015).
 
-    smallest_side: ClassVar[int] = 36  # what they reduce to a single position
+    Examples:
+        >>> torso, frames = purerl.networks.NatureCNN(), np.ones((5, 4, 84, 84), np.uint8)
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), frames)[0].shape
+        (5, 512)
+    """
+
+    smallest_side: ClassVar[int] = 36  # the convolutions reduce this to 1 × 1
     widths: tuple[int, ...] = (512,)
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """`[B, H, W, C]` → `[B, H', W', 64]`; 84 × 84 becomes 7 × 7."""
+        """Convolve images `[B, H, W, C]` to `[B, H', W', 64]`; 84 × 84 becomes 7 × 7."""
         for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             x = self.activate(Conv(features, size, stride, self.kernel_init, self.dtype)(x))
         return x
 
 
 class ImpalaCNN(CNN):
-    """The residual network of Espeholt et al. (2018, figure 3), with 15 convolutions."""
+    """The residual network of Espeholt et al. (2018, figure 3), with 15 convolutions.
+
+    Examples:
+        >>> torso, images = purerl.networks.ImpalaCNN(), np.ones((5, 64, 64, 3), np.uint8)
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), images)[0].shape
+        (5, 256)
+    """
 
     channels: ClassVar[tuple[int, ...]] = (16, 32, 32)
     residual: ClassVar[type[Conv]] = Conv
@@ -183,7 +211,7 @@ class ImpalaCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """`[B, H, W, C]` → `[B, H / 8, W / 8, 32]`."""
+        """Convolve images `[B, H, W, C]` to feature maps `[B, H / 8, W / 8, channels[-1]]`."""
 
         def padded(kind: type[Conv], x: Array, features: int) -> Array:
             x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
@@ -198,8 +226,15 @@ class ImpalaCNN(CNN):
 
 
 class SpectralImpalaCNN(ImpalaCNN):
-    """That of Beyond the Rainbow (Clark et al., 2025): twice as many channels, spectral
-    normalisation in the residual blocks, and maxima over a 6 × 6 grid at the end.
+    """The IMPALA network of Beyond the Rainbow (Clark et al., 2025).
+
+    It has twice the channels, spectral normalisation in the residual blocks, and max pooling to a 6
+    × 6 grid at the end.
+
+    Examples:
+        >>> torso, frames = purerl.networks.SpectralImpalaCNN(), np.ones((5, 4, 84, 84), np.uint8)
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), frames)[0].shape
+        (5, 512)
     """
 
     channels: ClassVar[tuple[int, ...]] = (32, 64, 64)
@@ -208,12 +243,12 @@ class SpectralImpalaCNN(ImpalaCNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """`[B, H, W, C]` → `[B, 6, 6, 64]`, or less for an image under 48 × 48."""
+        """Convolve images `[B, H, W, C]` to `[B, 6, 6, 64]`, or less for images under 48 × 48."""
         return pool_to(super().convolve(x), 6)
 
 
 def _as_image(obs: Array, height_axis: int, smallest_side: int) -> Array:
-    """`[B, H, W, C]`."""
+    """Rearrange observations to `[B, H, W, C]`, and average-pool any with a side above 256."""
     x = jnp.moveaxis(obs, (height_axis + 1, height_axis + 2), (1, 2))
     x = x.reshape(*x.shape[:3], -1)
     block = min(math.ceil(max(x.shape[1:3]) / _LARGEST_SIDE), min(x.shape[1:3]) // smallest_side)
@@ -224,11 +259,16 @@ _SHIFT, _EXPANSION = 3.0, 4
 
 
 class Simba(MLP):
-    """An embedding, and then a residual block for each of `widths`, which are all equal.
+    """Simba's residual MLP with unit-length features and weights (Lee et al., 2025).
 
-    A block moves the features a learnt share of the way to its MLP's output, and back to unit
-    length. The result has a root mean square of 1, which suits a linear head. It expects
-    standardised observations.
+    An embedding is followed by one block for each of `widths`, which must be equal. A block moves
+    the features a learnt fraction of the way to its MLP's output, and renormalises them. The result
+    has a root mean square of 1, which suits a linear head. It expects standardised observations.
+
+    Examples:
+        >>> torso = purerl.networks.Simba(widths=(64, 64))  # two blocks
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), np.ones((5, 4)))[0].shape
+        (5, 64)
     """
 
     widths: tuple[int, ...] = (128,)
@@ -252,7 +292,7 @@ class Simba(MLP):
 
     @nn.nowrap
     def dense(self, widths: tuple[int, ...]) -> MLP:
-        """Blocks like this torso's own."""
+        """Build a `Simba` with these `widths` and this torso's other settings."""
         return self.like(Simba, widths)
 
 
@@ -269,7 +309,10 @@ class _UnitDense(nn.Module):
 
 
 class _Scale(nn.Module):
-    """A learnt factor for each feature. Its size as `stored` sets its pace under Adam."""
+    """A learnt per-feature scale that starts at `start`.
+
+    The parameter itself starts at `stored`, which sets how fast Adam changes the scale.
+    """
 
     start: float
     stored: float | None = None
@@ -286,8 +329,9 @@ TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala", "btr"
 
 
 class Mixed(MLP):
-    """For an observation packed from `parts`: convolutions on each image, and then dense layers on
-    those features and the other parts together.
+    """A torso for an observation packed from `parts`, some of which are images.
+
+    Each image gets its own convolutions. Dense layers then take those features and the other parts.
     """
 
     parts: tuple[Part, ...] = ()
@@ -299,8 +343,10 @@ class Mixed(MLP):
         for part in self.parts:
             x, start = obs[:, start : start + part.size], start + part.size
             if part.is_image:
-                kind = _kind(self.images, part)
-                x = self.like(kind, (), **_fields(kind, part, 1))(x.reshape(len(obs), *part.shape))
+                kind = _torso_class(self.images, part)
+                x = self.like(kind, (), **_image_options(kind, part, 1))(
+                    x.reshape(len(obs), *part.shape)
+                )
             features.append(x)
         return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
 
@@ -326,8 +372,10 @@ def build_torso(
     layer_norm: bool = False,
     dtype: Any = None,
 ) -> nn.Module:
-    """The torso of that name. `"auto"` is the larger of Nature's and the small one that fits an
-    image, and otherwise an MLP. With no `activation`, an MLP has the `usual` one and others ReLU.
+    """Build the named torso for the observations of `spec`.
+
+    `"auto"` picks `NatureCNN` for images that are large enough, `SmallCNN` for smaller ones, and
+    otherwise an MLP. With no `activation`, an MLP uses the `usual` one, and other torsos ReLU.
     """
     fields: dict[str, Any] = {} if widths is None else {"widths": widths}
     if name not in ("mlp", "simba") and spec.parts and spec.has_images:
@@ -335,8 +383,8 @@ def build_torso(
         fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
     else:
         part = Part((), spec.obs_shape) if spec.parts else spec.layout[0]
-        kind = _kind(name, part)
-        fields |= _fields(kind, part, spec.frames)
+        kind = _torso_class(name, part)
+        fields |= _image_options(kind, part, spec.frames)
     function = getattr(nn, activation or (usual if kind is MLP else "relu"))
     return kind(
         activation=function, kernel_init=kernel_init, layer_norm=layer_norm, dtype=dtype, **fields
@@ -344,9 +392,10 @@ def build_torso(
 
 
 def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:
-    """A torso without its last dense `layers` (by default all), and those, for a head to take
-    over. A module of the user's own stays whole, and the head gets one layer of 256. So does Simba,
-    where the head would make plain `layers` of its blocks.
+    """Split off a torso's last dense `layers` (by default all), and return the rest and those.
+
+    A user's own module stays whole, and is returned with one new layer of 256. So is Simba if
+    `layers` is given, since a head would rebuild its blocks as plain layers.
     """
     if not isinstance(torso, MLP):
         return torso, MLP((256,))
@@ -356,14 +405,14 @@ def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module,
     return torso.clone(widths=kept), torso.dense(torso.widths[len(kept) :])
 
 
-def _kind(name: TorsoName, part: Part) -> type[MLP]:
+def _torso_class(name: TorsoName, part: Part) -> type[MLP]:
     if name != "auto":
         return _KINDS[name]
     return NatureCNN if part.side >= NatureCNN.smallest_side else SmallCNN if part.is_image else MLP
 
 
-def _fields(kind: type[MLP], part: Part, frames: int) -> dict[str, Any]:
-    """What a kind of torso has to know of its images."""
+def _image_options(kind: type[MLP], part: Part, frames: int) -> dict[str, Any]:
+    """Return the constructor arguments that describe the input image to a torso of this `kind`."""
     fields: dict[str, Any] = {"motion": frames > 1} if kind is CompactCNN else {}
     if issubclass(kind, CNN) and part.image_axis != NO_IMAGE:
         fields["height_axis"] = part.image_axis

@@ -1,4 +1,4 @@
-"""Experience replay on the device, as immutable pytrees."""
+"""Replay buffers that live on the device, as immutable pytrees."""
 
 from purerl.replay.priorities import Priorities, importance_weights
 from purerl.replay.ring import Replay

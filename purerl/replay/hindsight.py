@@ -1,4 +1,4 @@
-"""Hindsight experience replay (Andrychowicz et al., 2017): other goals, chosen at sampling."""
+"""Hindsight experience replay (Andrychowicz et al., 2017), with goals relabelled at sampling."""
 
 from typing import Literal
 
@@ -12,17 +12,17 @@ from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Array, Batch, Rollout, col
 
 Strategy = Literal["future", "final"]
 
-_ROWS_AT_ONCE = 64
+_SEARCH_CHUNK = 64
 
 
-def prepared(replay: Replay) -> Replay:
-    """An empty replay that finds out whether a goal ends an episode, if the task does not say."""
+def with_goal_tracking(replay: Replay) -> Replay:
+    """Make an empty buffer infer whether goals end episodes, unless the task itself tells."""
     says = getattr(replay.spec.goals, "terminated", True) is not None
     return replay if says else replay.replace(goal_rewards=jnp.full(2, -jnp.inf, jnp.float32))
 
 
-def note_ends(replay: Replay, rollout: Rollout) -> Replay:
-    """Bring a `prepared` replay's `goal_rewards` up to date with a rollout `[T, B, ...]`."""
+def record_goal_rewards(replay: Replay, rollout: Rollout) -> Replay:
+    """Update the buffer's `goal_rewards` from a rollout `[T, B, ...]`, if it tracks them."""
     if replay.goal_rewards is None or replay.spec.goals is None:
         return replay
     steps, names = rollout.transitions(), (ACHIEVED_GOAL, DESIRED_GOAL)
@@ -42,15 +42,15 @@ def relabel(
     share: Array | float,
     strategy: Strategy,
 ) -> Batch:
-    """A batch `[N, ...]` from `replay`, with a `share` of its rows made over for another goal.
+    """Give a random `share` of the rows of a batch `[N, ...]` from `replay` a hindsight goal.
 
-    That is what the episode achieved at a `"future"` step, or at its `"final"` one so far. The
-    rewards and terminations of a row's n steps are those that `spec.goals` gives for it. What
-    a step paid besides its own goal's reward, such as a penalty for a crash, stays in the row.
+    The new goal is what the episode achieved at a random `"future"` step, or at its `"final"` one
+    so far. `spec.goals` recomputes the rewards and terminations of each row's n steps. Any reward
+    that does not depend on the goal, such as a penalty for a crash, is kept.
     """
     spec, (rows, envs) = replay.spec, replay.last.shape
     if spec.goals is None or batch.indices is None:
-        raise InputError("Hindsight needs a spec with goals, and a batch from the replay.")
+        raise InputError("Hindsight needs a spec with goals, and a batch from the replay buffer.")
     achieved, desired = (columns(spec.layout, name) for name in (ACHIEVED_GOAL, DESIRED_GOAL))
     row, env = jnp.divmod(batch.indices, envs)
     coin, draw = jax.random.uniform(key, (2, len(row)))
@@ -64,12 +64,12 @@ def relabel(
     reached, meant = frames[..., achieved], frames[..., desired]
     both = jnp.stack([jnp.broadcast_to(goal, meant.shape), meant])
     rewards, terminations = spec.goals(jnp.broadcast_to(reached, both.shape), both)
-    if replay.goal_rewards is not None:  # a reward ends it if no episode has gone on after as much
+    if replay.goal_rewards is not None:  # terminal if no episode continued after such a reward
         going_on, terminal = replay.goal_rewards
         terminations = (rewards > going_on) & (terminal > going_on)
     (reward, own_reward), (ends, ended) = rewards, terminations
     reward += replay.reward[ahead, env] - own_reward
-    # An episode that ended at its own goal would have gone on. Any other end holds for every goal.
+    # Termination at the original goal is undone. Any other termination holds for every goal.
     goes_on = jnp.where(ended, 1, replay.discount[ahead, env]) * ~ends
     cut = replay.last[ahead, env] | (ahead == replay.head)
     reward, discount, length = n_step_window(reward, gamma * goes_on, cut | ends)
@@ -82,14 +82,14 @@ def relabel(
 
 
 def _steps_left(replay: Replay, row: Array, env: Array) -> Array:
-    """From each row `[N]` to its episode's final observation, or to the newest one."""
+    """Count the steps from each `row [N]` to its episode's end, or to the newest stored step."""
 
     def look(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         passed, found = carry
-        ahead = (row + passed + jnp.arange(1, _ROWS_AT_ONCE + 1)[:, None]) % len(replay.last)
+        ahead = (row + passed + jnp.arange(1, _SEARCH_CHUNK + 1)[:, None]) % len(replay.last)
         ends = replay.last[ahead, env] | (ahead == replay.head)
         here = jnp.where(ends.any(axis=0), passed + 1 + ends.argmax(axis=0), 0).astype(found.dtype)
-        return passed + _ROWS_AT_ONCE, jnp.where(found > 0, found, here)
+        return passed + _SEARCH_CHUNK, jnp.where(found > 0, found, here)
 
     start = jnp.int32(0), jnp.zeros_like(row)
     return jax.lax.while_loop(lambda carry: (carry[1] == 0).any(), look, start)[1]

@@ -1,4 +1,4 @@
-"""Proportional prioritised sampling (Schaul et al., 2016, Algorithm 1) on a wide tree of sums.
+"""Proportional prioritised sampling (Schaul et al., 2016, Algorithm 1) with a 16-ary sum tree.
 
 Each node is recomputed from its children and never adjusted by a difference, so rounding cannot
 build up, and a row of priority 0 is never drawn.
@@ -20,13 +20,18 @@ ALPHA_TOLERANCE = 0.01
 
 
 class Priorities(struct.PyTreeNode):
-    """A priority for each of a fixed number of rows. Sampling and updating cost O(log rows).
+    """A sum tree of priorities for a fixed number of rows. Sampling and updates cost O(log rows).
 
     Attributes:
         raw: `[rows]`, the priorities before any exponent. 0 marks a row not to be drawn.
         sums: The tree's levels, each `[nodes, FANOUT]`, from `raw ** alpha` up to the root.
-        alpha: The exponent that `sums` holds, and so the one behind sampling and weights.
-        largest: The largest priority so far, and at least the 1 that it starts from.
+        alpha: The exponent with which `sums` was built, and so the one that sampling uses.
+        largest: The largest priority so far, and at least 1.
+
+    Examples:
+        >>> priorities = purerl.replay.Priorities.create(np.array([0.0, 5.0, 0.0]))
+        >>> [array.tolist() for array in priorities.sample(jax.random.key(0), size=2)]
+        [[1, 1], [1.0, 1.0]]
     """
 
     raw: Array
@@ -36,7 +41,7 @@ class Priorities(struct.PyTreeNode):
 
     @classmethod
     def create(cls, priorities: Array, alpha: Array | float = 1.0) -> Self:
-        """From `priorities [rows]`, which are zeros for an empty replay."""
+        """Build the tree from raw `priorities [rows]`, which are zeros for an empty buffer."""
         raw = jnp.asarray(priorities, jnp.float32)
         chex.assert_rank([raw, alpha], [1, 0])
         alpha = jnp.asarray(alpha, jnp.float32)
@@ -60,14 +65,17 @@ class Priorities(struct.PyTreeNode):
         return self.replace(raw=raw, sums=tuple(sums), largest=largest.astype(jnp.float32))
 
     def with_alpha(self, alpha: Array | float) -> Self:
-        """Rebuild the sums for `alpha`, at O(rows), if it has moved by 0.01 or more."""
+        """Rebuild the tree for `alpha`, in O(rows), if `alpha` has changed by 0.01 or more."""
         alpha = jnp.asarray(alpha, jnp.float32)
         moved = jnp.abs(alpha - self.alpha) >= ALPHA_TOLERANCE - 1e-6
         sums = jax.lax.cond(moved, lambda _: _build(self.raw, alpha), lambda sums: sums, self.sums)
         return self.replace(sums=sums, alpha=jnp.where(moved, alpha, self.alpha))
 
     def evenness(self) -> Array:
-        """The scalar share of rows that is really drawn from (Kish, 1965): 1 if all are equal."""
+        """Return the scalar effective sample size (Kish, 1965) over the number of drawable rows.
+
+        It is 1 if all priorities are equal, and near 0 if a few rows dominate sampling.
+        """
         mass = self.sums[0] / jnp.maximum(self.sums[-1].sum(), 1e-30)
         return 1 / jnp.maximum(jnp.sum(mass**2) * jnp.sum(mass > 0), 1)
 
@@ -88,15 +96,19 @@ class Priorities(struct.PyTreeNode):
             reached = (starts <= draw * (starts[:, -1:] + masses[:, -1:])) & (masses > 0)
             child = jnp.max(jnp.where(reached, children, 0), axis=-1)
             node = node * FANOUT + child
-        # From the masses at hand: a second read of the tree would make an update copy it whole.
+        # Reuse `masses`: reading the leaves again would make XLA copy the tree on an update.
         everything = self.sums[-1].sum()
         return node, pick(masses, child) / jnp.where(everything > 0, everything, 1)
 
 
 def importance_weights(probability: Array, beta: Array | float) -> Array:
-    """`probability ** −beta`, scaled so that the batch's largest weight is 1. Both are `[N]`.
+    """Return the weights `probability ** −beta`, `[N]`, scaled so that the largest is 1.
 
     A row of probability 0 gets weight 0 and has no effect on the others.
+
+    Examples:
+        >>> purerl.replay.importance_weights(np.array([0.25, 0.5, 0.0]), beta=1.0).tolist()
+        [1.0, 0.5, 0.0]
     """
     chex.assert_rank([probability, beta], [1, 0])
     drawn = probability > 0

@@ -1,4 +1,4 @@
-"""A ring of single frames, from which frame stacks and n-step windows are rebuilt at sampling."""
+"""A circular replay buffer of single frames. Sampling rebuilds frame stacks and n-step returns."""
 
 import math
 from typing import Self
@@ -14,17 +14,25 @@ from purerl.types import Array, Batch, Rollout, Spec
 
 
 class Replay(struct.PyTreeNode):
-    """The newest time steps of B environments. Donate it to `jit` to update it in place.
+    """A replay buffer for B environments. Donate it to `jit` to update it in place.
 
-    Each array is `[rows, B, ...]`, and a row holds a `TimeStep` with the action that answered it.
+    Each array is `[rows, B, ...]`, and a row holds a `TimeStep` and the action taken on it.
     A transition's index is `row * B + environment`. Reset steps, the newest row (which has no
     action yet) and the oldest rows (whose stacks are partly overwritten) have priority 0.
 
     Attributes:
         head: The row of the newest time step.
         added: Steps added so far, overwritten ones included.
-        goal_rewards: For hindsight, the best that a goal has paid in a step after which its
-            episode went on, and in one that terminated it.
+        goal_rewards: For hindsight, the highest goal reward seen in a non-terminal step and in a
+            terminal step.
+
+    Examples:
+        >>> replay = purerl.replay.Replay.create(purerl.Spec.with_choices(2, obs_shape=()), 8, 1)
+        >>> ones = np.ones((3, 1), np.float32)
+        >>> steps = purerl.TimeStep(ones, ones, ones, last=ones < 0, info={})
+        >>> replay = jax.jit(purerl.replay.Replay.add)(replay, purerl.Rollout(steps, ones[:2]))
+        >>> replay.get(np.array([0]), gamma=0.5, n_step=2).reward.tolist()
+        [1.5]
     """
 
     frame: Array
@@ -40,7 +48,7 @@ class Replay(struct.PyTreeNode):
 
     @classmethod
     def create(cls, spec: Spec, capacity: int, num_envs: int, alpha: Array | float = 0.0) -> Self:
-        """An empty replay for `capacity` steps in all. With `alpha` 0 it samples uniformly."""
+        """Return an empty buffer for `capacity` steps in all. `alpha=0` samples uniformly."""
         shape = (math.ceil(capacity / num_envs) + spec.frames, num_envs)
         return cls(
             frame=jnp.zeros((*shape, math.prod(spec.frame_shape)), spec.obs_dtype),
@@ -104,22 +112,22 @@ class Replay(struct.PyTreeNode):
         )
 
     def end_episodes(self) -> Self:
-        """Close every episode as if by a time limit, even if the next starts on the same frame."""
+        """Truncate every running episode, so that the next rollout is never joined to it."""
         return self.replace(last=self.last.at[self.head].set(True))
 
     def newest(self, length: int) -> Array:
-        """The indices `[length * B]` of the last `length` steps of each environment."""
+        """Return the indices `[length * B]` of the last `length` steps of each environment."""
         return self._indices(self.head - length, length)
 
     def spread(self, count: int) -> Array:
-        """Flat frames `[count, size]`, evenly spaced over all that are stored."""
+        """Return `count` flattened frames `[count, size]`, evenly spaced over the stored steps."""
         stored = jnp.minimum(self.added, self.last.size)
         back = (jnp.arange(count) * (stored / count)).astype(jnp.int32)
         row, env = jnp.divmod(back, self.last.shape[1])
         return self.frame[(self.head - row) % len(self.last), env]
 
     def get(self, index: Array, gamma: Array | float, n_step: int = 1) -> Batch:
-        """The n-step transitions that start at `index [N]`.
+        """Return the batch of n-step transitions that start at `index [N]`.
 
         A window is cut short where its episode ends and at the newest row; it then bootstraps
         from there, so every transition can be learnt from as soon as it is stored.
@@ -163,9 +171,9 @@ class Replay(struct.PyTreeNode):
         return batch._replace(weight=importance_weights(probability, beta), valid=probability > 0)
 
     def set_priorities(self, batch: Batch, priority: Array) -> Self:
-        """Give the valid rows of a batch from this replay the raw `priority [N]`, above 0."""
+        """Set the raw `priority [N]`, above 0, of the valid rows of a batch from this buffer."""
         if batch.indices is None or batch.valid is None:
-            raise InputError("Priorities can only be set for a batch that came from the replay.")
+            raise InputError("Priorities can only be set for a batch from the replay buffer.")
         index = jnp.where(batch.valid, batch.indices, self.last.size)
         return self.replace(priorities=self.priorities.update(index, priority))
 
@@ -174,7 +182,7 @@ class Replay(struct.PyTreeNode):
         return ((first_row % rows) * envs + jnp.arange(count * envs)) % (rows * envs)
 
     def _observation(self, row: Array, env: Array) -> Array:
-        """Walk back from `row`, repeating an episode's first frame once it is reached."""
+        """Rebuild the frame stacks that end at `row [N]`, padded with the episode's first frame."""
         stack = [row]
         for _ in range(self.spec.frames - 1):
             before = (stack[0] - 1) % len(self.last)
