@@ -1,13 +1,13 @@
 """Everything that only makes purerl faster. The rest of the package imports only these names.
 
-Each function computes what its plain JAX form does, and falls back on that form wherever its kernel
-is switched off, does not suit the arrays or has failed to load.
+Each function computes the same result as its plain JAX form, and falls back on that form if its
+kernel is switched off, does not suit the arrays or has failed to load.
 
 | Module | Holds |
 | --- | --- |
 | `switches` | `PURERL_DISABLE`, and the checks that a CPU kernel has to pass as it loads |
 | `programs` | `jax.jit` with each device's compiler options |
-| `program_cache` | Programs that a later command loads without tracing |
+| `program_cache` | A compilation cache that a later command loads from without tracing |
 | `dense`, `convolution`, `adam` | The operations: their plain forms, primitives and derivatives |
 | `cpu/` | The kernels themselves, in LLVM IR, each with a `self_test` |
 """

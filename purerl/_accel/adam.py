@@ -1,7 +1,7 @@
 """A gradient's norm and Adam's step, each as one CPU kernel for all of a network's arrays.
 
-XLA would compile and call six loops for every array. Under `vmap` each operand has `lead` further
-axes in front. Derivatives are those of the plain forms.
+XLA would compile and call six loops for every array. Under `vmap` each operand has `lead` extra
+leading axes. Derivatives are taken through the plain JAX forms.
 """
 
 import functools
@@ -17,7 +17,7 @@ from purerl._accel import primitives
 from purerl._accel.switches import load_kernel
 from purerl.types import Array, PyTree
 
-_MOST_ENTRIES = 1_000_000  # XLA shares more among its threads
+_MOST_ENTRIES = 1_000_000  # XLA spreads larger arrays over its threads
 
 
 def global_norm(tree: PyTree) -> Array:
@@ -34,13 +34,14 @@ def adam_step(
     is_due: Callable[[str | None], Array],
     moving: Array,
 ) -> tuple[PyTree, PyTree] | None:
-    """Take `optax.adam`'s step as a kernel. Return the new parameters and the new optimiser state,
-    or None if no kernel suits them.
+    """Return the parameters and optimiser state after one Adam step, computed by a CPU kernel.
+
+    The step equals `optax.adam`'s. The result is None if the kernel cannot be used on these arrays.
 
     Args:
         scalars: A factor for the gradients, the learning rate, β₁, β₂ and ε.
-        is_due: Says whether the part of an `optax.partition` with that label moves in this step.
-        moving: Whether anything moves in this step.
+        is_due: Returns whether the `optax.partition` group with a given label is updated this step.
+        moving: Whether any parameter is updated in this step.
     """
     # The kernel checks no size, and a user may bring the state of another network or optimiser.
     adams = list(filter(_is_adam, jax.tree.leaves(opt_state, _is_adam)))
@@ -55,7 +56,7 @@ def adam_step(
     weights, gradients = dict(paths), dict(jax.tree.leaves_with_path(grads))
 
     def advance(path: tuple[Any, ...], node: Any) -> Any:
-        if not _is_adam(node):  # a delayed part's count of all updates
+        if not _is_adam(node):  # the update counter of a delayed parameter group
             return node + moving
         due = moving & is_due(getattr(path[1], "key", None) if path[1:] else None)
         count, own = optax.safe_increment(node.count), dict(jax.tree.leaves_with_path(node.mu))
@@ -84,7 +85,7 @@ def _is_adam(node: Any) -> bool:
 
 
 def _step(scalars: Sequence[Any], *lists: Sequence[Array]) -> list[list[Array]]:
-    """The new parameters, means and variances, from `lists` of those and of the gradients.
+    """Return new parameters, means and variances, given lists of the old ones and the gradients.
 
     Args:
         scalars: Whether to take the step at all, a factor for the gradients, the learning rate,
@@ -138,7 +139,7 @@ def _primitive(name: str, results: Callable[..., Any], kernel: Any, plain: Any) 
         return jax.jvp(functools.partial(plain, lead=lead), tuple(primals), tangents)
 
     def batch(operands: Any, axes: Any, lead: int) -> Any:
-        found = made.bind(*primitives.in_front(operands, axes), lead=lead + 1)
+        found = made.bind(*primitives.batch_axes_first(operands, axes), lead=lead + 1)
         return found, [0] * len(found)
 
     ad.primitive_jvps[made], batching.primitive_batchers[made] = jvp, batch

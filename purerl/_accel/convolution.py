@@ -1,8 +1,8 @@
 """An unpadded convolution and its two gradients, as CPU kernels that copy no patches.
 
-Images `[B, H, W, C]`, a kernel `[S, S, C, F]` and outputs `[B, H', W', F]` play three roles. Any
-one is linear in each of the other two, and its transposes are the other two. So one primitive,
-which is told the role that is wanted, has derivatives of every order.
+Images `[B, H, W, C]`, a kernel `[S, S, C, F]` and outputs `[B, H', W', F]` are the three roles.
+Each is a bilinear function of the other two, whose transposes are the functions for those two. So
+one primitive, which is told the `wanted` role, has derivatives of every order.
 """
 
 import functools
@@ -21,7 +21,7 @@ ROLES = ("images", "kernel", "outputs")
 
 
 class Geometry(NamedTuple):
-    """Of one image and its convolution. Images `in_bytes` are uint8, and lie as `[C, H, W]`."""
+    """The sizes of an image and its convolution. `in_bytes` images are uint8 `[C, H, W]`."""
 
     height: int
     width: int
@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
         return batch, *sides, self.features
 
     def offsets(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each patch starts in an image, and where each of its values lies from there."""
+        """Return the flat index of each patch's start, and each patch value's offset from it."""
         index: np.ndarray = np.arange(self.height * self.width * self.channels)
         if self.in_bytes:
             index = index.reshape(self.channels, self.height, self.width).transpose(1, 2, 0)
@@ -53,8 +53,9 @@ class Geometry(NamedTuple):
 def convolve(x: Array, kernel: Array, stride: int) -> Array:
     """Convolve images `[B, H, W, C]` with a kernel `[S, S, C, F]`, without padding.
 
-    On a CPU, XLA's own convolution is many times slower than purerl's kernels, and within a
-    compiled loop than a matmul too. uint8 images count as the numbers that they hold.
+    On a CPU, XLA's own convolution is many times slower than purerl's kernels, and inside a
+    compiled loop it is slower than a matmul too. uint8 images are converted to floats without
+    scaling.
     """
 
     def on_cpu(x: Array, kernel: Array) -> Array:
@@ -71,7 +72,7 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def with_kernels(x: Array, kernel: Array, stride: int) -> Array:
-    """Convolve with the primitive that a CPU runs as purerl's kernels."""
+    """Convolve images `[B, H, W, C]` with the primitive that lowers to purerl's CPU kernels."""
     _, height, width, channels = x.shape
     size, features = len(kernel), kernel.shape[-1]
     geometry = Geometry(height, width, channels, size, stride, features, x.dtype == jnp.uint8)
@@ -79,6 +80,7 @@ def with_kernels(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def as_convolution(x: Array, kernel: Array, stride: int) -> Array:
+    """Convolve images `[B, H, W, C]` with XLA's own convolution, without padding."""
     if x.shape[-1] < 8:  # a GPU's kernels waste most of their width on so few channels
         x, kernel, stride = _fold_stride(x, kernel, stride)
     return _plain(x, kernel, stride)
@@ -92,8 +94,10 @@ def _plain(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def as_matmul(x: Array, kernel: Array, stride: int) -> Array:
-    """Shifts across are gathered before the product and shifts down are summed after it. Doing
-    both on either side moves more memory, and is slower.
+    """Convolve images `[B, H, W, C]` without padding, as one matmul.
+
+    Horizontal shifts are gathered before the matmul and vertical shifts are summed after it. Doing
+    both on one side moves more memory, and is slower.
     """
     x, kernel, stride = _fold_stride(x, kernel, stride)
     size, features = len(kernel), kernel.shape[-1]
@@ -108,7 +112,7 @@ def as_matmul(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def _fold_stride(x: Array, kernel: Array, stride: int) -> tuple[Array, Array, int]:
-    """The same convolution at stride 1, with each stride × stride block folded into channels."""
+    """Rewrite a strided convolution to stride 1, by folding each stride² block into channels."""
     if stride == 1 or len(kernel) % stride:
         return x, kernel, stride
 
@@ -163,7 +167,7 @@ def _transpose(cotangent: Any, *operands: Any, wanted: str, **parameters: Any) -
 
 
 def _batch(operands: Any, axes: Any, *, wanted: str, **parameters: Any) -> tuple[Array, int]:
-    """With one kernel for all, the images make one larger batch. Several kernels take turns."""
+    """Batch the primitive: merge the images if they share a kernel, and otherwise loop."""
     bind = functools.partial(_convolution.bind, wanted=wanted, **parameters)
     mapped = {i: jnp.moveaxis(operands[i], ax, 0) for i, ax in enumerate(axes) if ax is not None}
 

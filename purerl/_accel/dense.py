@@ -1,8 +1,8 @@
-"""A dense layer's matrix product, as a CPU kernel that skips the zeros which a ReLU leaves.
+"""A dense layer's matmul, as a CPU kernel that skips the zeros which a ReLU leaves.
 
-`_matmul` multiplies `[..., M, K]` by `[..., K, N]`, and either may lie transposed. Its transposes
-are the same primitive, so it has derivatives of every order. `_affine` also adds a bias and applies
-a ReLU, while the product is still in the cache. The leading axes are those of `vmap`.
+`_matmul` multiplies `[..., M, K]` by `[..., K, N]`, and either may be stored transposed. Its
+transposes are the same primitive, so it has derivatives of every order. `_affine` also adds a bias
+and applies a ReLU while the result is still in the cache. The leading axes are those of `vmap`.
 """
 
 import functools
@@ -19,8 +19,8 @@ from purerl.types import Array
 
 Flags = tuple[bool, bool]
 
-_LEAST_WORK = 2048  # multiply-adds; XLA folds a smaller product into the loops around it
-_AS_THEY_LIE = (False, False)
+_LEAST_WORK = 2048  # multiply-adds; XLA fuses a smaller matmul into the loops around it
+_UNTRANSPOSED = (False, False)
 
 
 def fuses_relu(a: Array, *others: Array) -> bool:
@@ -29,12 +29,12 @@ def fuses_relu(a: Array, *others: Array) -> bool:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`, of `[..., K]` and `[K, N]`."""
-    return _by_rows(_matmul, a, b, transposed=_AS_THEY_LIE) if fuses_relu(a, b) else a @ b
+    """Return `a [..., K] @ b [K, N]`, using the CPU kernel where it applies."""
+    return _by_rows(_matmul, a, b, transposed=_UNTRANSPOSED) if fuses_relu(a, b) else a @ b
 
 
 def affine(a: Array, b: Array, bias: Array, relu: bool = False) -> Array:
-    """`a @ b + bias`, of `[..., K]`, `[K, N]` and `[N]`, and if wanted the ReLU of that."""
+    """Return `a [..., K] @ b [K, N] + bias [N]`, followed by a ReLU if `relu` is true."""
     if fuses_relu(a, b, bias):
         return _by_rows(_affine, a, b, bias, relu=relu)
     total = a @ b + jnp.expand_dims(bias, range(a.ndim - 1))
@@ -48,13 +48,13 @@ def _by_rows(primitive: Any, a: Array, *others: Array, **given: Any) -> Array:
     return rows.reshape(*a.shape[:-1], rows.shape[-1])
 
 
-def _result(a: Any, b: Any, *bias: Any, transposed: Flags = _AS_THEY_LIE, **_: Any) -> Any:
+def _result(a: Any, b: Any, *bias: Any, transposed: Flags = _UNTRANSPOSED, **_: Any) -> Any:
     shape = *a.shape[:-2], a.shape[-2 + transposed[0]], b.shape[-1 - transposed[1]]
     return jax.core.ShapedArray(shape, jnp.float32)
 
 
 def _with_xla(
-    a: Array, b: Array, *bias: Array, transposed: Flags = _AS_THEY_LIE, relu: bool = False
+    a: Array, b: Array, *bias: Array, transposed: Flags = _UNTRANSPOSED, relu: bool = False
 ) -> Array:
     summed = (a.ndim - 1 - transposed[0],), (a.ndim - 2 + transposed[1],)
     total = jax.lax.dot_general(a, b, (summed, (tuple(range(a.ndim - 2)),) * 2))
@@ -63,7 +63,7 @@ def _with_xla(
 
 
 def _with_kernels(
-    a: Array, b: Array, *bias: Array, transposed: Flags = _AS_THEY_LIE, relu: bool = False
+    a: Array, b: Array, *bias: Array, transposed: Flags = _UNTRANSPOSED, relu: bool = False
 ) -> Array:
     depth = a.shape[-1 - transposed[0]]
     kernel = load_kernel("matmul")
@@ -82,20 +82,20 @@ def _transpose(cotangent: Any, a: Any, b: Any, transposed: Flags) -> list[Any]:
 
 
 def _batch(primitive: Any, operands: Any, axes: Any, **given: Any) -> tuple[Array, int]:
-    """With one B for all, the rows make one taller A. Otherwise there is one more leading axis."""
-    if set(axes[1:]) == {None} and not given.get("transposed", _AS_THEY_LIE)[0]:
+    """Batch a matmul: stack the rows of A if B is shared, and otherwise add a leading axis."""
+    if set(axes[1:]) == {None} and not given.get("transposed", _UNTRANSPOSED)[0]:
         a = jnp.moveaxis(operands[0], axes[0], -3)
         product = primitive.bind(jax.lax.collapse(a, -3, -1), *operands[1:], **given)
         return product.reshape(*a.shape[:-1], product.shape[-1]), a.ndim - 3
-    return primitive.bind(*primitives.in_front(operands, axes), **given), 0
+    return primitive.bind(*primitives.batch_axes_first(operands, axes), **given), 0
 
 
 def _affine_jvp(primals: Any, tangents: Any, relu: bool) -> tuple[Array, Array]:
     (a, b, _), result = primals, _affine.bind(*primals, relu=relu)
     axes = [*range(result.ndim - 2), result.ndim - 1]
     rules = (
-        lambda change: _matmul.bind(change, b, transposed=_AS_THEY_LIE),
-        lambda change: _matmul.bind(a, change, transposed=_AS_THEY_LIE),
+        lambda change: _matmul.bind(change, b, transposed=_UNTRANSPOSED),
+        lambda change: _matmul.bind(a, change, transposed=_UNTRANSPOSED),
         lambda change: jax.lax.broadcast_in_dim(change, result.shape, axes),
     )
     pairs = zip(rules, tangents, strict=True)
@@ -127,4 +127,7 @@ ad.primitive_transposes[_gate] = lambda cotangent, _, result: [
     _gate.bind(ad.instantiate_zeros(cotangent), result),
     None,
 ]
-batching.primitive_batchers[_gate] = lambda *given: (_gate.bind(*primitives.in_front(*given)), 0)
+batching.primitive_batchers[_gate] = lambda *given: (
+    _gate.bind(*primitives.batch_axes_first(*given)),
+    0,
+)

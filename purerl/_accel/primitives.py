@@ -1,4 +1,4 @@
-"""Primitives that are a kernel of purerl's on a CPU, and XLA's own operations anywhere else."""
+"""Helpers for JAX primitives that run a purerl kernel on a CPU, and plain XLA elsewhere."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from purerl._accel.switches import enabled, load_kernel
 from purerl.jax_utils import on_cpu
 from purerl.types import Array
 
-# Each primitive's form in XLA's own operations, for tools that know no others, such as ONNX's.
+# Each primitive's equivalent in standard JAX operations, for tools such as the ONNX exporter.
 PLAIN_FORMS: dict[Primitive, Callable[..., Any]] = {}
 
 
@@ -31,8 +31,8 @@ def all_float32(*operands: Array) -> bool:
     return all(jnp.result_type(x) == jnp.float32 for x in operands)
 
 
-def in_front(operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
-    """For a batching rule: each operand with the axis of `vmap` as its first."""
+def batch_axes_first(operands: Sequence[Array], axes: Sequence[int | None]) -> list[Array]:
+    """Move each operand's `vmap` axis to the front, broadcasting the operands that have none."""
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     return [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
@@ -46,15 +46,17 @@ def primitive(
     parameters: Sequence[str],
     several: bool = False,
 ) -> Primitive:
-    """One whose `result` has that shape and type. Each function takes operands and `parameters`,
-    and returns a list if there are `several` results.
+    """Return a new primitive that lowers to `with_kernels` on a CPU, and to `with_xla` elsewhere.
+
+    `result` gives the abstract result. All three take the operands and the static `parameters`, and
+    return a list if `several` is true.
     """
     made = Primitive(name)
     made.multiple_results = several
     compiled = jax.jit(made.bind, static_argnames=parameters)
 
     def run_alone(*operands: Any, **given: Any) -> Any:
-        with jax.disable_jit(False):  # a kernel only exists compiled
+        with jax.disable_jit(False):  # a kernel can run only in a compiled program
             return compiled(*operands, **given)
 
     def lower(context: Any, *operands: Any, **given: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Compiled programs that a later command loads from disk, without tracing them at all.
+"""A compilation cache from which a later command loads programs without tracing them.
 
-JAX's own compilation cache finds a program by its text, so it has to trace and lower it first. Here
-the key is the function's name, its arguments' structure and types, and what else a program can
-depend on. `purerl.system.cache` drops an entry when any source file changes.
+JAX's own cache finds a program by its text, so it has to trace and lower it first. Here the key is
+the function's name, its arguments' structure and types, and the settings that affect compilation.
+`purerl.system.cache` ignores an entry once any source file has changed.
 """
 
 import contextlib
@@ -24,18 +24,18 @@ from purerl.jax_utils import current_device, transformed
 from purerl.system import cache
 from purerl.system.hardware import usable_cores
 
-LOADING = "/jax/core/compile/load_kept_program"  # an event, which counts as compiling
+LOADING = "/jax/core/compile/load_kept_program"  # an event that counts as compile time
 _LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
 _UNPICKLABLE = (pickle.PicklingError, AttributeError, TypeError, ValueError)
 
 
 class CachedProgram(Program):
-    """A `Program` of a function that depends only on its arguments.
+    """A jitted function whose compiled form is cached on disk. It may read only its arguments.
 
     Args:
-        about: For a method: from its arguments to all that it reads of `self`, which lives as long
-            as the program. None means that this cannot be told.
-        live: Finds the objects among its arguments that belong to this process, such as simulators.
+        about: For a method: returns, given the arguments, everything that it reads from `self`,
+            which joins the cache key. A result of None turns caching off.
+        live: Returns the objects in the arguments that cannot be pickled, such as simulators.
     """
 
     def __init__(
@@ -53,11 +53,11 @@ class CachedProgram(Program):
         self._latest: Any = None
 
     def jitted(self, deterministic: bool = False) -> Any:
-        return self._call if _keeping() else super().jitted(deterministic)
+        return self._call if _cache_enabled() else super().jitted(deterministic)
 
     def eval_shape(self, *arguments: Any) -> Any:
-        """The shapes of the results."""
-        if not (_keeping() and (key := self._key("shapes", arguments))):
+        """Return the shapes and dtypes of the function's results, from the cache if possible."""
+        if not (_cache_enabled() and (key := self._key("shapes", arguments))):
             return self.usual.eval_shape(*arguments)
         if found := cache.get(key.data):
             return key.loads(found)
@@ -82,8 +82,10 @@ class CachedProgram(Program):
         return program(*traced)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
-        """Past JAX's cache, since XLA cannot save again a program that it has loaded. That cache
-        is given a name that it does not have, and is told to keep nothing.
+        """Compile the function without JAX's own cache, as XLA cannot save a program it has loaded.
+
+        A new name makes that cache miss, and an infinite threshold keeps it from storing the
+        result.
         """
         renamed = functools.wraps(self._function)(lambda *given: self.usual(*given))
         renamed.__name__ += "_kept"
@@ -113,7 +115,7 @@ class CachedProgram(Program):
             return None
 
 
-def _keeping() -> bool:
+def _cache_enabled() -> bool:
     if not cache.is_open() or transformed():
         return False
     options: Any = jax.config
@@ -129,8 +131,9 @@ def _ffi() -> Any:
 
 
 class _Key:
-    """A description as `data`. What is kept under it names its parts by their places in it, so
-    that a later process gets results which hold that process's own objects.
+    """A cache key, pickled as `data`, which also pickles the values that are stored under it.
+
+    A value refers to objects in the key by position, so a later process gets its own objects back.
     """
 
     def __init__(self, description: Any, simulators: list[Any]) -> None:
@@ -161,7 +164,7 @@ def _pickled(value: Any, name_of: Callable[[Any], Any]) -> bytes:
 
 
 def _save(key: _Key, program: Any) -> None:
-    """Unless it calls anything that only lowering it would set up."""
+    """Cache a compiled program, unless it has custom calls that only lowering would register."""
     from jax.experimental.serialize_executable import serialize
 
     calls = set(re.findall('custom_call_target="([^"]*)"', program.as_text()))
@@ -179,8 +182,8 @@ def _load(key: _Key, arguments: Any) -> Any:
     if not (found := cache.get(key.data)):
         return None
     code, results, kernels, lapack = found
-    if lapack:  # lowering any of its functions finds them all
-        importlib.import_module("scipy.linalg")  # which would else be timed as compiling
+    if lapack:  # lowering one LAPACK function registers them all
+        importlib.import_module("scipy.linalg")  # or its import would count as compile time
         jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
     start = time.time()
     for name, machine_code in kernels.items():

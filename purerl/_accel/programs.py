@@ -1,4 +1,4 @@
-"""Compiled programs, with the compiler options that suit each kind of device."""
+"""`jax.jit` with the compiler options that suit each kind of device, and glibc's malloc tuning."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ _CUDA_GRAPHS = {
         "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,CONVOLUTION,WHILE"
     ),
     "xla_gpu_graph_min_graph_size": 1,
-    # It turns a scan's slices into copies that the host has to aim, so the loop is in no graph.
+    # This pass turns a scan's slices into host-driven copies, which keep the loop out of a graph.
     "xla_disable_hlo_passes": "dynamic-slice-annotator",
 }
 
@@ -58,8 +58,10 @@ def _accepts(backend: str, *options: tuple[str, Any]) -> bool:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """XLA allocates a program's working memory anew for each call. glibc would hand blocks of an
-    image batch's size back to the system, and faulting them in again takes a sixth of the time.
+    """Tell glibc's malloc to keep freed memory, unless the user has tuned it.
+
+    XLA allocates a program's working memory anew for each call. glibc would return blocks the size
+    of an image batch to the system, and faulting them in again takes a sixth of the time.
     """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
@@ -71,8 +73,9 @@ def keep_freed_memory() -> None:
 class Program:
     """`jax.jit(function, **options)`, with the `compiler_options` of the device in use.
 
-    On a CPU, `effort` 1 compiles a fifth sooner than XLA's usual, and runs as fast. 0 is for what
-    is small and runs once. Within another program, that one's options hold.
+    On a CPU, `effort` is XLA's optimisation level. 1 compiles a fifth sooner than the default and
+    runs as fast, and 0 is for small programs that run once. Inside another `jit`, its options
+    apply.
     """
 
     def __init__(self, function: Callable[..., Any], effort: int = 1, **options: Any) -> None:
@@ -82,9 +85,9 @@ class Program:
         )
 
     def jitted(self, deterministic: bool = False) -> Any:
-        """Return the function to call on the device in use. A loop can look it up once.
+        """Return the function, jitted with the options for the device in use.
 
-        If `deterministic`, it gives the same bits every time on a GPU too, which is slower.
+        With `deterministic`, results are bitwise reproducible on a GPU too, which is slower.
         """
         if staged():
             return self.usual

@@ -1,7 +1,7 @@
 """Which fast paths are on, and the checks that a CPU kernel has to pass as it loads.
 
-`PURERL_DISABLE=cuda_graphs,packing` in a process's environment gives it their plain forms, so that
-each can be timed, or ruled out as the cause of a fault.
+`PURERL_DISABLE=cuda_graphs,packing` turns those fast paths off in a process, so that each can be
+timed, or ruled out as the cause of a fault.
 """
 
 import importlib
@@ -37,7 +37,7 @@ _loading = threading.RLock()
 
 
 def enabled(name: Name) -> bool:
-    """Return whether a fast path may be used, which it may unless `PURERL_DISABLE` names it."""
+    """Return whether a fast path is on, which it is unless `PURERL_DISABLE` names it."""
     disabled = os.environ.get(VARIABLE, "").replace(",", " ").split()
     for each in disabled:
         if each not in (known := get_args(Name)):
@@ -82,7 +82,7 @@ def ffi_version() -> tuple[int, ...]:
 
 
 def _run_self_test(module: Any) -> None:
-    """Compare a kernel's result on a small case with NumPy's, outside whatever is being traced."""
+    """Raise unless a kernel's result on a small case matches NumPy's. It is safe while tracing."""
     cpu = jax.local_devices(backend="cpu")[0]
     with jax.core.eval_context(), jax.default_device(cpu), jax.disable_jit(False):
         found, wanted = module.self_test()

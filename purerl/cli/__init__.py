@@ -35,18 +35,19 @@ app.command("job", hidden=True)(experiments.job)
 
 
 def main() -> None:
+    """Run the `purerl` command line, printing an `InputError` or `RunError` without a traceback."""
     fresh = "jax" not in sys.modules
     gc.set_threshold(50_000, 40)  # importing and tracing make many objects, and little garbage
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected one on Windows has no γ
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected stream cannot encode γ
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"purerl: warning: {printable(message)}\n"
-    # A full disk leaves entries that are cut short. Those programs are compiled again.
+    # A full disk leaves truncated cache entries. Those programs are simply compiled again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     try:
         app(prog_name="purerl")
     except (InputError, RunError) as error:
         sys.exit(report(error))
     finally:
-        # Python's last collections take a second, but they flush the files of a user's module.
+        # Skip Python's slow final garbage collection, unless a user's module may have open files.
         if fresh and not user_modules.imported:
             atexit.register(gc.freeze)

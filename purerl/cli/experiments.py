@@ -1,4 +1,4 @@
-"""The commands for many runs."""
+"""The commands that work on many runs: `sweep`, `tune` and `compare`."""
 
 import sys
 from pathlib import Path
@@ -18,7 +18,7 @@ Gpus = Annotated[
 
 By = Annotated[
     str,
-    typer.Option(metavar="FIGURE", help="Any logged figure; --by=-info_cost if less is better."),
+    typer.Option(metavar="METRIC", help="Any logged metric; --by=-info_cost if less is better."),
 ]
 
 
@@ -37,10 +37,10 @@ def sweep(
     cpus: Cpus = None,
     gpus: Gpus = None,
     runs_per_batch: Annotated[
-        int | None, typer.Option(min=1, help="The most in-JAX runs that one program steps.")
+        int | None, typer.Option(min=1, help="The most in-JAX runs to batch in one program.")
     ] = None,
 ) -> None:
-    """Train every combination of values. Run it again to finish what is left."""
+    """Train every combination of values. Run it again to finish the remaining runs."""
     runs, out = purerl.parse_grid(*overrides or []), _folder(out, config, "sweep")
     _stay_off_gpus()
     purerl.sweep(
@@ -61,14 +61,14 @@ def tune(
         Path | None, typer.Option(help="The search's folder. By default runs/CONFIG-tune.")
     ] = None,
     trials: Annotated[
-        int, typer.Option(min=1, max=10_000, help="How many the study is to have in all.")
+        int, typer.Option(min=1, max=10_000, help="The total number of trials.")
     ] = 30,
-    seeds: Annotated[int, typer.Option(min=1, max=1_000, help="For each trial.")] = 3,
+    seeds: Annotated[int, typer.Option(min=1, max=1_000, help="Runs in each trial.")] = 3,
     confirm: Annotated[
         int, typer.Option(min=0, max=1_000, help="Fresh seeds on which to check the winner.")
     ] = 10,
     storage: Annotated[
-        str | None, typer.Option(metavar="URL", help="Optuna's, in place of DIR/study.db.")
+        str | None, typer.Option(metavar="URL", help="An Optuna storage; by default DIR/study.db.")
     ] = None,
     cpus: Cpus = None,
     gpus: Gpus = None,
@@ -102,11 +102,15 @@ def compare(
     out: Annotated[
         Path | None, typer.Option(help="The plot. By default DIR/compare.png, or compare.png.")
     ] = None,
-    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the figures.")] = None,
-    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the tables.")] = None,
+    csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the tables as CSV.")
+    ] = None,
+    markdown: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write Markdown tables.")
+    ] = None,
     by: By = "return_mean",
 ) -> None:
-    """Group runs by the settings that differ, and say which differences are real."""
+    """Group runs by the settings that differ, and test which score differences are significant."""
     out = out or shared.default_path(folders, "compare.png")
     print(
         purerl.compare(*folders, score=score, plot=out, csv=csv, markdown=markdown, by=by),
@@ -117,19 +121,19 @@ def compare(
 
 
 def job(folders: list[str], core: list[int] | None = None) -> None:
-    """One process of a sweep or a search."""
+    """Train the given runs, as one worker process of a sweep or a search."""
     from purerl.experiments.jobs import serve
 
     serve(folders, core or [])
 
 
 def _folder(out: Path | None, config: str, kind: str) -> Path:
-    """With no time in its name, so that the same command finds it again."""
+    """Return `out`, or a default with no timestamp, so that a repeated command finds it again."""
     return out.expanduser() if out else Path("runs", f"{shared.short_name(config)}-{kind}")
 
 
 def _stay_off_gpus() -> None:
-    """They are for the runs, and JAX would take most of their memory."""
+    """Keep this process's JAX on the CPU, so that all GPU memory is left for the runs."""
     if "jax" not in sys.modules:
         import jax
 

@@ -1,4 +1,4 @@
-"""The commands that train and score."""
+"""The commands for single runs, from `train` to `report`, and `doctor` and `presets`."""
 
 import contextlib
 import functools
@@ -49,7 +49,7 @@ def resume(
     num_hosts: NumHosts = None,
     host_id: HostId = None,
 ) -> None:
-    """Carry a run on from its latest checkpoint; steps=N, a total, extends it."""
+    """Continue a run from its latest checkpoint. steps=N sets a new total."""
     keys = _config_keys(overrides)
     shared.import_without_gc("purerl.run")
     with _among_hosts(coordinator, num_hosts, host_id):
@@ -130,16 +130,16 @@ def doctor(
         ),
     ],
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="A script's own.")
+        list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="Arguments for the script.")
     ] = None,
-    seconds: Annotated[float | None, typer.Option(help="Watch a script for so long.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="How long to watch a script.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
     unprotected: Annotated[
         bool,
         typer.Option("--unprotected", help="Run a script even where your files cannot be guarded."),
     ] = False,
 ) -> None:
-    """Say why a script or a run does not learn, or what is wrong with an environment."""
+    """Diagnose why a script or a run does not learn, or what is wrong with an environment."""
     check: Any
     if target.endswith((".py", ".ipynb")):
         print(f"purerl: running {target} to watch it", file=sys.stderr)
@@ -183,7 +183,7 @@ def play(
         Path | None, typer.Option(metavar="FILE", help="Plot the agent's values along the way.")
     ] = None,
     episodes: int = 1,
-    max_steps: Annotated[int | None, typer.Option(help="Stop after so many in all.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="The limit on total steps.")] = None,
     checkpoint: shared.Checkpoint = None,
     seed: shared.Seed = None,
     env: shared.OtherEnv = None,

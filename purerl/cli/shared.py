@@ -1,4 +1,4 @@
-"""What the commands share. Each imports what it needs when it runs, so `--help` is instant."""
+"""Options and helpers that the commands share. Heavy imports are deferred, so `--help` is fast."""
 
 import gc
 import importlib
@@ -29,10 +29,10 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Folders = Annotated[list[Path], typer.Argument(metavar="DIR...", help="Run folders.")]
 Checkpoint = Annotated[
     Literal["best", "latest"] | None,
-    typer.Option(help="By default, the one behind the run's result."),
+    typer.Option(help="By default, the one that gave the run's result."),
 ]
 Device = Annotated[Literal["auto", "cpu", "gpu"], typer.Option(help="Where the agent runs.")]
-Seed = Annotated[int | None, typer.Option(help="By default, the run's.")]
+Seed = Annotated[int | None, typer.Option(help="By default, the run's seed.")]
 OtherEnv = Annotated[str | None, typer.Option(metavar="ID", help="Play another environment.")]
 Snapshot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Start from this Atari snapshot.")
@@ -44,16 +44,16 @@ SnapshotEvery = Annotated[
 
 
 def report(error: InputError | RunError) -> int:
-    """Print it, and return the exit status."""
+    """Print an error to standard error, and return its exit status: 2 for bad input, else 1."""
     print(f"purerl: {error}", file=sys.stderr, flush=True)
     return 2 if isinstance(error, InputError) else 1
 
 
 def import_without_gc(module: str) -> None:
-    """Import a module and hide all objects so far from the garbage collector, which saves time.
+    """Import a module with garbage collection off, and then freeze all objects, to save time.
 
-    They last as long as the command. A process that has imported JAX already may hold objects of
-    the user's that need freeing, so there nothing is hidden.
+    If JAX has been imported already, the process may hold user objects that need freeing, so this
+    does nothing.
     """
     if "jax" not in sys.modules:
         gc.disable()
@@ -63,7 +63,7 @@ def import_without_gc(module: str) -> None:
 
 
 def is_env_id(target: str) -> bool:
-    """Whether an argument names an environment, not a path."""
+    """Return whether a command-line argument is an environment id and not an existing path."""
     return (
         bool(re.search(r"-v\d+$|^gymnax/|^[\w.]{2,}:\w", target))
         and not Path(target).expanduser().exists()
@@ -71,12 +71,12 @@ def is_env_id(target: str) -> bool:
 
 
 def short_name(target: str) -> str:
-    """A config, file or environment as part of a file's name."""
+    """Return a config's, file's or environment's name in a form that is safe in a file name."""
     return re.sub(r"\W+", "-", Path(target).stem)
 
 
 def default_path(paths: list[Path], name: str) -> Path:
-    """A run's or a sweep's own folder is purerl's to write in. The current one is not."""
+    """Return a default output path: in the one folder given, or else an unused name here."""
     own = len(paths) == 1 and paths[0].is_dir() and paths[0].resolve() != Path.cwd()
     if own:
         return paths[0] / name

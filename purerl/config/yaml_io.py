@@ -160,7 +160,9 @@ def dump(data: Mapping[str, Any]) -> str:
 def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
     """Parse `key=value` arguments, whose values are YAML, as the commands do.
 
-    For example, `["agent.n_step=3"]` gives `{"agent.n_step": 3}`.
+    Examples:
+        >>> purerl.config.parse_overrides(["agent.n_step=3", "agent.widths=[64, 64]"])
+        {'agent.n_step': 3, 'agent.widths': [64, 64]}
     """
     texts = split_overrides(arguments).items()
     return {key: parse_value(text, f"'{key}={text}'") for key, text in texts}
@@ -193,12 +195,22 @@ def parse_value(text: str, source: str) -> Any:
 
 
 def list_presets() -> dict[str, Path]:
-    """Return the path of each preset that ships with purerl, by the preset's name."""
+    """Return the path of each preset that ships with purerl, by the preset's name.
+
+    Examples:
+        >>> purerl.config.list_presets()["dqn-cartpole"].name
+        'dqn-cartpole.yaml'
+    """
     return dict(sorted((path.stem, path) for path in _PRESETS.glob("*.yaml")))
 
 
 def read_preset(name: str) -> str:
-    """Return the YAML text of a preset. Its first line is a comment that describes it."""
+    """Return the YAML text of a preset. Its first line is a comment that describes it.
+
+    Examples:
+        >>> "algorithm: dqn" in purerl.config.read_preset("dqn-cartpole")
+        True
+    """
     if name not in (files := list_presets()):
         raise InputError(f"There is no preset '{name}'.{suggest(name, files)}")
     return files[name].read_text(encoding="utf-8")

@@ -58,6 +58,12 @@ class Monitor:
         verbose: Whether to print findings to standard error.
         settings: Hyperparameters such as `gamma`, `learning_rate`, `warmup`, `capacity` and
             `steps`. Stable-Baselines3's and CleanRL's names work too.
+
+    Examples:
+        >>> monitor = purerl.check.Monitor(optimizer="adam", gamma=0.99)
+        >>> monitor.step(obs=np.zeros(4), reward=1.0, next_obs=np.ones(4), terminated=False)
+        >>> monitor.update(loss=0.5, values=np.zeros(2), targets=np.ones(2))
+        >>> diagnosis = purerl.check.run(monitor, raises=False)
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""envpool, Gymnasium and in-JAX environments behind one protocol.
+"""envpool, Gymnasium and in-JAX environments behind one interface, `Env`.
 
 `registry.py` chooses the simulator for an id, and each simulator has a package of its own.
 """

@@ -1,4 +1,4 @@
-"""The protocol of a batch of environments."""
+"""`Env`, the interface of a batch of environments, and the conversion of rendered frames."""
 
 import contextlib
 import dataclasses
@@ -17,22 +17,29 @@ Wait = Callable[[], tuple[PyTree, TimeStep]]
 
 
 class Env:
-    """`num_envs` environments that step together and reset themselves, as `TimeStep` describes.
+    """A batch of `num_envs` environments that step together and reset as `TimeStep` describes.
 
     Attributes:
-        simulator: What runs them, in words.
-        pure: Whether all their state is in the state pytree, so that they can be `vmap`ped and
-            a step can be replayed. Other environments are stepped as a side effect.
-        cheap: Whether a step is so quick inside a compiled program that the fused loop is best.
-        free_of_jax: Whether a step is known to run no JAX program. One that did could wait for
-            ever for the threads of a long program that has called it.
+        simulator: A description of the backend, such as `"envpool"`.
+        pure: Whether all state is in the state pytree, so that `reset` and `step` work under `vmap`
+            and can be repeated. Other environments are stepped as a side effect.
+        cheap: Whether a compiled step is fast enough for the fused loop to be the best choice.
+        free_of_jax: Whether a step is known not to call JAX. A step that does can deadlock when a
+            long compiled program calls it.
         time_limited: Whether every episode is known to end.
-        groups: Equal parts of the batch that can be stepped apart, with `send_group`.
-        fps: Steps a second at which a picture of them moves at its natural pace.
-        recipe: The arguments with which `make` gives more of them, as evaluation needs.
-        info: The keys of `TimeStep.info` that were chosen, and `is_success`.
+        groups: The number of equal parts of the batch that `send_group` can step separately.
+        fps: The steps per second at which a video plays at natural speed.
+        recipe: The arguments of `make` that rebuild this batch, as evaluation needs.
+        info: The requested keys of `TimeStep.info`, and `is_success`.
         in_training: Whether a `Trainer` has episodes under way in the simulator.
-        failure: What a step raised inside a compiled program, of which JAX keeps only the text.
+        failure: The exception of a step inside a compiled program, of which JAX keeps only the
+            text.
+
+    Examples:
+        >>> env: purerl.envs.Env = purerl.envs.make("purerl/CartPole-v1", num_envs=2)
+        >>> state, timestep = env.reset(jax.random.key(0))
+        >>> timestep.obs.shape, env.action_names()
+        ((2, 4), ('LEFT', 'RIGHT'))
     """
 
     name: str
@@ -52,30 +59,33 @@ class Env:
 
     @property
     def core(self) -> "Env":
-        """The simulator's own batch, within any of purerl's wrappers."""
+        """The innermost batch, without any of purerl's wrappers."""
         return self
 
     @property
     def gives_success(self) -> bool:
-        """Whether `is_success` has been seen. Gymnasium may give it only as an episode ends."""
+        """Whether `info` has had `is_success`. Gymnasium may give it only as an episode ends."""
         return SUCCESS in self.info
 
     @property
     def never_given(self) -> set[str]:
-        """Those keys of `info` that no step has had so far."""
+        """The requested keys of `info` that no step has provided so far."""
         return set()
 
     @property
     def logged(self) -> dict[str, str]:
-        """Those keys of `info` that are logged, each with `"sum"` or `"last"`."""
+        """The logged keys of `info`, each with its reduction over an episode: sum or last."""
         return {key: entry.how for key, entry in self.info.items() if entry.how}
 
     def reset(self, key: Array) -> tuple[PyTree, TimeStep]:
-        """Start every environment, each on its own random stream drawn from `key`."""
+        """Reset every environment, seeded from `key`, and return the state and first time step."""
         raise NotImplementedError
 
     def step(self, state: PyTree, action: Array) -> tuple[PyTree, TimeStep]:
-        """Take actions `[B, ...]`, in the environment's own units. Works in and out of `jit`."""
+        """Apply actions `[B, ...]` in the environment's units, and return the state and time step.
+
+        It works both inside and outside `jit`.
+        """
         raise NotImplementedError
 
     def send(self, state: PyTree, action: Array) -> Wait:
@@ -83,27 +93,27 @@ class Env:
         raise NotImplementedError
 
     def send_group(self, state: PyTree, group: int, action: Array) -> Wait:
-        """`send` for the actions `[B / groups, ...]` of one of several `groups`."""
+        """Like `send`, but step only one of the `groups`, on actions `[B / groups, ...]`."""
         raise NotImplementedError
 
-    def spare(self) -> contextlib.AbstractContextManager["Env"]:
-        """Environments like these that can be reset without harm to a `Trainer`'s episodes."""
+    def for_evaluation(self) -> contextlib.AbstractContextManager["Env"]:
+        """Provide equivalent environments that can be reset without disturbing a `Trainer`."""
         return contextlib.nullcontext(self)
 
     def refuse_changes(self) -> None:
-        """Raise an `InputError` if the user has changed something that a step would not see."""
+        """Raise an `InputError` if an attribute has changed since the step was compiled."""
 
     def render(self, state: PyTree) -> np.ndarray:
-        """The first environment as uint8 `[H, W, 3]`. They must have been made with `render`."""
+        """Draw the first environment as uint8 `[H, W, 3]`. It needs `make(..., render=True)`."""
         raise InputError(f"{self.name} cannot be drawn.")
 
     def action_names(self) -> tuple[str, ...]:
-        """What the values of a single discrete choice are called; by default their numbers."""
+        """Return the name of each discrete action, which by default is its number."""
         first = int(self.spec.action_low[0])
         return tuple(str(first + i) for i in range(self.spec.choices[0]))
 
     def check_spec(self, trained_on: Spec) -> None:
-        """Raise an `InputError` unless a policy for that spec can act here."""
+        """Raise an `InputError` unless the spaces match those that a policy was trained on."""
         if not self.spec.same_spaces(trained_on):
             if self.spec.seen.standardized and not trained_on.seen.standardized:
                 raise InputError(
@@ -114,8 +124,11 @@ class Env:
             now, then = (now, then) if now != then else (repr(self.spec), repr(trained_on))
             raise InputError(f"{self.name} has {now}, but the run was trained on {then}.")
 
-    def read_as(self, trained_on: Spec) -> None:
-        """Before a reset: give observations as a policy for that spec knows them, or raise."""
+    def adopt_spec(self, trained_on: Spec) -> None:
+        """Format observations as a policy trained on that spec expects, or raise `InputError`.
+
+        Call it before `reset`.
+        """
         if trained_on.standardized and not self.spec.unmasked:  # the policy does that itself
             self.spec = dataclasses.replace(self.spec, standardized=True)
         if not self.pure and len(self.spec.parts) == len(trained_on.parts):
@@ -127,7 +140,7 @@ class Env:
         self._adopt(trained_on)
 
     def _adopt(self, spec: Spec) -> None:
-        self.spec = dataclasses.replace(spec, goals=self.spec.goals)  # which no file can hold
+        self.spec = dataclasses.replace(spec, goals=self.spec.goals)  # a stored spec has no goals
 
     def close(self) -> None:
         """Free the simulators and end their processes."""
@@ -143,9 +156,9 @@ class Env:
 
 
 def as_picture(frame: Any, name: str) -> np.ndarray:
-    """What the environment `name` has drawn, as uint8 `[H, W, 3]`.
+    """Convert a frame that the environment `name` has rendered to uint8 `[H, W, 3]`.
 
-    It may be grey, have an alpha, have its channels first, or be floats up to 1 or up to 255.
+    The frame may be grey, have an alpha channel, be channels-first, or be floats up to 1 or 255.
     """
     picture = np.asarray(frame)
     if picture.ndim == 4 and len(picture):  # the frames since the last call, or a batch of one

@@ -1,4 +1,4 @@
-"""The rewards of other goals than an episode's own, as `Spec.goals` gives them."""
+"""Reward functions for hindsight relabelling, which an environment provides as `Spec.goals`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Array, Part, Spec
 
 
 def goal_part(spec: Spec) -> Part | None:
-    """The achieved goal's, if the desired one is like it."""
+    """Return the achieved goal's layout, or None unless the desired goal has the same one."""
     parts = {part.path: part._replace(path=()) for part in spec.parts}
     achieved = parts.get((ACHIEVED_GOAL,))
     return achieved if achieved == parts.get((DESIRED_GOAL,)) else None
@@ -22,7 +22,7 @@ def goal_part(spec: Spec) -> Part | None:
 
 @dataclasses.dataclass(frozen=True)
 class Distance:
-    """Fetch's (Plappert et al., 2018): −1 beyond the threshold, or else minus the distance."""
+    """The Fetch reward (Plappert et al., 2018): −1 beyond `threshold` if sparse, else −distance."""
 
     threshold: float
     sparse: bool
@@ -34,8 +34,8 @@ class Distance:
 
 
 @dataclasses.dataclass(frozen=True)
-class OfTask:
-    """A `Task`'s `compute_reward` and `compute_terminated`, which take one goal at a time."""
+class TaskGoals:
+    """Maps a `Task`'s `compute_reward` and `compute_terminated` over batches of goals."""
 
     part: Part
     reward: Callable[..., Any]
@@ -55,14 +55,15 @@ class OfTask:
 
 
 @dataclasses.dataclass(frozen=True)
-class OnHost(OfTask):
-    """A Gymnasium environment's, in NumPy. A compiled program calls back for a whole batch's."""
+class HostGoals(TaskGoals):
+    """Computes a Gymnasium environment's goal rewards in NumPy, by one callback for each batch."""
 
     def __call__(self, achieved: Array, desired: Array) -> tuple[Array, Array]:
         shapes = tuple(jax.ShapeDtypeStruct(achieved.shape[:-1], t) for t in (np.float32, bool))
         return jax.pure_callback(self.now, shapes, achieved, desired, vmap_method="broadcast_all")
 
     def now(self, achieved: Any, desired: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rewards and terminations `[...]` of goals `[..., G]`, outside any program."""
         goals, shape = self._rows(np.asarray(achieved), np.asarray(desired)), achieved.shape[:-1]
         reward = _for_each(self.reward, *goals).astype(np.float32)
         ends = _for_each(self.terminated, *goals) if self.terminated else np.zeros(len(reward))
@@ -70,24 +71,27 @@ class OnHost(OfTask):
 
 
 def _for_each(function: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> Any:
-    """By convention it takes a batch. Many take one goal only, and give one number or raise."""
+    """Call a goal function on a whole batch, or on one goal at a time if that fails."""
     try:
         result = np.asarray(function(achieved, desired, np.full(len(achieved), {})))
         if result.shape == (len(achieved),):
             return result
-    except Exception:  # if the cause is another, it is raised again below
+    except Exception:  # an error with another cause is raised again below
         pass
     try:
         return np.array([function(*pair, {}) for pair in zip(achieved, desired, strict=True)])
     except KeyError as error:
         raise InputError(
-            f"{function.__name__} reads info[{error}], but the replay keeps no info. Put what it "
-            "needs into achieved_goal."
+            f"{function.__name__} reads info[{error}], but the replay buffer stores no info. Put "
+            "what it needs into achieved_goal."
         ) from error
 
 
-def attached(spec: Spec, kind: type[OfTask], method: Callable[[str], Any]) -> Spec:
-    """`spec` with the `goals` of an environment whose methods, or None, `method` finds by name."""
+def with_goals(spec: Spec, kind: type[TaskGoals], method: Callable[[str], Any]) -> Spec:
+    """Return `spec` with `goals` set, if the environment has goals and a `compute_reward`.
+
+    `method(name)` returns the environment's method of that name, or None.
+    """
     if not ((part := goal_part(spec)) and (reward := method("compute_reward"))):
         return spec
     return dataclasses.replace(spec, goals=kind(part, reward, method("compute_terminated")))

@@ -1,4 +1,4 @@
-"""What environments that run outside JAX share: specs, seeds, action checks and the callback."""
+"""The base of environments that run outside JAX, and how a compiled program steps them."""
 
 import dataclasses
 import functools
@@ -29,12 +29,12 @@ _ACTION_NAMES = {
 }
 
 
-FAILED = 255  # in every byte of the handle of a relayed step that has raised
+FAILED = 255  # fills the handle once a relayed step has raised
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Relay:
-    """A simulator's `step(handle, action)`. A program knows only the numbers of its `slots`."""
+    """A simulator's traceable `step(handle, action)`, which programs reach by slot number alone."""
 
     step: Callable[[Array, Array], PyTree]
     slots: tuple[int, ...]
@@ -48,7 +48,7 @@ class Relay:
 
 
 class Simulator(Protocol):
-    """A running batch of environments."""
+    """The interface of a running batch of environments: `send` actions, then `recv` a time step."""
 
     def send(self, action: np.ndarray) -> None: ...
 
@@ -58,7 +58,7 @@ class Simulator(Protocol):
 
 
 class SimulatorGroups:
-    """Several simulators as one. Each has an equal share of the rows, in order."""
+    """Joins several simulators into one. Each has an equal share of the rows, in order."""
 
     def __init__(self, simulators: list[Simulator]) -> None:
         self.simulators = simulators
@@ -80,14 +80,15 @@ def _concatenate(timesteps: Iterable[TimeStep]) -> TimeStep:
 
 
 class HostState(struct.PyTreeNode):
-    """Names a simulator. It is static, so a compiled program keeps its simulator alive and is
-    never used with another.
+    """The state of a `HostEnv`: a reference to its running simulator.
+
+    The reference is static, so a compiled program keeps its simulator alive and never uses another.
 
     Attributes:
         handle: Each step takes and returns it, which keeps the steps of a program in order.
-        relayed: Whether a compiled step goes through the relay of `purerl._accel`. Such a step does
-            not end its program if it raises. It sets the handle to `FAILED`, and leaves the error
-            as its environment's `failure`.
+        relayed: Whether a compiled step goes through the relay of `purerl._accel`. If such a step
+            raises, its program goes on: the handle is set to `FAILED`, and the error is stored as
+            the environment's `failure`.
     """
 
     simulator: Simulator = struct.field(pytree_node=False)
@@ -117,7 +118,7 @@ def with_relay(tree: Any, relayed: bool) -> Any:
 
 
 def has_failed(env_state: Any) -> Array:
-    """Whether a relayed step of the simulator within this state has raised, as a scalar."""
+    """Return a scalar that is true if a relayed step of a simulator in this state has raised."""
     return jnp.array([(x.handle == FAILED).all() for x in _host_states(env_state)]).any()
 
 
@@ -125,7 +126,7 @@ _relays: MutableMapping[int, Relay] = weakref.WeakValueDictionary()
 
 
 class HostEnv(Env):
-    """An `Env` over a `Simulator`. A subclass gives `_start`.
+    """An `Env` whose `Simulator` runs outside JAX. A subclass implements `_start`.
 
     Attributes:
         rows: The environments that this process runs, if other hosts run the rest.
@@ -170,7 +171,7 @@ class HostEnv(Env):
         return names if self.spec.choices == (len(names),) else super().action_names()
 
     def relay(self, simulator: Simulator) -> Relay:
-        """The same for as long as anything holds it, such as a program that calls it."""
+        """Return the simulator's relay, which is reused as long as anything refers to it."""
         return _relays.get(id(simulator)) or _relays.setdefault(
             id(simulator), self._new_relay(simulator)
         )
@@ -198,7 +199,7 @@ class HostEnv(Env):
         if not on_cpu():
             # Ordered, because a pure callback may be dropped or repeated.
             return state, io_callback(call, self._shapes, action, ordered=True)
-        # A CPU's buffers can be written where they lie, which is much quicker.
+        # On a CPU the callback can write into XLA's buffers directly, which is much faster.
         shapes = jax.ShapeDtypeStruct(outside.handle.shape, outside.handle.dtype), self._shapes
         step = buffer_callback(
             call_in_place, shapes, has_side_effect=True, input_output_aliases={0: 0}
@@ -243,7 +244,7 @@ class HostEnv(Env):
             raise InputError(f"{self.name} takes actions of shape {shape}, not {action.shape}.")
 
     def _checked(self, action: np.ndarray, groups: int = 1) -> np.ndarray:
-        """envpool checks nothing: an action out of range can crash the process."""
+        """Clip continuous actions, and raise for invalid ones, which could crash envpool."""
         self._check_shape(action, groups)
         low, high = self._action_bounds
         safe = np.minimum(np.maximum(action, low), high)
@@ -257,7 +258,7 @@ class HostEnv(Env):
 
 
 def _lower(context: Any, *operands: Any, call: Any, results: Any, owner: Any) -> Any:
-    context.module_context.add_keepalive(owner)  # and so its simulator
+    context.module_context.add_keepalive(owner)  # which keeps its simulator alive
     return mlir.lower_fun(call)(context, *operands)
 
 

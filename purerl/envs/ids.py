@@ -1,4 +1,4 @@
-"""What an id means: whose simulator it names, whatever has been imported since."""
+"""Decide which simulator an environment id refers to: envpool, Gymnasium or an Atari game."""
 
 import functools
 import inspect
@@ -43,8 +43,10 @@ def envpool_tasks() -> dict[str, str]:
 
 
 def best_on_envpool(name: str, options: Collection[str] = ()) -> bool:
-    """Some of its toy-text tasks ignore a time limit, and a user's own id is never its. Nor is a
-    task with `options` that only Gymnasium's simulator has.
+    """Return whether `simulator="auto"` should run this id on envpool.
+
+    It should not for a user's own id, for Gymnasium's toy-text tasks (some of envpool's ignore a
+    time limit), or with `options` that only Gymnasium's simulator has.
     """
     family = None if ":" in name or redefined(name) else envpool_tasks().get(name)
     if family is None or not (spec := gymnasium.registry.get(_RETIRED.get(name, name))):
@@ -57,13 +59,13 @@ def best_on_envpool(name: str, options: Collection[str] = ()) -> bool:
 
 
 def on_gymnasium(name: str, options: Collection[str]) -> bool:
-    """Whether Gymnasium can make one of envpool's tasks here, with such arguments."""
+    """Return whether Gymnasium can make this id here, with these constructor arguments."""
     spec = gymnasium.registry.get(_RETIRED.get(name, name))
     return spec is not None and _takes(spec, options)
 
 
 def redefined(name: str) -> bool:
-    """Whether this program has registered an id anew that envpool has too."""
+    """Return whether this program has registered its own version of an id that envpool has."""
     if name not in gymnasium.registry or name not in envpool_tasks():
         return False
     spec = gymnasium.registry[name]
@@ -78,9 +80,7 @@ def redefined(name: str) -> bool:
 
 
 def refuse_missing_simulator(name: str, options: Collection[str]) -> None:
-    """Raise for options that envpool lacks, if Gymnasium's simulator might have them but cannot be
-    imported.
-    """
+    """Raise an `InputError` if envpool lacks an option and Gymnasium's simulator cannot load."""
     from purerl.envs.envpool import env as pool
 
     spec = gymnasium.registry.get(_RETIRED.get(name, name))
@@ -97,7 +97,7 @@ def refuse_missing_simulator(name: str, options: Collection[str]) -> None:
 
 
 def _takes(spec: EnvSpec, options: Collection[str]) -> bool:
-    """Whether Gymnasium's simulator is installed, and has such arguments."""
+    """Return whether Gymnasium's simulator is installed and accepts all these arguments."""
     try:
         maker: Any = spec.entry_point
         maker = load_env_creator(maker) if isinstance(maker, str) else maker
@@ -107,12 +107,12 @@ def _takes(spec: EnvSpec, options: Collection[str]) -> bool:
 
 
 def atari_game(env: Any) -> Game | None:
-    """The game that `env` names, if it is an Atari id."""
+    """Return the Atari game that `env` names, or None if it is anything else."""
     return find_game(env) if isinstance(env, str) and not _registered_by_user(env) else None
 
 
 def _registered_by_user(name: str) -> bool:
-    """Someone's own Tetris-v0 is neither Atari's nor envpool's."""
+    """Return whether the id's Gymnasium entry is the user's or a third party's, not a stock one."""
     home = _home(gymnasium.registry[name]) if name in gymnasium.registry else "gymnasium"
     package = re.split("[.:]", home)[0]
     return package not in ("gymnasium", "ale_py") and not (
@@ -126,7 +126,10 @@ def _home(spec: EnvSpec) -> str:
 
 
 def gymnasium_spec(name: str, others: Iterable[str] = ()) -> EnvSpec:
-    """`others` are further ids that a misspelt one may have meant."""
+    """Return Gymnasium's `EnvSpec` for an id or `module:Id`, or raise an `InputError`.
+
+    `others` lists more ids to suggest for a misspelt one.
+    """
     module, _, bare = name.partition(":") if ":" in name else ("", "", name)
     if module:
         import_own(module, name)

@@ -1,4 +1,4 @@
-"""What is taken from an environment's `info`, and where its action mask is found."""
+"""Select, check and name the entries of an environment's `info`, and find its action mask."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -17,25 +17,28 @@ LEGAL = "legal actions"  # within `TimeStep.info`, until the mask has joined the
 
 
 class MissingInfoError(InputError):
-    """A simulator does not give a key or a mask. Another may."""
+    """Raised when a simulator lacks a requested `info` key or mask, which another may provide."""
 
 
 class Entry(NamedTuple):
-    """A key of `TimeStep.info`: how an episode's values are logged, if at all, and one's shape."""
+    """Describes a key of `TimeStep.info`: its reduction over an episode, if any, and its shape."""
 
     how: Reduction
     shape: tuple[int, ...] = ()
 
 
 class InfoRequest(NamedTuple):
-    """What the user has asked of an environment besides its observations and rewards."""
+    """What the user has requested: `info` keys, an action mask, and how to read uint8 values."""
 
     keys: Mapping[str, Reduction] = {}
     mask: bool = False
     uint8: Any = "auto"
 
     def entries(self, name: str, given: Mapping[str, Any]) -> dict[str, Entry]:
-        """Of the `keys`, and `is_success` if it is there. `given` has one environment's `info`."""
+        """Check the requested keys against one environment's `info`, and return their entries.
+
+        `is_success` is included whenever `given` has it.
+        """
         found = {SUCCESS: Entry("last")} if _shape(given.get(SUCCESS)) == () else {}
         for key, how in self.keys.items():
             if key not in given:
@@ -46,7 +49,7 @@ class InfoRequest(NamedTuple):
             if shape and how:
                 raise InputError(
                     f"info: '{key}' of {name} has shape {shape}, and only single numbers are "
-                    f"logged. With info.{key}=null it reaches the rollout alone."
+                    f"logged. With info.{key}=null it is kept in the rollout, but not logged."
                 )
             found[key] = Entry(how, shape)
         return found
@@ -56,30 +59,30 @@ NOTHING = InfoRequest()
 
 
 def chosen(info: Any) -> dict[str, Reduction]:
-    """The setting `info` as a mapping. A bare key stands for its last value."""
+    """Parse the `info` setting into a reduction for each key. A bare key means `"last"`."""
     info = [info] if isinstance(info, str) else info or {}
     if isinstance(info, Mapping | list | tuple) and all(isinstance(key, str) for key in info):
         keys: Any = dict(info) if isinstance(info, Mapping) else dict.fromkeys(info, "last")
         if all(how in ("sum", "last", None) for how in keys.values()):
             if "raw_reward" in keys:
-                raise InputError("info: 'raw_reward' is purerl's own name for the score's rewards.")
+                raise InputError("info: 'raw_reward' is reserved for purerl's unclipped rewards.")
             return keys
     raise InputError(f"info should map keys to sum, last or null, as {{cost: sum}}, not {info!r}.")
 
 
-def figure(key: str, values: Any = 0) -> tuple[str, Any]:
-    """What the logs call a key, and the values of episodes `[N]` as they are averaged."""
+def info_metric(key: str, values: Any = 0) -> tuple[str, Any]:
+    """Return the metric name for an `info` key, and the episodes' values `[N]` to average."""
     return (SUCCESS_RATE, values > 0) if key == SUCCESS else (f"info_{key}", values)
 
 
-def in_words(result: Mapping[str, Any]) -> str:
-    """Those of an evaluation's figures that come from `info`."""
+def format_info_metrics(result: Mapping[str, Any]) -> str:
+    """Format an evaluation's `success_rate` and `info_*` metrics as one line of text."""
     names = [name for name in result if name == SUCCESS_RATE or name.startswith("info_")]
     return printable(", ".join(f"{n} {result[n]:.4g}" for n in names if result[n] is not None))
 
 
 def read(entries: Mapping[str, Entry], info: Mapping[str, Any]) -> dict[str, Any]:
-    """From a batch's `info`, of NumPy's or JAX's arrays `[B, ...]`."""
+    """Return the entries of a batch's `info` as float32 arrays `[B, ...]`, NumPy or JAX."""
     return {k: info[k].astype(np.float32).reshape(-1, *e.shape) for k, e in entries.items()}
 
 
@@ -92,7 +95,7 @@ def no_mask(name: str, *places: str) -> InputError:
 
 
 def _shape(value: Any) -> tuple[int, ...] | None:
-    """() for a single number however it is nested, and None for what is no array of numbers."""
+    """Return a value's shape: () for any single number, and None if it is not numeric."""
     try:
         array = value if isinstance(value, jax.ShapeDtypeStruct) else np.asarray(value)
     except (ValueError, TypeError):

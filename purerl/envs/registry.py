@@ -17,7 +17,7 @@ from purerl.envs.atari.games import FOR_TWO_PLAYERS, Game, Resize, Rewards, find
 from purerl.envs.base import Env
 from purerl.envs.gymnasium.copies import Copies
 from purerl.envs.gymnasium.env import Gymnasium
-from purerl.envs.gymnasium.wrapping import drawing, with_time_limit
+from purerl.envs.gymnasium.wrapping import with_rendering, with_time_limit
 from purerl.envs.ids import (
     atari_game,
     best_on_envpool,
@@ -32,7 +32,15 @@ from purerl.envs.jax.suites import SUITES, suite_task
 from purerl.envs.jax.tasks import TASKS
 from purerl.envs.spaces import Uint8
 from purerl.envs.transforms import Masked, NotPure, Transformed
-from purerl.envs.wrappers import Wrapper, all_pure, around, as_functions, listed, load, repeats
+from purerl.envs.wrappers import (
+    Wrapper,
+    all_pure,
+    as_functions,
+    listed,
+    load,
+    repeats,
+    wrap_gymnasium,
+)
 from purerl.errors import InputError, suggest
 
 SimulatorName = Literal["auto", "envpool", "gymnasium", "ale"]
@@ -57,23 +65,23 @@ def make(
     action_mask: bool = False,
     uint8: Uint8 = "auto",
 ) -> Env:
-    """A batch of environments. Seeds come from the key given to `reset`.
+    """Create a batch of environments. They are seeded by the key given to `reset`.
 
     Args:
         env: An envpool id, a Gymnasium id or `module:Id`, `purerl/Name-v0`, an id after
             `gymnax/`, `brax/`, `playground/`, `jumanji/` or `craftax/`, a function that returns a
             Gymnasium environment, such an environment to be copied, or a `Task`.
-        simulator: Who runs an id that both know; by default envpool, but for toy text and
-            for `options` that only Gymnasium's simulator has.
-            `"ale"` runs Atari on ale-py, which is slower and can take snapshots.
+        simulator: The backend for an id that several have. The default is envpool, except for toy
+            text and for `options` that only Gymnasium's simulator has. `"ale"` runs Atari on
+            ale-py, which is slower and can take snapshots.
         processes: Subprocesses that share Gymnasium environments with this one. With
             `num_envs` of them, each environment has its own.
-        env_groups: envpool's environments as so many pools, which the pipelined loop lets take
-            turns: one steps while the device chooses the next one's actions.
+        env_groups: The number of separate envpool pools. The pipelined loop alternates between
+            them: one steps while the device chooses the next one's actions.
         atari: The protocol. `"auto"` is `"machado"` for ids with sticky actions (`ALE/…-v5`,
             `…-v0`) and `"nature"` for the others.
-        atari_resize: By default frames average `"area"`s, as in the papers. `"bilinear"` skips
-            a fifth of the screen's rows, and is for policies that were trained on it.
+        atari_resize: By default frames are resized by `"area"`, as in the papers. `"bilinear"`
+            skips a fifth of the screen's rows, and is for policies that were trained on it.
         atari_rewards: By default agents learn from rewards `"clipped"` to ±1, as in the papers.
             `"raw"` gives them the game's own. Scores are never clipped.
         max_episode_steps: Replaces the time limit, also one that a factory applies itself.
@@ -83,7 +91,8 @@ def make(
             `{"module:Name": arguments}`, or a function of an environment.
         info: Keys to keep in `TimeStep.info`, each with how an episode's values are logged:
             `"sum"`, `"last"`, or None for not at all.
-        action_mask: Whether the legal actions join each observation. See `purerl.masks`.
+        action_mask: Whether to append the mask of legal actions to each observation. See
+            `purerl.masks`.
         uint8: Whether observations declared as 0 to 255 are `"pixels"`, and divided by 255, or
             small `"codes"`. By default they are codes if a short play shows none above 24.
 
@@ -118,7 +127,7 @@ def make(
         "max_episode_steps": max_episode_steps,
         "options": dict(options or {}),
     }
-    # Only those that were given, so that a stored run which is handed this keeps its own.
+    # Record only the ones given, so that a stored run that receives this batch keeps its own.
     for key, given in (("atari_resize", atari_resize), ("atari_rewards", atari_rewards)):
         if given:
             if not atari_game(env):
@@ -146,7 +155,7 @@ def _split(env: Env, groups: int) -> None:
         env.close()
         raise InputError(f"env_groups is for envpool, but {env.name} runs on {env.simulator}.")
     if isinstance(env, Transformed):
-        raise InputError("env_groups cannot take turns within wrappers. Leave out one of the two.")
+        raise InputError("env_groups cannot be combined with wrappers. Leave out one of them.")
     if env.num_envs % groups:
         raise InputError(
             f"num_envs should be a multiple of env_groups, {groups}, not {env.num_envs}."
@@ -159,7 +168,7 @@ _NOT_ATARI = "ale-py and its snapshots are for Atari games, named by an id such 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """The arguments of `make`, checked."""
+    """The validated arguments of `make`."""
 
     env: Any
     num_envs: int
@@ -176,12 +185,13 @@ class Request:
 
     @property
     def with_limit(self) -> dict[str, Any]:
-        """The `options`, and the time limit if there is one."""
+        """The `options`, with `max_episode_steps` added if it is set."""
         limit = self.max_episode_steps
         return self.options | ({} if limit is None else {"max_episode_steps": limit})
 
 
 def build(request: Request) -> Env:
+    """Choose the simulator for a request, and create its batch of environments."""
     env, simulator = request.env, request.simulator
     if simulator == "ale" and not (isinstance(env, str) and atari_game(env)):
         raise InputError(_NOT_ATARI)
@@ -214,7 +224,7 @@ def _in_jax(request: Request) -> Env:
 
 
 def _on_envpool(request: Request) -> Env:
-    """Or on Gymnasium, for wrappers or keys of `info` that need it."""
+    """Create the batch on envpool, or on Gymnasium if a wrapper or an `info` key needs that."""
     from purerl.envs.envpool.env import EnvPool, OneOfPool
 
     name, options = request.env, request.with_limit
@@ -235,8 +245,8 @@ def _on_envpool(request: Request) -> Env:
 
 
 def _from_id(request: Request) -> Env:
-    # The spec, not the id: a subprocess knows nothing of what this one has registered.
-    # Gymnasium's checker would only put its own traceback before a message of ours.
+    # Pass the spec, not the id, since a subprocess lacks this process's registrations. Gymnasium's
+    # checker would only put its own traceback before purerl's message.
     spec = dataclasses.replace(gymnasium_spec(request.env, TASKS), disable_env_checker=True)
     factory = functools.partial(gymnasium.make, spec, **request.with_limit)
     return _gymnasium(request, request.env, factory)
@@ -251,15 +261,15 @@ def _from_factory(request: Request) -> Env:
 def _gymnasium(
     request: Request, name: str, factory: Callable[..., Any], limit: int | None = None
 ) -> Gymnasium:
-    factory = functools.partial(drawing, factory) if request.render else factory
+    factory = functools.partial(with_rendering, factory) if request.render else factory
     factory = functools.partial(with_time_limit, factory, limit)
     if request.wrappers:
-        factory = functools.partial(around, factory, request.wrappers)
+        factory = functools.partial(wrap_gymnasium, factory, request.wrappers)
     return Gymnasium(factory, name, request.num_envs, request.processes, request.wanted)
 
 
 def _atari(request: Request, game: Game) -> Env:
-    """With wrappers, an id of Gymnasium's own is its raw game, since they bring the protocol."""
+    """Create a batch of Atari games. With wrappers, a Gymnasium id means its raw game."""
     simulator, options, wanted = request.simulator, request.with_limit, request.wanted
     if game.rom in FOR_TWO_PLAYERS:  # the emulator would end the process
         raise InputError(f"{request.env} is a game for two players, and an agent here acts alone.")
@@ -271,7 +281,7 @@ def _atari(request: Request, game: Game) -> Env:
         if (request.atari, request.atari_rewards) != ("auto", "clipped"):
             raise InputError(
                 f"With wrappers, {request.env} is Gymnasium's raw game, with no Atari protocol. "
-                f"For that within the wrappers, name it {game.task}."
+                f"To wrap the preprocessed game, name it {game.task}."
             )
         return _from_id(request)
     if simulator == "gymnasium":

@@ -1,4 +1,4 @@
-"""Gymnasium's spaces as a `Spec`, and observations of several parts as one vector."""
+"""Convert Gymnasium spaces to a `Spec`, pack nested observations, and classify uint8 parts."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +18,16 @@ _MOST_COLUMNS = 10_000_000
 
 
 def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) -> Spec:
-    """The `Spec` of one environment with these Gymnasium spaces."""
+    """Return the `Spec` for an environment's Gymnasium observation and action spaces.
+
+    `name` appears in error messages. `frames` is the number of frames in a stacked observation.
+
+    Examples:
+        >>> from gymnasium.spaces import Box, Dict, Discrete
+        >>> observation = Dict(position=Box(-1, 1, (2,)), room=Discrete(3))
+        >>> purerl.envs.spec_from_spaces("Maze", observation, Discrete(4)).obs_shape
+        (5,)
+    """
     low: Any
     high: Any
     if isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
@@ -57,7 +66,7 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
 
 
 def describe(spec: Spec) -> str:
-    """Reduction observations and actions are understood, in words."""
+    """Return a one-line description of how a spec's observations and actions are interpreted."""
     parts = [f"{part.name} {_words(part)}" for part in spec.seen.parts]
     more = f" and {len(parts) - 6} more parts" if len(parts) > 6 else ""
     seen = "; ".join(parts[:6]) + more if parts else _words(spec.layout[0])
@@ -88,9 +97,9 @@ def _words(part: Part) -> str:
 
 
 def pack(spec: Spec, obs: Any) -> Any:
-    """A batch of observations as the environment gives them → `[B, *spec.obs_shape]`.
+    """Convert a batch of raw, possibly nested observations to one array `[B, *spec.obs_shape]`.
 
-    Its arrays are NumPy's or JAX's. Only NumPy's are checked for choices out of range.
+    The arrays may be NumPy's or JAX's. Only NumPy's are checked for discrete values out of range.
     """
     if not spec.parts:
         return obs if obs.dtype == spec.obs_dtype else obs.astype(spec.obs_dtype)
@@ -101,7 +110,7 @@ def pack(spec: Spec, obs: Any) -> Any:
 
 
 def unpack(spec: Spec, packed: Any) -> Any:
-    """Undo `pack`. Numbers are float32, pixels uint8 and choices int32."""
+    """Split packed observations `[B, ...]` into nested parts: float32, uint8 pixels or int32."""
 
     def nested(entries: list[tuple[tuple[Any, ...], Any]]) -> Any:
         if not entries[0][0]:
@@ -117,13 +126,13 @@ def unpack(spec: Spec, packed: Any) -> Any:
 
 
 def part_columns(spec: Spec, packed: Any) -> list[Any]:
-    """Each part's share of `[..., size]`."""
+    """Split packed observations `[..., size]` into the columns of each part."""
     ends = np.cumsum([part.size for part in spec.parts]).tolist()
     return [packed[..., end - part.size : end] for part, end in zip(spec.parts, ends, strict=True)]
 
 
 def unpack_part(part: Part, values: Any) -> Any:
-    """`[B, part.size]` → `[B, *part.shape]`."""
+    """Decode one part's packed columns `[B, part.size]` to its values `[B, *part.shape]`."""
     if part.choices:
         xp: Any = jnp if isinstance(values, jax.Array) else np
         each = xp.split(values, np.cumsum(part.choices)[:-1], axis=-1)
@@ -135,7 +144,7 @@ def unpack_part(part: Part, values: Any) -> Any:
 
 
 def space_of(sample: Any) -> Any:
-    """A space for observations like this one: of `Box`es, with uint8 taken for pixels."""
+    """Infer a Gymnasium space of `Box`es from a sample observation. uint8 is taken for pixels."""
     if isinstance(sample, Mapping):
         return spaces.Dict({key: space_of(each) for key, each in sample.items()})
     if isinstance(sample, tuple):
@@ -147,7 +156,7 @@ def space_of(sample: Any) -> Any:
 
 
 def alike(one: Any, other: Any) -> bool:
-    """Whether two observations have the same parts, of the same shapes and kinds of number."""
+    """Return whether two observations have the same structure, shapes and kinds of dtype."""
 
     def form(obs: Any) -> Any:
         return jax.tree.map(lambda x: (np.shape(x), np.asarray(x).dtype.kind), obs)
@@ -165,8 +174,9 @@ def action_space(spec: Spec) -> Any:
 
 
 def random_actions(spec: Spec, count: int, random: np.random.Generator, legal: Any = None) -> Any:
-    """`[count, *spec.action_shape]`, uniform among the `legal [count, A]` ones, within the bounds,
-    or within ±1 without any.
+    """Return uniformly random actions `[count, *spec.action_shape]`.
+
+    They are among the `legal [count, A]` ones if given. Unbounded actions are drawn from [−1, 1].
     """
     (low, high), shape = spec.action_bounds, (count, *spec.action_shape)
     if legal is not None:
@@ -180,7 +190,7 @@ def random_actions(spec: Spec, count: int, random: np.random.Generator, legal: A
 
 
 def find_part(part: Part, obs: Any) -> Any:
-    """A part's array `[B, *part.shape]`, within observations as the environment gives them."""
+    """Return one part's array `[B, *part.shape]` from raw nested observations, or raise."""
     try:
         for key in part.path:
             # An array is never indexed: its rows would pass for a tuple's parts.
@@ -196,7 +206,7 @@ def find_part(part: Part, obs: Any) -> Any:
 
 
 def pack_part(part: Part, values: Any) -> Any:
-    """`[B, *part.shape]` → `[B, part.size]`."""
+    """Encode one part `[B, *part.shape]` as float32 `[B, part.size]`: one-hot, scaled or as is."""
     values = values.reshape(len(values), -1)
     if not part.choices:
         return values.astype(np.float32) * np.float32(1 / 255 if part.pixels else 1)
@@ -239,7 +249,7 @@ LARGEST_CODE = 24  # a tenth of a pixel's range
 _BRIGHT = 100
 
 
-def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
+def classify_uint8(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
     """Return `spec` with each uint8 part that holds codes marked as plain numbers, not pixels.
 
     Args:
@@ -261,19 +271,19 @@ def reading(spec: Spec, choice: Uint8, batches: Iterable[Any]) -> Spec:
 
 
 def with_grids(spec: Spec) -> Spec:
-    """`spec`, with each image among its parts read as codes."""
+    """Return `spec` with every image part marked as holding codes, not pixels."""
     parts = tuple(_as_codes(part) if part.is_image else part for part in spec.parts)
     return dataclasses.replace(spec, parts=parts)
 
 
 def guessed_images(declared: Spec, spec: Spec, choice: Uint8) -> list[Part]:
-    """The images that `reading` has taken for codes, though they may only have been dark so far."""
+    """Return the images that `classify_uint8` took for codes, but that may just have been dark."""
     pairs = zip(declared.layout, spec.layout, strict=True) if choice == "auto" else ()
     return [old for old, new in pairs if old.pixels and old.is_image and not new.pixels]
 
 
 def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
-    """Raise if one of those `parts` of observations `[B, ...]` now looks like pixels."""
+    """Raise an `InputError` if a part that was taken for codes now has pixel-sized values."""
     for part in parts:
         if (largest := np.max(find_part(part, obs))) > _BRIGHT:
             raise InputError(
@@ -283,7 +293,7 @@ def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
 
 
 def _as_codes(part: Part) -> Part:
-    """It stays an image, though a matrix of floats would not be taken for one."""
+    """Mark a part as codes, not pixels, while keeping its image axes."""
     plain = part._replace(pixels=False)
     return plain._replace(
         height_axis=None if plain.image_axis == part.image_axis else part.image_axis

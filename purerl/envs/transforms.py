@@ -24,25 +24,28 @@ from purerl.types import Array, PyTree, Spec, TimeStep, columns, pushed
 
 
 class NotPure(InputError):
-    """A wrapper can run only around a Gymnasium environment. The message says why."""
+    """Raised when a wrapper cannot run as a pure JAX function, and so needs Gymnasium."""
 
 
 class Transform:
-    """Made from the spec before it and its wrapper's arguments. `spec` is that of its result."""
+    """The base of pure functions on batched time steps. `spec` describes the output.
+
+    A subclass is constructed from the input's spec and the Gymnasium wrapper's arguments.
+    """
 
     spec: Spec
 
     def blank(self, count: int) -> PyTree:
-        """What it remembers of so many environments before their first step."""
+        """Return the transform's initial state for `count` environments."""
         return None
 
     def __call__(self, stack: PyTree, timestep: TimeStep, restart: Array) -> tuple[Any, TimeStep]:
-        """`restart [B]` marks the first time step of an episode."""
+        """Return the new state and time step. `restart [B]` marks an episode's first step."""
         raise NotImplementedError
 
 
 class FrameStack(Transform):
-    """A plain `Box` becomes a stack of `frames`, which a replay stores one by one."""
+    """Stacks recent observations. A replay buffer stores a plain `Box`'s frames only once."""
 
     def __init__(self, spec: Spec, stack_size: int, padding_type: Any = "reset") -> None:
         if not isinstance(padding_type, str) or padding_type != "reset":
@@ -74,14 +77,14 @@ class FrameStack(Transform):
 
 
 class OnObservations(Transform):
-    """`func` takes one observation. Without a space, that of its results is worked out."""
+    """Applies `func` to each observation. Without `observation_space`, the new one is inferred."""
 
     def __init__(
         self, spec: Spec, func: Callable[[Any], Any], observation_space: Any = None
     ) -> None:
         self._given, self._func = spec, func
         before = jax.tree.map(lambda x: x[0], spaces.unpack(spec, spec.blank_obs() + 1))
-        after = _rehearsed(func, before)
+        after = _trace_twice(func, before)
         if observation_space is None and spaces.alike(before, after):
             self.spec = dataclasses.replace(spec, frames=1)
         else:
@@ -97,12 +100,12 @@ class OnObservations(Transform):
 
 
 class OnRewards(Transform):
-    """`func` takes one reward. If it only clips, the score stays that of the rewards beneath."""
+    """Applies `func` to each reward. If it only clips, scores still use the original rewards."""
 
     def __init__(self, spec: Spec, func: Callable[[Any], Any], for_learning: bool = False) -> None:
         self.spec, self._func = spec, func
         self.for_learning = for_learning or wrapping.clips(func)
-        if shape := jnp.shape(_rehearsed(func, jnp.float32(1))):
+        if shape := jnp.shape(_trace_twice(func, jnp.float32(1))):
             raise InputError(f"func should give a single number, not shape {shape}.")
 
     def __call__(self, stack: None, timestep: TimeStep, restart: Array) -> tuple[Any, TimeStep]:
@@ -129,8 +132,8 @@ def count(name: str, value: Any) -> int:
     return value
 
 
-def _rehearsed(func: Callable[[Any], Any], sample: Any) -> Any:
-    """`func(sample)`. Tracing would freeze NumPy's noise, so two traces have to agree."""
+def _trace_twice(func: Callable[[Any], Any], sample: Any) -> Any:
+    """Return `func(sample)` under `jit`. Raise `NotPure` if tracing fails or two traces differ."""
     try:
         first, second = (jax.jit(lambda x: func(x))(sample) for _ in range(2))
     except Exception as error:
@@ -143,7 +146,7 @@ def _rehearsed(func: Callable[[Any], Any], sample: Any) -> Any:
 
 
 class EnvWrapper(Env):
-    """What is not a subclass's own business is the `inner` batch's."""
+    """The base of wrappers around a batch, which delegates to the `inner` batch by default."""
 
     def __init__(self, inner: Env) -> None:
         self.inner = inner
@@ -164,9 +167,9 @@ class EnvWrapper(Env):
         return self.inner.never_given
 
     @contextlib.contextmanager
-    def spare(self) -> Iterator[Env]:
+    def for_evaluation(self) -> Iterator[Env]:
         twin = copy.copy(self)
-        with self.inner.spare() as twin.inner:
+        with self.inner.for_evaluation() as twin.inner:
             yield twin
 
     def action_names(self) -> tuple[str, ...]:
@@ -177,7 +180,7 @@ class EnvWrapper(Env):
 
 
 class Masked(EnvWrapper):
-    """Joins the legal actions to each observation, as `purerl.masks` describes."""
+    """Appends the mask of legal actions to each observation, as `purerl.masks` describes."""
 
     def __init__(self, inner: Env, from_info: bool) -> None:
         super().__init__(inner)
@@ -204,9 +207,9 @@ class Masked(EnvWrapper):
     def render(self, state: PyTree) -> np.ndarray:
         return self.inner.render(state)
 
-    def read_as(self, trained_on: Spec) -> None:
+    def adopt_spec(self, trained_on: Spec) -> None:
         if trained_on.unmasked:
-            self.inner.read_as(trained_on.unmasked)
+            self.inner.adopt_spec(trained_on.unmasked)
             self.spec = masks.with_mask(self.inner.spec)
         self.check_spec(trained_on)
 
@@ -218,17 +221,18 @@ class Masked(EnvWrapper):
             return state, timestep._replace(
                 obs=masks.join(self.spec, timestep.obs, legal), info=info
             )
-        # Within a program nothing can be raised, so the loop notes it as a fault.
+        # Traced code cannot raise, so there the loop records a fault instead.
         if not isinstance(stuck, jax.core.Tracer) and (stuck & ~timestep.last).any():
             raise RunError(masks.no_legal_action(self.name))
-        # A final observation often allows nothing. It has no future, but needs a finite maximum.
+        # A final observation often has no legal action. Its discount is 0, but a maximum over its
+        # actions has to be finite.
         over = stuck & timestep.last
         obs = masks.join(self.spec, timestep.obs, legal | over[:, None])
         return state, timestep._replace(obs=obs, discount=timestep.discount * ~over, info=info)
 
 
 def mask_from_obs(spec: Spec, obs: Any) -> Any:
-    """The legal actions `[B, A]` in packed observations. Of a stack of masks, the newest."""
+    """Return the legal actions `[B, A]` from packed observations, using a stack's newest mask."""
     (part,) = (part for part in spec.parts if part.path == (MASK,))
     mask = unpack_part(part, obs[:, columns(spec.parts, MASK)])
     if mask.ndim > 2 and math.prod(mask.shape[2:]) == sum(spec.choices):
@@ -237,7 +241,7 @@ def mask_from_obs(spec: Spec, obs: Any) -> Any:
 
 
 class TransformedState(NamedTuple):
-    """`last [B]` is of the newest time step, and `stacks` has what each transform remembers."""
+    """The inner state, the newest time step's `last [B]`, and each transform's own state."""
 
     env: PyTree
     last: Array
@@ -245,7 +249,7 @@ class TransformedState(NamedTuple):
 
 
 class Transformed(EnvWrapper):
-    """Applies `transforms` to each time step: within the program, if the step is in one."""
+    """Applies `transforms` to each time step, inside the compiled program if the step is traced."""
 
     def __init__(self, inner: Env, transforms: Sequence[Transform]) -> None:
         super().__init__(inner)
@@ -272,7 +276,7 @@ class Transformed(EnvWrapper):
     def render(self, state: TransformedState) -> np.ndarray:
         return self.inner.render(state.env)
 
-    def read_as(self, trained_on: Spec) -> None:
+    def adopt_spec(self, trained_on: Spec) -> None:
         self.check_spec(trained_on)
         self._adopt(trained_on)
 

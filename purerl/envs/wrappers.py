@@ -1,4 +1,4 @@
-"""The setting `wrappers`: its entries as plain data, and as wrappers around an environment."""
+"""Parse the `wrappers` setting, and apply it around a Gymnasium environment or a whole batch."""
 
 import functools
 import inspect
@@ -34,7 +34,7 @@ class Wrapper(NamedTuple):
 
 
 def listed(value: Any) -> tuple[Any, ...]:
-    """The entries as a config holds them. What can be imported again is kept by its name."""
+    """Normalise `wrappers` for a config, with importable objects replaced by `module:Name`."""
     entries: list[Any] = []
     for entry in value if isinstance(value, list | tuple) else [value] if value else []:
         entry = Unsaved.read(entry)
@@ -53,13 +53,14 @@ def listed(value: Any) -> tuple[Any, ...]:
 
 
 def names(value: Any) -> Iterator[Any]:
-    """Each `module:Name` that making these wrappers would import. `value` may be malformed."""
+    """Yield each `module:Name` that these wrappers would import. `value` may be malformed."""
     for entry in value if isinstance(value, list | tuple) else [value]:
         for key, options in entry.items() if isinstance(entry, Mapping) else [(entry, None)]:
             yield from (key, options.get("func")) if isinstance(options, Mapping) else (key,)
 
 
 def load(entries: Sequence[Any]) -> list[Wrapper]:
+    """Import the wrappers that a config lists, and check their arguments."""
     wrappers = []
     options: Any
     for entry in entries:
@@ -80,8 +81,10 @@ def load(entries: Sequence[Any]) -> list[Wrapper]:
     return wrappers
 
 
-def around(factory: Callable[[], gymnasium.Env], wrappers: Sequence[Wrapper]) -> gymnasium.Env:
-    """`factory()` within the wrappers, the first of them innermost."""
+def wrap_gymnasium(
+    factory: Callable[[], gymnasium.Env], wrappers: Sequence[Wrapper]
+) -> gymnasium.Env:
+    """Return `factory()` inside the given Gymnasium wrappers, the first of them innermost."""
     env = factory()
     for name, make, options in wrappers:
         try:
@@ -97,7 +100,7 @@ def around(factory: Callable[[], gymnasium.Env], wrappers: Sequence[Wrapper]) ->
 
 
 def repeats(wrappers: Sequence[Wrapper]) -> tuple[int, Sequence[Wrapper]]:
-    """Reduction often the simulator itself is to repeat each action, and the other wrappers."""
+    """Return a leading `RepeatAction`'s count, or 1 if there is none, and the other wrappers."""
     if wrappers and wrappers[0].make is stock.RepeatAction:
         return transforms.count("num_repeats", wrappers[0].options["num_repeats"]), wrappers[1:]
     return 1, wrappers
@@ -108,7 +111,7 @@ def all_pure(wrappers: Sequence[Wrapper]) -> bool:
 
 
 def as_functions(env: Env, wrappers: Sequence[Wrapper]) -> Env:
-    """A batch on envpool or in JAX within the wrappers, or `NotPure`."""
+    """Apply wrappers to an envpool or JAX batch as pure functions, or raise `NotPure`."""
     made: list[transforms.Transform] = []
     for name, make, options in wrappers:
         try:
@@ -126,7 +129,7 @@ def as_functions(env: Env, wrappers: Sequence[Wrapper]) -> Env:
 
 
 def _may_wrap(make: Any) -> bool:
-    """A config may be a stranger's, and must not call a library's function with its arguments."""
+    """Return whether a config, which may be untrusted, may call this: a wrapper or user code."""
     is_class = isinstance(make, type) and issubclass(make, gymnasium.Wrapper)
     return is_class or is_own(getattr(make, "__module__", None) or "")
 
@@ -137,7 +140,7 @@ def _may_apply(func: Any) -> bool:
 
 
 def _named(value: Any, allowed: Callable[[Any], bool]) -> Any:
-    """`module:Name`, if that would give `value` again, and else `value`."""
+    """Return `module:Name` if importing that gives `value` and it is allowed, or else `value`."""
     module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
     module = stock.__name__ if getattr(stock, name, None) is value else module
     found = callable(value) and getattr(sys.modules.get(module), name, None) is value

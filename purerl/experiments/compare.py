@@ -55,6 +55,9 @@ def compare(
         score: `"final"` for a run's result, or `"curve"` for the mean of its learning curve.
         plot: A file for the plot. `csv` and `markdown` are files for the tables.
         by: The logged metric that scores a run, with a `-` in front if less is better.
+
+    Examples:
+        >>> print(purerl.compare("runs/lam", csv="lam.csv", markdown="lam.md"))  # doctest: +SKIP
     """
     if score not in ("final", "curve"):
         raise InputError(f"score should be 'final' or 'curve', not {score!r}.")

@@ -52,6 +52,10 @@ def sweep(
 
     Raises:
         RunError: Once the others have finished, with a list of the runs that failed.
+
+    Examples:
+        >>> runs = purerl.parse_grid("env=purerl/CartPole-v1", "seed=0..9", "agent.lam=0.8,0.95")
+        >>> purerl.sweep("ppo-cartpole", runs, out="runs/lam")  # doctest: +SKIP
     """
     root = Path(out).expanduser()
     with outliving_the_terminal():

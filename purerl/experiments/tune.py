@@ -60,6 +60,9 @@ def tune(
         confirm: The number of fresh seeds on which the best config is compared with the original.
         storage: The URL of an Optuna storage to use in place of `study.db` in `out`.
         by: The logged metric to maximise, or with a `-` in front, to minimise.
+
+    Examples:
+        >>> best = purerl.tune("cartpole.yaml", trials=30, out="runs/search")  # doctest: +SKIP
     """
     if min(trials, seeds, confirm + 1) < 1:
         raise InputError("trials and seeds should be at least 1, and confirm at least 0.")

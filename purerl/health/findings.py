@@ -99,6 +99,13 @@ class Finding:
         file: The file of a watched script in which the problem shows; for a notebook, with the
             cell.
         line: The line in that file or cell, counted from 1.
+
+    Examples:
+        >>> def targets(rewards, next_q, terminated):  # bootstraps even after a termination
+        ...     return rewards + 0.99 * next_q.max(-1)
+        >>> finding = purerl.check.td_targets(targets, gamma=0.99, raises=False).findings[0]
+        >>> isinstance(finding, purerl.check.Finding), finding.id
+        (True, 'wrong-targets')
     """
 
     id: str
@@ -135,6 +142,13 @@ class Diagnosis:
         findings: The problems found, with causes before symptoms.
         skipped: A sentence on each check that could not run, and on what it needed.
         verified: For a script, the properties that were checked and hold.
+
+    Examples:
+        >>> def targets(rewards, next_q, terminated):  # bootstraps even after a termination
+        ...     return rewards + 0.99 * next_q.max(-1)
+        >>> diagnosis = purerl.check.td_targets(targets, gamma=0.99, raises=False)
+        >>> isinstance(diagnosis, purerl.check.Diagnosis), bool(diagnosis), len(diagnosis.findings)
+        (True, False, 1)
     """
 
     def __init__(
@@ -178,7 +192,15 @@ class Diagnosis:
 
 
 class CheckFailed(AssertionError):
-    """Raised when a check has findings. Its `diagnosis` attribute holds them."""
+    """Raised when a check has findings. Its `diagnosis` attribute holds them.
+
+    Examples:
+        >>> try:
+        ...     purerl.check.td_targets(lambda rewards, next_q, terminated: rewards, gamma=0.99)
+        ... except purerl.check.CheckFailed as failure:
+        ...     print(len(failure.diagnosis.findings))
+        1
+    """
 
     def __init__(self, diagnosis: Diagnosis) -> None:
         super().__init__(diagnosis)

@@ -1,4 +1,4 @@
-"""Several runs on one in-JAX environment, stepped as one program by `vmap`."""
+"""Train several runs on one in-JAX environment as one program, with `vmap`."""
 
 import functools
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ from purerl.types import Array, Metrics, PyTree
 
 
 class BatchTrainer:
-    """The states of runs whose agents differ only in their leaves, all at the same step.
+    """Trains several runs in lockstep with `vmap`. Their agents may differ only in leaf values.
 
-    A scalar that is the same in every run, and that no step can make differ, is held once. That
+    A scalar that is the same in every run, and that no step can make differ, is stored once. That
     keeps counters unbatched: a batched loop count is many times slower.
     """
 
@@ -31,7 +31,7 @@ class BatchTrainer:
         agents = [jax.tree.map(np.asarray, trainer.agent) for trainer in trainers]
         agent_axes, axes = (jax.tree.map(_axis, *trees) for trees in (agents, states))
         self._agents = _stack(agent_axes, agents)
-        axes = self._lasting(agent_axes, axes, states)
+        axes = self._stable_axes(agent_axes, axes, states)
         self._state = _stack(axes, states)
 
         def step(agents: Any, state: LoopState, replay: PyTree, rounds: Array) -> Any:
@@ -43,7 +43,7 @@ class BatchTrainer:
         self._take_replay = jax.jit(functools.partial(_take, axes.replay))
 
     def step(self, rounds: int) -> Metrics:
-        """Advance every run. Each metric is `[runs]`."""
+        """Train every run for `rounds` rounds, and return metrics of shape `[runs]`."""
         state = self._state
         self._state, metrics = self._step.jitted(self._trainer.deterministic)(
             self._agents, state.replace(replay=None), state.replay, rounds
@@ -51,15 +51,15 @@ class BatchTrainer:
         return metrics
 
     def state(self, run: int) -> LoopState:
-        """One run's, without its replay."""
+        """Return one run's loop state, without its replay buffer."""
         return self._take(self._state.replace(replay=None), run)
 
     def replay(self, run: int) -> PyTree:
-        """A copy of one run's."""
+        """Return a copy of one run's replay buffer."""
         return self._take_replay(self._state.replay, run)
 
-    def _lasting(self, agent_axes: Any, axes: Any, states: Sequence[LoopState]) -> Any:
-        """`axes`, with 0 also for what comes to differ. JAX works that out for a loop's carry."""
+    def _stable_axes(self, agent_axes: Any, axes: Any, states: Sequence[LoopState]) -> Any:
+        """Return `axes` with 0 also for each leaf that training can make differ between runs."""
         batched = []
 
         @custom_vmap

@@ -1,4 +1,4 @@
-"""What a `Trainer` refuses before it compiles anything, and what it finds in a state."""
+"""A `Trainer`'s checks: of its settings, of faults in a state, and of memory use."""
 
 import dataclasses
 import math
@@ -24,7 +24,7 @@ _HUGE = 1e6
 
 
 def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
-    """So many devices, if they can share `env`."""
+    """Return a mesh of `count` devices for `env`, or raise if the settings do not allow one."""
     if not isinstance(count, int) or count < 1:
         raise InputError(f"devices should be an integer of at least 1, not {count!r}.")
     if env.num_envs % count:
@@ -38,12 +38,14 @@ def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
 
 
 def check_agent(agent: Agent, env: Env, devices: int) -> None:
+    """Raise an `InputError` if the agent cannot train on `env` with this many devices."""
     agent.check(env.spec, env.num_envs)
     low, high = env.spec.action_bounds
     if (~env.spec.bounded & ((low >= 1) | (high <= -1))).any():
         raise InputError(
-            f"An action of {env.name} has only one bound, which leaves out all from −1 to 1. Such "
-            "an action is not rescaled, so a new policy's would all be clipped. Give it both."
+            f"An action of {env.name} has only one bound, which excludes the range −1 to 1. Such "
+            "an action is not rescaled, so a new policy would always be clipped. Give it both "
+            "bounds."
         )
     if isinstance(devices, int) and devices > 1 and env.num_envs % devices == 0:
         try:
@@ -61,21 +63,22 @@ def check_agent(agent: Agent, env: Env, devices: int) -> None:
             ) from error
 
 
-def check_unspent(state: LoopState) -> None:
-    if _spent(state.replay):
+def check_not_donated(state: LoopState) -> None:
+    if _donated(state.replay):
         raise InputError(
-            "This state has been stepped already, which updated its replay in place. Go on from "
-            "the state that step returned: state, metrics = trainer.step(state). To keep one, "
-            "step a copy: state.replace(replay=jax.tree.map(jnp.copy, state.replay))."
+            "This state has been stepped already, which updated its replay buffer in place. "
+            "Go on from the state that step returned: state, metrics = trainer.step(state). To "
+            "keep one, step a copy: state.replace(replay=jax.tree.map(jnp.copy, state.replay))."
         )
 
 
-def is_sound(replay: PyTree) -> bool:
-    """Whether it is there, whole and finite."""
-    return replay is not None and not _spent(replay) and bool(_finite(replay))
+def is_intact(replay: PyTree) -> bool:
+    """Return whether a replay buffer exists, has not been donated, and is finite."""
+    return replay is not None and not _donated(replay) and bool(_finite(replay))
 
 
 def check_faults(state: LoopState, env_name: str) -> None:
+    """Raise a `RunError` for the earliest fault that the loop state has recorded, if any."""
     steps = np.asarray(state.faults).reshape(-1, len(FAULTS)).min(axis=0)
     if (step := steps.min()) == NEVER:
         return
@@ -86,7 +89,7 @@ def check_faults(state: LoopState, env_name: str) -> None:
         raise RunError(masks.no_legal_action(env_name, f" at step {step:,}"))
     if what == "action":
         raise RunError(
-            f"The agent took a masked action at step {step:,}. An act of your own has to choose "
+            f"The agent took a masked action at step {step:,}. A custom act method has to choose "
             "among the legal ones, as with purerl.masks.rule_out."
         )
     if what != "parameter":
@@ -101,7 +104,7 @@ def check_faults(state: LoopState, env_name: str) -> None:
     raise NotFiniteError(f"A parameter became NaN or infinite at step {step:,}. {advice}")
 
 
-def _spent(replay: PyTree) -> bool:
+def _donated(replay: PyTree) -> bool:
     leaves = (leaf for leaf in jax.tree.leaves(replay) if not isinstance(leaf, jax.core.Tracer))
     return any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves)
 
@@ -123,20 +126,20 @@ def size_in_bytes(tree: PyTree) -> int:
 
 
 def rollout_setting(agent: Agent) -> str:
-    """The name of the setting that is the length of its rollouts."""
+    """Return the name of the agent's setting that determines its rollout length."""
     names = {field.name for field in dataclasses.fields(agent)}
     return "n_step" if "n_step" in names and "rollout_length" not in names else "rollout_length"
 
 
 def check_state(agent: Agent, state: LoopState, sharing: int) -> None:
-    """Of the shapes of a fresh `state`, whose replay so many devices or hosts share."""
+    """Raise unless the train state and a `1 / sharing` share of the replay buffer fit in memory."""
     check_fits(size_in_bytes(state.replay) // sharing)
-    advice = f"Lower {_most_unusual(agent, _NETWORK)[0]}."
+    advice = f"Lower {_most_oversized(agent, _NETWORK)[0]}."
     check_fits(size_in_bytes(state.train), advice, "The train state")
 
 
 def with_timestep(state: LoopState, env: Env) -> LoopState:
-    """The shapes of a fresh `state`, with those of the time step that a reset would give it."""
+    """Return the abstract `state` with the shapes of `env`'s time step filled in."""
 
     def rows(dtype: Any, *shape: int) -> Any:
         return jax.ShapeDtypeStruct((env.num_envs, *shape), dtype)
@@ -148,12 +151,12 @@ def with_timestep(state: LoopState, env: Env) -> LoopState:
 
 
 def check_round(agent: Agent, state: LoopState, num_envs: int, devices: int) -> None:
-    """A round's working memory. Only where it may be large is the compiler asked for it."""
+    """Raise an `InputError` if a round of training would not fit in the device's memory."""
     row = size_in_bytes(state.actor.timestep) // num_envs
     batch = _size(getattr(agent, "max_batch_size", 0)) or _size(getattr(agent, "batch_size", 0))
-    # A rollout is there twice as it is joined, and a replay's batch has two observations a row.
+    # Joining a rollout holds it twice, and a sampled batch has two observations in each row.
     count = max((agent.rollout_length + 1) * num_envs, 0 if state.replay is None else batch)
-    needed, (setting, ratio) = 2 * row * count, _most_unusual(agent, _ROUND, num_envs)
+    needed, (setting, ratio) = 2 * row * count, _most_oversized(agent, _ROUND, num_envs)
     what, advice = "A round of training", f"Lower {setting}."
     check_fits(needed // devices, advice, what)
     if devices == 1 and (ratio > 200 or needed > _free() / 20):
@@ -167,16 +170,16 @@ def check_round(agent: Agent, state: LoopState, num_envs: int, devices: int) -> 
 
 
 def check_environments(env: Env, setting: str) -> None:
-    """Refuse so many environments that not even their observations and their state would fit."""
+    """Raise an `InputError` if the environments' observations and state would not fit in memory."""
     obs = math.prod(env.spec.obs_shape) * jnp.dtype(env.spec.obs_dtype).itemsize
     needed = env.num_envs * (4 * obs + (200 if env.pure else 5_000))
     check_fits(needed, f"Lower {setting}.", f"A batch of {env.num_envs:,} environments")
 
 
 def check_fits(
-    needed: int, advice: str = "Lower agent.capacity.", what: str = "The replay"
+    needed: int, advice: str = "Lower agent.capacity.", what: str = "The replay buffer"
 ) -> None:
-    """Compare so many bytes with what is free on the device in use."""
+    """Raise an `InputError` if `needed` bytes exceed the free memory of the device in use."""
     if needed > (free := _free()):
         raise InputError(
             f"{what} needs {needed / 1e9:,.1f} GB, but the {current_device().platform.upper()} "
@@ -192,8 +195,8 @@ def _free() -> int:
     return free_memory()
 
 
-def _most_unusual(agent: Agent, names: tuple[str, ...], num_envs: int = 0) -> tuple[str, float]:
-    """The size that is the most times its default, and how many times."""
+def _most_oversized(agent: Agent, names: tuple[str, ...], num_envs: int = 0) -> tuple[str, float]:
+    """Return the size setting that exceeds its default by the largest factor, and that factor."""
     ratios = {"agent.widths": 1.0, "num_envs": num_envs / _USUAL_ENVS}
     for field in dataclasses.fields(agent):
         if field.name in names:
@@ -203,7 +206,7 @@ def _most_unusual(agent: Agent, names: tuple[str, ...], num_envs: int = 0) -> tu
 
 
 def _size(value: Any) -> int:
-    """Of a number, the largest of a list or of a schedule, and otherwise 0."""
+    """Return a number, or the largest value of a tuple or schedule, or 0 for anything else."""
     values = value.extremes() if isinstance(value, Schedule) else value
     values = values if isinstance(values, tuple) else (values,)
     return int(max((each for each in values if isinstance(each, int | float)), default=0))

@@ -1,7 +1,7 @@
-"""The pipelined loop's programs for one rollout: begin it, go on with it, and finish it.
+"""The pipelined loop's jitted functions that begin, extend and finish a rollout on the device.
 
-They take and return `Packed` state. What the simulator gives comes as one array of bytes, which
-has only the newest frame of each stack.
+They take and return `Packed` state. Each time step arrives from the simulator as one array of
+bytes, with only the newest frame of each stack.
 """
 
 import functools
@@ -20,15 +20,15 @@ from purerl.types import Array, PyTree, Rollout, Spec, TimeStep
 
 
 class _Buffer(NamedTuple):
-    """One group of environments' part of a rollout, as it is being written on the device.
+    """The partly written rollout of one group of environments, on the device.
 
     Attributes:
         timesteps: `[T + 1, B, ...]`.
         answers: The actions and extras, `[T, B, ...]`.
         keys: `[T]`, one for each action.
-        row: The newest row written.
-        obs: That row's. A program that read it from `timesteps` would first copy all the rows.
-        last: That row's.
+        row: The index of the newest row.
+        obs: The newest observations. Reading them from `timesteps` would copy all the rows.
+        last: The newest row's `last` flags.
     """
 
     timesteps: TimeStep
@@ -41,7 +41,7 @@ class _Buffer(NamedTuple):
 
 
 def rows_for(spec: Spec, timestep: TimeStep) -> Rows:
-    """How such a time step is sent to the device, with only the newest frame of each stack."""
+    """Return the byte layout for uploading a time step, with only each stack's newest frame."""
     shape = len(timestep.last), *spec.frame_shape
     frame: Any = jax.ShapeDtypeStruct(shape, timestep.obs.dtype)
     return Rows(timestep._replace(obs=frame))
@@ -55,7 +55,7 @@ def with_counters(train: TrainState, collected: Collected) -> TrainState:
 def begin(
     packed_agent: Packed, packed_train: Packed, packed: Packed, group: int, groups: int
 ) -> tuple[Packed, Array]:
-    """A new buffer for one of several equal `groups`, and that group's first actions."""
+    """Start a rollout for one of `groups` equal groups. Return its buffer and first actions."""
     agent, train, collected = unpack(packed_agent, packed_train, packed)
     train, actor, length = with_counters(train, collected), collected.actor, agent.rollout_length
     first, memory = jax.tree.map(
@@ -74,7 +74,7 @@ def begin(
 def act_step(
     packed_agent: Packed, packed_train: Packed, packed: Packed, packed_buffer: Packed, step: Array
 ) -> tuple[Packed, Array]:
-    """The buffer with one more `step` of the simulator, and the actions that answer it."""
+    """Append a simulator `step` to the rollout, and return the buffer and the next actions."""
     agent, train, collected, buffer = unpack(packed_agent, packed_train, packed, packed_buffer)
     buffer = _observe(train.spec, buffer, step)
     return _act(agent, with_counters(train, collected), buffer, packed.joins)
@@ -82,7 +82,7 @@ def act_step(
 
 @functools.partial(Program, static_argnums=0)
 def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]) -> list[Packed]:
-    """From each group's buffer and last step: the new `Collected`, and the `Rollout`."""
+    """Append each group's last step, and return the packed `Collected` and whole `Rollout`."""
     collected, *parts = unpack(packed, *buffers)
     parts = [_observe(spec, buffer, step) for buffer, step in zip(parts, steps, strict=True)]
 
@@ -100,7 +100,7 @@ def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]
 def finish_and_begin(
     agent: Packed, train: Packed, packed: Packed, steps: list[Array], first: Packed, *rest: Packed
 ) -> tuple[list[Packed], tuple[Packed, Array]]:
-    """`finish` a rollout and `begin` the next for the `first` group's buffer, in one call."""
+    """Finish a rollout and begin the first group's next one, in a single compiled call."""
     buffers = [first, *rest]
     finished = finish(unpack(train)[0].spec, packed, buffers, steps)
     return finished, begin(agent, train, finished[0], 0, len(buffers))

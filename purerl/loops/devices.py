@@ -1,4 +1,4 @@
-"""Where a run's state lies: on one device, or split by environment over several."""
+"""Place a run's state on one device, or shard it by environment over several."""
 
 import functools
 from collections.abc import Callable
@@ -29,12 +29,12 @@ class _Scalars(NamedTuple):
 
 
 def lift(share: PyTree) -> PyTree:
-    """One device's replay, in a form whose every array can be joined to the others' by row."""
+    """Give the scalars in one device's replay buffer an axis, so that all leaves shard by row."""
     return jax.tree.map(lambda leaf: leaf if leaf.ndim else _Scalars(leaf[None]), share)
 
 
 def lower(share: PyTree) -> PyTree:
-    """Undo `lift`."""
+    """Turn the `[1]` arrays that `lift` made in a replay buffer back into scalars."""
 
     def is_scalars(node: Any) -> bool:
         return isinstance(node, _Scalars)
@@ -43,56 +43,56 @@ def lower(share: PyTree) -> PyTree:
 
 
 class Devices:
-    """A single device, where nothing has to move. `DeviceMesh` gives each method its full meaning.
+    """Placement on a single device, where nothing moves. `DeviceMesh` overrides it for several.
 
     Attributes:
-        hosts: The processes that the devices belong to.
-        host: This one's number.
+        hosts: The number of processes that the devices belong to.
+        host: This process's index.
     """
 
     count = hosts = 1
     host = 0
 
     def own_rows(self, num_envs: int) -> range:
-        """The environments that belong to this host's devices."""
+        """Return the indices of the environments that belong to this host's devices."""
         size = num_envs // self.hosts
         return range(self.host * size, (self.host + 1) * size)
 
     def upload(self, rows: PyTree, spec: PartitionSpec = BY_ROW) -> PyTree:
-        """This host's rows of a batch → the whole batch, with each row on its device."""
+        """Assemble this host's rows into a global batch, with each row on its own device."""
         return rows
 
     def download(self, batch: Array) -> Any:
-        """This host's rows of a batch `[B, ...]`."""
+        """Return this host's rows of a sharded batch `[B, ...]`."""
         return batch
 
     def place(self, state: LoopState, pure: bool) -> LoopState:
-        """Split what belongs to an environment, and copy the rest. Every host has to call it."""
+        """Shard per-environment state and replicate the rest. Every host has to call it."""
         return state
 
     def gather(self, tree: PyTree) -> PyTree:
-        """The whole of each array, on this host's first device. Every host has to call it."""
+        """Return each array whole on this host's first device. Every host has to call it."""
         return tree
 
     def agree(self, copies: PyTree) -> bool:
-        """Whether all devices have the same numbers. Every host has to call it."""
+        """Return whether all devices' replicas agree. Every host has to call it."""
         return True
 
     def first_share(self, tree: PyTree) -> PyTree:
-        """What this host's first device holds of each array."""
+        """Return the shard of each array that this host's first device holds."""
         return tree
 
     def shares(self, replay: PyTree) -> dict[str, PyTree]:
-        """The replay of each of this host's devices, by a name that is the same in every run."""
+        """Return the replay buffer shard of each of this host's devices, under a stable name."""
         return {"": replay}
 
     def join(self, shares: dict[str, PyTree]) -> PyTree:
-        """Undo `shares`."""
+        """Assemble the per-device shards that `shares` returned into one replay buffer."""
         return shares[""]
 
 
 class DeviceMesh(Devices):
-    """`count` devices of the kind in use, as many from each of `jax.distributed`'s processes."""
+    """A mesh of `count` devices, taken equally from each of `jax.distributed`'s processes."""
 
     def __init__(self, count: int) -> None:
         platform = current_device().platform
@@ -164,7 +164,7 @@ def _copy(tree: PyTree, mesh: Mesh) -> PyTree:
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _sums(tree: PyTree, mesh: Mesh) -> Array:
-    """Of each leaf's magnitudes on each device, `[devices, leaves]`."""
+    """Return the sum of each float leaf's absolute values on each device, `[devices, leaves]`."""
 
     def own(leaves: list[Array]) -> Array:
         numbers = [leaf for leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating)]
@@ -187,11 +187,11 @@ def _place(state: LoopState, mesh: Mesh) -> LoopState:
 
 
 class Sharded(struct.PyTreeNode):
-    """Each device has a copy of the train state, and its own environments, replay and shuffles.
+    """Wraps an agent for data-parallel training, with a replica of the train state on each device.
 
-    Within `shard_map` the train state names the device axis, over which the agents' shared helpers
-    average gradients and normalisers. Automatic sharding would have every device compute the whole
-    of a shuffled batch.
+    Each device has its own environments, replay buffer and shuffles. Within `shard_map` the train
+    state names the device axis, over which the agents' shared helpers average gradients and
+    normalisers. Automatic sharding would have every device compute the whole of a shuffled batch.
     """
 
     agent: Agent
@@ -245,7 +245,7 @@ class Sharded(struct.PyTreeNode):
     def _on_each(
         self, share: Callable[..., Any], state: TrainState, arguments: list[Any], results: Any
     ) -> Any:
-        """`share(agent, state, *values)` on each device. `arguments` are (value, layout) pairs."""
+        """Run `share(agent, state, *values)` on each device, given (value, layout) `arguments`."""
         layouts = (COPIED, COPIED, *(layout for _, layout in arguments))
         # With the check on, JAX would sum gradients itself, before `descend` weighs them.
         function = jax.shard_map(

@@ -1,4 +1,4 @@
-"""Play whole episodes without learning."""
+"""Use a policy without learning: evaluation, acting, and health metrics on held-out states."""
 
 import functools
 import warnings
@@ -14,7 +14,7 @@ from purerl._accel import CachedProgram
 from purerl.agents.base import Agent, Mode, legal_values
 from purerl.agents.state import TrainState
 from purerl.envs.base import Env
-from purerl.envs.info import SUCCESS, figure
+from purerl.envs.info import SUCCESS, info_metric
 from purerl.envs.spaces import random_actions
 from purerl.errors import InputError, NotFiniteError, RunError
 from purerl.jax_utils import transformed, typed_like
@@ -37,7 +37,7 @@ class Evaluation(NamedTuple):
     lengths: np.ndarray
 
     def summary(self) -> dict[str, Any]:
-        """`return_mean`, `return_std` and the number of `episodes`: numbers, or traced scalars."""
+        """Return `return_mean`, `return_std` and `episodes`, as numbers or traced scalars."""
         plain: Any = jnp.asarray if isinstance(self.returns, jax.core.Tracer) else float
         return {
             "return_mean": plain(self.returns.mean()),
@@ -49,11 +49,12 @@ class Evaluation(NamedTuple):
 def evaluate(
     agent: Agent, state: TrainState, env: Env, key: Array, episodes: int, watch: Watch | None = None
 ) -> Evaluation:
-    """Reset `env` and play exactly `episodes` episodes. A `Trainer`'s own episodes go on after it.
+    """Play exactly `episodes` episodes with the evaluation policy, and return their scores.
 
-    Each environment's share is fixed in advance. Taking the first to finish would favour short
-    episodes. After the reset and each step, `watch` is shown the environments' state, the time step
-    and the memory with which the policy meets it.
+    It resets `env`, but does not disturb a `Trainer`'s episodes. Each environment's share is fixed
+    in advance, since taking the first to finish would favour short episodes. After the reset and
+    each step, `watch` is called with the environments' state, the time step and the policy's
+    recurrent state.
 
     With an in-JAX environment it is pure, and works under `jit`, `vmap` and `scan`. There it sums
     in float32, and gives NaN where it would have raised.
@@ -74,7 +75,7 @@ def evaluate(
                 "Under jit or vmap, evaluate needs an in-JAX environment and no watch."
             )
         return _evaluate_in_jax(agent, state, env, key, episodes)
-    with env.spare() as unused:
+    with env.for_evaluation() as unused:
         return _evaluate_on_host(agent, state, unused, key, episodes, watch)[0]
 
 
@@ -87,20 +88,20 @@ def scores(
     watch: Watch | None = None,
     deterministic: bool = False,
 ) -> dict[str, Any]:
-    """`evaluate`'s summary, with the means of what is logged of `info`."""
+    """Evaluate a policy, and return its summary with the mean of each logged `info` key."""
     result, info = _evaluate_on_host(agent, state, env, key, episodes, watch, deterministic)
     kept = {key: values for key, values in info.items() if key != SUCCESS or env.gives_success}
     kept |= {key: np.zeros(0) for key in env.never_given & kept.keys()}
-    return result.summary() | {k: _mean(v) for k, v in map(figure, kept, kept.values())}
+    return result.summary() | {k: _mean(v) for k, v in map(info_metric, kept, kept.values())}
 
 
 def _mean(values: np.ndarray) -> float:
-    """Over the episodes that have a value; NaN if none has."""
+    """Return the mean of the values that are not NaN, or NaN if there are none."""
     known = values[~np.isnan(values)]
     return float(known.mean()) if len(known) else np.nan
 
 
-def refuse_broken(state: TrainState) -> None:
+def check_finite_params(state: TrainState) -> None:
     """Raise if a parameter is not finite. Such a policy may still give ordinary actions."""
     floats = (
         x for x in jax.tree.leaves(state.params) if jnp.issubdtype(jnp.result_type(x), jnp.floating)
@@ -123,7 +124,7 @@ def _evaluate_on_host(
             when = f"in the evaluation at step {int(state.steps):,}"
             raise NotFiniteError(f"{env.name} gave a NaN or infinite {what} {when}.")
 
-    refuse_broken(state)
+    check_finite_params(state)
     env.core.refuse_changes()
     count = env.num_envs
     remaining = _shares(episodes, count)
@@ -177,7 +178,7 @@ def _shares(episodes: int, num_envs: int) -> np.ndarray:
 
 
 class _Games(NamedTuple):
-    """An evaluation under way. `score`, `length` and `remaining` are `[B]`."""
+    """The loop carry of an in-JAX evaluation. `score`, `length` and `remaining` are `[B]`."""
 
     env: PyTree
     timestep: TimeStep
@@ -192,7 +193,7 @@ class _Games(NamedTuple):
 def _evaluate_in_jax(
     agent: Agent, state: TrainState, env: Env, key: Array, episodes: int
 ) -> Evaluation:
-    """The same episodes as on the host, in the same order."""
+    """Evaluate in one traced loop, playing the same episodes in the same order as on the host."""
 
     def step(games: _Games) -> _Games:
         obs, last = games.timestep.obs, games.timestep.last
@@ -232,9 +233,9 @@ def choose_actions(
     key: Array,
     mode: Mode,
 ) -> tuple[Array, PyTree]:
-    """Raw observations `[B, ...]` → actions in the environment's units, and the new memory.
+    """Return actions in the environment's units for `obs [B, ...]`, and the new recurrent state.
 
-    The memory is cleared first where `starts [B]`; None is a clear one.
+    The recurrent state `memory` is first reset where `starts [B]` is true, or everywhere if None.
     """
     fresh = agent.init_memory(state.spec, len(obs))
     memory = fresh if memory is None else reset_recurrent_state(agent, state.spec, memory, starts)
@@ -261,7 +262,7 @@ def _act(
 
 @CachedProgram
 def _act_packed(policy: Packed, *step: Any) -> tuple[Array, PyTree, Array]:
-    """Flattening the agent and its state for each step would take longer than acting."""
+    """Choose evaluation actions from a packed policy, which is cheaper to pass than a pytree."""
     return _act(*unpack(policy)[0], *step)
 
 
@@ -269,19 +270,19 @@ _STATES = 64
 _LEAST_STEPS = 32
 
 
-def random_answer(env: Env, timestep: TimeStep, random: np.random.Generator) -> Any:
-    """Legal actions `[B, ...]`."""
+def random_legal_actions(env: Env, timestep: TimeStep, random: np.random.Generator) -> Any:
+    """Return uniformly random legal actions `[B, ...]` for a time step."""
     _, legal = masks.split(env.spec, np.asarray(timestep.obs))
     return random_actions(env.spec, env.num_envs, random, legal)
 
 
 def held_out_states(env: Env, key: Array) -> np.ndarray:
-    """Observations `[64, ...]` from random play, as Mnih et al. (2015) track values on."""
+    """Return observations `[64, ...]` from random play, to track values on (Mnih et al., 2015)."""
     random = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     state, timestep = env.reset(key)
     seen = []
     for _ in range(max(_LEAST_STEPS, -(-_STATES // env.num_envs))):
-        state, timestep = env.step(state, random_answer(env, timestep, random))
+        state, timestep = env.step(state, random_legal_actions(env, timestep, random))
         seen.append(np.array(timestep.obs))
     return random.permutation(np.concatenate(seen))[:_STATES]
 
@@ -289,7 +290,7 @@ def held_out_states(env: Env, key: Array) -> np.ndarray:
 def vital_signs(
     agent: Agent, state: LoopState, held_out: Array, deterministic: bool
 ) -> dict[str, float]:
-    """On the held-out states together with those that the environments are in now."""
+    """Return the agent's health metrics, measured on held-out and current observations."""
     actor = state.actor
     signs = _signs.jitted(deterministic)(
         agent, state.train, state.replay, held_out, actor.timestep.obs, actor.rewards

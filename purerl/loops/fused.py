@@ -14,18 +14,20 @@ from purerl.envs.base import Env
 from purerl.envs.host import HostEnv, has_failed, simulators_in, with_relay
 from purerl.jax_utils import keeping_types, on_cpu, repeat, transformed
 from purerl.loops import state as shared
-from purerl.loops.state import Actor, Collected, Learnt, LoopState
+from purerl.loops.state import Actor, Collected, LoopState, UpdateTotals
 from purerl.types import Array, PyTree, Rollout
 
 _STEPS_IN_A_CALL, _ROUNDS_IN_A_CALL = 2_048, 16
 
 
 class Fused:
-    """Many rounds are one program. Where a simulator outside JAX cannot be relayed, collecting and
-    learning are two, since a program that calls it then misses the compilation cache.
+    """The loop that compiles many rounds of acting and learning into one program.
+
+    If a simulator outside JAX cannot use the relay, collecting and learning are separate programs,
+    since a program that calls such a simulator misses the compilation cache.
     """
 
-    unspent_replay: PyTree = None  # where a `step` has failed in the environment
+    surviving_replay: PyTree = None  # the replay buffer after a `step` that raised
 
     def __init__(self, env: Env, deterministic: bool) -> None:
         self._env, self._deterministic = env, deterministic
@@ -45,7 +47,7 @@ class Fused:
             raise self._env.core.failure or error from None
         return collected.into(state), rollout
 
-    def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:
+    def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, UpdateTotals]:
         if self._env.pure:
             chunk = self._chunk.jitted(self._deterministic)
             return chunk(agent, state.replace(replay=None), state.replay, rounds)
@@ -57,7 +59,7 @@ class Fused:
             try:
                 state, rollout = self.collect(agent, state)
             except BaseException:
-                self.unspent_replay = state.replay
+                self.surviving_replay = state.replay
                 raise
             state, learnt = shared.dispatch_learn(agent, state, rollout, self._deterministic)
             total = learnt if total is None else _add(total, learnt)
@@ -65,8 +67,8 @@ class Fused:
 
     def _step_relayed(
         self, agent: Agent, state: LoopState, rounds: int
-    ) -> tuple[LoopState, Learnt]:
-        """In short calls, between which Python can act on Ctrl-C."""
+    ) -> tuple[LoopState, UpdateTotals]:
+        """Train in several short compiled calls, between which Python can handle Ctrl-C."""
         steps = agent.rollout_length * self._env.num_envs
         most = min(max(_STEPS_IN_A_CALL // steps, 1), _ROUNDS_IN_A_CALL)
         chunk, self._env.core.failure = self._chunk.jitted(), None
@@ -80,12 +82,12 @@ class Fused:
                 if self._env.core.failure:
                     raise self._env.core.failure
             except BaseException:
-                self.unspent_replay = state.replay
+                self.surviving_replay = state.replay
                 raise
         return state, total
 
     def _about_env(self, _: Agent, state: LoopState, *__: Any) -> Any:
-        """All that `_rounds` takes from the environments. Another suite's may read any file."""
+        """Return what `_rounds` reads from the environments, as a cache key, or None if unknown."""
         env, core = self._env, self._env.core
         made = env.recipe, env.spec, dict(env.info), core.spec, core.simulator
         if isinstance(core, HostEnv):
@@ -94,12 +96,12 @@ class Fused:
 
     def _rounds(
         self, agent: Agent, state: LoopState, replay: PyTree, rounds: Array
-    ) -> tuple[LoopState, Learnt]:
-        def one_round(_: Array, state: LoopState) -> tuple[LoopState, Learnt]:
+    ) -> tuple[LoopState, UpdateTotals]:
+        def one_round(_: Array, state: LoopState) -> tuple[LoopState, UpdateTotals]:
             collected, rollout = self._rollout(agent, state.train, state.actor, state.faults)
             state = collected.into(state)
 
-            def learn(_: Any, parts: Any) -> tuple[Any, Learnt]:
+            def learn(_: Any, parts: Any) -> tuple[Any, UpdateTotals]:
                 train, replay, faults = parts
                 *parts, learnt = shared.learn(
                     agent, train, replay, rollout, state.actor.key, faults
@@ -109,7 +111,7 @@ class Fused:
             parts = state.train, state.replay, state.faults
             if self._env.pure:
                 parts, learnt = learn(0, parts)
-            else:  # once, or not at all. A branch would copy the replay.
+            else:  # A loop of 0 or 1 turns, since `cond` would copy the replay buffer.
                 parts, learnt = repeat(~has_failed(state.actor.env), learn, parts)
             return state.replace(train=parts[0], replay=parts[1], faults=parts[2]), learnt
 
@@ -139,5 +141,5 @@ class Fused:
 
 
 @CachedProgram
-def _add(total: Learnt, more: Learnt) -> Learnt:
+def _add(total: UpdateTotals, more: UpdateTotals) -> UpdateTotals:
     return jax.tree.map(jnp.add, total, more)

@@ -25,11 +25,11 @@ from purerl.types import Array, PyTree
 
 
 class Learning(NamedTuple):
-    """What learning changes.
+    """The part of the loop state that learning updates.
 
     Attributes:
         train: The train state. Its counts of steps and episodes are those of the last learning.
-        totals: The faults, and the `Learnt` of this call's rounds so far.
+        totals: The faults, and the `UpdateTotals` of this call's rounds so far.
     """
 
     train: Packed
@@ -64,14 +64,14 @@ learn = Program(_learn, donate_argnames="replay")
 
 @Program
 def refresh(*packed: Packed) -> Packed:
-    """The agent, its train state, the `Collected` and a `Rollout` → that rollout, refreshed."""
+    """Apply `agent.refresh_rollout`, given the packed agent, state, `Collected` and rollout."""
     agent, train, collected, rollout = unpack(*packed)
     rollout = agent.refresh_rollout(with_counters(train, collected), rollout)
     return pack(rollout, join=packed[-1].joins)[0]
 
 
-class AtOnce:
-    """One round's learning, on a packed `Collected` and `Rollout`, as one program.
+class Learner:
+    """Runs one round's learning, on a packed `Collected` and `Rollout`, as one program.
 
     That `program` is `learn.jitted()`, which `choose` looks up once for all the rounds of a call.
     """
@@ -90,22 +90,24 @@ class AtOnce:
         self._result: Any = None
 
     def advance(self) -> None:
-        """Give the device something to do for one step of the simulator, without waiting."""
+        """Dispatch the learning work for one step of the simulator, without waiting for it."""
         if self._result is None:
             self._result = self._program(*self._arguments)
 
     def finish(self) -> Learning:
-        """The result, once `advance` has been called for each step of a rollout, or never."""
+        """Return the result. Call `advance` first for every step of the rollout, or for none."""
         self.advance()
         return self._result
 
     def so_far(self) -> Learning:
-        """After an error: the result if it is under way, or else what it was to start from."""
+        """After an error, return the result if learning was dispatched, or else its input state."""
         _, kept, replay, *_ = self._arguments
         return kept._replace(replay=replay) if self._result is None else self.finish()
 
 
-class OnAThread(AtOnce):
+class ThreadedLearner(Learner):
+    """Runs one round's learning from a background thread, so that a CPU can act meanwhile."""
+
     def advance(self) -> None:
         if self._result is None:
             # Compiled here, because JAX's settings, such as the default device, are a thread's own.
@@ -118,8 +120,8 @@ class OnAThread(AtOnce):
         return super().finish().result()  # type: ignore[attr-defined]
 
 
-class InSlices(AtOnce):
-    """An agent that has no `update_scan` learns at once."""
+class SlicedLearner(Learner):
+    """Runs a round's `update_scan` in slices, one per simulator step, so a GPU can act between."""
 
     _scan: "_Scan | None" = None
     _sent = 0
@@ -136,19 +138,19 @@ class InSlices(AtOnce):
             self._result = after_scan(*self._arguments, progress, **how)
 
 
-def choose(overlaps: bool, devices: int, deterministic: bool) -> Callable[..., AtOnce]:
-    """For a loop in which learning `overlaps` a rollout of several steps, or does not."""
-    kind = AtOnce
+def choose(overlaps: bool, devices: int, deterministic: bool) -> Callable[..., Learner]:
+    """Return a factory for the learner that suits the device, and whether learning `overlaps`."""
+    kind = Learner
     if overlaps and devices == 1:
         if on_cpu() and _accel.enabled("learner_thread"):
-            kind = OnAThread
+            kind = ThreadedLearner
         elif _accel.enabled("slices"):
-            kind = InSlices
+            kind = SlicedLearner
     return functools.partial(kind, learn.jitted(deterministic), deterministic)
 
 
 class _Scan(struct.PyTreeNode):
-    """The `update_scan` of an agent's `learn`, part of the way through.
+    """The saved progress of an agent's `update_scan`, which runs one slice at a time.
 
     Attributes:
         inputs: The constants of `body`, and the rows to scan over, `[slices, updates, ...]`.
@@ -162,7 +164,7 @@ class _Scan(struct.PyTreeNode):
 
 
 def _learn_with(scan: Callable[..., Any], *arguments: Any) -> Learning:
-    """`_learn`, with `scan` for the first `update_scan` that is not within a loop or a `jit`."""
+    """Run `_learn` with `scan` in place of the first `update_scan` outside any loop or `jit`."""
     level, used = get_opaque_trace_state(), False
 
     def once(*inputs: Any) -> Any:
@@ -181,7 +183,7 @@ def _learn_with(scan: Callable[..., Any], *arguments: Any) -> Learning:
 
 @Program
 def before_scan(agent: Packed, kept: Learning, *rest: Any) -> _Scan | None:
-    """All that leads up to the scan. Nothing else is returned, so the compiler drops the rest."""
+    """Run the learning up to its `update_scan`, and return that scan, or None if there is none."""
     found, length = [], unpack(agent)[0].rollout_length
 
     def record(body: Callable[..., Any], carry: PyTree, rows: Array) -> tuple[PyTree, PyTree]:
@@ -200,6 +202,7 @@ def before_scan(agent: Packed, kept: Learning, *rest: Any) -> _Scan | None:
 
 @functools.partial(Program, donate_argnames="progress")
 def scan_slice(scan: _Scan, progress: Packed) -> Packed:
+    """Run the next slice of the updates in `scan`, and return the new progress."""
     (constants, rows), (done, carry, outputs) = unpack(scan.inputs, progress)
     structure = jax.tree.structure((carry, outputs))
 
@@ -216,7 +219,7 @@ def scan_slice(scan: _Scan, progress: Packed) -> Packed:
 def after_scan(
     agent: Packed, kept: Learning, replay: PyTree, packed: Packed, rollout: Packed, progress: Packed
 ) -> Learning:
-    """`learn`, given the scan's results. The little that it needs from before is computed again."""
+    """Finish the learning from the scan's results, recomputing the little that precedes it."""
     ((_, carry, outputs),) = unpack(progress)
     results = carry, flatten_time(outputs)
     return _learn_with(lambda *_: results, agent, kept, replay, packed, rollout)

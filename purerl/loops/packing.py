@@ -1,4 +1,4 @@
-"""Pytrees as a few arrays. A call to a program costs the host time for each array in or out."""
+"""Pack pytrees into a few arrays, since each array in or out of a jitted call costs host time."""
 
 import dataclasses
 import functools
@@ -26,10 +26,10 @@ class _Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Layout:
-    """Equal layouts are one object, so that `jit` compares them at no cost.
+    """The structure of a packed tree. Equal layouts are one object, so `jit` compares them fast.
 
     Attributes:
-        leaves: For each of the tree's, None if it is kept apart.
+        leaves: The shape and dtype of each leaf, or None for a leaf that is kept apart.
     """
 
     structure: Any
@@ -42,7 +42,7 @@ _layout = functools.lru_cache(256)(_Layout)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A pytree whose small leaves lie end to end, in one array of 32-bit words."""
+    """A pytree whose small leaves are concatenated into one array of 32-bit words."""
 
     joined: Array | None
     apart: tuple[Any, ...]
@@ -54,7 +54,7 @@ class Packed:
 
 
 def pack(*trees: PyTree, join: bool = True) -> list[Packed]:
-    """Each tree packed, in or out of a program. Large leaves are never copied."""
+    """Pack each tree, concatenating its small leaves if `join`. Large leaves are never copied."""
     layouts, small, apart = [], [], []
     for tree in trees:
         leaves, structure = jax.tree.flatten(tree)
@@ -67,7 +67,7 @@ def pack(*trees: PyTree, join: bool = True) -> list[Packed]:
 
 
 def unpack(*packed: Packed) -> list[PyTree]:
-    """Undo `pack`."""
+    """Return the original pytree of each `Packed`."""
     joined, layouts = [each.joined for each in packed], tuple(each.layout for each in packed)
     small = _split(joined, layouts) if any(each.joins for each in packed) else [()] * len(packed)
     trees = []
@@ -79,7 +79,7 @@ def unpack(*packed: Packed) -> list[PyTree]:
 
 
 def _kind(leaf: Any) -> _Leaf | None:
-    """None for a leaf that stays apart."""
+    """Return a leaf's shape and dtype if it can be concatenated, or else None."""
     if not isinstance(leaf, jax.Array | np.ndarray):
         return None
     shape, dtype, weak = leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
@@ -92,7 +92,7 @@ def _kind(leaf: Any) -> _Leaf | None:
 
 
 def _to_words(leaf: Array) -> Array:
-    """A word for each element, with its very bits, or several for each key."""
+    """Return a leaf's bits as flat uint32: one word for each element, or several for each key."""
     if not isinstance(leaf.dtype, np.dtype):
         leaf = jax.random.key_data(leaf)
     return leaf.view(f"uint{8 * leaf.itemsize}").astype(jnp.uint32).reshape(-1)
@@ -124,14 +124,14 @@ def _split(trees: list[Array], layouts: tuple[_Layout, ...]) -> list[list[Array]
 
 
 class Rows:
-    """A tree of `[B, ...]` arrays from the host as one array of bytes `[B, N]`, for one upload."""
+    """Lays out a tree of host arrays `[B, ...]` as one array of bytes `[B, N]`, for one upload."""
 
     def __init__(self, like: PyTree) -> None:
         leaves, self._structure = jax.tree.flatten(like)
         self._row = np.dtype([(str(i), x.dtype, x.shape[1:]) for i, x in enumerate(leaves)])
 
     def blank(self, count: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """New bytes for `count` rows, and a view of them to copy each of the leaves into."""
+        """Allocate bytes for `count` rows, and return them with a writable view for each leaf."""
         size = count * self._row.itemsize
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT
@@ -140,7 +140,7 @@ class Rows:
         return memory.reshape(count, -1), [rows[name] for name in self._row.names or ()]
 
     def from_bytes(self, rows: Array) -> PyTree:
-        """Within a program."""
+        """Rebuild the tree of arrays `[B, ...]` from uploaded bytes `[B, N]`, in traced code."""
         leaves = []
         for field, start, *_ in (self._row.fields or {}).values():
             leaf = rows[:, start : start + field.itemsize].view(field.base)

@@ -23,12 +23,12 @@ from purerl.loops import state as shared
 from purerl.loops.devices import Devices
 from purerl.loops.overlap import Learning
 from purerl.loops.packing import Packed, pack, unpack
-from purerl.loops.state import FAULTS, NEVER, Actor, Collected, Learnt, LoopState
+from purerl.loops.state import FAULTS, NEVER, Actor, Collected, LoopState, UpdateTotals
 from purerl.types import Array, PyTree, Rollout
 
 
 class Carried(NamedTuple):
-    """A `LoopState` and its agent, as the programs take them. The replay is not packed."""
+    """A `LoopState` and its agent in packed form, without the replay buffer."""
 
     agent: Packed
     train: Packed
@@ -37,12 +37,14 @@ class Carried(NamedTuple):
 
 
 class Pipelined:
-    unspent_replay: PyTree = None  # where a `step` has failed in the environment
+    """The loop that steps the simulator from Python, and acts and learns on the device."""
+
+    surviving_replay: PyTree = None  # the replay buffer after a `step` that raised
 
     def __init__(self, env: Env, lag: int, devices: Devices, deterministic: bool) -> None:
         self._env, self._lag, self._devices = env, lag, devices
         self._deterministic = deterministic
-        # On several devices, leaves that lie differently cannot be joined.
+        # Leaves with different shardings cannot be concatenated.
         self._join = devices.count == 1 and _accel.enabled("packing")
         if env.spec.frames > 1 and on_cpu():
             keep_freed_memory()
@@ -58,7 +60,7 @@ class Pipelined:
         unpacked, rollout = unpack(*collector.rollout(train, collected))
         return collector.into(state, unpacked), rollout
 
-    def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, Learnt]:
+    def step(self, agent: Agent, state: LoopState, rounds: int) -> tuple[LoopState, UpdateTotals]:
         own, train, collected, pending = self.carried(agent, state)
         learning = Learning(train, self.no_totals(agent, state), state.replay)
         collector = _Collector(
@@ -67,7 +69,7 @@ class Pipelined:
         learner = overlap.choose(
             self._lag > 0 and agent.rollout_length > 1, self._devices.count, self._deterministic
         )
-        # Only an agent that has something to refresh is worth that call.
+        # Skip this call for agents that have nothing to refresh.
         refresh = agent._refreshes and overlap.refresh.jitted(self._deterministic)
         work = None
         try:
@@ -87,7 +89,7 @@ class Pipelined:
                 collected, pending = collector.finish(collected, learning.train if left else None)
         except BaseException:
             with contextlib.suppress(Exception):
-                self.unspent_replay = (work.so_far() if work else learning).replay
+                self.surviving_replay = (work.so_far() if work else learning).replay
             raise
         train, (faults, learnt), unpacked, pending_rollout = unpack(
             learning.train, learning.totals, collected, pending or pack(None)[0]
@@ -110,7 +112,7 @@ class Pipelined:
         return Carried(own, train, collected, None if state.pending is None else pending)
 
     def no_totals(self, agent: Agent, state: LoopState) -> Packed:
-        """The `totals` of a `Learning` that has seen no fault and made no update."""
+        """Return the initial `totals` of a `Learning`: no faults and no updates."""
         if self._zeros is None:
             state = state.replace(actor=_collected(state).actor, pending=None)
             rollout = shared.rollout_shapes(agent, state)
@@ -123,7 +125,7 @@ class Pipelined:
 
 
 class _Collector:
-    """Steps the simulator through whole rollouts. Its groups of environments take turns."""
+    """Steps the simulator through whole rollouts, alternating between its environment groups."""
 
     def __init__(
         self,
@@ -136,13 +138,13 @@ class _Collector:
     ) -> None:
         self._agent, self._env, self._env_state, self._devices = agent, env, actor.env, devices
         self._length, rows = length, collecting.rows_for(env.spec, actor.timestep)
-        # Written anew in each step. An action has come back by then, so the device has read them.
+        # Reused in each step. That is safe: once an action is back, the device has read them.
         count = env.num_envs // devices.hosts // env.groups
         self._bytes = [rows.blank(count) for _ in range(env.groups)]
         self._begin = collecting.begin.jitted(deterministic)
         self._act_step = collecting.act_step.jitted(deterministic)
         self._finish_and_begin = collecting.finish_and_begin.jitted(deterministic)
-        # For each group that has begun the rollout under way.
+        # One entry for each group that has begun the current rollout.
         self._buffers: list[Packed] = []
         self._waits: list[Wait] = []
 
@@ -153,7 +155,7 @@ class _Collector:
     def run(
         self, train: Packed, collected: Packed, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """Send all of a rollout's actions. `meanwhile` is called once in each step."""
+        """Choose and send all of a rollout's actions, calling `meanwhile` once in each step."""
         agent, groups = self._agent, self._env.groups
         buffers, waits = self._buffers, self._waits
         for group in range(len(buffers), groups):
@@ -171,8 +173,9 @@ class _Collector:
             meanwhile()
 
     def finish(self, collected: Packed, next_train: Packed | None = None) -> list[Packed]:
-        """The new `Collected`, and the `Rollout`. Given the train state of a `run` that follows,
-        the same call chooses that one's first actions, which are sent at once.
+        """Wait for the last step, and return the packed `Collected` and `Rollout`.
+
+        Given `next_train`, the same call also chooses and sends the next rollout's first actions.
         """
         buffers, steps = self._buffers, list(map(self._receive, range(self._env.groups)))
         self._buffers, self._waits = [], []

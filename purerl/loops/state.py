@@ -1,4 +1,4 @@
-"""Episode scores, kept on the device in a ring of fixed size."""
+"""The state that both loops carry, and the steps they share: recording a rollout and learning."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -13,7 +13,7 @@ from purerl import masks
 from purerl._accel import Program, global_norm
 from purerl.agents.base import Agent
 from purerl.agents.state import TrainState, weights
-from purerl.envs.info import figure
+from purerl.envs.info import info_metric
 from purerl.jax_utils import typed_like
 from purerl.types import MAX_STEPS, Array, Metrics, PyTree, Rollout, Spec, TimeStep, where_rows
 
@@ -24,8 +24,8 @@ class Episodes(NamedTuple):
     """Finished episodes, oldest first. Each array is `[N]`.
 
     Attributes:
-        returns: Sums of unclipped rewards.
-        lengths: Transitions in each.
+        returns: Each episode's sum of unclipped rewards.
+        lengths: Each episode's number of transitions.
         steps: The run's step count when each ended.
     """
 
@@ -35,11 +35,11 @@ class Episodes(NamedTuple):
 
 
 class EpisodeLog(NamedTuple):
-    """The episodes under way `[B]`, and finished ones; number n lies at `n % size`.
+    """Totals of running episodes `[B]`, and a ring of finished ones with number n at `n % size`.
 
     Attributes:
-        info: Of each key that is logged, each finished episode's sum or last value.
-        sums: Of those that are summed, the episodes' under way.
+        info: For each logged key, each finished episode's sum or last value.
+        sums: For each summed key, the running episodes' totals `[B]`.
     """
 
     score: Array
@@ -62,7 +62,7 @@ class EpisodeLog(NamedTuple):
         return cls._make([*arrays, info, sums])
 
     def record(self, rollout: Rollout, steps: Array, episodes: Array) -> tuple[Self, Array]:
-        """Add a rollout that began at these counts. Also returns the new count of episodes."""
+        """Return the log and episode count after a rollout that began at `steps` and `episodes`."""
         timesteps, size = rollout.timesteps, len(self.returns)
         valid, ended = ~timesteps.last[:-1], timesteps.last[1:]
 
@@ -90,12 +90,15 @@ class EpisodeLog(NamedTuple):
         return self._replace(score=score, length=length, sums=sums)
 
     def recent_means(self, episodes: Array) -> Metrics:
-        """Over the last hundred episodes, by their names in the logs; NaN before the first ends.
+        """Return the mean return and `info` metrics of the last 100 episodes, or NaN before any.
 
-        An episode whose value of a key of `info` is NaN has no share in that key's mean.
+        An episode whose value for an `info` key is NaN is left out of that key's mean.
         """
         number = episodes - 1 - jnp.arange(RECENT)
-        rings = {"return_mean": self.returns, **dict(map(figure, self.info, self.info.values()))}
+        rings = {
+            "return_mean": self.returns,
+            **dict(map(info_metric, self.info, self.info.values())),
+        }
         slots, seen = number % len(self.returns), number >= 0
         known = {
             k: seen & (~jnp.isnan(ring[slots]) | (k == "return_mean")) for k, ring in rings.items()
@@ -106,7 +109,7 @@ class EpisodeLog(NamedTuple):
         }
 
     def read(self, first: int, end: int) -> Episodes:
-        """Episodes `first` to `end − 1` on the host, as far as the ring still has them."""
+        """Return episodes `first` to `end − 1` as NumPy arrays, less any that are overwritten."""
         size = len(self.returns)
         slots = np.arange(max(first, end - size), end) % size
         return Episodes(
@@ -115,7 +118,7 @@ class EpisodeLog(NamedTuple):
 
 
 def step_counts(rollout: Rollout, steps: Array) -> Array:
-    """The run's step count `[T, B]` after each step of a rollout that began at `steps`."""
+    """Return the run's step count `[T, B]` after each step of a rollout that began at `steps`."""
     length, envs = rollout.action.shape[:2]
     rows = jnp.arange(1, length + 1, dtype=jnp.int32)[:, None]
     return jnp.broadcast_to(steps + envs * rows, (length, envs))
@@ -123,18 +126,18 @@ def step_counts(rollout: Rollout, steps: Array) -> Array:
 
 ACTING, LEARNING = 0, 1
 NEVER = MAX_STEPS
-# Causes come before their effect.
+# A cause is listed before its effects, so that it is the one reported in a tie.
 FAULTS = ("overflow", "mask", "action", "observation", "reward", "parameter")
 
 
 class Actor(NamedTuple):
-    """The acting side of a run.
+    """The state that acting carries from one rollout to the next.
 
     Attributes:
-        timestep: The newest one, which the next action answers.
-        memory: The policy's memory before that action.
+        timestep: The newest time step, from which the next action is chosen.
+        memory: The policy's recurrent state before that action.
         key: Fixed for the run. Each round's keys derive from it and the step count.
-        rewards: The least and the greatest reward so far, and 0. They bound the true values.
+        rewards: The least and the greatest reward so far, counting 0. They bound the true values.
     """
 
     env: PyTree
@@ -146,11 +149,12 @@ class Actor(NamedTuple):
 
 
 class LoopState(struct.PyTreeNode):
-    """All that `Trainer.step` carries. Only `replay` is donated, and so spent, by a step.
+    """The state that `Trainer.step` takes and returns. A step donates `replay`, and only that.
 
     Attributes:
-        faults: For each of `FAULTS`, the first step at which the step counter overflowed, such
-            a number was not finite, a mask allowed nothing, or a masked action was taken.
+        faults: For each of `FAULTS`, the first step at which it happened: the step counter
+            overflowed, a mask allowed nothing, a masked action was taken, or a value was not
+            finite.
         pending: With a lag, the rollout that the next round learns from.
     """
 
@@ -162,7 +166,7 @@ class LoopState(struct.PyTreeNode):
 
 
 class Collected(NamedTuple):
-    """What collecting changes. The parameters are not here, so a program need not copy them."""
+    """The part of the loop state that collecting updates. It has no parameters to copy."""
 
     actor: Actor
     faults: Array
@@ -174,7 +178,7 @@ class Collected(NamedTuple):
         return state.replace(train=train, actor=self.actor, faults=self.faults)
 
 
-class Learnt(NamedTuple):
+class UpdateTotals(NamedTuple):
     """Metrics summed over updates, and the number of those updates."""
 
     sums: Metrics
@@ -182,18 +186,18 @@ class Learnt(NamedTuple):
 
 
 def round_key(key: Array, train: TrainState, purpose: int) -> Array:
-    """The key for `ACTING` or `LEARNING` in this round, however the rounds are grouped in calls."""
+    """Return this round's key for `ACTING` or `LEARNING`, which depends on the step count alone."""
     return jax.random.fold_in(key, 2 * train.steps.astype(jnp.uint32) + purpose)
 
 
 def restart_key(key: Array, train: TrainState) -> Array:
-    """The key for simulators that start afresh at this step."""
+    """Return the key that seeds the environments when they restart at this step."""
     # Steps stop short of MAX_STEPS, so no round folds in this number.
     return jax.random.fold_in(jax.random.fold_in(key, jnp.uint32(2 * MAX_STEPS)), train.steps)
 
 
 def rollout_shapes(agent: Agent, state: LoopState) -> Rollout:
-    """The shapes and dtypes of a rollout that continues `state`."""
+    """Return the shapes and dtypes of the next rollout from `state`."""
 
     def stack(tree: PyTree, rows: int) -> PyTree:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape), x.dtype), tree)
@@ -207,18 +211,18 @@ def rollout_shapes(agent: Agent, state: LoopState) -> Rollout:
 
 
 def reset_recurrent_state(agent: Agent, spec: Spec, memory: PyTree, last: Array) -> PyTree:
-    """The memory for the next observations: cleared where an episode has just ended."""
+    """Return the recurrent state, reset in the rows where `last [B]` marks an episode's end."""
     return where_rows(last, agent.init_memory(spec, len(last)), memory)
 
 
 def record_rollout(spec: Spec, before: Collected, rollout: Rollout, memory: PyTree) -> Collected:
-    """Move the actor and the counters past a rollout."""
+    """Return the actor, counters, episode log and faults, updated for a finished rollout."""
     actor, faults, steps, episodes = before
     log, episodes = actor.episodes.record(rollout, steps, episodes)
     timesteps, counts = rollout.timesteps, step_counts(rollout, steps)
 
     def first_fault(values: Array) -> Array:
-        """Of `[T + 1, B, ...]`. Row 0 is new only in a run's first round."""
+        """Return the first step at which `values [T + 1, B, ...]` is not finite, or `NEVER`."""
         finite = jnp.isfinite(values).reshape(*values.shape[:2], -1).all(axis=-1)
         return jnp.where(finite[0].all(), jnp.where(finite[1:], NEVER, counts).min(), steps)
 
@@ -242,15 +246,18 @@ def record_rollout(spec: Spec, before: Collected, rollout: Rollout, memory: PyTr
 
 def learn(
     agent: Agent, train: TrainState, replay: PyTree, rollout: Rollout, key: Array, faults: Array
-) -> tuple[TrainState, PyTree, Array, Learnt]:
-    """The agent's `learn`, and how far it moved the parameters, which also finds a NaN."""
+) -> tuple[TrainState, PyTree, Array, UpdateTotals]:
+    """Learn from a rollout. Return the train state, replay buffer, faults and metric totals.
+
+    It also measures the norm of the parameters' change, which reveals a NaN.
+    """
     *learnt, metrics = agent._learn(train, replay, rollout, round_key(key, train, LEARNING))
     new, replay = typed_like(tuple(learnt), (train, replay))
     moved = global_norm(optax.tree.sub(weights(new), weights(train)))
     faults = faults.at[-1].min(jnp.where(jnp.isfinite(moved), NEVER, train.steps))
     updates = new.updates - train.updates
     sums = {name: value * updates for name, value in metrics.items()}
-    return new, replay, faults, Learnt(sums | {"update_norm": moved}, updates)
+    return new, replay, faults, UpdateTotals(sums | {"update_norm": moved}, updates)
 
 
 learn_program = Program(learn, donate_argnames="replay")
@@ -258,8 +265,8 @@ learn_program = Program(learn, donate_argnames="replay")
 
 def dispatch_learn(
     agent: Agent, state: LoopState, rollout: Rollout, deterministic: bool = False
-) -> tuple[LoopState, Learnt]:
-    """Set `learn` going as a program of its own, which the compilation cache can keep."""
+) -> tuple[LoopState, UpdateTotals]:
+    """Learn from a rollout in a separate compiled program, without waiting for the result."""
     train, replay, faults, learnt = learn_program.jitted(deterministic)(
         agent, state.train, state.replay, rollout, state.actor.key, state.faults
     )

@@ -1,4 +1,4 @@
-"""The jitted train step, over either loop."""
+"""`Trainer`: the jitted train step, over the fused or the pipelined loop."""
 
 import math
 from typing import Any, Literal
@@ -11,16 +11,16 @@ from purerl.agents.base import Agent
 from purerl.agents.contract import differs, overrides, refuse_unused
 from purerl.agents.state import TrainState, seed_from, seed_of
 from purerl.envs.base import Env
-from purerl.envs.info import SUCCESS, SUCCESS_RATE, figure
+from purerl.envs.info import SUCCESS, SUCCESS_RATE, info_metric
 from purerl.errors import InputError, suggest
 from purerl.jax_utils import on_cpu, same_structure, staged, transformed
 from purerl.loops.checks import (
     check_agent,
     check_faults,
+    check_not_donated,
     check_round,
     check_state,
-    check_unspent,
-    is_sound,
+    is_intact,
     mesh_for,
     size_in_bytes,
     with_timestep,
@@ -34,8 +34,8 @@ from purerl.loops.state import (
     Actor,
     EpisodeLog,
     Episodes,
-    Learnt,
     LoopState,
+    UpdateTotals,
     dispatch_learn,
     restart_key,
 )
@@ -48,25 +48,25 @@ _SMALL_STATE_BYTES = 20e6
 
 
 class Trainer:
-    """Joins an agent and an environment. A round is one rollout and the learning that follows it.
+    """Trains an agent on a batch of environments, in rounds of one rollout and its learning.
 
     With an in-JAX environment and the fused loop, `init` and `step` are pure: they work under
     `jit`, `vmap` and `scan`.
 
     Args:
         loop: `"auto"` is fused for in-JAX and cheap envpool tasks, and pipelined for the rest.
-        lag: Rounds by which acting trails learning in the pipelined loop, so that the two can
-            overlap: 0 or 1. By default 1 where the agent allows it, but on a CPU, whose cores the
-            two would share, only if a rollout is one step.
-        devices: How many share the environments, the replay and each batch, over all the hosts of
-            `jax.distributed`. Every host makes the same calls.
-        deterministic: Whether a seed has to fix every bit on a GPU too, which is slower.
+        lag: Rounds by which learning trails acting in the pipelined loop, so that the two can
+            overlap: 0 or 1. The default is 1 if the agent allows it. On a CPU or on several
+            devices, that also needs rollouts of one step.
+        devices: The number of devices, over all hosts of `jax.distributed`, that share the
+            environments, the replay buffer and each batch. Every host makes the same calls.
+        deterministic: Whether results are bitwise reproducible on a GPU too, which is slower.
 
     Attributes:
-        agent: With the task's defaults in place of the settings that were not given.
+        agent: The agent, with the task's defaults for the settings that were not given.
         steps_per_round: `agent.rollout_length * env.num_envs`.
-        max_episodes_per_round: The most that can end in one.
-        max_rounds: The most rounds in one `step` after which `episodes` is sure to miss none.
+        max_episodes_per_round: The most episodes that can end in one round.
+        max_rounds: The most rounds in one `step` for which `episodes` still has every episode.
 
     Examples:
         >>> trainer = purerl.Trainer(purerl.PPO(), purerl.envs.make("purerl/CartPole-v1", 16))
@@ -94,9 +94,9 @@ class Trainer:
         fusing = env.cheap if devices == 1 else env.pure
         self.loop = ("fused" if fusing else "pipelined") if loop == "auto" else loop
         pays = agent.rollout_length == 1 or (devices == 1 and not on_cpu())
-        self.lag = (self._most_lag(agent) if pays else 0) if lag is None else lag
+        self.lag = (self._max_lag(agent) if pays else 0) if lag is None else lag
         if env.groups > 1 and (self.loop == "fused" or devices > 1):
-            raise InputError("env_groups take turns only in the pipelined loop, on one device.")
+            raise InputError("env_groups works only in the pipelined loop, on one device.")
         self._loop: Any = Fused(env, deterministic) if self.loop == "fused" else None
         self._form: Any = None
         self._assigned, self._obstacle, self._traced = agent, "", False
@@ -104,8 +104,10 @@ class Trainer:
 
     @property
     def agent(self) -> Agent:
-        """Assign another, and the next call uses it. What the state under way cannot take up, such
-        as other `widths` or another `capacity`, needs a new `init`, and `step` refuses until then.
+        """The agent in use. Assign another, and the next call uses it.
+
+        A change that the current state cannot hold, such as to `widths` or `capacity`, needs a new
+        `init`, and `step` raises until then.
         """
         return self._assigned
 
@@ -133,7 +135,7 @@ class Trainer:
         super().__setattr__(name, value)
 
     def init(self, key: Array) -> LoopState:
-        """Fresh parameters, an empty replay and new episodes, all fixed by `key`."""
+        """Return a new state from `key`: fresh parameters, an empty buffer and new episodes."""
         if self._obstacle:
             self._adopt(self._assigned)
             self._obstacle = ""
@@ -144,7 +146,7 @@ class Trainer:
     def step(self, state: LoopState, rounds: int = 1) -> tuple[LoopState, Metrics]:
         """Run `rounds` rounds. How rounds are grouped into calls never changes the result.
 
-        `state.replay` is updated in place, so go on from the state returned.
+        The replay buffer `state.replay` is updated in place, so continue from the returned state.
 
         Returns:
             The new state, and scalars: the totals `steps`, `updates` and `episodes`; `return_mean`
@@ -154,29 +156,28 @@ class Trainer:
         """
         if isinstance(rounds, int) and rounds < 1:
             raise InputError(f"rounds should be at least 1, not {rounds}.")
-        check_unspent(state)
+        check_not_donated(state)
         agent = self._for_call()
         state, learnt = self._loop.step(agent, state, rounds)
         state = self.devices.place(state, self.env.pure)
         metrics = _metrics(agent, state.train, state.actor.episodes, learnt)
         if SUCCESS in self.env.logged and not self.env.gives_success:
             del metrics[SUCCESS_RATE]
-        for name in (figure(key)[0] for key in self.env.never_given & self.env.logged.keys()):
+        for name in (info_metric(key)[0] for key in self.env.never_given & self.env.logged.keys()):
             metrics[name] = jnp.float32(jnp.nan)
         return state, metrics
 
     def step_with(self, agent: Agent, state: LoopState, rounds: Any) -> tuple[LoopState, Metrics]:
-        """`step` within a program, for an agent that differs from this one's only in its leaves."""
+        """Run `step` in traced code, with an agent that differs only in its leaf values."""
         state, learnt = self._loop.step(agent, state, rounds)
         return state, _metrics(agent, state.train, state.actor.episodes, learnt)
 
     def restart(self, state: LoopState) -> LoopState:
-        """Cut off the episodes under way, as by a time limit, and start new ones.
+        """Truncate the running episodes, as a time limit does, and reset the environments.
 
-        This is how a run goes on in a simulator other than the one that it was stepping. The cut
-        episodes are not logged.
+        Use it to continue a run in a new simulator. The truncated episodes are not logged.
         """
-        check_unspent(state)
+        check_not_donated(state)
         if state.pending is not None:
             state, _ = dispatch_learn(self._agent, state, state.pending, self.deterministic)
         memory = self._in_use.init_memory(self.env.spec, self.env.num_envs)
@@ -188,23 +189,25 @@ class Trainer:
         return self._reset(state, restart_key(actor.key, state.train))
 
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
-        """Act for one rollout `[T, B, ...]` and advance the counters, but learn nothing."""
+        """Collect one rollout `[T, B, ...]` without learning. Return the state and the rollout."""
         return self._loop.collect(self._for_call(), state)
 
     def episodes(self, state: LoopState, since: int = 0) -> Episodes:
-        """Finished episodes `[N]` from number `since` on; of a long run, at least 4,096."""
+        """Return finished episodes `[N]` from number `since`. At least the last 4,096 are kept."""
         return state.actor.episodes.read(since, int(state.train.episodes))
 
     def check(self, state: LoopState) -> None:
-        """Raise a `RunError` if an observation, reward or parameter was ever NaN or infinite, if
-        an action mask could not be kept to, or if the step counter has overflowed.
+        """Raise a `RunError` if training has met a fault.
+
+        A fault is a NaN or infinite observation, reward or parameter, a mask with no legal action,
+        a masked action that was taken, or an overflow of the step counter.
         """
         check_faults(state, self.env.name)
 
     def _salvage_replay(self, state: LoopState) -> PyTree:
-        """After `step(state)` has raised: the replay as far as that came, or None if it is lost."""
-        replay, self._loop.unspent_replay = self._loop.unspent_replay, None
-        return next(filter(is_sound, (replay, state.replay)), None)
+        """Return the replay buffer after `step(state)` has raised, or None if it is lost."""
+        replay, self._loop.surviving_replay = self._loop.surviving_replay, None
+        return next(filter(is_intact, (replay, state.replay)), None)
 
     def _reset(self, state: LoopState, key: Array) -> LoopState:
         self.env.core.in_training = True
@@ -215,16 +218,16 @@ class Trainer:
             actor = jax.device_put(actor)
         return self.devices.place(state.replace(actor=actor), self.env.pure)
 
-    def _most_lag(self, agent: Agent) -> int:
+    def _max_lag(self, agent: Agent) -> int:
         return 0 if self.loop == "fused" else min(agent.max_lag, 1)
 
     def _check_lag(self, agent: Agent) -> None:
-        if not 0 <= self.lag <= (most := self._most_lag(agent)):
+        if not 0 <= self.lag <= (most := self._max_lag(agent)):
             who = "The fused loop" if self.loop == "fused" else type(agent).__name__
             raise InputError(f"lag: {who} allows a lag of at most {most}, not {self.lag}.")
 
     def _adopt(self, agent: Agent, keep_shapes: bool = False) -> None:
-        """Set up for an agent of another kind or size, or raise and change nothing."""
+        """Prepare for an agent of another kind or size, or raise and change nothing."""
         self._check_lag(agent)
         # Each episode takes a reset step too.
         episodes = math.ceil(agent.rollout_length / 2) * self.env.num_envs
@@ -234,7 +237,7 @@ class Trainer:
         shapes = _start.eval_shape(placed, jax.eval_shape(jax.random.key, 0), *sizes)
         form = jax.tree.structure(shapes), [(x.shape, x.dtype) for x in jax.tree.leaves(shapes)]
         if keep_shapes and form != self._form:
-            raise InputError("The state under way has other networks, optimisers or sizes.")
+            raise InputError("The current state has other networks, optimisers or sizes.")
         if not keep_shapes:
             sharing = self.devices.hosts if on_cpu() else self.devices.count
             check_state(agent, fresh := LoopState(*shapes[:4]), sharing)
@@ -250,11 +253,11 @@ class Trainer:
             self._loop = Pipelined(self.env, self.lag, self.devices, self.deterministic)
 
     def _switch(self, agent: Agent) -> str:
-        """Use `agent` for the state under way, or return why that cannot be done."""
+        """Switch to `agent` and return "", or return why the current state does not allow it."""
         earlier = dict(self._in_use.items())
         for name, value in agent.items():
             if name in agent._fixed_at_start and differs(value, earlier.get(name, value)):
-                return f"The state under way was made for the earlier agent.{name}."
+                return f"The current state was made for the earlier agent.{name}."
         try:
             if not same_structure(agent, self._in_use):
                 self._adopt(agent, keep_shapes=True)
@@ -264,7 +267,7 @@ class Trainer:
         return ""
 
     def _on_device(self, agent: Agent) -> Any:
-        """The agent with its numbers on the device, so that no call uploads them again."""
+        """Return the agent with its leaves on the device, so that no call uploads them again."""
         with jax.ensure_compile_time_eval():
             agent = jax.device_put(agent)
         return Sharded(agent, self.devices.mesh) if isinstance(self.devices, DeviceMesh) else agent
@@ -289,12 +292,13 @@ def _on_task(agent: Agent, env: Env) -> Agent:
 def fresh_state(
     agent: Agent, key: Array, spec: Spec, num_envs: int, slots: int, logged: Any
 ) -> tuple[TrainState, PyTree, Actor, Array, Array]:
+    """Return a new run's train state, replay buffer, actor, faults and environment key."""
     agent_key, actor_key, env_key = jax.random.split(key, 3)
     train: Any = agent.init(agent_key, spec)
     if overrides(getattr(agent, "_inner", agent), "init") and getattr(train.seed, "shape", ()) == (
         2,
     ):
-        unseeded = (train.seed == seed_of(train.params)).all()  # a table starts alike in every run
+        unseeded = (train.seed == seed_of(train.params)).all()  # as for a zero-filled table
         train = train.replace(seed=jnp.where(unseeded, seed_from(agent_key), train.seed))
     memory, log = (
         agent.init_memory(spec, num_envs),
@@ -310,7 +314,7 @@ _start = CachedProgram(fresh_state, effort=0, static_argnums=(2, 3, 4, 5))
 
 
 @CachedProgram
-def _metrics(agent: Agent, train: TrainState, log: EpisodeLog, learnt: Learnt) -> Metrics:
+def _metrics(agent: Agent, train: TrainState, log: EpisodeLog, learnt: UpdateTotals) -> Metrics:
     means = {name: value / jnp.maximum(learnt.updates, 1) for name, value in learnt.sums.items()}
     return {
         **means,

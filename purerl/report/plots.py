@@ -94,6 +94,10 @@ def plot(
         x: `"steps"`, `"episodes"` or `"time"`.
         window: Episodes in the moving average; by default up to 100.
         thresholds: Returns to mark; by default the environment's own.
+
+    Examples:
+        >>> curves = purerl.plot("runs/lander", "runs/lander-2", x="time")  # doctest: +SKIP
+        >>> curves.save("curves.png")  # doctest: +SKIP
     """
     return learning_curves(existing_folders(folders), x, window, thresholds)
 

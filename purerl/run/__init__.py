@@ -1,4 +1,4 @@
-"""Whole runs. `loop.train` drives a `Session`, and `Run` is what users hold."""
+"""Whole runs with their folders. Users hold a `Run`, and `loop.train` drives its `Session`."""
 
 from purerl.run.run import Run, load, resume, train
 

@@ -1,4 +1,4 @@
-"""Which device a run trains on, and how several hosts work together."""
+"""Choose the device that a run trains on, and coordinate several hosts."""
 
 import contextlib
 import enum
@@ -25,7 +25,7 @@ _SMALL_NETWORK = 100_000  # parameters
 
 
 def choose_device(name: str) -> Any:
-    """The first device of that kind. `"auto"` is JAX's default: a GPU where there is one."""
+    """Return the first `"cpu"` or `"gpu"` device, or for `"auto"` JAX's default device."""
     if name not in (names := ("auto", "cpu", "gpu")):
         raise InputError(f"Unknown device '{name}'.{suggest(name, names)}")
     # JAX reads this as it starts. Without it, the first run on a GPU takes 75% of the memory.
@@ -38,7 +38,7 @@ def choose_device(name: str) -> Any:
 
 
 def training_device(config: Config) -> str:
-    """`config.device`, but `"cpu"` in place of `"auto"` where an accelerator would be slower.
+    """Return `config.device`, but `"cpu"` in place of `"auto"` if a GPU would be slower.
 
     That is so for a small network whose simulator is on the host, since each step then waits for
     a round trip that takes longer than the network does.
@@ -55,7 +55,7 @@ def training_device(config: Config) -> str:
 
 
 def device_note(chosen: Any) -> str | None:
-    """Why `"auto"` has led to the CPU on a machine with a GPU, unless JAX was kept to it."""
+    """Return a message on why a run is on the CPU although the machine has a GPU, or None."""
     if chosen.platform != "cpu":
         return None
     if jax.default_backend() != "cpu":
@@ -76,9 +76,12 @@ class _Order(enum.IntEnum):
 
 
 def connect_hosts(coordinator: str, hosts: int | None = None, host: int | None = None) -> None:
-    """Before JAX is first used, join the other `hosts` of a run as number `host`.
+    """Join a multi-host run as host number `host` of `hosts`. Call it before JAX is first used.
 
-    `coordinator` is the first one's `"name:port"`, or `"auto"` to ask Slurm or MPI.
+    `coordinator` is the first host's `"name:port"`, or `"auto"` to ask Slurm or MPI.
+
+    Examples:
+        >>> purerl.connect_hosts("head:8476", 2, 0)  # doctest: +SKIP
     """
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM has to reach the run
     try:
@@ -99,7 +102,7 @@ def connect_hosts(coordinator: str, hosts: int | None = None, host: int | None =
 
 
 class Hosts:
-    """What all of a run's hosts do together. The one that `leads` decides, evaluates and writes."""
+    """Coordinates a run's hosts. The one that `leads` gives orders, evaluates and writes logs."""
 
     def __init__(self, trainer: Trainer) -> None:
         if (count := trainer.devices.count) < (hosts := jax.process_count()):
@@ -108,7 +111,7 @@ class Hosts:
         self.leads, self._in_step = trainer.devices.host == 0, True
 
     def meet(self, *numbers: int) -> np.ndarray:
-        """Wait for every host, and return the `numbers` of each, `[hosts, N]`."""
+        """Wait for every host, and return each host's `numbers` as `[hosts, N]`."""
         mine = np.array(numbers or [0], np.int32)
         return mine[None] if self._devices.hosts == 1 else multihost_utils.process_allgather(mine)
 
@@ -120,7 +123,7 @@ class Hosts:
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
-        """Let the other hosts go when the block ends."""
+        """On the first host, tell the others to stop following when the block ends."""
         failed = True
         try:
             yield
@@ -132,12 +135,12 @@ class Hosts:
     @contextlib.contextmanager
     def stepping(self, rounds: int) -> Iterator[None]:
         self._tell(_Order.STEP, rounds)
-        self._in_step = False  # should this fail, the other hosts may be anywhere in it
+        self._in_step = False  # if the step fails, the other hosts may be anywhere in it
         yield
         self._in_step = True
 
     def gather(self, state: LoopState) -> LoopState:
-        """Its `loop_part`, whole."""
+        """Gather the loop state for a checkpoint from all devices. Raise if replicas differ."""
         self._tell(_Order.GATHER)
         loop, agreed = self._gather(state)
         if not agreed:
@@ -148,12 +151,12 @@ class Hosts:
         return loop
 
     def write_replay(self, path: Path, replay: PyTree) -> None:
-        """Each host writes the shares of its own devices."""
+        """Have each host write its own devices' shards of the replay buffer under `path`."""
         self._tell(_Order.WRITE)
         self._write(path, replay)
 
     def follow(self, state: LoopState, folder: RunFolder) -> LoopState:
-        """On any host but the first: take part in what that one does, until it is done."""
+        """Carry out the first host's orders until the run ends, and return the final state."""
         while True:
             order, number = self.meet(0, 0)[0].tolist()
             if order == _Order.STEP:
@@ -185,4 +188,4 @@ class Hosts:
         except OSError as error:
             failure = error
         if (failed := self.meet(failure is not None)).any():
-            raise failure or OSError(f"host {failed.argmax()} could not write its replay")
+            raise failure or OSError(f"host {failed.argmax()} could not write its replay buffer")

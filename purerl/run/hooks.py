@@ -1,4 +1,4 @@
-"""What a run shows while it trains. A hook reads its session, and never changes the training."""
+"""Hooks that report on a run as it trains: progress, loggers, videos, the curve and findings."""
 
 import contextlib
 import math
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from purerl.envs.info import in_words
+from purerl.envs.info import format_info_metrics
 from purerl.envs.spaces import describe
 from purerl.errors import InputError
 from purerl.health.runs import diagnose_rows, facts_from_config, facts_from_summary
@@ -26,9 +26,9 @@ from purerl.types import TimeStep
 
 
 class Hook:
-    """A session calls each method when its name says."""
+    """The base of a session's observers, which are told of each event and never change training."""
 
-    most_seconds = math.inf  # that it can wait for `after_rounds`
+    most_seconds = math.inf  # the longest acceptable time between `after_rounds` calls
 
     def after_rounds(self) -> None: ...
 
@@ -48,7 +48,7 @@ class Hook:
 def open_hooks(
     session: Session, end: contextlib.ExitStack, visible: bool, alone: bool
 ) -> list[Hook]:
-    """Those that the session's config asks for. `end` closes them."""
+    """Create the hooks that the session's config asks for, and register their cleanup on `end`."""
     line = ProgressLine(session, end, visible)
     hooks = [line, LoggersAndVideos(session, end), LearningCurve(session, visible, alone)]
     if session.config.doctor and visible:
@@ -59,6 +59,8 @@ def open_hooks(
 
 
 class ProgressLine(Hook):
+    """Prints a run's opening lines, its live progress and its result."""
+
     def __init__(self, session: Session, end: contextlib.ExitStack, visible: bool) -> None:
         config, env, steps = session.config, session.envs.train, session.progress.steps
         self._session = session
@@ -72,7 +74,7 @@ class ProgressLine(Hook):
             + (f", from step {steps:,}" if steps else "")
         )
         if visible:
-            self.display.say(_reading(session))
+            self.display.say(_describe_setup(session))
         if visible and config.device == "auto" and (note := device_note(current_device())):
             self.display.say(note)
 
@@ -96,11 +98,11 @@ class ProgressLine(Hook):
 
     def _close(self) -> None:
         if self._session.folder.summary.exists() and not self._session.error:
-            self.display.say(closing_words(self._session.folder))
+            self.display.say(result_text(self._session.folder))
 
 
-def _reading(session: Session) -> str:
-    """How observations and actions were understood, and which network was chosen."""
+def _describe_setup(session: Session) -> str:
+    """Return a line that describes the run's observations, actions and network."""
     agent, state = session.config.agent, session.train_state()
     maker = getattr(type(agent), "make_network", None)
     if agent.network is not None:
@@ -114,13 +116,14 @@ def _reading(session: Session) -> str:
     return line[0].upper() + line[1:]
 
 
-def closing_words(folder: RunFolder) -> str:
+def result_text(folder: RunFolder) -> str:
+    """Return the text that reports a finished or interrupted run, from its `summary.json`."""
     summary = folder.read_summary()
     if summary["stopped_by"] == "interrupt":
         steps, saved = summary["steps"], summary.get("checkpoint_steps", summary["steps"])
         fate = "saved" if saved == steps else f"last saved at step {saved:,}"
         return f"Interrupted at step {steps:,}, and {fate}. To go on: {folder.resume_command}"
-    more = in_words(summary)
+    more = format_info_metrics(summary)
     return (
         "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} fresh episodes, with the "
         "parameters of step {checkpoint_steps:,}\n{more}"
@@ -131,18 +134,20 @@ def closing_words(folder: RunFolder) -> str:
 
 
 class LoggersAndVideos(Hook):
+    """Sends metrics to the configured loggers, and records a video after each evaluation."""
+
     def __init__(self, session: Session, end: contextlib.ExitStack) -> None:
         self._session = session
         self._loggers = Loggers(session.folder, session.config, session.progress.steps)
         end.callback(self._loggers.send, "close")
 
     def after_evaluation(self) -> None:
-        """An episode's video, and beside it the values along it."""
+        """Record one episode, and save its video and a plot of the agent's values."""
         session, config, steps = self._session, self._session.config, self._session.progress.steps
         if env := session.envs.video:
             key, state = seeds.key_for(config.seed, seeds.PLAY, steps), session.train_state()
             limit, watch = config.eval.video_steps, session.check_signals
-            with session.envs.turn_of(env):
+            with session.envs.exclusive(env):
                 episode = playback.record(config.agent, state, env, key, 1, limit, watch=watch)
             write_bytes(path := session.folder.videos / f"{steps:010d}.mp4", episode.mp4)
             write_bytes(path.with_suffix(".png"), episode.plot_values().png())
@@ -157,7 +162,7 @@ class LoggersAndVideos(Hook):
 
 
 class LearningCurve(Hook):
-    """`curve.png`, and the same picture in a notebook. A batch draws only at its end."""
+    """Redraws `curve.png`, and shows it in a notebook. A batched run draws only at its end."""
 
     def __init__(self, session: Session, visible: bool, alone: bool) -> None:
         self._folder, self._alone = session.folder, alone
@@ -184,7 +189,7 @@ class LearningCurve(Hook):
 
 
 class Doctor(Hook):
-    """Prints each finding once in a run's life, however often the run is resumed."""
+    """Diagnoses the metrics during training, and prints each finding once, even across resumes."""
 
     def __init__(self, session: Session, display: Display) -> None:
         self._session, self._display, self._pacer = session, display, Pacer(1, 0.002)
@@ -214,7 +219,7 @@ class Doctor(Hook):
 
 
 class Window(Hook):
-    """The first training environment, live, until someone closes the window."""
+    """Shows the first training environment live in a window, until the user closes it."""
 
     def __init__(self, session: Session, end: contextlib.ExitStack) -> None:
         self._session, self._screen = session, playback.open_screen(session.config.title)

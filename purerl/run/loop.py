@@ -27,7 +27,7 @@ _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been t
 
 
 def step_one(sessions: list[Session], rounds: int) -> list[tuple[LoopState, Metrics]]:
-    """The stepper of a lone run. Any other hosts take the same step."""
+    """Train a single session for `rounds` rounds on every host. Return its state and metrics."""
     (session,) = sessions
     session.reopen()
     with session.hosts.stepping(rounds):
@@ -89,7 +89,7 @@ def train(
 
 
 def _break_off(sessions: list[Session], error: BaseException) -> None:
-    """End the sessions in the middle of a chunk, with the state that they had before it."""
+    """End the sessions after a failed or interrupted chunk, saving the state from before it."""
     for session in (session for session in sessions if not session.done):
         session.rescue(salvage=True)
         session.broken_off = True
@@ -108,7 +108,7 @@ def _saving_pacer(sessions: list[Session]) -> Pacer:
 
 
 def train_batch(folders: Sequence[RunFolder]) -> dict[RunFolder, Exception]:
-    """Finish the runs in these folders, and return the error of each one that failed."""
+    """Train the runs in these folders as a `vmap` batch, and return each failed run's error."""
     failures: dict[RunFolder, Exception] = {}
     sessions: list[Session] = []
     with deferred_signals() as interrupted, contextlib.ExitStack() as stack:
@@ -141,7 +141,7 @@ def _stepper(sessions: list[Session]) -> Stepper:
         session.batched_replay = functools.partial(trainer.replay, run)
 
     def step(active: list[Session], rounds: int) -> list[tuple[LoopState, Metrics]]:
-        metrics = jax.device_get(trainer.step(rounds))  # those that have ended are still computed
+        metrics = jax.device_get(trainer.step(rounds))  # finished runs are still computed
         runs = map(sessions.index, active)
         return [(trainer.state(run), {k: v[run] for k, v in metrics.items()}) for run in runs]
 

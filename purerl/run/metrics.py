@@ -1,4 +1,4 @@
-"""Logged figures that a config names, to choose the best checkpoint or to stop."""
+"""The logged metrics that a config names in order to choose the best checkpoint or to stop."""
 
 import math
 import warnings
@@ -9,7 +9,7 @@ import jax
 
 from purerl.config.schema import Config, Stop
 from purerl.envs import Env
-from purerl.envs.info import SUCCESS_RATE, figure
+from purerl.envs.info import SUCCESS_RATE, info_metric
 from purerl.errors import suggest
 from purerl.loops import LoopState
 from purerl.loops import state as shared
@@ -21,7 +21,7 @@ from purerl.store.checkpoints import Best
 
 
 def check(config: Config, env: Env) -> None:
-    """Refuse a name that no row of the logs would have."""
+    """Raise a `SettingError` if the config names a metric that this run does not log."""
     known = logged(config, env) if config.named_metrics() else set()
     for key, name in config.named_metrics():
         if name not in known:
@@ -29,7 +29,7 @@ def check(config: Config, env: Env) -> None:
 
 
 def warn_if_unseen(config: Config, *envs: Env) -> None:
-    """Only training shows whether a Gymnasium environment gives `is_success`."""
+    """Warn if the config names a success rate, but no environment ever gave `is_success`."""
     for key, name in config.named_metrics():
         if name.removeprefix("eval_") == SUCCESS_RATE and not any(e.gives_success for e in envs):
             text = f"{key}: {envs[0].name} never gave info['is_success'], so {name} had no effect."
@@ -37,7 +37,7 @@ def warn_if_unseen(config: Config, *envs: Env) -> None:
 
 
 def settled(row: Mapping[str, Any]) -> dict[str, float]:
-    """A row's finite figures, but for means over fewer training episodes than they will span."""
+    """Return a row's finite metrics, less the training means until 100 episodes have ended."""
 
     def early(name: str) -> bool:
         of_episodes = name in ("return_mean", SUCCESS_RATE) or name.startswith("info_")
@@ -46,19 +46,19 @@ def settled(row: Mapping[str, Any]) -> dict[str, float]:
     return {k: v for k, v in row.items() if math.isfinite(v) and not early(k)}
 
 
-def score(figures: Mapping[str, float], best_by: str) -> float | None:
-    """Higher is better. None if the figure is not among them."""
-    value = figures.get(best_by.removeprefix("-"))
+def score(metrics: Mapping[str, float], best_by: str) -> float | None:
+    """Return the metric `best_by`, negated if it starts with `-`, or None if it is missing."""
+    value = metrics.get(best_by.removeprefix("-"))
     return -value if value is not None and best_by.startswith("-") else value
 
 
 def rescored(
     best: Best | None, by: str, config: Config, evaluate: Callable[..., Any], other_code: bool
 ) -> Best | None:
-    """`best`, whose score was by that figure, as `config` and the environment would score it now.
+    """Return `best`, which was scored by the metric `by`, scored again under the current config.
 
-    Training's own figures cannot be had again. So by a new one of those, or by one from
-    `other_code`, there is no best yet.
+    Training metrics cannot be measured again. So for those the result is None if the metric has
+    changed, or if `other_code` says that the environment's code has.
     """
     if best is None:
         return None
@@ -68,21 +68,23 @@ def rescored(
     return None if value is None or math.isnan(value) else Best(best.state, value)
 
 
-def stops_met(figures: Mapping[str, float], stop: Stop) -> list[str]:
+def stops_met(metrics: Mapping[str, float], stop: Stop) -> list[str]:
+    """Return which of `"at_least"` and `"at_most"` have a limit that the metrics have reached."""
+
     def met(limits: Mapping[str, float] | None, sign: int) -> bool:
         pairs = (limits or {}).items()
-        return any(sign * figures.get(name, math.nan) >= sign * limit for name, limit in pairs)
+        return any(sign * metrics.get(name, math.nan) >= sign * limit for name, limit in pairs)
 
     return ["at_least"] * met(stop.at_least, 1) + ["at_most"] * met(stop.at_most, -1)
 
 
 def of_evaluation(result: Mapping[str, float]) -> dict[str, float]:
-    """A periodic evaluation's, by their names in a row."""
+    """Return an evaluation's metrics under their names in the log, which start with `eval_`."""
     return {f"eval_{name}": value for name, value in result.items() if name != "episodes"}
 
 
 def logged(config: Config, env: Env) -> set[str]:
-    """The names that a row of the logs can have."""
+    """Return the names of all the metrics that this run can log."""
     agent, of_info = config.agent, tuple(env.logged.items())
     fresh = jax.eval_shape(
         lambda: fresh_state(agent, jax.random.key(0), env.spec, env.num_envs, RECENT, of_info)
@@ -93,7 +95,7 @@ def logged(config: Config, env: Env) -> set[str]:
     if config.doctor:
         names |= {*jax.eval_shape(agent.vitals, *learning[1:3], state.actor.timestep.obs)}
         names |= {"reward_min", "reward_max"}
-    of_episodes = {"return_mean", *(figure(key)[0] for key in env.logged)}
+    of_episodes = {"return_mean", *(info_metric(key)[0] for key in env.logged)}
     names |= of_episodes | {f"eval_{name}" for name in (*of_episodes, "return_std")}
     return names | {
         "steps",

@@ -24,7 +24,7 @@ from purerl.envs.info import mask_in_obs
 from purerl.envs.spaces import pack
 from purerl.envs.transforms import mask_from_obs
 from purerl.errors import InputError, suggest
-from purerl.loops.evaluation import choose_actions, refuse_broken, scores, values_of
+from purerl.loops.evaluation import check_finite_params, choose_actions, scores, values_of
 from purerl.report import playback
 from purerl.report.playback import Playback
 from purerl.report.progress import Display
@@ -41,7 +41,7 @@ ActMode = Literal["greedy", "eval"]
 
 
 class _Arguments(Settings, kw_only=False):
-    """The numbers that `evaluate` and `play` take, checked."""
+    """Validates the numeric arguments of `evaluate` and `play`."""
 
     episodes: Count | None
     seed: Whole | None
@@ -50,7 +50,7 @@ class _Arguments(Settings, kw_only=False):
 
 
 class Policy:
-    """The part of a `Run` that needs only its config and its train state."""
+    """A trained agent that can act, be evaluated, play and be exported. It is the base of `Run`."""
 
     def __init__(
         self,
@@ -77,10 +77,10 @@ class Policy:
         return self._state
 
     def act(self, obs: Any, mode: ActMode = "greedy", mask: Any = None) -> np.ndarray:
-        """Raw observations `[B, ...]` → actions `[B, ...]`, ready for `env.step`.
+        """Return actions `[B, ...]`, ready for `env.step`, for raw observations `[B, ...]`.
 
-        Those of a `Dict` or `Tuple` space are a dict or tuple of such arrays. `mode="greedy"` is
-        deterministic. `"eval"` is the policy whose score is reported, and draws afresh each time.
+        For a `Dict` or `Tuple` space, pass a dict or tuple of such arrays. `mode="greedy"` is
+        deterministic. `"eval"` is the policy whose score is reported, and samples afresh each time.
         `mask [B, A]` is true for the legal actions. A run with `action_mask` needs it, unless it is
         a part of `obs`.
         """
@@ -100,7 +100,7 @@ class Policy:
         mode: ActMode = "greedy",
         mask: Any = None,
     ) -> tuple[np.ndarray, PyTree]:
-        """As `act`, for any agent. Also returns the memory to pass with the next observations.
+        """Like `act`, but also take and return the recurrent state. It works for any agent.
 
         `memory` is None at first, and `starts [B]` marks observations that begin an episode.
         """
@@ -110,7 +110,7 @@ class Policy:
         if np.shape(starts) not in ((), (len(obs),)):
             raise InputError(f"starts should have shape [{len(obs)}], not {np.shape(starts)}.")
         if state.params is not self._checked:
-            refuse_broken(state)
+            check_finite_params(state)
             self._checked = state.params
         starts = np.broadcast_to(np.asarray(starts, bool), len(obs))
         with jax.default_device(self._device):
@@ -119,9 +119,9 @@ class Policy:
         return np.asarray(actions), memory
 
     def values(self, obs: Any, memory: PyTree = None) -> np.ndarray:
-        """Raw observations `[B, ...]` → action values `[B, A]`, or state values `[B]`."""
+        """Return action values `[B, A]`, or state values `[B]`, for raw observations `[B, ...]`."""
         obs = _as_batch(obs, memory, (spec := self.state.spec).seen)
-        if spec.unmasked:  # every action's
+        if spec.unmasked:  # mark every action as legal
             obs = masks.join(spec, obs, np.ones((len(obs), sum(spec.choices)), bool))
         with jax.default_device(self._device):
             return np.asarray(values_of(self.agent, self.state, obs, memory))
@@ -135,8 +135,10 @@ class Policy:
         snapshot: Any = None,
         snapshot_every: float | None = None,
     ) -> dict[str, float]:
-        """`return_mean`, `return_std`, `episodes`, and any `success_rate` and `info_KEY`; by
-        default of the run's final evaluation.
+        """Play episodes, and return `return_mean`, `return_std`, `episodes` and `info` metrics.
+
+        The defaults repeat the run's final evaluation. The `info` metrics are any `success_rate`
+        and `info_KEY`.
 
         Args:
             env: Another environment with the same observations and actions.
@@ -181,9 +183,10 @@ class Policy:
 
         Args:
             video: An `.mp4` or `.gif` file to write.
-            max_steps: Stop after so many in all.
-            window: Show them live; by default where there is a screen, no notebook and no `video`.
-            render: Without it there is no video, only the rewards, values and observations.
+            max_steps: Stop after this many steps in total.
+            window: Whether to show the episodes live. By default it does if there is a screen, no
+                notebook and no `video`.
+            render: If false, record only the rewards, values and observations, and no video.
         """
         given = _Arguments(episodes, seed, snapshot_every, max_steps)
         title = self._config.title if playback.wants_window(video, window, render) else None
@@ -199,8 +202,9 @@ class Policy:
         return result
 
     def export(self, path: PathLike, *, half: bool = False) -> Path:
-        """Write the policy as one file: an `.npz` that `load` opens, with `half` as float16, or an
-        `.onnx` that needs no JAX.
+        """Write the policy to one file, and return its path. `half` rounds it to float16.
+
+        An `.npz` file can be opened by `load`, and an `.onnx` file runs without JAX.
         """
         if Path(path).suffix.lower() == ".onnx":
             onnx.export(path, self._config, self.state, half)
@@ -213,13 +217,13 @@ class Policy:
         return Path("snapshots")
 
     def _make_room(self) -> None:
-        """Close any simulator that cannot exist beside another."""
+        """Close the training simulator if only one can exist at a time."""
 
     @contextlib.contextmanager
     def _open(
         self, config: Config, given: _Arguments, env: Any, origin: Any, use: int, **changes: Any
     ) -> Iterator[tuple[Env, jax.Array]]:
-        """The environment and the key for this `use`, on the run's device."""
+        """Yield evaluation environments and the key for the purpose `use`, on the run's device."""
         if self._source:  # another environment has the run's wrappers too
             own = [config.env] if env is None else []
             refuse_untrusted_code(self._source, *own, *wrappers.names(config.wrappers))
@@ -239,7 +243,7 @@ class Policy:
         self._make_room()
         with jax.default_device(self._device), config.make_eval_env(**changes) as env:
             if self.state:
-                env.read_as(self.state.spec)
+                env.adopt_spec(self.state.spec)
             if origin and isinstance(env, Ale):
                 env.start_from(origin)
             yield env, seeds.key_for(config.seed if given.seed is None else given.seed, use)
@@ -264,7 +268,7 @@ def _as_batch(obs: Any, memory: PyTree, spec: Spec) -> np.ndarray:
 
 
 def _masked(state: TrainState, obs: np.ndarray, mask: Any) -> tuple[TrainState, np.ndarray]:
-    """The two as they heed `mask`, even if the agent was trained without one."""
+    """Return the state and observations, adapted to apply `mask`, even if training had none."""
     spec = state.spec
     if mask is None and not spec.unmasked:
         return state, obs

@@ -1,4 +1,4 @@
-"""How far a run has come. It is saved in each checkpoint, so the logs go on without a seam."""
+"""Track a run's progress and length, measure compile time, and pace periodic work."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import jax
 
 from purerl.config.resolve import with_total_steps
 from purerl.config.schema import Config, Eval, Stop
-from purerl.envs.info import SUCCESS, figure
+from purerl.envs.info import SUCCESS, info_metric
 from purerl.errors import InputError
 from purerl.loops import Trainer
 from purerl.run.metrics import settled, stops_met
@@ -23,18 +23,18 @@ COUNTERS = ("steps", "updates", "episodes")
 
 @dataclasses.dataclass
 class Progress:
-    """Plain data. What falls due, and whether the run is over, follow from it and the config.
+    """A run's counters and recent metrics, saved in each checkpoint so that its logs can resume.
 
     Attributes:
         latest: The metrics of the newest chunk.
         sums: The agent's metrics, summed over the updates since the last log row.
         window: The newest training returns.
         evaluation: The mean return of the periodic evaluation at step `evaluated_at`.
-        eval_limit: The time limit under which the best state got its score.
-        best_by: The figure that this score is.
-        figures: Those of the newest log row that can be gone by.
+        eval_limit: The time limit under which the best state was scored.
+        best_by: The metric by which the best state was scored.
+        figures: The newest log row's metrics that are reliable enough to stop or rank by.
         log_sizes: The bytes in each log when the checkpoint was written.
-        findings: The ids of those that the doctor has reported.
+        findings: The ids of the findings that the doctor has reported.
     """
 
     latest: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
@@ -73,15 +73,15 @@ class Progress:
         return self.steps / max(self.training_seconds, 1e-6)
 
     def add(self, metrics: dict, returns: list[float], seconds: float, config: Config) -> None:
-        """Enter a chunk's metrics, and the returns of the episodes that ended in it."""
+        """Record a chunk's metrics, its duration, and the returns of the episodes that it ended."""
         self.training_seconds += seconds
         updates = metrics["updates"] - self.latest["updates"]
-        for name in metrics.keys() - set(_momentary(config, metrics)):
+        for name in metrics.keys() - set(_unaveraged(config, metrics)):
             self.sums[name] = self.sums.get(name, 0) + metrics[name] * updates
         self.latest, self.window = metrics, (self.window + returns)[-config.stop.window :]
 
     def rounds_until_due(self, config: Config, trainer: Trainer) -> int:
-        """How many can run before a log row, an evaluation, a checkpoint or the end may be due."""
+        """Return how many rounds can run before a log, evaluation, save or stop may be due."""
         if config.stop.return_mean is not None:
             return 1  # any round may be the last
         periods = filter(None, (config.log_every, config.eval.every, config.checkpoint.every))
@@ -93,10 +93,11 @@ class Progress:
         )
 
     def crossed(self, period: int | None, since: int) -> bool:
+        """Return whether the step count has reached a new multiple of `period` after `since`."""
         return period is not None and period > 0 and self.steps // period > since // period
 
     def stops_met(self, stop: Stop) -> list[str]:
-        """The names of those of `stop`'s conditions that hold at this step."""
+        """Return the names of the conditions in `stop` that hold at this step."""
         window = self.window[-stop.window :]
         reached = {
             "episodes": self.latest["episodes"],
@@ -113,12 +114,12 @@ class Progress:
         )
 
     def row(self, config: Config) -> dict[str, Any]:
-        """The next row of `metrics.jsonl`, without an evaluation."""
+        """Return the next row of `metrics.jsonl`, without evaluation metrics."""
         updates = self.latest["updates"] - self.logged_updates
         row = {name: self.latest[name] for name in COUNTERS}
         row["seconds"] = round(self.seconds, 2)
         row["steps_per_second"] = round(self.steps_per_second, 1)
-        row |= {name: self.latest.get(name, math.nan) for name in _momentary(config, self.latest)}
+        row |= {name: self.latest.get(name, math.nan) for name in _unaveraged(config, self.latest)}
         return row | {name: self.sums[name] / updates for name in sorted(self.sums) if updates}
 
     def mark_logged(self, row: Mapping[str, Any]) -> None:
@@ -128,7 +129,7 @@ class Progress:
             self.evaluated_at, self.evaluation = self.steps, evaluation
 
     def summary(self) -> dict[str, Any]:
-        """The counts and times of `summary.json`, with no result yet."""
+        """Return the counts and times for `summary.json`, with the result's fields set to None."""
         return dict.fromkeys(("return_mean", "return_std", "episodes")) | {
             "steps": self.steps,
             "updates": self.latest["updates"],
@@ -140,14 +141,14 @@ class Progress:
 
 
 class Length(Settings, kw_only=False):
-    """The arguments of `Run.fit`, checked."""
+    """Validates the arguments of `Run.fit` that say how much longer to train."""
 
     steps: Count | None
     episodes: Count | None
     max_episode_steps: Count | None
 
     def added_to(self, planned: Config, config: Config, progress: Progress) -> Config:
-        """`config`, to go on for this long from `progress`. `planned` has the run's own length."""
+        """Return `config`, extended by this length from `progress`, or else to `planned`'s."""
         limit = self.max_episode_steps or config.max_episode_steps
         config = config.replace(max_episode_steps=limit)
         so_far = progress.steps, progress.latest["episodes"]
@@ -164,9 +165,9 @@ class Length(Settings, kw_only=False):
         return with_total_steps(config, self.steps and progress.steps + self.steps, *so_far)
 
 
-def _momentary(config: Config, metrics: Mapping[str, Any]) -> list[str]:
-    """The metrics that are logged as they stand, not as means over updates."""
-    of_info = [figure(key)[0] for key in (SUCCESS, *(config.info or ()))]
+def _unaveraged(config: Config, metrics: Mapping[str, Any]) -> list[str]:
+    """Return the names of the metrics that are logged as they are, not averaged over updates."""
+    of_info = [info_metric(key)[0] for key in (SUCCESS, *(config.info or ()))]
     of_episodes = {"return_mean", *(name for name in of_info if name in metrics)}
     return [*COUNTERS, *sorted({*of_episodes, *config.agent.schedules()})]
 
@@ -189,7 +190,7 @@ class CompileClock:
         return sum(end - start for start, end in self._spans)
 
     def now(self) -> float:
-        """The time, on a clock that stands still while JAX compiles."""
+        """Return the time in seconds, on a clock that stands still while JAX compiles."""
         return time.perf_counter() - self.seconds
 
     def _record(self, event: str, start_time: float, end_time: float, **_: str | int) -> None:
@@ -200,8 +201,9 @@ class CompileClock:
 
 
 class Pacer:
-    """Says when a chore is due: so seldom that it takes `share` of the time, and no more often
-    than every `least` seconds. `cost` is a first guess at its seconds.
+    """Schedules periodic work to take at most `share` of the time, at least `least` seconds apart.
+
+    `cost` is a first guess at the work's duration in seconds.
     """
 
     def __init__(self, least: float, share: float, cost: float = 0) -> None:

@@ -1,4 +1,4 @@
-"""The object that a notebook or a script holds."""
+"""`Run`, and the functions that train, resume, load and report on whole runs."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from purerl.report.playback import Playback
 from purerl.report.progress import Display
 from purerl.run import loop
 from purerl.run.devices import training_device
-from purerl.run.hooks import closing_words
+from purerl.run.hooks import result_text
 from purerl.run.policy import PathLike, Policy
 from purerl.run.progress import Length, Progress
 from purerl.run.session import Callbacks, Session, as_callbacks
@@ -45,7 +45,7 @@ _REPORTED_STEPS = 1_000  # keeps a report to a few megabytes
 
 
 class _Stored(NamedTuple):
-    """What `load` and `resume` give to `Run` in place of a config.
+    """A stored run, which `load` and `resume` pass to `Run` in place of a config.
 
     Attributes:
         place: The run folder, or the exported policy's file.
@@ -60,7 +60,7 @@ class _Stored(NamedTuple):
 
 
 class Run(Policy):
-    """An agent with its environment and its folder. A new one is untrained until `fit`.
+    """An agent with its environment and its run folder. A new run is untrained until `fit`.
 
     Args:
         config: An agent object, a preset, a YAML file, an algorithm's name or a mapping.
@@ -69,6 +69,10 @@ class Run(Policy):
         out: The run folder; by default a new one under `runs/`.
         progress: Whether `fit` shows its progress and its result.
         overrides: Config keys, such as `seed=1` or `agent={"n_step": 3}`.
+
+    Examples:
+        >>> run = purerl.Run("ppo-lunarlander")  # doctest: +SKIP
+        >>> run.fit(steps=2_000)  # doctest: +SKIP
     """
 
     def __init__(
@@ -137,7 +141,7 @@ class Run(Policy):
     def _folder(self) -> RunFolder:
         if not isinstance(self._place, RunFolder):
             raise InputError(
-                f"{self.path} is an exported policy, with no logs and nothing to train on with. "
+                f"{self.path} is an exported policy, with no logs and no training state. "
                 "Open its run folder, or start a new run from it with init_from."
             )
         return self._place
@@ -148,7 +152,7 @@ class Run(Policy):
 
     @property
     def state(self) -> TrainState:
-        """The train state behind the run's result; within a callback, the latest one."""
+        """The train state that gave the run's result, or within a callback the latest one."""
         which = self._which or self._config.eval.checkpoint
         if self._session:
             return self._session.train_state(which)
@@ -169,7 +173,7 @@ class Run(Policy):
 
     @property
     def history(self) -> History:
-        """The columns of `metrics.jsonl` by name, and as `episodes` those of `episodes.csv`."""
+        """The logged metrics as columns by name, with `episodes.csv`'s columns in `.episodes`."""
         history = History.of_rows(self._folder.read_metrics())
         history.episodes = Table(self._folder.read_episodes())
         return history
@@ -183,15 +187,15 @@ class Run(Policy):
         reset: bool = False,
         callbacks: Callbacks = (),
     ) -> Self:
-        """Train on from the latest state, then evaluate. Interrupting it loses nothing.
+        """Continue training from the latest state, then evaluate. An interrupt saves the run.
 
         Args:
-            steps: So many more. With no length, it finishes an interrupted fit, or else the
-                length that the run was made with.
-            episodes: Until so many more have finished; with `steps`, whichever comes first.
+            steps: The number of further steps. With neither this nor `episodes`, it finishes an
+                interrupted fit, or else trains to the configured length.
+            episodes: The number of further episodes. With `steps`, whichever comes first applies.
             max_episode_steps: The run's time limit from now on, in evaluation too.
             reset: Start over, in a new folder beside the old one.
-            callbacks: Functions of each row of metrics. One that returns True stops the run.
+            callbacks: Functions called with each row of metrics. Returning True stops the run.
         """
         length, functions = Length(steps, episodes, max_episode_steps), as_callbacks(callbacks)
         if reset and self._folder.metrics.exists():
@@ -208,13 +212,13 @@ class Run(Policy):
     def _training(
         self, plan: Callable[[Config, Progress], Config] = lambda config, _: config
     ) -> Iterator[tuple[Session, Signals]]:
-        """With the folder locked: a session under `plan`'s config, and the flag of a signal."""
+        """Lock the folder, and yield a session with `plan`'s config and the interrupt flag."""
         folder = self._folder
         lock = contextlib.nullcontext() if jax.process_index() else folder.locked()
         with deferred_signals() as interrupted, lock, jax.default_device(self._device):
             session = self._current_session(folder)
             if not jax.process_index():
-                folder.logs_until(session.progress.mark)  # refused now, while nothing has changed
+                folder.logs_until(session.progress.mark)  # raises before anything changes
             session.reconfigure(plan(session.config, session.progress))
             session.refuse_small_disk()
             self._config, self._which, failed = session.config, "latest", True
@@ -223,16 +227,16 @@ class Run(Policy):
                 failed = False
             finally:
                 self._which, self._on_disk = None, folder.read_config()
-                # Its train states are whole, though its replay may be spent.
+                # The session's train states are intact, but its replay buffer may be donated.
                 if failed or session.broken_off or interrupted.fatal:
-                    with contextlib.suppress(Exception, Interrupted):  # there is a first cause
+                    with contextlib.suppress(Exception, Interrupted):  # report the first error
                         self.close()
-                if jax.process_count() > 1:  # only the first knows the best state
+                if jax.process_count() > 1:  # only the first host knows the best state
                     self.close()
                     self._state = None
 
     def _current_session(self, folder: RunFolder) -> Session:
-        """The last fit's, unless that failed or another process has trained in the folder."""
+        """Return the last fit's session, or restore a new one if that failed or is out of date."""
         if (saved := folder.config_to_train()) != self._on_disk:
             self.close()
             self._config, self._on_disk = apply_changes(self._config, self._on_disk, saved), saved
@@ -249,7 +253,7 @@ class Run(Policy):
         window: int | None = None,
         thresholds: Sequence[float] | float | None = None,
     ) -> "Plot":
-        """The learning curve, with those of `others`. The arguments are `purerl.plot`'s."""
+        """Plot this run's learning curve with those of `others`, as `purerl.plot` does."""
         from purerl.report.plots import learning_curves
 
         if strays := [other for other in others if not isinstance(other, Run)]:
@@ -257,7 +261,7 @@ class Run(Policy):
         return learning_curves([run._folder for run in (self, *others)], x, window, thresholds)
 
     def close(self) -> None:
-        """Free the replay and the simulators. A later `fit` goes on from the checkpoint."""
+        """Free the replay buffer and simulators. A later `fit` resumes from the checkpoint."""
         if self._session:
             self._state, session, self._session = self.state, self._session, None
             session.envs.close()
@@ -305,22 +309,25 @@ def train(
 def resume(
     path: PathLike, /, *, progress: bool = True, callbacks: Callbacks = (), **overrides: Any
 ) -> Run:
-    """Carry a run on from its latest checkpoint, as `purerl resume` does.
+    """Continue a run from its latest checkpoint, as `purerl resume` does, and return it.
 
     Args:
         overrides: Config keys that may change, such as `steps`, which is a total. `agent` and
             `env` also pass the Python objects that a config could not hold.
+
+    Examples:
+        >>> run = purerl.resume(run.path, steps=160_000)  # doctest: +SKIP
     """
     functions, folder = as_callbacks(callbacks), RunFolder.existing(path)
     config = reopen(saved := folder.config_to_train(), overrides)
     run = Run(_Stored(config, folder, training_device(config)), progress=progress)  # type: ignore[arg-type]
     if flatten(config.to_config()).items() >= flatten(saved).items() and folder.finished:
         hint = "This run has finished. To train on, resume it with a larger steps=N."
-        Display(None, progress).say(f"{closing_words(folder)}\n{hint}")
+        Display(None, progress).say(f"{result_text(folder)}\n{hint}")
         return run
 
     def extend(config: Config, so_far: Progress) -> Config:
-        """A new total drops the reasons to stop that hold already, unless they are given again."""
+        """Apply a new total of steps, dropping stop conditions already met unless given again."""
         if config.steps == saved.get("steps"):
             return config
         if config.steps <= so_far.steps:
@@ -352,9 +359,13 @@ def load(
     """Open a run folder or an exported policy, with the settings that it was trained with.
 
     Args:
-        checkpoint: `"best"` or `"latest"`; by default the one behind the run's result.
-        agent: The agent again, if it held Python objects, which no config can.
-        env: The environment again, if it was a Python object.
+        checkpoint: `"best"` or `"latest"`; by default the one that gave the run's result.
+        agent: The agent, needed if it held Python objects, which a config cannot store.
+        env: The environment, needed if it was a Python object.
+
+    Examples:
+        >>> run = purerl.load("runs/first")  # doctest: +SKIP
+        >>> result = run.evaluate(episodes=10)  # doctest: +SKIP
     """
     saved = open_saved(path, checkpoint)
     objects = {key: value for key, value in (("agent", agent), ("env", env)) if value is not None}
@@ -371,13 +382,23 @@ def load(
 
 
 def play_random(env: Any, /, video: PathLike | None = None, **arguments: Any) -> Playback:
-    """Record episodes of uniformly random actions. The arguments are those of `Run.play`."""
+    """Record episodes of uniformly random actions. The arguments are those of `Run.play`.
+
+    Examples:
+        >>> episode = purerl.play_random("purerl/ProbeValue-v0", render=False)
+        >>> [float(score) for score in episode.returns]
+        [1.0]
+    """
     config = Config(algorithm="uniform", agent=Uniform(), env=env)
     return Policy(config, None).play(video, **arguments)
 
 
 def write_report(*folders: PathLike, out: PathLike) -> None:
-    """Write one self-contained HTML page, with each run's curves, findings and an episode."""
+    """Write one self-contained HTML page, with each run's curves, findings and an episode.
+
+    Examples:
+        >>> purerl.write_report("runs/lander", "runs/lander-2", out="report.html")  # doctest: +SKIP
+    """
     from purerl.report import page, plots  # matplotlib is slow to import
 
     runs = plots.existing_folders(folders)

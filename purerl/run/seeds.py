@@ -1,4 +1,4 @@
-"""One seed gives training, each kind of evaluation and play random streams of their own."""
+"""Derive independent random streams for training, evaluation and play from a run's one seed."""
 
 import jax
 import numpy as np
@@ -9,5 +9,6 @@ TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY, VITALS, ACT = range(6)
 
 
 def key_for(seed: int, purpose: int, steps: int = 0) -> Array:
+    """Return the random key for one `purpose` of a run, such as `TRAINING`, at a step count."""
     words = np.random.SeedSequence(seed, spawn_key=(purpose, steps)).generate_state(2)
     return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")

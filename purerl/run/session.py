@@ -1,4 +1,4 @@
-"""One run in training. All of its mutable state is here, and `loop.train` drives it."""
+"""`Session`: all the mutable state of one run in training, which `loop.train` drives."""
 
 import contextlib
 import dataclasses
@@ -41,14 +41,14 @@ _ROWS_BETWEEN_VITALS = 4
 class Session:
     """A run's environments, trainer, state and progress, while it trains.
 
-    Where chunks of rounds end, and where a run is interrupted, changes neither the parameters nor
-    the steps at which logs, evaluations and the stop fall.
+    It trains in chunks of rounds. Neither their lengths nor an interrupt changes the parameters, or
+    the steps at which the run logs, evaluates and stops.
 
     Args:
-        folder: The run's folder, from whose newest intact checkpoint it goes on.
-        new_folder: For a new run: creates its folder, once nothing else can be refused. `folder`
-            then only says which disk that will be on.
-        envs: Those of another session, since a batch of runs shares them.
+        folder: The run's folder. The session resumes from its newest intact checkpoint.
+        new_folder: For a new run, a function that creates its folder once every check has passed.
+            `folder` then only says which disk that will be on.
+        envs: Another session's environments, since a batch of runs shares them.
     """
 
     state: LoopState
@@ -66,7 +66,7 @@ class Session:
         self.best_is_in_doubt = False  # the environment may have changed since it was scored
         self.batched_replay: Callable[[], PyTree] | None = None  # copies it out of a batch
         self.error: Exception | None = None
-        self.broken_off = False  # within a chunk, so that only its checkpoint can go on
+        self.broken_off = False  # it ended within a chunk, so it must resume from a checkpoint
         # `begin` sets these anew for each fit.
         self.done, self.saved_at = True, 0
         self.hooks: list[Hook] = []
@@ -83,7 +83,7 @@ class Session:
                 self._start()
             else:
                 self._restore_newest()
-            self.envs.rehearse(self.config)
+            self.envs.preflight(self.config)
             if new_folder:
                 self.refuse_small_disk()
                 self.folder = new_folder()
@@ -91,12 +91,12 @@ class Session:
             on_error.pop_all()
 
     def _build(self, config: Config, envs: Environments | None, spec: Spec | None = None) -> None:
-        """`spec` is that of saved parameters, which keep their reading of the observations."""
+        """Create the environments and trainer, adopting a saved policy's `spec` if given."""
         refuse_unsaved(config)
         with contextlib.ExitStack() as on_error:
             envs = envs or on_error.enter_context(Environments(config))
             if spec:
-                envs.read_as(spec)
+                envs.adopt_spec(spec)
             self.trainer = config.make_trainer(envs.train)
             metrics.check(config, envs.train)
             self.envs, self.hosts = envs, Hosts(self.trainer)
@@ -149,17 +149,17 @@ class Session:
         self.best, self.progress, self.checkpoint = best, progress, checkpoint.path
 
     def train_state(self, which: BestOrLatest = "latest") -> TrainState:
-        """On one device."""
+        """Return the latest or the best train state, on one device."""
         best = which == "best" and self.best
         return best.state if best else self.trainer.devices.first_share(self.state.train)
 
     @property
     def is_current(self) -> bool:
-        """Whether no one else has trained in the folder since this was saved or restored."""
+        """Whether the folder's newest checkpoint is the one that this session saved or loaded."""
         return checkpoints.paths(self.folder)[:1] in ([], [self.checkpoint])
 
     def reconfigure(self, config: Config) -> None:
-        """Go on with another length, other reasons to stop or another time limit."""
+        """Switch to a config with another length, other stop conditions or another time limit."""
         if config.max_episode_steps == self.config.max_episode_steps:
             if config.agent != self.config.agent:  # its schedules have been stretched
                 self.trainer.agent = config.agent
@@ -170,16 +170,16 @@ class Session:
         old.close()
         if not self.envs.train.pure:
             self.state = self.trainer.restart(self.state)
-        self.envs.rehearse(config)
+        self.envs.preflight(config)
 
     def refuse_small_disk(self) -> None:
-        """Raise unless the checkpoints will fit, with as much of the replay as the run fills."""
+        """Raise unless the disk has room for the checkpoints, including the replay buffer."""
         capacity = getattr(self.config.agent, "capacity", 1)
         filled = min(self.config.steps / capacity, 1) * self.config.checkpoint.replay
         checkpoints.refuse_small_disk(self.folder, int(filled * self.trainer.replay_bytes))
 
     def reopen(self) -> None:
-        """Before a step: start new episodes, if an evaluation has taken the only simulator."""
+        """Start new episodes if the training environments have been closed since the last step."""
         if self.envs.train_was_closed:
             self.state, self.envs.train_was_closed = self.trainer.restart(self.state), False
 
@@ -203,7 +203,7 @@ class Session:
         self.envs.note_changes()
 
     def _record_provenance(self) -> bool:
-        """Note the code that trains from here on. Return whether the environment's is another."""
+        """Record the code that trains from here on. Return whether the environment's changed."""
         steps, now = self.progress.steps, provenance.make_record(self.config)
         now["simulator"] = self.envs.train.simulator
         records = self.folder.read_provenance() if steps else []
@@ -215,11 +215,14 @@ class Session:
         return last.get("env", now["env"]) != now["env"]
 
     def next_rounds(self) -> int:
-        """The next chunk's length. It ends no later than the round in which anything falls due."""
+        """Return the rounds in the next chunk, which ends no later than anything that is due."""
         return min(self._chunk, self.progress.rounds_until_due(self.config, self.trainer))
 
     def record(self, state: LoopState, arrays: Metrics, rounds: int, seconds: float) -> None:
-        """Take over the result of a chunk that ran for so many `seconds`, without compiling."""
+        """Check a finished chunk, log its episodes, and adopt its state and metrics.
+
+        `seconds` is the chunk's duration, not counting compilation.
+        """
         progress = self.progress
         try:
             values = {name: value.item() for name, value in jax.device_get(arrays).items()}
@@ -248,16 +251,16 @@ class Session:
             self.check_signals()
             self.best_is_in_doubt |= self.envs.follow_changes()
             self._rescore_best()
-            called_off = progress.steps > progress.logged_at and self._evaluate_and_log()
+            callback_stop = progress.steps > progress.logged_at and self._evaluate_and_log()
             if progress.steps > self._first_step:
                 self._tell_hooks("after_rounds")
             self.best_is_in_doubt |= self.envs.follow_changes()
-            if self.envs.may_change and (called_off or progress.reason_to_stop(config)):
+            if self.envs.may_change and (callback_stop or progress.reason_to_stop(config)):
                 self._choose_between_best_and_latest()
         except BaseException:  # an interrupt, or a failed evaluation or callback
             self.save()
             raise
-        reason = progress.reason_to_stop(config) or ("callback" if called_off else None)
+        reason = progress.reason_to_stop(config) or ("callback" if callback_stop else None)
         if reason or progress.crossed(config.checkpoint.every, self.saved_at):
             self.save()
         if reason:
@@ -277,7 +280,7 @@ class Session:
         progress.eval_limit, progress.best_by = rules
 
     def _choose_between_best_and_latest(self) -> None:
-        """At the end. A callback may have changed the task since the best score was measured."""
+        """Rescore the best state, as a callback may have changed the task, and keep the better."""
         if self.best and int(self.best.state.steps) != self.progress.steps:
             self.best_is_in_doubt = True
             self._rescore_best()
@@ -289,8 +292,9 @@ class Session:
             self.best = Best(self.train_state(), score)
 
     def _evaluate_and_log(self) -> bool:
-        """Whether a callback wants to stop. `progress` changes only at the end, so what an
-        interrupt cuts short is due again later.
+        """Evaluate and log if either is due, and return whether a callback asks to stop.
+
+        `progress` changes only at the end, so work that an interrupt cuts short is due again later.
         """
         config, progress = self.config, self.progress
         scores, ending = {}, progress.reason_to_stop(config) is not None
@@ -310,17 +314,17 @@ class Session:
             error.add_note("A callback raised this. The run is saved, and can go on.")
             self.error = error
             raise
-        called_off = any(map(means_stop, answers))
-        if not scores and (called_off or metrics.stops_met(metrics.settled(row), config.stop)):
+        callback_stop = any(map(means_stop, answers))
+        if not scores and (callback_stop or metrics.stops_met(metrics.settled(row), config.stop)):
             scores = self._score_latest()
         self.folder.append_metrics(row | scores)
         progress.mark_logged(row | scores)
         self._keep_if_best()
         self._tell_hooks("after_row", row | scores)
-        return called_off
+        return callback_stop
 
     def _score_latest(self) -> dict[str, float]:
-        if not (self.config.eval.every or self.best):  # an earlier best needs its rival
+        if not (self.config.eval.every or self.best):  # an earlier best needs a comparison
             return {}
         result = self._evaluate(self.train_state())
         self._tell_hooks("after_evaluation")
@@ -356,7 +360,7 @@ class Session:
             self.saved_at = self.progress.steps
 
     def rescue(self, salvage: bool = False) -> None:
-        """Save the state before a failed chunk, unless only a checkpoint has its replay."""
+        """Save the state from before a failed chunk, unless that would lose a saved buffer."""
         has_replay = self.config.checkpoint.replay and self.trainer.replay_bytes > 0
         with contextlib.suppress(Exception):  # the chunk's error is the one to report
             alone = not self.batched_replay and self.config.devices == 1
@@ -374,8 +378,9 @@ class Session:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """An interrupt or an error within the block ends this `Session`. Only `KeyboardInterrupt`
-        and `SystemExit` are raised again.
+        """End this session on an interrupt or an error in the block.
+
+        Only `KeyboardInterrupt` and `SystemExit` are raised again.
         """
         try:
             try:
@@ -391,7 +396,7 @@ class Session:
         self._end(stopped_by="interrupt", checkpoint_steps=self.saved_at)
 
     def fail(self, error: Exception) -> None:
-        """End with `error`. From now on only the folder's checkpoints can be relied on."""
+        """End the session, and record `error`. Only its checkpoints can be relied on afterwards."""
         from_disk = isinstance(error, OSError) and error is not self.error  # not from a callback
         self.done, self.error = True, self.folder.resume_error(error) if from_disk else error
         # One line only: a traceback has local paths, and run folders get shared.
@@ -420,9 +425,9 @@ class Session:
 
     @functools.cached_property
     def _held_out(self) -> jax.Array:
-        """The observations on which vital signs are taken."""
+        """The fixed observations on which the health metrics are measured."""
         key = seeds.key_for(self.config.seed, seeds.VITALS)
-        with self.envs.turn_of(self.envs.eval) as env:
+        with self.envs.exclusive(self.envs.eval) as env:
             return jax.device_put(held_out_states(env, key))
 
 
@@ -435,6 +440,6 @@ def as_callbacks(callbacks: Any) -> list[Callback]:
 
 
 def means_stop(answer: Any) -> bool:
-    """Only a true flag stops a run: `file.write` is a fair callback, and returns a number."""
+    """Return whether a callback's result is the boolean True. A number, as from `write`, is not."""
     is_flag = isinstance(answer, np.generic | np.ndarray | jax.Array) and answer.dtype == bool
     return answer is True or (is_flag and answer.shape == () and bool(answer))

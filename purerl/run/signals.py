@@ -1,4 +1,4 @@
-"""What a signal does: the run saves between two calls, and then the signal takes effect.
+"""Defer signals during training, so that a run saves before a signal takes effect.
 
 The handler only sets a flag, since raising within a call would lose the donated replay buffer. An
 environment that hangs would never let the run see that flag, so `watchdog.py` ends it from outside.
@@ -27,7 +27,7 @@ _SECONDS_TO_KILL = 20.0  # and until the process is killed, not counting the tim
 
 
 class Interrupted(BaseException):
-    """Stops a run after a signal. An environment's `except Exception` must not catch it."""
+    """Raised to stop a run after a signal. An environment's `except Exception` cannot catch it."""
 
 
 class Signals(threading.Event):
@@ -45,7 +45,7 @@ class Signals(threading.Event):
 
     @property
     def fatal(self) -> int | None:
-        """The first signal that is to end the process. Ctrl-C is none, since it only raises."""
+        """The first signal received that is to end the process, or None. Ctrl-C does not count."""
         return next((number for number in self.received if number != signal.SIGINT), None)
 
     def handle(self, number: int, frame: Any) -> None:
@@ -67,7 +67,7 @@ class Signals(threading.Event):
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        """Stop the watchdog's clock within the block, so that it never cuts off a checkpoint."""
+        """Pause the watchdog's timer in the block, so that it never kills a run that is saving."""
         self._tell_watchdog(watchdog.SAVING)
         try:
             yield
@@ -97,7 +97,7 @@ def deferred_signals() -> Iterator[Signals]:
         yield signals
     if signals.fatal:
         signal.raise_signal(signals.fatal)
-        raise SystemExit(128 + signals.fatal)  # the program's own handler has let it live
+        raise SystemExit(128 + signals.fatal)  # the program's own handler did not exit
     if signals.received:
         raise KeyboardInterrupt
 
@@ -113,7 +113,7 @@ def _handled(number: int, handler: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watched(signals: Signals, fatal: list[signal.Signals]) -> Iterator[None]:
-    """Run the watchdog beside the block. Python's C handler writes each signal to its input."""
+    """Run the watchdog process during the block, and forward each signal's number to it."""
     # In a notebook or at a prompt, Ctrl-C only interrupts a command. The process has to live on.
     interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
     numbers = _SECONDS_TO_BREAK_OFF, _SECONDS_TO_KILL, int(interactive), *map(int, fatal)

@@ -1,4 +1,4 @@
-"""A small process that sees to it that a run obeys a signal, even if its environment hangs in C.
+"""A small process that makes a run obey a signal, even if its environment hangs in C.
 
 It runs as a script. On standard input it gets the number of each signal that the run has received,
 and `SAVING` and `SAVED` around each checkpoint.
@@ -12,14 +12,16 @@ import sys
 import time
 
 SAVING, SAVED = 254, 255
-# What it sends to the run. Windows has neither, and no watchdog.
+# The signals that it sends to the run. Windows has neither, and no watchdog.
 BREAK_OFF, DUMP_STACK = (getattr(signal, name, 0) for name in ("SIGURG", "SIGVTALRM"))
 _TICK = 0.1  # seconds
 
 
 def watch(run: int, break_off: float, kill: float, interactive: bool, fatal: set[int]) -> None:
-    """Once a signal has come, interrupt the process `run` after `break_off` seconds. Kill it after
-    `kill` seconds if the signal is `fatal`, or a second Ctrl-C outside an `interactive` session.
+    """Wait for a signal to the process `run`, and interrupt it if it lives `break_off` seconds on.
+
+    Kill it after `kill` seconds if the signal is `fatal`, or is a second Ctrl-C outside an
+    `interactive` session.
     """
     for number in (signal.SIGINT, *fatal):  # a scheduler signals every process of a job
         signal.signal(number, signal.SIG_IGN)
@@ -44,7 +46,7 @@ def watch(run: int, break_off: float, kill: float, interactive: bool, fatal: set
 
 
 def _kill(run: int) -> None:
-    text = "purerl: the run ignores the signal, so it is killed. Its checkpoints are whole.\n"
+    text = "purerl: the run ignores the signal, so it is killed. Its checkpoints are intact.\n"
     with contextlib.suppress(OSError):
         os.write(2, text.encode())
     os.kill(run, DUMP_STACK)

@@ -87,7 +87,9 @@ def export_policy(
 def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     """Load an Atari snapshot from a file.
 
-    `run.values(snapshot.obs[None])` gives a run's action values for the snapshot.
+    Examples:
+        >>> snapshot = purerl.load_snapshot("snapshot.npz")  # doctest: +SKIP
+        >>> q_values = run.values(snapshot.obs[None])  # doctest: +SKIP
     """
     metadata, arrays = read_archive(Path(path).expanduser(), "snapshot")
     with parse_errors_as_damaged(path):

@@ -1,7 +1,7 @@
-"""purerl's cache folder, and the entries in it that hold for as long as no source file changes.
+"""purerl's cache folder, and a store in it whose entries are valid until a source file changes.
 
-Only the `purerl` command opens those entries, and importing a module of the user's closes them,
-since that code could change what any function does. This module must not import JAX.
+Only the `purerl` command opens the store, and importing a user's module closes it, since that code
+could change what any function does. This module must not import JAX.
 """
 
 import contextlib
@@ -24,9 +24,9 @@ def home() -> Path:
 
 
 def make_private(folder: Path) -> bool:
-    """Make a folder of purerl's one that only the user can write to, and return whether it is.
+    """Create a folder or restrict it to this user, and return whether it is now private.
 
-    Programs are loaded from it. So if others could write to it, all that it holds is dropped.
+    Compiled programs are loaded from it, so it is emptied if others could write to it.
     """
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ _open: _Open | None = None
 
 
 def enable_for_command() -> None:
-    """Keep compiled programs from one command to the next. JAX's own variables, where set, win."""
+    """Turn on the compilation caches for a CLI command. JAX's own variables take precedence."""
     own, variable = home() / "jax", "JAX_COMPILATION_CACHE_DIR"
     if variable not in os.environ and make_private(own):
         os.environ[variable] = str(own)
@@ -81,7 +81,7 @@ def enable_for_command() -> None:
 
 
 def open_in(folder: Path) -> None:
-    """Unless JAX has been imported already, and so may have been changed."""
+    """Open the store in `folder`, unless JAX is imported already and so may have been patched."""
     global _open
     if "jax" not in sys.modules:
         variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
@@ -99,7 +99,7 @@ def is_open() -> bool:
 
 
 def get(key: bytes) -> Any:
-    """What was `put` there by the very same code, or None."""
+    """Return the value stored under `key`, or None if it is missing, damaged or out of date."""
     try:
         with _path(key).open("rb") as file:
             checksum, data = file.read(32), file.read()
@@ -114,7 +114,7 @@ def get(key: bytes) -> Any:
 
 
 def put(key: bytes, value: Any) -> None:
-    """With a stamp of every module's file. A full or read-only disk is no error."""
+    """Store `value` under `key` with a stamp of each module's file, ignoring disk errors."""
     _stamp.cache_clear()
     sources = {name: _stamp(path) for name, path in _files().items()}
     if None in sources.values():
@@ -133,7 +133,7 @@ def _path(key: bytes) -> Path:
 
 
 def _files() -> dict[str, str]:
-    """By module. Some modules import others when they are asked for an attribute."""
+    """Return each imported module's file by name, without triggering lazy imports."""
     found = {}
     for name, module in sys.modules.copy().items():
         with contextlib.suppress(AttributeError, KeyError):
@@ -143,7 +143,7 @@ def _files() -> dict[str, str]:
 
 @functools.cache
 def _stamp(path: str) -> tuple[str, int, int, int] | None:
-    """None if the file has changed since the start, when it may have been read already."""
+    """Return a file's path, size and times, or None if it changed after the store opened."""
     assert _open
     try:
         facts = os.stat(path)  # noqa: PTH116  (there are thousands, and a Path is slow to make)

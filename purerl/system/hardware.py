@@ -1,4 +1,4 @@
-"""What a machine has, found without JAX."""
+"""Find the machine's cores, free memory and GPUs without importing JAX."""
 
 import math
 import os
@@ -17,13 +17,13 @@ def usable_cores() -> list[int]:
 
 
 def core_quota() -> float:
-    """How many cores' worth of time a container allows."""
+    """Return the container's CPU quota in cores, or infinity if there is none."""
     numbers = _limit("cpu.max")
     return numbers[0] / numbers[1] if numbers else math.inf
 
 
 def free_memory() -> int:
-    """In bytes, and no more than a container allows."""
+    """Return the available memory in bytes, capped by any container's memory limit."""
     return min([psutil.virtual_memory().available, *_limit("memory.max")])
 
 
@@ -35,7 +35,7 @@ def _limit(name: str) -> list[int]:
 
 
 def nvidia_gpus() -> list[str]:
-    """Those that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    """Return the NVIDIA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     try:
         listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):

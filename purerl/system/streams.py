@@ -1,4 +1,4 @@
-"""Output that no one reads any more. It imports only the standard library."""
+"""Survive a closed terminal or pipe, and mute native threads, with the standard library alone."""
 
 import contextlib
 import os
@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class _Forgiving:
-    """A text stream that, once a write has failed, discards what it is given.
+class _SafeStream:
+    """Wraps a text stream so that, once a write has failed, it discards all output.
 
-    A character that its encoding lacks is spelt out.
+    A character that the stream's encoding lacks is written as a backslash escape.
     """
 
     def __init__(self, stream: Any) -> None:
@@ -23,17 +23,17 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._forgiving():
+        with self._ignoring_errors():
             encoding = getattr(self._stream, "encoding", None) or "utf-8"
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def flush(self) -> None:
-        with self._forgiving():
+        with self._ignoring_errors():
             self._stream.flush()
 
     @contextlib.contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _ignoring_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError:  # the descriptor is replaced, or Python's last flush would fail too
@@ -41,7 +41,7 @@ class _Forgiving:
                 os.dup2(sink.fileno(), self._stream.fileno())
 
 
-class _OnlyPythonsThreads(_Forgiving):
+class _PythonThreadsOnly(_SafeStream):
     def write(self, text: str) -> int:
         native = threading.current_thread().name.startswith("Dummy")
         return len(text) if native else self._stream.write(text)
@@ -49,8 +49,8 @@ class _OnlyPythonsThreads(_Forgiving):
 
 @contextlib.contextmanager
 def native_threads_muted() -> Iterator[None]:
-    """Discard what a library's own threads print in the block, and just after it has failed."""
-    with contextlib.redirect_stderr(sys.stderr and _OnlyPythonsThreads(sys.stderr)):
+    """Discard native threads' writes to `sys.stderr` in the block, and briefly after an error."""
+    with contextlib.redirect_stderr(sys.stderr and _PythonThreadsOnly(sys.stderr)):
         try:
             yield
         except Exception:
@@ -60,8 +60,8 @@ def native_threads_muted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def outliving_the_terminal() -> Iterator[None]:
-    """Within the block, a closed pipe or terminal loses the output and stops nothing."""
-    if threading.current_thread() is not threading.main_thread():  # the streams are everyone's
+    """Keep the process running if its terminal or output pipe closes during the block."""
+    if threading.current_thread() is not threading.main_thread():  # all threads share the streams
         yield
         return
     with contextlib.ExitStack() as stack:
@@ -70,7 +70,7 @@ def outliving_the_terminal() -> Iterator[None]:
             stack.callback(signal.signal, signal.SIGHUP, signal.SIG_DFL)
         for name in ("stdout", "stderr"):
             if (stream := getattr(sys, name)) is not None:
-                setattr(sys, name, forgiving := _Forgiving(stream))
+                setattr(sys, name, forgiving := _SafeStream(stream))
                 stack.callback(setattr, sys, name, stream)
                 stack.callback(forgiving.flush)
         yield

@@ -1,4 +1,4 @@
-"""The user's modules that a config names, as in `module:Class`."""
+"""Find and import the user modules that a config names, as in `module:Class`."""
 
 import contextlib
 import importlib
@@ -15,10 +15,10 @@ imported: set[str] = set()  # the modules that `import_own` has been asked for
 
 
 def import_own(module: str, name: str) -> Any:
-    """The module that `name`, as in `module:Id`, begins with.
+    """Import and return a user's `module`, or raise an `InputError` that mentions `name`.
 
-    The current folder is searched last, and only for a module that lies there. Were it always on
-    the path, any library's optional import could find a stranger's file in it.
+    The current folder is searched last, and only for a module that is there. If it were always on
+    the path, any library's optional import could find an untrusted file in it.
     """
     imported.add(module)
     cache.close()
@@ -37,7 +37,7 @@ def import_own(module: str, name: str) -> Any:
 
 
 def in_current_folder(module: str) -> list[str]:
-    """The files that importing `module` would run, if they are found through the current folder."""
+    """Return the files that importing `module` would run from the current folder, if any."""
     here = files_of(module, [os.path.realpath("")])
     with contextlib.suppress(ImportError, ValueError):
         usual = importlib.util.find_spec(module.partition(".")[0])  # which imports nothing
@@ -47,7 +47,7 @@ def in_current_folder(module: str) -> list[str]:
 
 
 def files_of(module: str, folders: list[str] | None = None) -> list[str]:
-    """The files that importing `module` would run, found without running any.
+    """Return the files that importing `module` would run, without running any.
 
     They are looked for in `folders`, or else as `import_own` does.
     """

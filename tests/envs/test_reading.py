@@ -107,10 +107,10 @@ def test_a_dicts_keys_may_come_in_another_order():
         return envs.make(lambda: gymnasium.wrappers.TransformObservation(Counter(), change, space))
 
     first, second = make("count", "noise"), make("noise", "count")
-    second.read_as(first.spec)
+    second.adopt_spec(first.spec)
     np.testing.assert_array_equal(play(first, 3).obs, play(second, 3).obs)
     with pytest.raises(InputError, match=r"obs\['count'\] 1 number; actions.*trained on"):
-        make("count").read_as(first.spec)
+        make("count").adopt_spec(first.spec)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Kernels that go through all of a pytree's arrays in one call, whatever their number and sizes.
+"""CPU kernels for a sum of squares and for Adam's step, each over all of a pytree's arrays.
 
-The first result or operand says how many groups each array holds, one for each row of a `vmap`.
+Under `vmap` each array holds several groups. The first result or operand gives their number.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,13 +33,16 @@ def self_test() -> tuple[Any, Any]:
 
 
 def sum_of_squares(leaves: Sequence[Array], lead: tuple[int, ...]) -> Array:
-    """Over all of each array but its `lead` axes."""
+    """Return the sum of the squares of all the arrays, keeping only the leading axes `lead`."""
     ffi.register_variadic(SQUARES, _write_squares)
     return jax.ffi.ffi_call(SQUARES, jax.ShapeDtypeStruct(lead, jnp.float32))(*leaves)
 
 
 def adam(scalars: Array, *arrays: Array) -> Sequence[Array]:
-    """See `purerl._accel.adam`. It writes over the parameters and the moments."""
+    """Take Adam's step in place, and return the new parameters, means and variances.
+
+    `arrays` holds all the parameters, then the means, the variances and the gradients.
+    """
     ffi.register_variadic(ADAM, _write_adam)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[: len(arrays) // 4 * 3]]
     in_place = {1 + i: i for i in range(len(results))}
@@ -47,7 +50,7 @@ def adam(scalars: Array, *arrays: Array) -> Sequence[Array]:
 
 
 def _each_entry(code: Builder, size: Int, write: Callable[[Int, ir.Type], None]) -> None:
-    """Whole vectors, and then what is left over."""
+    """Emit a loop over `size` floats: whole vectors first, and then the remainder singly."""
     wide = size // _VECTOR.count * _VECTOR.count
     for start, stop, step, kind in ((0, wide, _VECTOR.count, _VECTOR), (wide, size, 1, FLOAT)):
         with code.steps(start, stop, step) as index:

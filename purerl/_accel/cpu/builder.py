@@ -1,4 +1,4 @@
-"""Loops over memory, written out as LLVM IR. Offsets and counts are in elements, not bytes."""
+"""Helpers that emit loops and matmuls as LLVM IR. Offsets and counts are in elements, not bytes."""
 
 import contextlib
 import math
@@ -13,14 +13,14 @@ POINTER = ir.PointerType()
 
 
 class Tile(NamedTuple):
-    """The part of a matrix product whose sums stay in the processor's registers."""
+    """The size of the part of a matmul's result whose sums stay in the processor's registers."""
 
     rows: int
     columns: int
 
 
-class Product(NamedTuple):
-    """A matrix product `C = A @ B`, where A and C are scattered through larger arrays.
+class MatmulLayout(NamedTuple):
+    """The memory layout of a matmul `C = A @ B`, where A and C are scattered through larger arrays.
 
     `A[m, k]` lies at `a_rows[m] + a_columns[k]`, so the patches of an image are read where they
     are and never copied. Columns of B and C come in blocks of `tile.columns`: block n of `B[k]`
@@ -38,7 +38,7 @@ class Product(NamedTuple):
 
 
 class Int:
-    """An integer that is known only as the code runs. Its operators append instructions."""
+    """An integer in the generated code. Its operators emit LLVM instructions."""
 
     def __init__(self, code: "Builder", value: Any) -> None:
         self.code, self.value = code, raw(value)
@@ -72,14 +72,14 @@ class Int:
 
 
 def raw(value: Any) -> ir.Value:
-    """An `Int` or a Python integer as LLVM's value. Any other is one already."""
+    """Convert an `Int` or a Python integer to an LLVM value, and return anything else unchanged."""
     if isinstance(value, int | np.integer):
         return INT(int(value))
     return value.value if isinstance(value, Int) else value
 
 
 def new_function(module: ir.Module, name: str, result: ir.Type, *arguments: ir.Type) -> "Builder":
-    """A builder at the start of a new function, whose first block is kept for variables."""
+    """Add a function to `module` and return its builder. The entry block is kept for variables."""
     function = ir.Function(module, ir.FunctionType(result, arguments), name)
     code = Builder(function.append_basic_block())
     body = function.append_basic_block()
@@ -89,14 +89,14 @@ def new_function(module: ir.Module, name: str, result: ir.Type, *arguments: ir.T
 
 
 class Builder(ir.IRBuilder):
-    """Appends instructions to one function."""
+    """An LLVM IR builder for one function, with helpers for loops, variables and vectors."""
 
     def at(self, array: ir.Value, offset: Any, kind: ir.Type = FLOAT) -> ir.Value:
-        """The address of an element."""
+        """Return the address of `array[offset]`."""
         return self.gep(array, [raw(offset)], inbounds=True, source_etype=kind)
 
     def either(self, condition: ir.Value, first: Any, second: Any) -> Any:
-        """`first if condition else second`, of integers, addresses, or named tuples of them."""
+        """Emit `first if condition else second`, for integers, addresses or named tuples."""
         if isinstance(first, tuple):
             pairs = zip(first, second, strict=True)
             return type(first)(*(self.either(condition, *pair) for pair in pairs))
@@ -104,29 +104,29 @@ class Builder(ir.IRBuilder):
         return Int(self, chosen) if chosen.type == INT else chosen
 
     def spread(self, value: ir.Value, width: int) -> ir.Value:
-        """A vector with `value` in each lane."""
+        """Broadcast a scalar to a vector of `width` lanes."""
         lanes = self.insert_element(ir.VectorType(value.type, width)(None), value, INT32(0))
         return self.shuffle_vector(lanes, lanes, ir.VectorType(INT32, width)(None))
 
-    def add_product(self, total: ir.Value, value: ir.Value, vector: ir.Value) -> None:
+    def multiply_add(self, total: ir.Value, value: ir.Value, vector: ir.Value) -> None:
         """Add `value * vector` to the variable `total`."""
         name, lanes = f"llvm.fmuladd.v{vector.type.count}f32", self.spread(value, vector.type.count)
         self.store(self.call_named(name, vector.type, lanes, vector, self.load(total)), total)
 
     @contextlib.contextmanager
     def steps(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Int]:
-        """`for index in range(start, stop, step)`."""
+        """Emit `for index in range(start, stop, step)` around the block, and yield the index."""
         with self.loop(start, stop, step) as index:
             yield Int(self, index)
 
     def call_named(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        """Call an intrinsic of LLVM's, or a function of the C library."""
+        """Emit a call to an LLVM intrinsic or a C library function."""
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return self.call(function, arguments)
 
     def variable(self, value: ir.Value) -> ir.Value:
-        """The address of a new variable, which LLVM will keep in a register."""
+        """Create a local variable that holds `value`, and return its address."""
         with self.goto_entry_block():
             address = self.alloca(value.type)
         self.store(value, address)
@@ -134,7 +134,7 @@ class Builder(ir.IRBuilder):
 
     @contextlib.contextmanager
     def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[ir.Value]:
-        """`steps`, with LLVM's own value as the index."""
+        """Emit a counted loop like `steps`, but yield the index as a raw LLVM value."""
         start, stop = raw(start), raw(stop)
         counter = self.variable(start)
         test, body, after = (self.append_basic_block() for _ in range(3))
@@ -149,7 +149,7 @@ class Builder(ir.IRBuilder):
         self.position_at_end(after)
 
     def table(self, values: np.ndarray) -> ir.Value:
-        """The address of constant integers, for `look_up`."""
+        """Store integers as a constant table for `look_up`, and return the table's address."""
         data = bytearray(np.asarray(values, np.int32).tobytes())
         kind = ir.ArrayType(BYTE, len(data))
         table = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
@@ -161,9 +161,9 @@ class Builder(ir.IRBuilder):
         return self.sext(self.load(self.at(table, index, INT32), typ=INT32), INT)
 
     def prefetch(self, array: ir.Value, offset: Any) -> None:
-        """Start to fetch a float's cache line. It may lie beyond the array.
+        """Emit a prefetch of the cache line of `array[offset]`, which may lie beyond the array.
 
-        The processor foresees a long run of reads, but not short ones that lie a row apart.
+        The hardware prefetcher predicts a long run of reads, but not short runs a row apart.
         """
         address = self.gep(array, [raw(offset)], source_etype=FLOAT)
         self.call_named("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(3), INT32(1))
@@ -184,17 +184,17 @@ class Builder(ir.IRBuilder):
             floats = self.uitofp(values, ir.VectorType(FLOAT, width))
             self.store(floats, self.at(target, start), align=4)
 
-    def multiply(self, product: Product, a: ir.Value, b: ir.Value, c: ir.Value) -> None:
-        """The `product` of the arrays at those addresses, one tile at a time."""
+    def multiply(self, layout: MatmulLayout, a: ir.Value, b: ir.Value, c: ir.Value) -> None:
+        """Emit the matmul `c = a @ b`, or `+=`, with the given layout, one tile at a time."""
         a_rows, a_columns, b_blocks, c_rows, c_blocks = (
-            self.table(getattr(product, name))
+            self.table(getattr(layout, name))
             for name in ("a_rows", "a_columns", "b_blocks", "c_rows", "c_blocks")
         )
-        # Tiles of nearly equal height: a last one of a single row would wait on its own sums.
-        tiles = math.ceil(len(product.a_rows) / product.tile.rows)
-        height, taller = divmod(len(product.a_rows), tiles)
+        # Tiles have nearly equal heights, since a last tile of one row would stall on its sums.
+        tiles = math.ceil(len(layout.a_rows) / layout.tile.rows)
+        height, taller = divmod(len(layout.a_rows), tiles)
         groups = (0, taller, height + 1), (taller * (height + 1), tiles - taller, height)
-        with self.loop(0, len(product.b_blocks)) as block:
+        with self.loop(0, len(layout.b_blocks)) as block:
             b_block = self.at(b, self.look_up(b_blocks, block))
             c_block = self.at(c, self.look_up(c_blocks, block))
             for first, count, rows in (group for group in groups if group[1]):
@@ -202,35 +202,35 @@ class Builder(ir.IRBuilder):
                     top = self.mul(tile, INT(rows))
                     indices = [self.add(top, INT(first + row)) for row in range(rows)]
                     starts = [self.at(a, self.look_up(a_rows, index)) for index in indices]
-                    sums = self._tile(product, starts, a_columns, b_block)
+                    sums = self._tile(layout, starts, a_columns, b_block)
                     for index, total in zip(indices, sums, strict=True):
                         address = self.at(c_block, self.look_up(c_rows, index))
-                        if product.add_to_c:
+                        if layout.add_to_c:
                             total = self.fadd(total, self.load(address, typ=total.type, align=4))
                         self.store(total, address, align=4)
 
     def _tile(
-        self, product: Product, a_rows: list[ir.Value], a_columns: ir.Value, b: ir.Value
+        self, layout: MatmulLayout, a_rows: list[ir.Value], a_columns: ir.Value, b: ir.Value
     ) -> list[ir.Value]:
-        """For each row of A, the vector of its products with one block of B's columns."""
-        vector = ir.VectorType(FLOAT, product.tile.columns)
+        """Return, for each row of A, the vector of its dot products with a block of B's columns."""
+        vector = ir.VectorType(FLOAT, layout.tile.columns)
         sums = [self.variable(vector(None)) for _ in a_rows]
-        run = _run_length(product.a_columns)
-        with self.loop(0, len(product.a_columns) // run) as index:
+        run = _run_length(layout.a_columns)
+        with self.loop(0, len(layout.a_columns) // run) as index:
             first = self.mul(index, INT(run))
             offset = self.look_up(a_columns, first)
-            b_rows = self.at(b, self.mul(first, INT(product.b_stride)))
+            b_rows = self.at(b, self.mul(first, INT(layout.b_stride)))
             for k in range(run):
-                b_row = self.load(self.at(b_rows, k * product.b_stride), typ=vector, align=4)
-                step = product.a_columns[k] - product.a_columns[0]
+                b_row = self.load(self.at(b_rows, k * layout.b_stride), typ=vector, align=4)
+                step = layout.a_columns[k] - layout.a_columns[0]
                 for a_row, total in zip(a_rows, sums, strict=True):
                     value = self.load(self.at(self.at(a_row, offset), step), typ=FLOAT)
-                    self.add_product(total, value, b_row)
+                    self.multiply_add(total, value, b_row)
         return [self.load(total) for total in sums]
 
 
 def _run_length(offsets: np.ndarray) -> int:
-    """How far to unroll: the longest short pattern that the `offsets` repeat throughout."""
+    """Return the unroll factor: the length, up to 4, of a pattern that `offsets` repeats."""
     for length in (4, 3, 2):
         if len(offsets) % length == 0:
             runs = offsets.reshape(-1, length)

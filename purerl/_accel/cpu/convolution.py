@@ -1,4 +1,4 @@
-"""A convolution and its two gradients, each as a matrix product on patches that stay in place."""
+"""CPU kernels for a convolution and its two gradients, as matmuls that read patches in place."""
 
 import functools
 import math
@@ -11,12 +11,12 @@ from llvmlite import ir
 
 from purerl._accel.convolution import ROLES, Geometry
 from purerl._accel.cpu import ffi
-from purerl._accel.cpu.builder import BYTE, FLOAT, INT, Builder, Product
+from purerl._accel.cpu.builder import BYTE, FLOAT, INT, Builder, MatmulLayout
 from purerl.types import Array
 
 
-def _product(wanted: str, geometry: Geometry) -> Product:
-    """What one image adds to the result."""
+def _matmul_layout(wanted: str, geometry: Geometry) -> MatmulLayout:
+    """Return the layout of the matmul that computes one image's share of the `wanted` array."""
     patches, values = geometry.offsets()
     features = geometry.features
     output_rows = features * np.arange(len(patches))
@@ -24,14 +24,16 @@ def _product(wanted: str, geometry: Geometry) -> Product:
         tile = ffi.tile_for(geometry.size * geometry.channels)
         blocks = np.arange(0, len(values), tile.columns)
         a = output_rows, np.arange(features)
-        return Product(tile, *a, tile.columns, blocks * features, patches, values[blocks], True)
+        return MatmulLayout(
+            tile, *a, tile.columns, blocks * features, patches, values[blocks], True
+        )
     tile = ffi.tile_for(features)
     blocks = np.arange(0, features, tile.columns)
     if wanted == "kernel":  # patches.T @ outputs
         kernel_rows = features * np.arange(len(values))
-        return Product(tile, values, patches, features, blocks, kernel_rows, blocks, True)
+        return MatmulLayout(tile, values, patches, features, blocks, kernel_rows, blocks, True)
     b = tile.columns, blocks * len(values)  # patches @ kernel
-    return Product(tile, patches, values, *b, output_rows, blocks, False)
+    return MatmulLayout(tile, patches, values, *b, output_rows, blocks, False)
 
 
 def _write_part(
@@ -43,7 +45,7 @@ def _write_part(
     start: ir.Value,
     stop: ir.Value,
 ) -> None:
-    """The code for the images from `start` to `stop`. Each part sums a kernel of its own."""
+    """Emit the code for images `start` to `stop`. Each part sums its own kernel gradient."""
     a, b, result, scratch = buffers
     sizes = {role: math.prod(geometry.shape(role, 1)) for role in ROLES}
 
@@ -66,19 +68,21 @@ def _write_part(
             code.bytes_to_floats(pixels, a, sizes["images"])
         else:
             a = row(a, image, "images")
-        code.multiply(_product(wanted, geometry), a, b, c)
+        code.multiply(_matmul_layout(wanted, geometry), a, b, c)
 
 
 def call(wanted: str, geometry: Geometry, *operands: Array) -> Array:
-    """The array of the role that is `wanted`, from the other two in the order of `ROLES`."""
+    """Compute the `wanted` array (images, kernel or outputs) from the other two, in that order."""
     name = "_".join(map(str, ["purerl_convolution", wanted, *geometry]))
     ffi.register(name, 2, 2, functools.partial(_write_part, wanted, geometry))
     a, b = operands[::-1] if wanted == "images" else operands
-    if wanted != "kernel":  # each block of the kernel's columns in one piece, for the cache
+    if wanted != "kernel":  # make each block of the kernel's columns contiguous
         matrix = b.reshape(-1, geometry.features)
         matrix = matrix.T if wanted == "images" else matrix
-        b = matrix.reshape(len(matrix), -1, _product(wanted, geometry).tile.columns).swapaxes(0, 1)
-    if geometry.in_bytes:  # for a stack of frames, this only undoes the torso's move
+        b = matrix.reshape(len(matrix), -1, _matmul_layout(wanted, geometry).tile.columns).swapaxes(
+            0, 1
+        )
+    if geometry.in_bytes:  # for a frame stack, this undoes the torso's own moveaxis
         a = jnp.moveaxis(a, -1, 1)
     parts = min(len(a), max(8, len(a) // 16))
     shape = geometry.shape(wanted, len(a))

@@ -1,4 +1,4 @@
-"""From a kernel's IR to a custom call that XLA runs on its own threads.
+"""Compile a kernel's LLVM IR, and register it as a custom call that runs on XLA's threads.
 
 The offsets below are those of `xla/ffi/api/c_api.h` on a 64-bit machine, in each of the versions in
 `switches.FFI_VERSIONS`. A test compares them with the header that jaxlib ships.
@@ -40,13 +40,13 @@ OFFSETS = {
 }
 _METADATA_EXTENSION = 1
 
-# Given the buffers' addresses, the number of a part, and its first and past-the-last row.
+# Emits a part's code, given the buffers' addresses, the part's number, and its start and stop row.
 Body = Callable[[Builder, list[ir.Value], ir.Value, ir.Value, ir.Value], None]
 
 # A job is shared by the threads of one call: these integers, and then the buffers' addresses.
 _NEXT_PART, _PARTS_DONE, _USERS, _PARTS, _ROWS, _BUFFERS = range(6)
 
-machine_code: dict[str, bytes] = {}  # of each kernel so far, as an object file
+machine_code: dict[str, bytes] = {}  # each compiled kernel's object file
 _engines: dict[str, binding.ExecutionEngine] = {}  # the code lives as long as its engine
 _compiling = threading.Lock()
 
@@ -59,7 +59,7 @@ def _features() -> binding.FeatureMap:
 
 
 def tile_for(columns: int) -> Tile:
-    """The largest tile that fits this processor's registers, and whose width divides `columns`."""
+    """Return the largest tile that fits the registers and whose width divides `columns`."""
     if _features().get("avx512f"):  # 32 registers of 16 floats
         width = math.gcd(columns, 64)
         return Tile(6 if width == 64 else 10, width)
@@ -67,10 +67,10 @@ def tile_for(columns: int) -> Tile:
 
 
 def register(name: str, inputs: int, outputs: int, body: Body) -> None:
-    """Compile the custom call `name`, unless that has been done.
+    """Compile and register the multithreaded custom call `name`, unless it exists already.
 
-    Its first input's rows are split into parts, as many as its last output has rows, and `body`
-    runs once for each. So the result never depends on the number of threads.
+    The first input's rows are split into as many parts as the last output has rows, and `body` runs
+    once for each part. So the result never depends on the number of threads.
     """
 
     def define(module: ir.Module) -> None:
@@ -80,7 +80,7 @@ def register(name: str, inputs: int, outputs: int, body: Body) -> None:
 
 
 class Frame:
-    """A call's buffers, each as its address and its number of elements."""
+    """Reads a custom call's operands and results, each as an address and a number of elements."""
 
     def __init__(self, code: Builder, frame: ir.Value) -> None:
         self._code, self.address = code, frame
@@ -103,7 +103,7 @@ class Frame:
 
 
 def register_variadic(name: str, body: Callable[[Builder, Frame], None]) -> None:
-    """`register`, for a call with any number of buffers. `body` runs once, on one thread."""
+    """Compile and register a single-threaded custom call that takes any number of buffers."""
 
     def define(module: ir.Module) -> None:
         code, frame = _function(module, "handler", POINTER)
@@ -122,7 +122,7 @@ def _register(name: str, define: Callable[[ir.Module], None]) -> None:
 
 
 def install(name: str, code: bytes) -> None:
-    """Register a kernel's `machine_code`, from this process or an earlier one."""
+    """Load a kernel's compiled object file, and register it with XLA as the custom call `name`."""
     with _compiling:
         if name in _engines:
             return
@@ -136,7 +136,7 @@ def install(name: str, code: bytes) -> None:
 
 
 def processor() -> tuple[str, str]:
-    """Its name and its features."""
+    """Return the name and the feature flags of this machine's CPU, as LLVM reports them."""
     return binding.get_host_cpu_name(), _features().flatten()
 
 
@@ -150,7 +150,7 @@ def _compile(module: ir.Module) -> bytes:
     machine, code = _machine(), binding.parse_assembly(str(module))
     code.triple, code.data_layout = machine.triple, str(machine.target_data)
     code.verify()
-    # The loops are already as they should run. Only their variables have to become registers.
+    # The loops need no optimising. These passes only move their variables into registers.
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_loop_rotate_pass()
@@ -160,13 +160,13 @@ def _compile(module: ir.Module) -> bytes:
 
 
 def _function(module: ir.Module, name: str, result: ir.Type) -> tuple[Builder, ir.Value]:
-    """A new function of one pointer."""
+    """Add a function that takes one pointer, and return its builder and that argument."""
     code = new_function(module, name, result, POINTER)
     return code, code.function.args[0]
 
 
 def _define_work(module: ir.Module, buffers: int, body: Body) -> ir.Function:
-    """`work(job)` takes parts of the job until none is left."""
+    """Emit `work(job)`, which claims and computes parts of the job until none is left."""
     code, job = _function(module, "work", ir.VoidType())
     parts, rows = (code.load(code.at(job, slot, INT), typ=INT) for slot in (_PARTS, _ROWS))
     addresses = [code.load(code.at(job, _BUFFERS + i, INT), typ=POINTER) for i in range(buffers)]
@@ -182,15 +182,16 @@ def _define_work(module: ir.Module, buffers: int, body: Body) -> ir.Function:
 
 
 def _release(code: Builder, job: ir.Value) -> None:
-    """A helper may only start after the call has returned, so the job's last user frees it."""
+    """Emit code in which a job's last user frees it, since a helper thread can outlive the call."""
     users = code.atomic_rmw("sub", code.at(job, _USERS, INT), INT(1), "seq_cst")
     with code.if_then(code.icmp_signed("==", users, INT(1))):
         code.call_named("free", ir.VoidType(), job)
 
 
 def _define_handler(module: ir.Module, inputs: int, outputs: int, work: ir.Function) -> None:
-    """`handler(call_frame)` asks XLA's threads to help, and works itself. It then waits only for
-    parts that have been begun, so it cannot hang when those threads are all busy.
+    """Emit `handler(call_frame)`, which runs a job on the calling thread and on XLA's pool.
+
+    It waits only for parts that have been started, so it cannot hang when the pool is busy.
     """
     helper, job = _function(module, "helper", ir.VoidType())
     helper.call(work, [job])
@@ -238,9 +239,7 @@ def _define_handler(module: ir.Module, inputs: int, outputs: int, work: ir.Funct
 
 
 def _answer_version_query(code: Builder, frame: ir.Value) -> None:
-    """On registration, XLA asks a handler which version of its interface the handler was written
-    for, and refuses one that it no longer supports.
-    """
+    """Emit the reply to XLA's query, at registration, of which FFI version the handler targets."""
     extension = _field(code, frame, "CallFrame.extension_start")
     with code.if_then(code.icmp_unsigned("!=", extension, POINTER(None))):
         kind = _field(code, extension, "Metadata_Extension.extension_base.type", INT32)
@@ -257,7 +256,7 @@ def _field(code: Builder, structure: ir.Value, name: str, kind: ir.Type = POINTE
 
 
 def _call_api(code: Builder, api: ir.Value, name: str, *fields: ir.Value) -> None:
-    """Each of XLA's functions takes one structure: its size, no extension, and then `fields`."""
+    """Emit a call to XLA's C API, whose argument is a struct: size, no extension, `fields`."""
 
     def call(name: str, result: ir.Type, *fields: ir.Value) -> ir.Value:
         values = [INT(8 * (2 + len(fields))), POINTER(None), *fields]

@@ -1,4 +1,4 @@
-"""A matrix product of any size, cut into blocks for the cache. One kernel serves every shape.
+"""A cache-blocked CPU matmul kernel, compiled once for all shapes.
 
 After a ReLU most activations are 0, and so are their gradients. The kernel looks at a sample of
 each operand, and skips the zeros of the sparser one if that pays.
@@ -42,7 +42,7 @@ _FEW = 4  # rows or columns; a dense tile would mostly compute repeats or paddin
 _LEAST_SHARE = 1_500_000  # multiply-adds for which it pays to wake a thread
 _STRIDE = BLOCK + 16  # rows a power of two apart would share few of the cache's sets
 _SCRATCH_BYTES = 4 * (2 * BLOCK * PANEL + max(BLOCK * _STRIDE, LISTS_SIZE))
-# A sparse row reads B's panel in no order, so so many of its rows stay in the first-level cache.
+# A sparse row reads B's panel in random order, so only this many rows fit the first-level cache.
 _SPARSE_DEPTH = 96
 
 
@@ -50,7 +50,7 @@ EIGHT = ir.VectorType(FLOAT, 8)
 
 
 class View(NamedTuple):
-    """A matrix whose `[i, j]` lies at `start + i * down + j * across`. One of those two is 1."""
+    """A strided matrix whose `[i, j]` is at `start + i * down + j * across`. One stride is 1."""
 
     start: ir.Value
     down: Any
@@ -66,14 +66,15 @@ class View(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The integers that tell the kernel of `[G, M, K] @ [G, K, N]` what to do.
+    """The sizes and strategy that are passed to the kernel for `[G, M, K] @ [G, K, N]`.
 
     Attributes:
-        a_down: With `a_across`, the strides of A. B has its own.
+        a_down: A's row stride. `a_across` is its column stride, and B has the same two.
         a_limit: A's zeros are skipped if fewer of its samples than this are non-zero.
         finish: 1 to add a bias, 2 to apply a ReLU as well, or 0.
-        swap: Whether to compute the transpose, whatever the zeros.
-        pieces: Into which each group's result is cut, by `piece_rows` or else by `piece_columns`.
+        swap: Whether to compute the transposed result, however sparse the operands are.
+        pieces: How many pieces each group's result is cut into, each of `piece_rows` rows or else
+            of `piece_columns` columns.
     """
 
     groups: Any
@@ -106,9 +107,9 @@ def self_test() -> tuple[Any, Any]:
 def multiply(
     a: Array, b: Array, transposed: tuple[bool, bool], bias: Array | None = None, relu: bool = False
 ) -> Array:
-    """`[..., M, K] @ [..., K, N]`, where an operand lies `transposed` if so marked.
+    """Return `a [..., M, K] @ b [..., K, N]`, plus any `bias [..., N]`, then a ReLU if `relu`.
 
-    With a `bias [..., N]`, that is added, and then perhaps a ReLU applied.
+    `transposed` says, for each operand, whether it is stored transposed. `relu` needs a `bias`.
     """
     ffi.register(NAME, 4, 2, _write_part)
     rows, depth = a.shape[:-3:-1] if transposed[0] else a.shape[-2:]
@@ -140,7 +141,7 @@ def multiply(
 
 
 def _sparse_below(rows: int, columns: int, depth: int, turning: bool, swapped: bool) -> int:
-    """How few of an operand's samples have to be non-zero for the sparse loop to be the quicker.
+    """Return the count of non-zero samples below which the sparse loop beats the dense one.
 
     Costs are for each entry of that operand, in the dense loop's time for one entry and panel.
     """
@@ -152,7 +153,7 @@ def _sparse_below(rows: int, columns: int, depth: int, turning: bool, swapped: b
 
 
 def _write_part(code: Builder, buffers: list[ir.Value], part: ir.Value, *rows: ir.Value) -> None:
-    """A part takes some groups, or a piece of one. No sum depends on where the cuts fall."""
+    """Emit one thread's share: whole groups, or a piece of one. The split changes no sum."""
     plan = Plan(*(Int(code, code.look_up(buffers[3], INT(i))) for i in range(len(Plan._fields))))
     memory = code.call_named("malloc", POINTER, INT(_SCRATCH_BYTES + 64))
     scratch = code.at(memory, Int(code, 64) - Int(code, code.ptrtoint(memory, INT)) % 64, BYTE)
@@ -192,7 +193,7 @@ def _write_part(code: Builder, buffers: list[ir.Value], part: ir.Value, *rows: i
                 views = [code.either(swap, *pair) for pair in pairs]
                 sizes = code.either(swap, width, height), code.either(swap, height, width)
                 how = deep, code.either(skip, 1, 0), scratch
-                call(code, _product, *views, *sizes, plan.depth, *how)
+                call(code, _blocked_matmul, *views, *sizes, plan.depth, *how)
         with code.if_then(plan.finish > 0):
             bias = code.at(buffers[2], group * plan.columns + left)
             call(code, finish, c, bias, height, width, plan.finish - 1)
@@ -200,7 +201,7 @@ def _write_part(code: Builder, buffers: list[ir.Value], part: ir.Value, *rows: i
 
 
 def _nonzeros(code: Builder, array: ir.Value, size: Int, limit: Int) -> Int:
-    """Among entries spread by the golden ratio. With a `limit` of 0 there is no need to look."""
+    """Emit a count of the non-zeros among 128 spread-out entries. A `limit` of 0 skips it."""
     count = code.variable(INT(0))
     with code.steps(0, code.either(limit > 0, _SAMPLES, 0)) as i:
         value = code.load(code.at(array, i * 40_503 % 2**16 * size // 2**16), typ=FLOAT)
@@ -209,10 +210,10 @@ def _nonzeros(code: Builder, array: ir.Value, size: Int, limit: Int) -> Int:
     return Int(code, code.load(count))
 
 
-def _product(
+def _blocked_matmul(
     code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, depth: Int, *how: Any
 ) -> None:
-    """`c = a @ b`, by blocks of a. `how` is their depth, whether to skip zeros, and scratch."""
+    """Emit `c = a @ b` by blocks of a. `how` is (block depth, skip zeros, scratch memory)."""
     deepest, skip, scratch = how
     own = code.at(scratch, 2 * BLOCK * PANEL)  # for a's lists, or its transpose
     turned = View(own, _STRIDE, 1)
@@ -234,7 +235,7 @@ def _product(
 def _panel(
     code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, depth: Int, *how: Any
 ) -> None:
-    """`c = a @ b`, or `+=`, for one panel's columns. Each goes through scratch if it has to."""
+    """Emit `c = a @ b`, or `+=`, for one panel of columns, via scratch memory where needed."""
     add, skip, scratch, lists = how
     narrow, half = (code.and_(columns < n + 1, skip < 1) for n in (16, PANEL // 2))
     step = code.either(narrow, _NARROW.columns, code.either(half, PANEL // 2, PANEL))
@@ -264,7 +265,7 @@ def _panel(
 
 
 def call(code: Builder, write: Callable[..., None], *arguments: Any, **fixed: Any) -> None:
-    """Call the function that `write(code, *arguments, **fixed)` writes, once for each module."""
+    """Emit a call to the function whose body `write` emits, defining it once in each module."""
     flat = [raw(x) for each in arguments for x in (each if isinstance(each, View) else [each])]
     name = f"{write.__name__}{list(fixed.values())}"
     if name not in code.module.globals:
@@ -281,7 +282,7 @@ def call(code: Builder, write: Callable[..., None], *arguments: Any, **fixed: An
 
 
 def copy(code: Builder, source: View, target: View, rows: Int, columns: Int, add: Int) -> None:
-    """`target = source`, or if `add` is 1, `target += source`."""
+    """Emit `target = source`, or `target += source` if `add` is 1."""
     flip = target.across > 1
     source, target = (code.either(flip, view.transposed, view) for view in (source, target))
     rows, columns = code.either(flip, columns, rows), code.either(flip, rows, columns)
@@ -314,7 +315,7 @@ def copy(code: Builder, source: View, target: View, rows: Int, columns: Int, add
 
 
 def _transpose(code: Builder, square: list[ir.Value]) -> list[ir.Value]:
-    """Eight vectors of eight: blocks of 1, 2 and 4 swap across the diagonal in turn."""
+    """Transpose eight vectors of eight, by swapping blocks of 1, 2 and 4 across the diagonal."""
     for size in (1, 2, 4):
         low = [8 + lane - size if lane & size else lane for lane in range(8)]
         masks = [ir.VectorType(INT32, 8)([lane + shift for lane in low]) for shift in (0, size)]
@@ -328,7 +329,7 @@ def _transpose(code: Builder, square: list[ir.Value]) -> list[ir.Value]:
 def dense(
     code: Builder, a: View, b: View, c: View, rows: Int, depth: Int, columns: Int, tile: Tile
 ) -> None:
-    """`c = a @ b`, with `columns` rounded up to the tile's. Rows of b and c are contiguous."""
+    """Emit a dense `c = a @ b`, with `columns` rounded up to tiles. b and c are row-major."""
     vector = ir.VectorType(FLOAT, tile.columns)
     with code.steps(0, columns, tile.columns) as left, code.steps(0, rows, tile.rows) as top:
         own = [(top + i).at_most(rows - 1) for i in range(tile.rows)]  # the last may repeat
@@ -338,13 +339,13 @@ def dense(
             b_row = code.load(code.at(b.start, k * b.down + left), typ=vector, align=4)
             offset = k * a.across
             for start, total in zip(starts, sums, strict=True):
-                code.add_product(total, code.load(code.at(start, offset), typ=FLOAT), b_row)
+                code.multiply_add(total, code.load(code.at(start, offset), typ=FLOAT), b_row)
         for row, total in zip(own, sums, strict=True):
             code.store(code.load(total), code.at(c.start, row * c.down + left), align=4)
 
 
 def dots(code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, depth: Int) -> None:
-    """`c = a @ b`, an entry at a time. Rows of a and columns of b are contiguous."""
+    """Emit `c = a @ b` as dot products. Rows of a and columns of b are contiguous."""
     vector, wide = ir.VectorType(FLOAT, 32), depth // 32 * 32
     with code.steps(0, rows) as row, code.steps(0, columns) as column:
         starts = a.at(code, row, 0).start, b.at(code, 0, column).start
@@ -362,7 +363,7 @@ def dots(code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, dept
 
 
 def finish(code: Builder, c: View, bias: ir.Value, rows: Int, columns: Int, relu: Int) -> None:
-    """Add `bias [columns]` to each of c's contiguous rows, and then apply a ReLU if `relu` is 1."""
+    """Emit code that adds `bias [columns]` to each row of c, and then a ReLU if `relu` is 1."""
     wide, floor = columns // 16 * 16, code.select(relu > 0, FLOAT(0), FLOAT(-np.inf))
     parts = (0, wide, 16, code.spread(floor, 16)), (wide, columns, 1, floor)
     with code.steps(0, rows) as row:
@@ -390,7 +391,7 @@ class _Lists(NamedTuple):
 
 
 def list_nonzeros(code: Builder, a: View, memory: ir.Value, rows: Int, depth: Int) -> None:
-    """Write the lists of a block of at most `BLOCK` by `BLOCK`, which may lie transposed."""
+    """Emit code that lists the non-zeros of a block of at most `BLOCK` × `BLOCK` in `memory`."""
     lists, count, wide = _Lists.within(code, memory), code.variable(INT(0)), depth // 8 * 8
     bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
     set_first = code.table(np.argsort(1 - bits, kind="stable").astype(np.int8).view(np.int32))
@@ -432,9 +433,9 @@ def list_nonzeros(code: Builder, a: View, memory: ir.Value, rows: Int, depth: In
 def panel(
     code: Builder, memory: ir.Value, b: View, c: View, rows: Int, add: Int, chains: int
 ) -> None:
-    """A panel of `c = a @ b`, or `+=`, from a's lists. The rows of b and c are contiguous.
+    """Emit one panel of a sparse `c = a @ b`, or `+=`, from the lists of a's non-zeros.
 
-    Two `chains` of sums do not wait on each other, and take twice the registers.
+    b and c are row-major. Two `chains` of sums run independently, but take twice the registers.
     """
     lists, vector = _Lists.within(code, memory), ir.VectorType(FLOAT, PANEL)
     done = code.variable(INT(0))
@@ -450,7 +451,7 @@ def panel(
                 k = Int(code, code.look_up(lists.columns, raw(place + i)))
                 value = code.load(code.at(lists.values, place + i), typ=FLOAT)
                 b_row = code.load(code.at(b.start, k * b.down), typ=vector, align=4)
-                code.add_product(sums[i % chains], value, b_row)
+                code.multiply_add(sums[i % chains], value, b_row)
         code.store(end, done)
         totals = [code.load(total) for total in sums]
         code.store(code.fadd(*totals) if chains > 1 else totals[0], target, align=4)

@@ -1,7 +1,7 @@
-"""One custom call for every simulator, so that no address is part of a program.
+"""One custom call that forwards to any simulator's step, so that no program contains an address.
 
-A program names a slot, and this process says what is in it. Another process that compiles the same
-program thus finds it in the compilation cache.
+A program holds only a slot number, which this process maps to a handler. So another process that
+compiles the same program finds it in the compilation cache.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ _claiming, _thread = threading.Lock(), threading.local()
 
 
 class Slot:
-    """A handler of XLA's, for as long as this object lives. So long it also keeps its `owner`."""
+    """Reserves a slot for an XLA FFI handler, and keeps `owner` alive, while this object lives."""
 
     def __init__(self, owner: Any, address: int, attribute: int = 0) -> None:
         self._owner = owner
@@ -39,22 +39,22 @@ class Slot:
         weakref.finalize(self, _slots[self.number].fill, 0).atexit = False
 
     def __call__(self, results: Any, *operands: Any) -> Any:
-        """Within a program: call it. Its first result takes the place of its first operand."""
+        """Call the slot's handler from traced code. The first result aliases the first operand."""
         ffi.register_variadic(NAME, _write)
         call = jax.ffi.ffi_call(NAME, results, has_side_effect=True, input_output_aliases={0: 0})
         return call(*operands, handle=np.int64(self.number))
 
 
 def for_capsule(owner: Any, capsule: Any, attribute: int) -> Slot:
-    """The slot of a compiled handler, whose one attribute is the integer `handle`."""
+    """Return a slot for a native handler, whose integer attribute `handle` is `attribute`."""
     kind = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     return Slot(owner, kind(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None), attribute)
 
 
 def for_function(function: Callable[..., None], operands: Sequence[Any], results: Any) -> Slot:
-    """The slot of `function(operands, results)`, which must not raise.
+    """Return a slot that calls the Python `function(operands, results)`, which must not raise.
 
-    It is given NumPy views of XLA's own buffers, in these shapes and types.
+    The function gets NumPy views of XLA's buffers, with the shapes and dtypes given here.
     """
 
     given = _viewer(OFFSETS["CallFrame.args.args"], operands)
@@ -63,7 +63,7 @@ def for_function(function: Callable[..., None], operands: Sequence[Any], results
     @_Handler
     def handler(frame: int) -> None:
         if not vars(_thread):
-            # Python would make a state for XLA's thread in each call, and map memory for it.
+            # Keep the thread state, which Python would otherwise allocate in every call.
             _thread.state = ctypes.pythonapi.PyGILState_Ensure()
         function(given(frame), wanted(frame))
 
@@ -71,7 +71,7 @@ def for_function(function: Callable[..., None], operands: Sequence[Any], results
 
 
 def self_test() -> tuple[Any, Any]:
-    """Return what a program gets from a Python function through the relay, and what it should."""
+    """Return the result of calling a Python function through the relay, and the expected result."""
     shape = jax.ShapeDtypeStruct((2,), np.int32)
 
     def double(operands: list[np.ndarray], results: list[np.ndarray]) -> None:
@@ -82,7 +82,7 @@ def self_test() -> tuple[Any, Any]:
 
 
 def _viewer(offset: int, shapes: Sequence[Any]) -> Callable[[int], list[np.ndarray]]:
-    """From the address of a call frame to views of the buffers that it lists at `offset`."""
+    """Return a function from a call frame's address to views of the buffers listed at `offset`."""
     pointer, pointers = ctypes.c_size_t.from_address, (ctypes.c_size_t * len(shapes)).from_address
     data = OFFSETS["Buffer.data"]
 
@@ -102,7 +102,7 @@ def _viewer(offset: int, shapes: Sequence[Any]) -> Callable[[int], list[np.ndarr
 
 
 def _write(code: Builder, frame: ffi.Frame) -> None:
-    """Call the slot's handler on a copy of the call frame that has the slot's attribute."""
+    """Emit a call to the slot's handler, on a copy of the frame with the slot's attribute."""
 
     def copy_with(structure: ir.Value, size: int, offset: int, value: ir.Value) -> ir.Value:
         words = code.load(structure, typ=ir.ArrayType(INT, size // 8))

@@ -1,4 +1,4 @@
-"""Atari games on ale-py, whose emulator can be saved. envpool's is faster, and cannot be."""
+"""Atari games on ale-py, which is slower than envpool but can save and restore the emulator."""
 
 import dataclasses
 import functools
@@ -23,13 +23,13 @@ _OPTIONS = ("noop_max", "repeat_action_probability", *_DEFAULTS)
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Snapshot:
-    """A moment of an Atari game, from which it can be played on.
+    """A saved state of an Atari game, from which play can continue.
 
     Attributes:
         game: The ROM's name.
         score: The episode's score so far.
         obs: The frame stack `[4, 84, 84]` that the agent saw.
-        screen: `[H, W, 3]`, in colour.
+        screen: The colour screen `[H, W, 3]`.
         emulator: The emulator's state, as bytes `[N]`.
     """
 
@@ -59,12 +59,12 @@ def action_names(rom: str, full: bool) -> tuple[str, ...]:
 
 @functools.cache
 def _resize_weights(length: int, resize: Resize) -> Any:
-    """`[84, length]`: how much each of a side's pixels counts toward each resized one."""
+    """Return the sparse matrix `[84, length]` that resizes one side of a frame."""
     import scipy.sparse  # every run imports this module, and few resize a frame
 
     scale, pixel = length / SIZE, np.arange(length) + 0.5
     distance = np.abs((np.arange(SIZE)[:, None] + 0.5) * scale - pixel)
-    if resize == "area":  # the part of a pixel that the larger, resized one covers
+    if resize == "area":  # the overlap of each source pixel with each resized one
         weights = np.clip((scale + 1) / 2 - distance, 0, 1) / scale
     else:
         weights = np.maximum(1 - distance, 0)
@@ -72,14 +72,14 @@ def _resize_weights(length: int, resize: Resize) -> Any:
 
 
 def _shrink(screen: np.ndarray, resize: Resize) -> np.ndarray:
-    """`[H, W]` → `[84, 84]`, as OpenCV does it. Pillow's filters weigh pixels otherwise."""
+    """Resize a screen `[H, W]` to `[84, 84]` as OpenCV does. Pillow weights pixels differently."""
     for _ in range(2):
         screen = _resize_weights(screen.shape[1], resize) @ screen.T
     return np.rint(screen).astype(np.uint8)
 
 
 class Player:
-    """One emulator. `start` and `step` return the reward, the discount and `last`."""
+    """One ale-py emulator. `start` and `step` return the reward, the discount and `last`."""
 
     def __init__(self, env: "Ale", seed: int) -> None:
         self._env, self._random = env, np.random.default_rng(seed)
@@ -119,7 +119,7 @@ class Player:
         return reward, float(not (over or lost)), self._ended
 
     def info(self) -> dict[str, Any]:
-        """Those of envpool's keys that the emulator knows."""
+        """Return the entries of envpool's `info` that ale-py can supply too."""
         return {
             "lives": self._ale.lives(),
             "ram": self._ale.getRAM(),
@@ -131,7 +131,7 @@ class Player:
         return origin.screen if origin and not self._elapsed else self._ale.getScreenRGB()
 
     def snapshot(self) -> Snapshot:
-        # Without its random generator, so that sticky actions still follow each player's seed.
+        # Leave out the random generator, so that sticky actions follow each emulator's own seed.
         state = np.frombuffer(self._ale.cloneState(include_rng=False).serialize(), np.uint8)
         return Snapshot(
             game=self._env.rom, score=self.score, obs=self.obs, screen=self.screen(), emulator=state
@@ -139,7 +139,7 @@ class Player:
 
 
 class Games:
-    """The simulator."""
+    """A `Simulator` that steps a batch of ale-py emulators one after another."""
 
     def __init__(self, env: "Ale", seeds: list[int]) -> None:
         self._game, self._entries = env.game, env.info
@@ -162,7 +162,7 @@ class Games:
 
 
 class Ale(HostEnv):
-    """A game as `atari.Atari` gives it, to within rounding in the pixels.
+    """A batch of Atari games on ale-py. It matches `pool.Atari` up to rounding in the pixels.
 
     Attributes:
         origin: If set, every episode starts from this snapshot.

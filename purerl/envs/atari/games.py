@@ -1,4 +1,4 @@
-"""Atari's ids and its two published protocols, whichever simulator plays them.
+"""Atari ids and the two published protocols, shared by envpool and ale-py.
 
 Both give stacks of four 84×84 luminance frames, repeat each action four times, and end an episode
 only when the game is over or 30 minutes have passed.
@@ -24,13 +24,14 @@ _SPELLING = re.compile(r"(ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v([045])")
 
 
 class Game(NamedTuple):
-    """A game, and how it is played.
+    """An Atari game, with the protocol and preprocessing under which it is played.
 
     Attributes:
         task: envpool's id, such as `BankHeist-v5`.
         rom: ale-py's name, such as `bank_heist`.
-        resize: Reduction a screen becomes 84×84. The papers average areas.
-        rewards: What agents learn from. The papers clip to ±1. Scores are never clipped.
+        resize: How a screen is resized to 84×84. The papers average over areas.
+        rewards: Whether agents learn from rewards clipped to ±1, as in the papers, or raw ones.
+            Scores are never clipped.
     """
 
     task: str
@@ -43,7 +44,7 @@ class Game(NamedTuple):
         return reward.clip(-1, 1) if self.rewards == "clipped" else reward
 
     def settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The protocol's, under envpool's names. `options` override them."""
+        """Return the protocol's settings, under envpool's names, with `options` overriding them."""
         settings = _PROTOCOLS[self.protocol] | dict(options)
         if isinstance(settings["noop_max"], int) and settings["noop_max"] < 1:
             raise InputError("noop_max below 1 crashes envpool. Use 1 for no no-ops.")
@@ -51,7 +52,7 @@ class Game(NamedTuple):
 
 
 def find_game(name: str) -> Game | None:
-    """What an Atari id means, however it is spelt; None for any other id."""
+    """Return the game and protocol that an Atari id names, or None for any other id."""
     if not (match := _SPELLING.fullmatch(name)):
         return None
     from ale_py import roms

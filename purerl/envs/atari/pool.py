@@ -12,6 +12,8 @@ from purerl.types import Spec, TimeStep
 
 
 class AtariPool(Pool):
+    """A pool of Atari games that adds the protocol's reward clipping and life-loss discount."""
+
     def __init__(self, pool: Any, spec: Spec, entries: Mapping[str, Entry], game: Game) -> None:
         super().__init__(pool, spec, entries)
         self._game, self._lives = game, 0
@@ -31,6 +33,8 @@ class AtariPool(Pool):
 
 
 class Atari(EnvPool):
+    """A batch of Atari games on envpool, under one of the published protocols."""
+
     fps = ale.FPS
 
     def __init__(

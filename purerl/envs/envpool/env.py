@@ -1,4 +1,4 @@
-"""envpool's simulators."""
+"""envpool's tasks as an `Env`, and one envpool task as a Gymnasium environment."""
 
 import contextlib
 import dataclasses
@@ -21,15 +21,15 @@ from purerl.envs import info as infos
 from purerl.envs.envpool import opengl
 from purerl.envs.host import HostEnv, HostState, Relay, stage
 from purerl.envs.info import MASK, NOTHING, Entry, InfoRequest, mask_in_obs, no_mask
-from purerl.envs.spaces import pack, reading, spec_from_spaces, with_grids
+from purerl.envs.spaces import classify_uint8, pack, spec_from_spaces, with_grids
 from purerl.errors import InputError, suggest
 from purerl.system.hardware import usable_cores
 from purerl.types import MAX_STEPS, Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
 _RESERVED = {"num_envs", "batch_size", "seed", "env_seed", "max_num_players", "episodic_life"}
-# The others ignore max_episode_steps.
-_HEEDING_LIMITS = "atari", "box2d", "classic_control", "minigrid", "mujoco"
+# The families that obey max_episode_steps. The others ignore it.
+_OBEY_TIME_LIMIT = "atari", "box2d", "classic_control", "minigrid", "mujoco"
 # Jumanji's tasks that have a time limit, which envpool reports as a termination.
 _TIMED = (
     *("Cleaner", "Connector", "LevelBasedForaging", "Maze", "MMST", "PacMan", "RobotWarehouse"),
@@ -39,7 +39,7 @@ _FPS = {"Acrobot": 15, "BipedalWalker": 50, "CartPole": 50, "LunarLander": 50}
 
 
 def families() -> dict[str, str]:
-    """The group of each task, such as `atari` or `box2d`."""
+    """Return the family of each envpool task, such as `atari` or `box2d`, by its id."""
     specs = envpool.registration.registry.specs.items()
     return {task: entry[0].removeprefix("envpool.") for task, entry in specs}
 
@@ -49,7 +49,7 @@ def time_limit(task: str) -> int | None:
 
 
 def has_xla() -> bool:
-    """Whether envpool can be stepped within a compiled program."""
+    """Return whether envpool can be stepped inside a compiled program on this platform."""
     try:
         importlib.import_module("envpool.python.xla_template")
     except (ImportError, AttributeError):
@@ -83,7 +83,7 @@ def render_options(task: str) -> dict[str, Any]:
 
 
 def _blank_info(native: Any) -> dict[str, np.ndarray]:
-    """One environment's, by the keys that envpool's Gymnasium interface gives."""
+    """Return zero-filled `info` for one environment, keyed as in envpool's Gymnasium interface."""
     return {
         key.removeprefix("info:"): np.zeros([n for n in array.shape if n >= 0], array.dtype)
         for key, array in native.state_array_spec.items()
@@ -91,9 +91,10 @@ def _blank_info(native: Any) -> dict[str, np.ndarray]:
     }
 
 
-def _fills_the_machine(num_envs: int, options: Mapping[str, Any]) -> bool:
-    """Whether a pool would have a thread for each core. Left to the system, two threads with
-    short steps are often woken on one core, while another idles.
+def _uses_all_cores(num_envs: int, options: Mapping[str, Any]) -> bool:
+    """Return whether a pool would have a thread for every core, so that pinning them pays.
+
+    Unpinned, two threads with short steps are often woken on one core while another idles.
     """
     return "num_threads" not in options and num_envs >= len(usable_cores()) == os.cpu_count()
 
@@ -106,11 +107,11 @@ def _with_rows(timestep: TimeStep, rows: np.ndarray, new: TimeStep) -> TimeStep:
 
 
 class Pool:
-    """One synchronous pool, which returns its rows in order and is deterministic.
+    """A `Simulator` over one synchronous envpool, which is deterministic and keeps its row order.
 
     Attributes:
-        limit: A time limit that the simulator ignores, so that it is kept here.
-        times_out_at: The step at which the simulator calls its own time limit a termination.
+        limit: A time limit that envpool ignores for this task, so that this class enforces it.
+        times_out_at: The step at which envpool reports its own time limit as a termination.
     """
 
     limit: int | None = None
@@ -141,12 +142,12 @@ class Pool:
             under_way[rows] = False
         if under_way is not None and self._repeats > 1:
             timestep = self._repeated(timestep, under_way)
-        if self.limit:  # one that has ended by itself is reset twice, which does no harm
+        if self.limit:  # a row that also ended by itself is reset twice, which is harmless
             self._cut = np.flatnonzero(timestep.last).astype(np.int32)
         return timestep
 
     def _repeated(self, timestep: TimeStep, under_way: np.ndarray) -> TimeStep:
-        """Step on only those environments whose episodes have neither just begun nor ended."""
+        """Repeat the last action in each environment whose episode has not just begun or ended."""
         for _ in range(self._repeats - 1):
             if not len(rows := np.flatnonzero(under_way & ~timestep.last).astype(np.int32)):
                 break
@@ -161,7 +162,7 @@ class Pool:
     def convert(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> TimeStep:
-        """Gymnasium's step results, as NumPy or JAX arrays, in this library's terms."""
+        """Convert Gymnasium-style step results `[B, ...]`, NumPy or JAX, to a `TimeStep`."""
         last = terminated | truncated
         if self.times_out_at:
             terminated = terminated & (info["elapsed_step"] < self.times_out_at)
@@ -177,7 +178,7 @@ class Pool:
 
 
 class EnvPool(HostEnv):
-    """An envpool task. A pool's seeds are fixed when it is made, so `reset` makes a new one.
+    """A batch of one envpool task. A pool's seeds are fixed, so `reset` makes a new pool.
 
     It takes each action `repeats` times, as Gymnasium's `RepeatAction` does.
     """
@@ -206,7 +207,7 @@ class EnvPool(HostEnv):
         if families()[task] == "classic_control":  # waking a second thread takes longer than a step
             self._options.setdefault("num_threads", 1)
         self._limit = None
-        if not families()[task].startswith(_HEEDING_LIMITS):
+        if not families()[task].startswith(_OBEY_TIME_LIMIT):
             self._limit = options.get("max_episode_steps")
             own = time_limit(task) or MAX_STEPS
             if self._limit and self._limit > own and families()[task] != "toy_text":
@@ -229,7 +230,7 @@ class EnvPool(HostEnv):
                 "a Gymnasium environment that plays the others."
             )
         self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
-        self.spec = reading(self.spec, wanted.uint8, ())
+        self.spec = classify_uint8(self.spec, wanted.uint8, ())
         if wanted.uint8 == "auto" and families()[task] == "minigrid":
             self.spec = with_grids(self.spec)
         if "Fetch" in task and goals.goal_part(self.spec):
@@ -259,7 +260,7 @@ class EnvPool(HostEnv):
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
         options = self._options
-        if families()[self.name] == "box2d" and _fills_the_machine(len(seeds), options):
+        if families()[self.name] == "box2d" and _uses_all_cores(len(seeds), options):
             options = {"thread_affinity_offset": 0} | options
         with quietly():
             pool = envpool.make_gymnasium(self.name, num_envs=len(seeds), seed=seeds, **options)
@@ -279,11 +280,11 @@ class EnvPool(HostEnv):
 
     @property
     def _through_xla(self) -> bool:
-        # That interface steps all environments or none.
+        # envpool's XLA interface cannot step a subset of the environments.
         return self.cheap and self._repeats == 1 and not self._limit
 
     def _new_relay(self, simulator: Any) -> Relay:
-        """The step of `pool.xla()`, whose own calls would write an address into the program."""
+        """Wrap envpool's XLA step in a relay, so that no address is compiled into the program."""
         if not self._through_xla:
             return super()._new_relay(simulator)
         relay, pool, slots, shapes = _accel.load_kernel("relay"), simulator.pool, {}, {}
@@ -301,7 +302,7 @@ class EnvPool(HostEnv):
 
 
 class OneOfPool(gymnasium.Env):
-    """For a task whose simulator Gymnasium lacks here. It has envpool's own time limit."""
+    """One envpool environment as a `gymnasium.Env`, for tasks that Gymnasium cannot make here."""
 
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""What envpool's MuJoCo tasks need before they can draw.
+"""Load and test OpenGL, which envpool's MuJoCo tasks need in order to render.
 
 Without a working OpenGL, MuJoCo ends the whole process, so a subprocess tries it first. This file
 is that subprocess's script too, and imports nothing of the package.
@@ -15,13 +15,14 @@ import envpool
 
 
 def load() -> None:
-    """MuJoCo looks for EGL among the global symbols, where envpool's own copy is not."""
+    """Load envpool's bundled EGL library into the global symbols, where MuJoCo looks for it."""
     for library in glob.glob(glob.escape(f"{envpool.__path__[0]}.libs") + "/libEGL*"):  # noqa: PTH207
         ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
 
 
 @functools.cache
 def works() -> bool:
+    """Return whether MuJoCo can render on this machine, by trying it in a subprocess."""
     with tempfile.TemporaryDirectory() as folder:  # MuJoCo leaves a log where it fails
         trial = subprocess.run([sys.executable, "-P", __file__], capture_output=True, cwd=folder)
     return trial.returncode == 0

@@ -1,1 +1,1 @@
-"""Any Gymnasium environment, stepped in this process or in subprocesses."""
+"""Gymnasium support: running its environments, and presenting purerl's through its interface."""

@@ -1,4 +1,4 @@
-"""This project's environments behind Gymnasium's interface, for other people's code."""
+"""purerl's environments and probe tasks behind Gymnasium's interface, for other libraries."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from purerl.types import Array
 
 
 class AsGymnasium(gymnasium.Env):
-    """An `Env` of one environment."""
+    """Presents an `Env` with `num_envs=1` as a `gymnasium.Env`."""
 
     def __init__(self, env: Env) -> None:
         self._env, self._ended, spec = env, False, env.spec
@@ -50,7 +50,7 @@ class AsGymnasium(gymnasium.Env):
 
 
 class ProbeEnv(gymnasium.Env):
-    """A probe task, looked up in a table: a call into JAX for each step would be far slower."""
+    """A probe task as a `gymnasium.Env`. It uses a table, since calling JAX is far slower."""
 
     def __init__(self, name: str, continuous: bool = False) -> None:
         self.observation_space = spaces.Box(-1, 1, (1,), np.float32)
@@ -71,7 +71,7 @@ class ProbeEnv(gymnasium.Env):
 
 @functools.cache
 def _table(name: str) -> tuple[list[float], dict[tuple[float, int], Any]]:
-    """A probe's starting states, and what each action does in each state."""
+    """Return a probe's start states, and the outcome of each (state, action) pair."""
     task, pairs = TASKS[name](), list(itertools.product((-1.0, 1.0), (0, 1)))
 
     @jax.jit

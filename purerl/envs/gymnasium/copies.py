@@ -1,4 +1,4 @@
-"""What has to travel with a user's environment, so that a copy or a subprocess has the same one."""
+"""Copy a user's environment, collect what a subprocess needs to rebuild it, and detect changes."""
 
 import contextlib
 import copy
@@ -16,20 +16,20 @@ from gymnasium.utils import EzPickle
 
 from purerl.errors import InputError
 
-_MOST_BYTES = 1_000_000  # of one setting. More is data, which a module loads for itself.
+_MOST_BYTES = 1_000_000  # for one value; a module is expected to load larger data itself
 _REBUILT_AT_RESET = ("gymnasium.", "ale_py.")
 _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")},)
 
 
 def layers(env: Any) -> Iterator[Any]:
-    """Each wrapper from the outermost, and then the environment within."""
+    """Yield each wrapper of a Gymnasium environment, outermost first, and then the base one."""
     yield env
     if isinstance(env, gymnasium.Wrapper):
         yield from layers(env.env)
 
 
 class Copies:
-    """A factory of copies of one environment, which itself is never stepped."""
+    """A factory that returns deep copies of one environment. The original is never stepped."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         self._env = env
@@ -52,7 +52,7 @@ class Copies:
         return env
 
     def __getstate__(self) -> tuple[str, gymnasium.Env, dict[str, Any]]:
-        """An `EzPickle` is copied by calling its class again, which would drop later changes."""
+        """Also save an `EzPickle`'s attributes, since copying one only reruns its constructor."""
         core, attributes = self._env.unwrapped, {}
         for name, value in vars(core).items() if isinstance(core, EzPickle) else ():
             try:
@@ -60,9 +60,7 @@ class Copies:
                 attributes[name] = value
             except Exception as error:
                 if not type(core).__module__.startswith(_REBUILT_AT_RESET):
-                    raise TypeError(
-                        f"its {name} cannot, so a change to it would be lost"
-                    ) from error
+                    raise TypeError(f"its attribute {name} cannot be copied") from error
         return self.__name__, self._env, attributes
 
     def __setstate__(self, state: tuple[str, gymnasium.Env, dict[str, Any]]) -> None:
@@ -76,7 +74,7 @@ class Copies:
 
 
 def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
-    """The plain attributes of objects, classes or modules, to tell later which have changed."""
+    """Pickle the plain-data attributes of objects, classes or modules, to detect later changes."""
     found: dict[str, bytes] = {}
     for holder in holders:
         for name, value in _plain_values(holder).items():
@@ -84,8 +82,8 @@ def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
     return found
 
 
-def moving_attributes(env: Any, holders: list[Any]) -> set[str]:
-    """The plain attributes, of `holders` or of a copy of `env`, that playing sets."""
+def attributes_changed_by_play(env: Any, holders: list[Any]) -> set[str]:
+    """Return the names of the attributes that change during a short random play of a copy."""
     if not isinstance(env, Copies):
         return set()
     with contextlib.closing(env()) as twin:
@@ -106,14 +104,14 @@ def moving_attributes(env: Any, holders: list[Any]) -> set[str]:
     return moving | {"_has_reset", "_np_random_seed", "checked_reset", "checked_step"}
 
 
-def own_holders(classes: Iterable[type]) -> list[Any]:
-    """Those of the classes that are the user's, and their modules, but for the script itself."""
+def user_classes_and_modules(classes: Iterable[type]) -> list[Any]:
+    """Return the user-defined `classes` and their modules, other than `__main__`."""
     own = [kind for kind in classes if is_own(kind.__module__)]
     return own + [sys.modules[kind.__module__] for kind in own if kind.__module__ != "__main__"]
 
 
 def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
-    """The function, reading the copy wherever it read the original. `deepcopy` shares functions."""
+    """Copy a function so that it refers to the copied objects, which `deepcopy` does not do."""
     cells = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # an empty cell
@@ -132,13 +130,13 @@ def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.Func
 
 
 def own_settings() -> dict[tuple[str, str], dict[str, Any]]:
-    """The plain globals and class attributes of the user's modules, by module and class.
+    """Return the plain-data globals and class attributes of user modules, by (module, class).
 
     A subprocess imports those modules anew, and would miss what the program has set since.
     """
     found = {}
     for name, module in list(sys.modules.items()):
-        if is_own(name) and not name.startswith("__"):  # the script's classes travel whole
+        if is_own(name) and not name.startswith("__"):  # `__main__`'s classes are pickled whole
             found[name, ""] = _plain_values(module)
             for key, kind in list(vars(module).items()):
                 if type(kind).__name__ != "EnumType" and isinstance(kind, type):
@@ -147,7 +145,7 @@ def own_settings() -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def own_ids() -> dict[str, bytes]:
-    """Gymnasium's registry, for a factory that calls `gymnasium.make`. Each entry is pickled."""
+    """Return pickled entries of Gymnasium's registry, for a subprocess's `gymnasium.make`."""
     specs = {}
     for name, spec in gymnasium.registry.items():
         maker = getattr(spec.entry_point, "func", spec.entry_point)
@@ -159,7 +157,7 @@ def own_ids() -> dict[str, bytes]:
 
 
 def is_own(module: str) -> bool:
-    """Whether it is the user's, and not a library's."""
+    """Return whether an imported module is the user's code, and not purerl or a library."""
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     if not isinstance(file, str):
         return module == "__main__"

@@ -1,4 +1,4 @@
-"""Any Gymnasium environment, stepped in this process or in subprocesses."""
+"""A batch of Gymnasium environments as an `Env`, and the short play that finds their `info`."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ from purerl.envs import goals, spaces
 from purerl.envs.base import Env
 from purerl.envs.gymnasium import worker, wrapping
 from purerl.envs.gymnasium.copies import layers
-from purerl.envs.gymnasium.groups import Factory, WorkerPool, chatty
+from purerl.envs.gymnasium.groups import Factory, WorkerPool, pybullet_loaded
 from purerl.envs.gymnasium.hangs import Call
 from purerl.envs.gymnasium.worker import Generators, silenced
 from purerl.envs.host import HostEnv, HostState
@@ -37,10 +37,10 @@ _PROCESS_BYTES = 25e6  # Python with NumPy and Gymnasium, at the least
 
 
 class Gymnasium(HostEnv):
-    """`num_envs` results of `factory()`, shared among this process and `processes` others.
+    """A batch of `num_envs` Gymnasium environments, run in this process and `processes` others.
 
     Attributes:
-        classes: Those of the wrappers and the environment, with their bases.
+        classes: The classes of the wrappers and the environment, with their bases.
     """
 
     def __init__(
@@ -83,16 +83,16 @@ class Gymnasium(HostEnv):
             spec = spec_from_spaces(name, sample.observation_space, sample.action_space)
             *outer, _ = inner = list(layers(sample))
             spec = dataclasses.replace(spec, standardized=any(map(wrapping.normalizes, outer)))
-            with Call(name, "a short play"), silenced(chatty()), Generators(0):
+            with Call(name, "a short play"), silenced(pybullet_loaded()), Generators(0):
                 declared = spec
-                spec = spaces.reading(spec, wanted.uint8, _random_observations(sample, spec))
+                spec = spaces.classify_uint8(spec, wanted.uint8, _random_observations(sample, spec))
             self._guessed = spaces.guessed_images(declared, spec, wanted.uint8)
-            self.spec = goals.attached(spec, goals.OnHost, functools.partial(_method, sample))
+            self.spec = goals.with_goals(spec, goals.HostGoals, functools.partial(_method, sample))
             if wanted.mask:
                 masks.with_mask(spec)  # which refuses continuous actions
-            with Call(name, "a short play"), silenced(chatty()), Generators(0):
+            with Call(name, "a short play"), silenced(pybullet_loaded()), Generators(0):
                 self.info, self._awaited = find_info_entries(name, sample, spec, wanted)
-            scored = isinstance(sample, wrapping.Scored)
+            scored = isinstance(sample, wrapping.RawScore)
             self._reader = _make_reader(spec, self.info, wanted, self._awaited, scored)
             self._gave_success = SUCCESS in wanted.keys
             limited = any(_LIMIT in vars(wrapper) for wrapper in outer)
@@ -109,7 +109,7 @@ class Gymnasium(HostEnv):
     def never_given(self) -> set[str]:
         return set(self._awaited) - (self._groups.given if self._groups else set())
 
-    def spare(self) -> contextlib.AbstractContextManager[Env]:
+    def for_evaluation(self) -> contextlib.AbstractContextManager[Env]:
         if not self.in_training:
             return contextlib.nullcontext(self)
         twin = copy.copy(self)
@@ -117,11 +117,11 @@ class Gymnasium(HostEnv):
         return twin
 
     def draws_from_globals(self) -> bool:
-        """Whether they have drawn from `np.random` or `random` since they were last seeded."""
+        """Return whether an environment has used a global random generator since its seeding."""
         return bool(self._groups and self._groups.draws_from_globals())
 
     def reset_alike(self, seed: int) -> tuple[HostState, TimeStep]:
-        """`reset`, with one seed for all of them."""
+        """Reset every environment with the same seed."""
         return self._start([seed] * self.num_envs)
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
@@ -150,9 +150,10 @@ _EPISODES, _STEPS, _SECONDS = 5, 5_000, 5.0
 def find_info_entries(
     name: str, env: gymnasium.Env, spec: Spec, wanted: InfoRequest
 ) -> tuple[dict[str, Entry], list[str]]:
-    """The entries of `Env.info`, or an error that names what lacks. It plays only for `wanted`.
+    """Return the entries of `Env.info`, and the requested keys that may still appear later.
 
-    It also returns the keys that may yet come, since no episode has ended.
+    It plays at random only if `wanted` asks for something. A missing key raises `MissingInfoError`
+    if an episode has ended without it.
     """
     unseen: list[str] = []
     given: dict[str, Any] = {}
@@ -170,7 +171,7 @@ def find_info_entries(
 
 
 def _random_observations(env: gymnasium.Env, spec: Spec) -> Iterator[Any]:
-    """Batches of one from a short random play. Any error is left for training to meet."""
+    """Yield observations `[1, ...]` from a short random play. Errors are left for training."""
     random = np.random.default_rng(0)
     with contextlib.suppress(Exception):
         obs, over = env.reset(seed=0)[0], False
@@ -196,7 +197,7 @@ def _make_reader(
 
 
 def _play(name: str, env: Any, spec: Spec, wanted: InfoRequest) -> tuple[dict[str, Any], int]:
-    """A value of each key that was seen, and the episodes that ended."""
+    """Play at random, and return a sample value of each `info` key and the episode count."""
     random, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
     (obs, info), episodes = env.reset(seed=0), 0
     given = dict(info or {})

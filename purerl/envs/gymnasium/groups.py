@@ -1,4 +1,4 @@
-"""Gymnasium environments, shared out among this process and subprocesses, as one simulator."""
+"""A `Simulator` that divides Gymnasium environments among this process and subprocesses."""
 
 import contextlib
 import copy
@@ -37,18 +37,18 @@ _SERVE = (
 
 
 class CannotOpen(RunError):
-    """An environment that could be made once cannot be made again, perhaps while another lives."""
+    """Raised when an environment that was made once cannot be made again, as with a singleton."""
 
 
-def chatty() -> bool:
-    """Whether environments may be PyBullet's, which print from C as they start."""
+def pybullet_loaded() -> bool:
+    """Return whether PyBullet is imported, whose environments print from C as they start."""
     return "pybullet" in sys.modules
 
 
 class _Local:
-    """A group in this process. It works in `reply`, once the learner has been set going.
+    """A worker in this process. It steps in `reply`, so that the learner is started first.
 
-    A reply is a group's results, or the text of what went wrong.
+    A reply is the group's results, or an error message.
     """
 
     pid = None
@@ -67,9 +67,9 @@ class _Local:
 
 
 class _Remote:
-    """A group in a subprocess, which ends when its input closes, so also when this one is killed.
+    """A worker in a subprocess, which exits when its input closes, as when this process dies.
 
-    It is not made by multiprocessing: fork is unsafe beside JAX's threads, and spawn would run a
+    It does not use multiprocessing: fork is unsafe beside JAX's threads, and spawn would run a
     user's script a second time.
     """
 
@@ -111,7 +111,7 @@ def _end(process: Any, unanswered: list[str], lifeline: int) -> None:
         with contextlib.suppress(BrokenPipeError):
             pipe.close()
     try:
-        process.wait(timeout=2 if unanswered else _SECONDS_TO_CLOSE)  # that one may hang
+        process.wait(timeout=2 if unanswered else _SECONDS_TO_CLOSE)  # a busy worker may hang
     except subprocess.TimeoutExpired:
         if not unanswered:
             text = f"An environment's close() took over {_SECONDS_TO_CLOSE} s, and was cut off."
@@ -123,7 +123,7 @@ def _end(process: Any, unanswered: list[str], lifeline: int) -> None:
 
 
 def _join(parts: Sequence[Any]) -> Any:
-    """The groups' arrays `[b, ...]` as `[B, ...]`, also within dicts and tuples."""
+    """Concatenate the workers' arrays `[b, ...]` into `[B, ...]`, also inside dicts and tuples."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], np.ndarray):
@@ -134,14 +134,16 @@ def _join(parts: Sequence[Any]) -> Any:
 
 
 class WorkerPool:
-    """Environments shared out among groups, in order. This process would only wait, so it takes
-    the first share, unless there is a subprocess for every environment.
+    """Steps `count` Gymnasium environments, divided in order among worker processes.
 
-    `modules` are those of the environment's classes. `seed` is for what constructors draw.
+    This process takes the first share, unless there is a subprocess for every environment.
+
+    `modules` names the modules of the environment's classes. `seed` seeds the global random
+    generators while constructors run.
 
     Attributes:
-        given: Those of the keys that the reader awaits which have come.
-        guessed: The images that are only guessed to hold codes.
+        given: The awaited `info` keys that have appeared so far.
+        guessed: The uint8 images that are only guessed to hold codes and not pixels.
     """
 
     def __init__(
@@ -163,13 +165,13 @@ class WorkerPool:
         self._shares = [slice(share[0], share[-1] + 1) for share in rows]
         self._groups: list[_Local | _Remote] = [_Local() for _ in range(local)]
         self._groups += [_Remote() for _ in range(processes)]
-        parcel: Any = None
+        payload: Any = None
         if processes:
             packed = cloudpickle.dumps(factory), modules, copies.own_settings(), copies.own_ids()
-            parcel = worker.EnvPayload(*packed)
+            payload = worker.EnvPayload(*packed)
         for group, share in zip(self._groups, rows, strict=True):
-            own = parcel if group.pid else factory
-            setup = own, len(share), chatty(), copy.deepcopy(reader), seed + int(share[0])
+            own = payload if group.pid else factory
+            setup = own, len(share), pybullet_loaded(), copy.deepcopy(reader), seed + int(share[0])
             group.request("open", setup)
         try:
             self._replies("its constructor")
@@ -226,7 +228,7 @@ class WorkerPool:
 
     @property
     def closed(self) -> bool:
-        """Or unfit to go on, since an interrupt has left a request unanswered."""
+        """Whether the pool is closed, or unusable because an interrupt cut a request short."""
         return not self._groups or self._waiting
 
     def _replies(self, what: str) -> list[Any]:

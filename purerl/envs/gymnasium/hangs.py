@@ -1,4 +1,4 @@
-"""Calls into a user's environment that are under way, and a warning for one that takes long."""
+"""Track calls into a user's environment, and warn when one seems to hang."""
 
 import os
 import signal
@@ -17,7 +17,7 @@ _watcher: threading.Thread | None = None
 
 
 class Call:
-    """Marks a block in which the environment `name` does `what`, here or in a subprocess."""
+    """A context manager that tracks a call `what` into the environment `name`, to detect hangs."""
 
     def __init__(self, name: str, what: str, subprocess: int | None = None) -> None:
         self.name, self.what, self.subprocess = name, what, subprocess

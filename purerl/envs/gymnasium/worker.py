@@ -1,4 +1,4 @@
-"""A group of Gymnasium environments.
+"""Step a group of Gymnasium environments, and check that they follow Gymnasium's interface.
 
 The group lives in this process, or in a subprocess that runs `serve`. It must not import JAX.
 """
@@ -34,12 +34,12 @@ _SPACES = ("observation_space", "action_space")
 
 
 class BrokenContract(Exception):
-    """An environment does not keep to Gymnasium's interface."""
+    """Raised when an environment violates Gymnasium's interface."""
 
 
 @contextlib.contextmanager
 def silenced(active: bool = True) -> Iterator[None]:
-    """Discard all output, also what C code writes, as PyBullet does whenever it connects."""
+    """Discard standard output and error in the block, including what C code writes."""
     if not active:
         yield
         return
@@ -66,8 +66,9 @@ def _flush() -> None:
 
 
 class Generators:
-    """Seeded streams that take the place of NumPy's, Python's and PyTorch's global generators
-    within a block. So a seed fixes what an environment draws there, and nothing else disturbs it.
+    """Swaps NumPy's, Python's and PyTorch's global generators for seeded ones within a block.
+
+    So a seed fixes what an environment draws from them, and no other code disturbs that.
     """
 
     def __init__(self, seed: int, torch: Any = None) -> None:
@@ -102,7 +103,7 @@ class Generators:
 
 
 class EnvPayload(NamedTuple):
-    """A pickled factory, with what the program has set in modules and registered. See `copies`."""
+    """A pickled factory for a subprocess, with the user's module settings and registered ids."""
 
     factory: bytes
     modules: set[str]
@@ -112,7 +113,7 @@ class EnvPayload(NamedTuple):
     def unpack(self) -> Callable[[], Any]:
         factory = pickle.loads(self.factory)
         for module in self.modules & {module for module, _ in self.settings}:
-            with contextlib.suppress(ImportError):  # then it came within the factory
+            with contextlib.suppress(ImportError):  # then its classes were pickled whole
                 importlib.import_module(module)
         for (module, kind), values in self.settings.items():
             holder = sys.modules.get(module)
@@ -138,8 +139,9 @@ class Group:
         self._envs: list[Any] = []
 
     def open(self, setup: tuple[Any, int, bool, "Reader", int]) -> bool:
-        """From a factory, a count, whether making and seeding are to print nothing, a
-        `Reader`, and a seed for what constructors draw from global generators.
+        """Create the environments, from `setup = (factory, count, quiet, reader, seed)`.
+
+        `quiet` silences their output, and `seed` seeds the global generators for the constructors.
         """
         factory, count, self._quiet, self._read, seed = setup
         factory = factory if callable(factory) else factory.unpack()
@@ -164,7 +166,7 @@ class Group:
         scopes = [getattr(sys.modules.get(name), "__dict__", {}) for name in self._modules]
         torch = sys.modules.get("torch")
         torch = torch if any(x is torch for scope in scopes for x in scope.values()) else None
-        # Gymnasium's own simulators draw from no global generator, and are spared the swapping.
+        # Gymnasium's own simulators use no global generator, so they skip the swap.
         stock = all(
             name.startswith(("gymnasium.envs.", "gymnasium.wrappers.common"))
             for name in self._modules
@@ -198,7 +200,7 @@ class Group:
             env = factory()
         except Exception as error:
             if self._envs:
-                error.add_note("The first could be made. If only one can exist, set num_envs=1.")
+                error.add_note("One copy was made. If only one can exist, set num_envs=1.")
             raise
         if id(env.unwrapped) in self._holders:
             raise BrokenContract(
@@ -206,7 +208,7 @@ class Group:
                 "episodes at once. Make a new one in each call, or set num_envs=1."
             )
         self._holders[id(core := env.unwrapped)] = self
-        for name in _SPACES:  # one that the class holds would have one generator for all
+        for name in _SPACES:  # a space on the class would share one generator among all copies
             if hasattr(space := getattr(type(core), name, None), "sample") and name not in vars(
                 core
             ):
@@ -264,7 +266,7 @@ def _single(name: str, value: Any) -> Any:
 
 
 def stack(rows: Sequence[Any], space: Any) -> Any:
-    """Observations as one batch, in the structure of their space."""
+    """Stack observations into a batch `[B, ...]` with the structure of their space."""
     inner = getattr(space, "spaces", None)
     if isinstance(inner, dict):
         return {key: stack(_part(rows, key), each) for key, each in inner.items()}
@@ -292,7 +294,7 @@ def _part(rows: Sequence[Any], key: Any) -> list[Any]:
 
 
 def answer(group: Group, method: str, argument: Any) -> Any:
-    """The method's result, or else the cause on one line and the environment's own traceback."""
+    """Call a method of `group`, and return its result, or on failure the error as text."""
     try:
         return getattr(group, method)(argument)
     except BrokenContract as error:
@@ -307,13 +309,14 @@ GIVEN = "has given "
 
 
 class Reader:
-    """A key that a step lacks is its `blank`, or, if it is `held`, its episode's latest value.
+    """Extracts the requested `info` keys and the action masks of a group, as arrays `[B, ...]`.
 
     Args:
-        keys: The blank of each, in its shape, and whether it is held.
+        keys: For each key, the value to use when a step lacks it, and whether to use the episode's
+            latest value instead.
         mask: The key under which to give the legal actions, if they are wanted.
-        choices: Of all the action's components together.
-        awaited: Keys that have not come yet. Under `GIVEN + key`, the result says where one has.
+        choices: The number of choices, summed over the action's components.
+        awaited: Keys that have not appeared yet. `GIVEN + key` marks the rows that have one.
     """
 
     def __init__(
@@ -330,7 +333,10 @@ class Reader:
     def __call__(
         self, envs: Sequence[Any], infos: Sequence[Any], began: np.ndarray, ended: np.ndarray
     ) -> dict[str, np.ndarray] | str:
-        """Arrays `[B, ...]` by key, or what is wrong. `began` and `ended [B]` are of episodes."""
+        """Return arrays `[B, ...]` by key, or an error message.
+
+        `began [B]` and `ended [B]` mark the first and last steps of episodes.
+        """
         found = {
             GIVEN + key: np.array([info.get(key) is not None for info in infos])
             for key in self._awaited
@@ -348,7 +354,7 @@ class Reader:
                     try:
                         rows[row] = np.reshape(value, blank.shape) if np.ndim(value) else value
                     except (TypeError, ValueError):
-                        if blank.min() < 0:  # nobody has asked for it
+                        if blank.min() < 0:  # an `is_success` that the user did not request
                             continue
                         wanted = f"numbers of shape {blank.shape}" if blank.shape else "a number"
                         return f"info[{key!r}] should be {wanted}, not {value!r:.60}."
@@ -365,7 +371,10 @@ class Reader:
 
 
 def mask_of(env: Any, info: Mapping[str, Any], over: bool = False) -> np.ndarray | None:
-    """From `info`, or from `action_masks()`, which may well raise once the episode is `over`."""
+    """Return the action mask from `info` or `action_masks()`, or None if there is none.
+
+    Errors from that method are ignored once the episode is `over`.
+    """
     if isinstance(mask := info.get("action_mask"), np.ndarray):
         return mask
     if mask is None:
@@ -381,16 +390,16 @@ def mask_of(env: Any, info: Mapping[str, Any], over: bool = False) -> np.ndarray
     return np.concatenate(mask) if by_component else np.asarray(mask)
 
 
-_WAKEFUL_SECONDS = 0.002
+_POLL_SECONDS = 0.002
 _SECONDS_AS_AN_ORPHAN = 3
 # A scheduler signals every process of a job, and the parent has a checkpoint to write first.
 _PARENTS_SIGNALS = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def receive(pipe: Any) -> Any:
-    """The next pickled message. It polls at first: a core that sleeps is slow to wake."""
+    """Return the next pickled message from a pipe, polling briefly first to keep the core awake."""
     if os.name == "posix":
-        poll, deadline = select.poll(), time.perf_counter() + _WAKEFUL_SECONDS
+        poll, deadline = select.poll(), time.perf_counter() + _POLL_SECONDS
         poll.register(pipe, select.POLLIN)
         while not poll.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()
@@ -420,8 +429,10 @@ def serve() -> None:
 
 @contextlib.contextmanager
 def _dying_with_parent(lifeline: int, *pipes: int) -> Iterator[None]:
-    """A child kills this process soon after `lifeline` closes. A thread could not, if an
-    environment hangs in C. The parent's SIGURG asks where this process is.
+    """Kill this process a few seconds after its parent has closed the `lifeline` pipe.
+
+    A forked child does it, since a thread could not while an environment hangs in C. SIGURG makes
+    this process print its stack.
     """
     if os.name != "posix":
         yield

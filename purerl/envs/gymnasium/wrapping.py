@@ -1,4 +1,4 @@
-"""Reduction purerl wraps a Gymnasium environment: its time limit, render mode and true score.
+"""Adapt a Gymnasium environment: its time limit, render mode, normaliser and unclipped score.
 
 Wrappers that clip or normalise are meant for learning alone, so the task's own rewards are read
 from beneath them. Subprocesses import this module, so it must not import JAX.
@@ -27,9 +27,10 @@ _FOR_LIVES = re.compile(r"EpisodicLife")
 _COMMUTING = stock.FrameStackObservation, stock.FlattenObservation, stock.ReshapeObservation
 
 
-class Scored(gymnasium.Wrapper):
-    """An environment whose `info` has the rewards from before they were clipped or normalised, and
-    whose episodes are whole games. A lost life is `LOST_LIFE` in `info`, for a discount of 0.
+class RawScore(gymnasium.Wrapper):
+    """A wrapper that puts the raw rewards in `info`, and makes each episode a whole game.
+
+    A lost life does not end the episode. It sets `info[LOST_LIFE]`, which gives a discount of 0.
 
     Args:
         outer: The wrappers from the outermost to the innermost that hides rewards or lives.
@@ -78,7 +79,7 @@ class Scored(gymnasium.Wrapper):
 
 
 class _Tap(gymnasium.Wrapper):
-    """Adds up the rewards that pass through it, and notes an episode's end."""
+    """A wrapper that sums the rewards that pass through it, and records resets and episode ends."""
 
     reward, over, was_reset = 0.0, False, False
 
@@ -94,7 +95,7 @@ class _Tap(gymnasium.Wrapper):
 
 
 def prepared(factory: Callable[[], Any]) -> Any:
-    """`factory()`, as `Scored` if it needs that, and without standardising its observations."""
+    """Return `factory()` with any observation normaliser bypassed and its raw rewards exposed."""
     if not isinstance(env := factory(), gymnasium.Wrapper):
         return env
     outer = [env]
@@ -102,11 +103,11 @@ def prepared(factory: Callable[[], Any]) -> Any:
         outer.append(outer[-1].env)
     _bypass_normalizer(outer)
     hiding = [place for place, each in enumerate(outer) if _hides_the_score(each)]
-    return Scored(outer[: hiding[-1] + 1]) if hiding else env
+    return RawScore(outer[: hiding[-1] + 1]) if hiding else env
 
 
 def normalizes(wrapper: Any) -> bool:
-    """Whether it standardises observations by statistics that still move."""
+    """Return whether a wrapper standardises observations by statistics that it still updates."""
     has_statistics = isinstance(wrapper, gymnasium.ObservationWrapper) and "obs_rms" in vars(
         wrapper
     )
@@ -114,7 +115,10 @@ def normalizes(wrapper: Any) -> bool:
 
 
 def clips(func: Callable[[Any], Any], shape: tuple[int, ...] = (), or_keeps: bool = False) -> bool:
-    """Whether a function of arrays of that shape only clips them, or gives their sign."""
+    """Return whether `func` only clips its input or takes its sign, judging by sample values.
+
+    With `or_keeps`, the identity counts too.
+    """
     sizes = np.array([0.003, 0.4, 1, 7, 1e3, 1e9])
     given = np.concatenate([-sizes[::-1], [0], sizes])
     with contextlib.suppress(Exception):
@@ -131,7 +135,7 @@ def _hides_the_score(wrapper: Any) -> bool:
         return True
     if not isinstance(wrapper, gymnasium.RewardWrapper):
         return False
-    twin = copy.copy(wrapper)  # asking it must not move any statistics that it keeps
+    twin = copy.copy(wrapper)  # calling it must not update the original's statistics
     with contextlib.suppress(Exception):
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(wrapper).items() if k != "env"}))
         return clips(twin.reward)
@@ -143,7 +147,7 @@ def _is_named(wrapper: Any, pattern: re.Pattern[str]) -> bool:
 
 
 def _bypass_normalizer(outer: list[Any]) -> None:
-    """The agent standardises and clips in its place, so the statistics stay with the policy."""
+    """Disable observation-normalising wrappers, so that the agent keeps those statistics itself."""
     places = [place for place, each in enumerate(outer) if normalizes(each)]
     for each in outer[: places[-1] + 1] if places else ():
         plain = type(each) in (stock.TransformObservation, stock.DtypeObservation)
@@ -171,8 +175,8 @@ def with_time_limit(factory: Callable[..., Any], limit: int | None) -> Any:
     return gymnasium.wrappers.TimeLimit(env, limit)
 
 
-def drawing(factory: Callable[..., gymnasium.Env]) -> gymnasium.Env:
-    """`factory()` in the mode `rgb_array`, whether or not the factory takes a `render_mode`."""
+def with_rendering(factory: Callable[..., gymnasium.Env]) -> gymnasium.Env:
+    """Return `factory()` in the render mode `rgb_array`, even if it takes no `render_mode`."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")

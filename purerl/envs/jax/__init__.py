@@ -1,1 +1,1 @@
-"""Environments written in JAX: the `Task` protocol, purerl's own tasks and other suites'."""
+"""Environments written in JAX: the `Task` interface, purerl's tasks and third-party suites."""

@@ -1,4 +1,4 @@
-"""Environments written in JAX: a task's dynamics, batched and given time limits and resets."""
+"""`Task`, the dynamics of one JAX environment, and `JaxEnv`, which batches and resets it."""
 
 import collections
 import copy
@@ -23,15 +23,25 @@ _MOST_TURNS = 16  # of the loop that starts costly episodes
 
 
 class Task:
-    """The dynamics of one environment, as pure functions of a state of your choice.
+    """The base class for an environment written in JAX, as pure functions of any state pytree.
 
-    For `action_mask`, give it a method `action_masks(state)`. For hindsight replay, give it
+    Set `spec` and `max_episode_steps`, and implement `start`, `observe` and `advance`. For
+    `action_mask`, add a method `action_masks(state)`. For hindsight replay, add
     `compute_reward(achieved_goal, desired_goal, info)`, and `compute_terminated` if a goal ends an
     episode.
 
     Attributes:
         costly_start: Whether to call `start` only where an episode has ended. That takes a loop,
             so by default it is computed for every environment in every step.
+
+    Examples:
+        >>> class Corridor(purerl.envs.Task):
+        ...     spec, max_episode_steps = purerl.Spec.with_choices(2, obs_shape=(1,)), 20
+        ...     def start(self, key): return jax.numpy.zeros(1)
+        ...     def observe(self, x): return x
+        ...     def advance(self, x, action, key): return x + action, -1.0, x[0] + action >= 5
+        >>> purerl.envs.make(Corridor(), num_envs=8)
+        <8 × Corridor on JAX>
     """
 
     spec: Spec
@@ -41,23 +51,25 @@ class Task:
     costly_start: bool = False
 
     def start(self, key: Array) -> PyTree:
-        """The state at the start of an episode."""
+        """Return the state at the start of an episode, drawn with `key`."""
         raise NotImplementedError
 
     def observe(self, state: PyTree) -> PyTree:
-        """The observation, of `spec.frame_shape`: of a stack, only the newest frame. With
-        `spec.parts`, it may be a dict or tuple of them.
+        """Return a state's observation, of shape `spec.frame_shape`.
+
+        For a frame stack, return only the newest frame. With `spec.parts`, return a dict or tuple.
         """
         raise NotImplementedError
 
     def advance(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
-        """The next state, the scalar reward, whether it terminates (a time limit is not), and
-        optionally `info`, a dict of arrays.
+        """Take one step, and return the next state, the scalar reward and `terminated`.
+
+        A time limit is not a termination. An optional fourth value is `info`, a dict of arrays.
         """
         raise NotImplementedError
 
     def render(self, state: PyTree) -> np.ndarray:
-        """Optional: a state of NumPy arrays as uint8 `[H, W, 3]`. It is not traced."""
+        """Draw a state of NumPy arrays as uint8 `[H, W, 3]`. It is optional, and not traced."""
         raise InputError(f"{type(self).__name__} cannot be drawn: it has no render method.")
 
     def _transition(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
@@ -65,7 +77,7 @@ class Task:
 
 
 def _attributes(task: Task) -> dict[str, Any]:
-    """Its own and its classes', with a copy of each that could be changed in place."""
+    """Return a task's instance and class attributes, copying lists, dicts and NumPy arrays."""
     inherited = {k: v for kind in type(task).__mro__[::-1] for k, v in vars(kind).items()}
     found = {k: v for k, v in inherited.items() if k[:2] != "__" and not callable(v)} | vars(task)
     return {
@@ -107,7 +119,7 @@ class _Step(NamedTuple):
 
 
 class JaxEnv(Env):
-    """`num_envs` copies of a `Task`. `max_episode_steps` replaces the task's own time limit.
+    """A batch of `num_envs` copies of a `Task`. `max_episode_steps` replaces its time limit.
 
     It takes each action `repeats` times, as Gymnasium's `RepeatAction` does.
     """
@@ -126,10 +138,12 @@ class JaxEnv(Env):
     ) -> None:
         self.task, self.num_envs, self._repeats = task, num_envs, repeats
         before = _attributes(task)
-        self.spec = spaces.reading(task.spec, wanted.uint8, self._first_observations())
+        self.spec = spaces.classify_uint8(task.spec, wanted.uint8, self._first_observations())
         self.name = name or type(task).__name__
         if repeats == 1:
-            self.spec = goals.attached(self.spec, goals.OfTask, lambda n: getattr(task, n, None))
+            self.spec = goals.with_goals(
+                self.spec, goals.TaskGoals, lambda n: getattr(task, n, None)
+            )
         elif task.spec.frames > 1:
             raise InputError(f"{self.name} stacks its own frames, so it cannot repeat actions.")
         self._masked = wanted.mask and not mask_in_obs(self.spec)
@@ -254,6 +268,6 @@ class JaxEnv(Env):
     def _sample_info(self) -> dict[str, Array]:
         key, action = jax.random.key(0), jnp.asarray(self.spec.action_bounds[0])
         state = self.task.start(key)
-        self._legal(jax.tree.map(lambda x: jnp.asarray(x)[None], state))  # for its shape's sake
+        self._legal(jax.tree.map(lambda x: jnp.asarray(x)[None], state))  # checks the mask's shape
         info = dict(*self.task._transition(state, action, key)[3:])
         return {key: value for key, value in info.items() if not isinstance(value, dict)}

@@ -1,7 +1,7 @@
 """Brax, MuJoCo Playground, Jumanji, Craftax and gymnax as tasks.
 
-Each suite's own wrappers lose an episode's final observation or take its time limit for an end, so
-none of them is used: `JaxEnv` adds the resets and the limit.
+Each suite's own wrappers lose an episode's final observation or treat its time limit as a
+termination, so none of them is used: `JaxEnv` adds the resets and the limit.
 """
 
 import copy
@@ -28,27 +28,30 @@ _NO_LIMIT = 2**30
 
 
 class Suite(Task):
-    """A subclass gives `_reset` and `_step`. The state is the observation and the suite's own."""
+    """The base of third-party suites' tasks. The state is (observation, the suite's own state).
+
+    A subclass implements `_reset` and `_step`.
+    """
 
     costly_start = True
 
     def _prepare(self, name: str, actions: Any) -> None:
         # Jitted, so that each is traced once.
-        self._begin, self._go_on = jax.jit(self._reset), jax.jit(self._step)
-        first = jax.eval_shape(self._begin, key := jax.random.key(0))
+        self._jit_reset, self._jit_step = jax.jit(self._reset), jax.jit(self._step)
+        first = jax.eval_shape(self._jit_reset, key := jax.random.key(0))
         self.spec = spec_from_spaces(name, space_of(first[0]), actions)
-        later = jax.eval_shape(self._go_on, first[1], self.spec.action_bounds[0], key)[0]
+        later = jax.eval_shape(self._jit_step, first[1], self.spec.action_bounds[0], key)[0]
         # A reset and a step often disagree on a field's type.
         self._dtypes = jax.tree.map(_common_type, first, later)
 
     def start(self, key: Array) -> PyTree:
-        return jax.tree.map(jnp.asarray, self._begin(key), self._dtypes)
+        return jax.tree.map(jnp.asarray, self._jit_reset(key), self._dtypes)
 
     def observe(self, state: PyTree) -> PyTree:
         return state[0]
 
     def advance(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
-        state, reward, terminated, info = self._go_on(state[1], action, key)
+        state, reward, terminated, info = self._jit_step(state[1], action, key)
         return jax.tree.map(jnp.asarray, state, self._dtypes), reward, terminated, info
 
     def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
@@ -63,7 +66,7 @@ def _common_type(one: Any, other: Any) -> Any:
 
 
 class Physics(Suite):
-    """Of Brax or MuJoCo Playground. Bare, their `done` is termination alone."""
+    """A Brax or MuJoCo Playground environment as a `Task`. Unwrapped, `done` means terminated."""
 
     def __init__(self, name: str, env: Any, episode_length: int) -> None:
         self._env, self.max_episode_steps = env, episode_length
@@ -84,7 +87,7 @@ class Physics(Suite):
 
 
 def brax(name: str, options: Mapping[str, Any]) -> Task:
-    """`options` are arguments of the environment's class, such as `backend`."""
+    """Return a Brax environment as a `Task`. `options` are its constructor's arguments."""
     suite = import_extra("brax.envs", "brax", name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System")  # which recommends Playground, each time
@@ -93,7 +96,7 @@ def brax(name: str, options: Mapping[str, Any]) -> Task:
 
 
 def playground(name: str, options: Mapping[str, Any]) -> Task:
-    """`options` are keys of the environment's config."""
+    """Return a MuJoCo Playground environment as a `Task`. `options` are keys of its config."""
     registry = import_extra("mujoco_playground", "playground", name).registry
     bare = _known(name, registry.ALL_ENVS)
     config = registry.get_default_config(bare)
@@ -108,10 +111,11 @@ def playground(name: str, options: Mapping[str, Any]) -> Task:
 
 
 class Jumanji(Suite):
-    """It reports its time limit as termination, so a copy with no limit is asked for that.
+    """A Jumanji environment as a `Task`.
 
-    Several agents act as one, with the sum of their rewards. Where a mask is over the combinations
-    of several choices, those are one choice.
+    Jumanji reports its time limit as a termination, so true terminations come from a copy with no
+    limit. Several agents act as one, with the sum of their rewards. If the mask covers combinations
+    of several choices, each combination is one discrete action.
     """
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
@@ -141,7 +145,7 @@ class Jumanji(Suite):
     def _step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
         action = jnp.stack(jnp.unravel_index(action, self._joint)) if self._joint else action
         action = action.astype(self._env.action_spec.dtype)
-        # XLA computes what the two calls share once. Some change the state that they are given.
+        # XLA computes the two calls' shared work once. Some tasks mutate the state passed in.
         terminated = self._endless.step(jax.tree.map(jnp.asarray, state), action)[1].last()
         state, timestep = self._env.step(state, action)
         info = dict(timestep.extras or {})
@@ -157,7 +161,7 @@ class Jumanji(Suite):
 
 
 class Craftax(Suite):
-    """Its `done` includes the time limit, so it is asked again with that lifted."""
+    """A Craftax environment as a `Task`. Termination is tested with the time limit lifted."""
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         suite = import_extra("craftax.craftax_env", "craftax", name)
@@ -185,11 +189,17 @@ _GYMNAX = "gymnax/"
 
 
 class Gymnax(Task):
-    """A gymnax environment with its `params`, by default its own.
+    """A gymnax environment as a `Task`. `params` defaults to the environment's `default_params`.
 
     gymnax's `step` replaces an episode's final observation with the next one's first, and before
     1.0 it has one flag for termination and the time limit. So this calls `step_env`, which never
-    resets, and asks it with the time limit lifted whether the episode is over.
+    resets, and tests for termination with the time limit lifted.
+
+    Examples:
+        >>> import gymnax
+        >>> env, params = gymnax.make("CartPole-v1")
+        >>> purerl.envs.Gymnax(env, params.replace(max_steps_in_episode=50)).max_episode_steps
+        50
     """
 
     def __init__(self, env: Any, params: Any = None) -> None:
@@ -206,7 +216,7 @@ class Gymnax(Task):
 
     @classmethod
     def named(cls, name: str, options: Mapping[str, Any]) -> Self:
-        """`options` are fields of its params, or arguments of its class."""
+        """Make the task `gymnax/Id`. `options` are its params' fields or constructor arguments."""
         gymnax = import_extra("gymnax", "gymnax", name)
         if name not in (known := [_GYMNAX + each for each in gymnax.registered_envs]):
             raise InputError(f"Unknown environment '{name}'.{suggest(name, known)}")
@@ -219,16 +229,16 @@ class Gymnax(Task):
             raise InputError(f"{name} could not be made: {cause}") from error
 
     def start(self, key: Array) -> PyTree:
-        """The state at the start of an episode."""
+        """Return the state at the start of an episode, drawn with `key`."""
         return self._cast(self._env.reset_env(key, self._params))
 
     def observe(self, state: PyTree) -> Array:
-        """The observation, of `spec.obs_shape`."""
+        """Return a state's observation, of shape `spec.obs_shape`."""
         return pack(self.spec, jax.tree.map(lambda array: array[None], state[0]))[0]
 
     def advance(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, Array, Array]:
-        """The next state, the scalar reward, and whether the episode terminates."""
-        # Some observations tell the time that is left. XLA computes what the calls share once.
+        """Take one step, and return the next state, the scalar reward and `terminated`."""
+        # Some observations include the time left. XLA computes the calls' shared work once.
         obs, _, reward, *_ = self._env.step_env(key, state[1], action, self._params)
         endless = self._params.replace(max_steps_in_episode=_NO_LIMIT)
         _, inner, _, terminated, _ = self._env.step_env(key, state[1], action, endless)
@@ -254,7 +264,7 @@ def _make(gymnax: Any, name: str, options: Mapping[str, Any]) -> tuple[Any, Any]
 
 
 def _space(space: Any, sample: Any = None) -> Any:
-    """Gymnasium's for gymnax's. Some declare a wrong shape, so that of a `sample` wins."""
+    """Convert a gymnax space to Gymnasium's. A `sample`'s shape overrides the declared one."""
     kind = type(space).__name__
     if kind == "Discrete" and not getattr(sample, "shape", ()):
         return spaces.Discrete(int(space.n))
@@ -284,7 +294,7 @@ SUITES: dict[str, Callable[[str, Mapping[str, Any]], Task]] = {
 
 
 def suite_task(name: str, options: Mapping[str, Any]) -> Task:
-    """A run makes several batches, and one task serves them all."""
+    """Return the `Task` for an id such as `brax/ant`, cached so that a run's batches share it."""
     plain = all(isinstance(value, str | int | float) for value in options.values())
     return (_remembered if plain else _made)(name, **options)
 
@@ -303,7 +313,7 @@ _remembered = functools.lru_cache(4)(_made)
 
 
 def _known(name: str, ids: Iterable[str]) -> str:
-    """The suite's own id."""
+    """Return an id without its suite's prefix, or raise an `InputError` if `ids` lacks it."""
     prefix, _, bare = name.partition("/")
     if name not in (known := [f"{prefix}/{each}" for each in ids]):
         raise InputError(f"Unknown environment '{name}'.{suggest(name, known)}")

@@ -1,4 +1,4 @@
-"""The tasks that purerl has written in JAX."""
+"""purerl's built-in JAX tasks, including the probe tasks, by their `purerl/` ids."""
 
 import math
 from collections.abc import Callable
@@ -59,8 +59,8 @@ class CartPole(Task):
 class Swingup(Task):
     """Swing a hanging pole up and hold it there. The reward is cos θ, with θ = 0 upright.
 
-    It is a twin of PyBullet's InvertedPendulumSwingupBulletEnv-v0 that makes training fast. A
-    result should come from evaluating on the real task.
+    It is a fast replica of PyBullet's InvertedPendulumSwingupBulletEnv-v0, for training. Report
+    results from evaluation on the real task.
 
     The state is (x, ẋ, θ, θ̇) and the observation (x, ẋ, cos θ, sin θ, θ̇). It never terminates.
     """
@@ -77,7 +77,7 @@ class Swingup(Task):
     PUSH_BACK, DEEP = (
         0.2,
         0.04,
-    )  # each step undoes this share of an overshoot of less than this, in m
+    )  # each step undoes the share PUSH_BACK of any overshoot smaller than DEEP metres
 
     spec = Spec(
         obs_shape=(5,), discrete=False, action_shape=(1,), action_low=(-1.0,), action_high=(1.0,)
@@ -172,10 +172,11 @@ class Catch(Task):
 
 
 class Recall(Task):
-    """A cue of −1 or 1 is shown once. After `delay` steps, action 0 or 1 has to name it.
+    """A memory task: a cue of −1 or 1 is shown once, and must be named after `delay` steps.
 
-    The right answer earns 1 and the wrong one −1, so chance is 0. The observation is the cue (0
-    once it is gone) and whether the answer is due. The state is (cue, steps so far).
+    Action 0 names −1 and action 1 names 1. The right answer earns 1 and the wrong one −1. The
+    observation is the cue (0 once it is gone) and whether the answer is due. The state is (cue,
+    steps so far).
     """
 
     spec = Spec.with_choices(2, obs_shape=(2,))
@@ -194,7 +195,7 @@ class Recall(Task):
         return jnp.stack([cue * (elapsed == 0), elapsed == self._delay])
 
     def render(self, state: np.ndarray) -> np.ndarray:
-        """Blue for −1 and orange for 1, black while waiting, and white once the answer is due."""
+        """Draw blue for −1, orange for 1, black while waiting, and white when the answer is due."""
         cue, elapsed = state
         shown = (31, 119, 180) if cue < 0 else (255, 127, 14)
         return np.full((32, 32, 3), 255 * (elapsed >= self._delay) if elapsed else shown, np.uint8)
@@ -206,7 +207,7 @@ class Recall(Task):
 
 
 class BitFlip(Task):
-    """Flip one of `bits` bits in each step, until they are the goal's (Andrychowicz et al., 2017).
+    """Flip one of `bits` bits in each step to match a goal (Andrychowicz et al., 2017).
 
     Each step that misses earns −1, and there are `bits` steps. The state is the observation.
     """
@@ -240,7 +241,7 @@ class BitFlip(Task):
         return jnp.all(achieved_goal == desired_goal)
 
     def render(self, state: dict[str, np.ndarray]) -> np.ndarray:
-        """The bits above the goal's, in black and white."""
+        """Draw the current bits above the goal's, in black and white."""
         rows = np.stack([state[ACHIEVED_GOAL], state[DESIRED_GOAL]]).astype(np.uint8)
         return np.kron(rows[..., None], np.full((16, 16, 3), 255, np.uint8))
 
@@ -249,7 +250,7 @@ Outcome = tuple[Array, Array, Array]
 
 
 class Probe(Task):
-    """The base of tiny tasks whose true values are known. Each needs one more ability to solve.
+    """The base of tiny tasks with known true values, each of which tests one part of an agent.
 
     The state is the observation, one number. There are two actions, or with `continuous` one
     number in [−1, 1] whose sign stands for them.
@@ -271,14 +272,14 @@ class Probe(Task):
 
 
 class ProbeValue(Probe):
-    """One step with reward 1. The value is 1."""
+    """A one-step probe with reward 1, so the true value is 1."""
 
     def advance(self, state: Array, action: Array, key: Array) -> Outcome:
         return state, jnp.float32(1), jnp.bool(True)
 
 
 class ProbeObservation(Probe):
-    """One step whose reward is the observation, −1 or 1. So is the value."""
+    """A one-step probe whose reward, and so its true value, is the observation: −1 or 1."""
 
     def start(self, key: Array) -> Array:
         return jax.random.rademacher(key, (), jnp.float32)
@@ -288,7 +289,7 @@ class ProbeObservation(Probe):
 
 
 class ProbeDiscount(Probe):
-    """Observation −1, then 1, then reward 1 and the end. The values are γ and 1."""
+    """A two-step probe with observations −1 and 1 and a final reward of 1. The values are γ, 1."""
 
     def start(self, key: Array) -> Array:
         return jnp.float32(-1)
@@ -298,14 +299,14 @@ class ProbeDiscount(Probe):
 
 
 class ProbeAction(ProbeObservation):
-    """One step. Action 0 earns 1 at observation −1, action 1 at 1, and the other earns −1."""
+    """A one-step probe: action 0 earns 1 at observation −1, action 1 at 1, and the other −1."""
 
     def advance(self, state: Array, action: Array, key: Array) -> Outcome:
         return state, jnp.where(action.reshape(()) > 0, state, -state), jnp.bool(True)
 
 
 class ProbeTimeLimit(Probe):
-    """Reward 1 for ever, cut off after three steps. The value is 1 / (1 − γ)."""
+    """A probe with reward 1 at every step, truncated after three. The true value is 1 / (1 − γ)."""
 
     def advance(self, state: Array, action: Array, key: Array) -> Outcome:
         return state, jnp.float32(1), jnp.bool(False)
@@ -315,7 +316,7 @@ _WIDTH, _HEIGHT, _SMOOTHING = 480, 320, 2
 
 
 def cart_and_pole(x: float, angle: float, rail: float, length: float) -> np.ndarray:
-    """`[H, W, 3]`: a cart at `x` on a rail to ±`rail`, its pole `angle` radians from upright."""
+    """Draw `[H, W, 3]` a cart at `x` on a rail to ±`rail`, its pole `angle` radians off upright."""
     image = Image.new("RGB", (_WIDTH * _SMOOTHING, _HEIGHT * _SMOOTHING), "white")
     scale = image.width / (2 * (rail + length))
 
