@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
+from purerl.system import fast_paths
 from purerl.types import Array, PyTree
 
 Carry = TypeVar("Carry")
@@ -70,7 +71,7 @@ def permutation(key: Array, count: int) -> Array:
     Each integer gets random high bits, and one sort shuffles them, which on a CPU is far quicker
     than `jax.random.permutation`. At most one pair in 16,384 ties, and keeps its order.
     """
-    if count > 2**18:
+    if count > 2**18 or not fast_paths.enabled("sorted_shuffle"):
         return jax.random.permutation(key, count)
     low = jnp.uint32(2 ** (count - 1).bit_length() - 1)
     bits = jax.random.bits(key, (count,), jnp.uint32)

@@ -21,10 +21,9 @@ def test_every_order_is_equally_likely():
     assert scipy.stats.chisquare(counts).pvalue > 0.01
 
 
-@pytest.mark.parametrize("effort", [0, 1])
-def test_a_program_computes_the_same_alone_and_within_another(effort):
+def test_a_program_computes_the_same_alone_and_within_another():
     program, x = (
-        Program(lambda x: jax.nn.softmax(x @ x.T), effort),
+        Program(lambda x: jax.nn.softmax(x @ x.T)),
         np.arange(6.0).reshape(3, 2) / 9,
     )
     for found in (program(x), jax.jit(program)(x), jax.vmap(program)(x[None])[0]):

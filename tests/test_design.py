@@ -60,10 +60,9 @@ def test_the_commands_use_only_public_names():
         and not (module in public and name in importlib.import_module(module).__all__)
     }
     plumbing = {
-        ("purerl", "__version__"),
         ("purerl.system", "user_modules"),
         ("purerl.errors", "printable"),
     }
-    plumbing.add(("purerl.system", "cache"))
+    plumbing |= {("purerl.system", "cache"), ("purerl.system", "fast_paths")}
     plumbing.add(("purerl.doctor.logs", "diagnose_log"))  # check.run, without JAX
     assert private == {*plumbing, ("purerl.experiments.jobs", "serve")}  # a sweep's own process

@@ -97,8 +97,8 @@ FAULTS = [
     (
         "Scores carry over",
         "loops/state.py",
-        "jnp.where(valid, sums[0] + reward, 0)",
-        "sums[0] + reward",
+        "jnp.where(row[0], a + b, 0)",
+        "a + b",
     ),
     (
         "Memory outlives an episode",

@@ -22,13 +22,14 @@ import purerl
 from benchmarks.common import read, write
 from benchmarks.libraries.workloads import LARGE_WORKLOADS
 from benchmarks.speed import kernels, peers, throughput
-from purerl._accel import programs, switches
+from purerl._accel import programs
 from purerl.agents.base import agent_class
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
 from purerl.config.yaml_io import read as read_config
 from purerl.run.devices import choose_device
+from purerl.system import fast_paths
 
 Results = Iterator[dict[str, Any]]
 TOLERANCE = 0.02  # of the change in the parameters
@@ -54,7 +55,7 @@ CHOICES = {
     "dqn": ("no cuda_graphs", "no static_counts", "no packing", *_FOR_BOTH),
     "ppo": ("no cuda_graphs", "no slices", "no lag", *_FOR_BOTH),
 }
-_DISABLED_AT_START = os.environ.get(switches.VARIABLE, "")
+_DISABLED_AT_START = os.environ.get(fast_paths.VARIABLE, "")
 
 
 def family(preset: str) -> str:
@@ -69,9 +70,9 @@ def family(preset: str) -> str:
 def disable_fast_paths(names: list[str]) -> None:
     """Turn the named fast paths off in this process, and turn the others back on."""
     traced = "static_counts", "cpu_kernels"  # read while tracing, so cached traces go stale
-    before = list(map(switches.enabled, traced))
-    os.environ[switches.VARIABLE] = " ".join([_DISABLED_AT_START, *names])
-    if list(map(switches.enabled, traced)) != before:
+    before = list(map(fast_paths.enabled, traced))
+    os.environ[fast_paths.VARIABLE] = " ".join([_DISABLED_AT_START, *names])
+    if list(map(fast_paths.enabled, traced)) != before:
         jax.clear_caches()
 
 
@@ -135,7 +136,7 @@ def agreement(session: Session) -> Results:
         config = resolve(preset, own | {"agent.widths": [16]} if session.rehearsal else own)
         disable_fast_paths([])
         fast = change(config)
-        disable_fast_paths(list(get_args(switches.Name)))
+        disable_fast_paths(list(get_args(fast_paths.Name)))
         with jax.default_device(jax.devices("cpu")[0]):
             plain = change(config)
         differences[name] = float(jnp.linalg.norm(fast - plain) / jnp.linalg.norm(plain))
@@ -253,7 +254,7 @@ def skip_optimizations() -> None:
     """Turn XLA's optimisations off, since compilation takes nearly all of a dry run's time."""
     jax.config.update("jax_disable_most_optimizations", True)
     usual = programs.compiler_options
-    programs.compiler_options = lambda platform, effort: usual(platform, 0)
+    programs.compiler_options = lambda *given: usual(*given) | {"xla_backend_optimization_level": 0}
 
 
 def main(name: str, out: str, rehearse: str = "") -> None:

@@ -26,7 +26,7 @@ from jax.experimental import topologies
 
 from benchmarks.common import read, write
 from purerl import TimeStep, Trainer
-from purerl._accel import programs, switches
+from purerl._accel import programs
 from purerl.config import list_presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.envs.base import Env
@@ -35,6 +35,7 @@ from purerl.loops import collecting, overlap
 from purerl.loops.devices import Devices
 from purerl.loops.packing import unpack
 from purerl.loops.pipelined import Pipelined
+from purerl.system import fast_paths
 
 # An H100 SXM, from NVIDIA's data sheet, as XLA's `GpuTargetConfigProto`.
 H100 = """
@@ -186,7 +187,7 @@ def measure(preset: str, build: Compiler) -> dict[str, Any]:
         ((_, rollout), _), turn = build(collecting.finish_and_begin, *acting, [step], buffer)
         learner = build, length * trainer.lag or 1, own, learning, collected, rollout
         calls = learning_calls(*learner)
-        with mock.patch.dict(os.environ, {switches.VARIABLE: "cuda_graphs"}):
+        with mock.patch.dict(os.environ, {fast_paths.VARIABLE: "cuda_graphs"}):
             plain = sum(learning_calls(*learner), Counts())
     learnt, acted = sum(calls, Counts()), sum(later, turn)
     steps = trainer.steps_per_round

@@ -5,7 +5,7 @@ kernel is switched off, does not suit the arrays or has failed to load.
 
 | Module | Holds |
 | --- | --- |
-| `switches` | `PURERL_DISABLE`, and the checks that a CPU kernel has to pass as it loads |
+| `loading` | The checks that a CPU kernel has to pass as it loads |
 | `programs` | `jax.jit` with each device's compiler options |
 | `program_cache` | A compilation cache that a later command loads from without tracing |
 | `dense`, `convolution`, `adam` | The operations: their plain forms, primitives and derivatives |
@@ -15,10 +15,10 @@ kernel is switched off, does not suit the arrays or has failed to load.
 from purerl._accel.adam import adam_step, global_norm
 from purerl._accel.convolution import convolve
 from purerl._accel.dense import affine, fuses_relu, matmul
+from purerl._accel.loading import load_kernel
 from purerl._accel.primitives import PLAIN_FORMS
 from purerl._accel.program_cache import CachedProgram
-from purerl._accel.programs import Program, keep_freed_memory
-from purerl._accel.switches import enabled, load_kernel
+from purerl._accel.programs import Program
 
 __all__ = [
     "PLAIN_FORMS",
@@ -27,10 +27,8 @@ __all__ = [
     "adam_step",
     "affine",
     "convolve",
-    "enabled",
     "fuses_relu",
     "global_norm",
-    "keep_freed_memory",
     "load_kernel",
     "matmul",
 ]

@@ -14,7 +14,7 @@ import optax
 from jax.interpreters import ad, batching
 
 from purerl._accel import primitives
-from purerl._accel.switches import load_kernel
+from purerl._accel.loading import load_kernel
 from purerl.types import Array, PyTree
 
 _MOST_ENTRIES = 1_000_000  # XLA spreads larger arrays over its threads

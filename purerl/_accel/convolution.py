@@ -14,7 +14,7 @@ import numpy as np
 from jax.interpreters import ad, batching
 
 from purerl._accel import primitives
-from purerl._accel.switches import load_kernel
+from purerl._accel.loading import load_kernel
 from purerl.types import Array
 
 ROLES = ("images", "kernel", "outputs")

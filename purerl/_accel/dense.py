@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
 from purerl._accel import primitives
+from purerl._accel.loading import load_kernel
 from purerl._accel.primitives import all_float32
-from purerl._accel.switches import load_kernel
 from purerl.types import Array
 
 Flags = tuple[bool, bool]

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from purerl._accel.switches import enabled, load_kernel
+from purerl._accel.loading import load_kernel
 from purerl.jax_utils import on_cpu
+from purerl.system.fast_paths import enabled
 from purerl.types import Array
 
 # Each primitive's equivalent in standard JAX operations, for tools such as the ONNX exporter.
@@ -22,7 +23,8 @@ def may_use(kernel: Any, *operands: Array) -> bool:
     Work on a mesh of devices is left to XLA, which knows how the arrays are split.
     """
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in operands)
-    suits = on_cpu() and all(mesh.empty for mesh in meshes) and enabled("cpu_kernels")
+    suits = on_cpu() and all(mesh.empty for mesh in meshes)
+    suits = suits and enabled("cpu_kernels") and enabled(f"{kernel}_kernel")  # type: ignore[arg-type]
     return suits and load_kernel(kernel) is not None
 
 

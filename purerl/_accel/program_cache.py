@@ -18,10 +18,11 @@ from typing import Any
 
 import jax
 
+from purerl._accel.loading import load_kernel
 from purerl._accel.programs import Program
-from purerl._accel.switches import enabled, load_kernel
 from purerl.jax_utils import current_device, transformed
 from purerl.system import cache
+from purerl.system.fast_paths import enabled
 from purerl.system.hardware import usable_cores
 
 LOADING = "/jax/core/compile/load_kept_program"  # an event that counts as compile time
@@ -41,12 +42,11 @@ class CachedProgram(Program):
     def __init__(
         self,
         function: Callable[..., Any],
-        effort: int = 1,
         about: Callable[..., Any] = lambda *_: (),
         live: Callable[[Any], list[Any]] = lambda _: [],
         **options: Any,
     ) -> None:
-        super().__init__(function, effort, **options)
+        super().__init__(function, **options)
         self._function, self._about, self._options = function, about, options
         self._static: tuple[int, ...] = options.get("static_argnums", ())
         self._live = live
@@ -89,7 +89,7 @@ class CachedProgram(Program):
         """
         renamed = functools.wraps(self._function)(lambda *given: self.usual(*given))
         renamed.__name__ += "_kept"
-        program = Program(renamed, self._effort, **self._options).jitted()
+        program = Program(renamed, **self._options).jitted()
         before = jax.config.values[_LEAST_SECONDS]
         jax.config.update(_LEAST_SECONDS, math.inf)
         try:

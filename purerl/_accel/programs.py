@@ -1,17 +1,14 @@
 """`jax.jit` with the compiler options that suit each kind of device, and glibc's malloc tuning."""
 
-import ctypes
 import functools
-import os
-import platform
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from purerl._accel.switches import enabled
 from purerl.jax_utils import current_device, staged
+from purerl.system.fast_paths import enabled
 
 # By default XLA leaves convolutions and loops out of CUDA graphs, so the host launches each.
 _CUDA_GRAPHS = {
@@ -27,11 +24,11 @@ _CUDA_GRAPHS = {
 _QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
-def compiler_options(backend: str, effort: int = 1, deterministic: bool = False) -> dict[str, Any]:
+def compiler_options(backend: str, deterministic: bool = False) -> dict[str, Any]:
     """Return XLA's options for a program on that kind of device, less any that XLA refuses."""
     if backend == "cpu":
-        known = _accepts(backend, *_QUICK_EMITTERS.items())
-        return {"xla_backend_optimization_level": effort} | (_QUICK_EMITTERS if known else {})
+        quick = enabled("quick_emitters") and _accepts(backend, *_QUICK_EMITTERS.items())
+        return dict(_QUICK_EMITTERS) if quick else {}
     graphs = backend == "gpu" and enabled("cuda_graphs")
     options = _CUDA_GRAPHS if graphs and _accepts(backend, *_CUDA_GRAPHS.items()) else {}
     # The user has asked for this one, so a release of XLA that lacks it has to raise.
@@ -56,30 +53,14 @@ def _accepts(backend: str, *options: tuple[str, Any]) -> bool:
     return bool(works)
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Tell glibc's malloc to keep freed memory, unless the user has tuned it.
-
-    XLA allocates a program's working memory anew for each call. glibc would return blocks the size
-    of an image batch to the system, and faulting them in again takes a sixth of the time.
-    """
-    tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 64)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
-
-
 class Program:
     """`jax.jit(function, **options)`, with the `compiler_options` of the device in use.
 
-    On a CPU, `effort` is XLA's optimisation level. 1 compiles a fifth sooner than the default and
-    runs as fast, and 0 is for small programs that run once. Inside another `jit`, its options
-    apply.
+    Inside another `jit`, the options of that one apply.
     """
 
-    def __init__(self, function: Callable[..., Any], effort: int = 1, **options: Any) -> None:
-        self.usual, self._effort = jax.jit(function, **options), effort
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self.usual = jax.jit(function, **options)
         self._with_options = functools.cache(
             lambda items: jax.jit(function, compiler_options=dict(items), **options)
         )
@@ -91,7 +72,7 @@ class Program:
         """
         if staged():
             return self.usual
-        options = compiler_options(current_device().platform, self._effort, deterministic)
+        options = compiler_options(current_device().platform, deterministic)
         return self._with_options(tuple(options.items()))
 
     def __call__(self, *arguments: Any, deterministic: bool = False) -> Any:

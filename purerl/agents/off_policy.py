@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import pydantic
 
-from purerl import _accel
 from purerl.agents import vitals
 from purerl.agents.base import Agent
 from purerl.agents.contract import overrides
@@ -19,6 +18,7 @@ from purerl.replay import Replay, hindsight
 from purerl.replay.hindsight import Strategy, relabel
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
+from purerl.system import fast_paths
 from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
 
 
@@ -345,7 +345,7 @@ def _static_update_count(agent: Any, steps: int) -> int:
     With a traced count, the host has to query a GPU at each loop iteration. With a static one, the
     warm-up's rounds run their updates too, with no valid row.
     """
-    pays = not on_cpu() and _accel.enabled("static_counts")
+    pays = not on_cpu() and fast_paths.enabled("static_counts")
     if not (pays and isinstance(agent.updates_per_step, float)):
         return 0
     updates = agent.updates_per_step * steps

@@ -11,7 +11,7 @@ from purerl import InputError, RunError
 from purerl.cli import experiments, runs
 from purerl.cli.shared import app, report
 from purerl.errors import printable
-from purerl.system import user_modules
+from purerl.system import fast_paths, user_modules
 
 __all__ = ["main"]
 
@@ -36,18 +36,20 @@ app.command("job", hidden=True)(experiments.job)
 
 def main() -> None:
     """Run the `purerl` command line, printing an `InputError` or `RunError` without a traceback."""
-    fresh = "jax" not in sys.modules
-    gc.set_threshold(50_000, 40)  # importing and tracing make many objects, and little garbage
+    freezes = False
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected stream cannot encode γ
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"purerl: warning: {printable(message)}\n"
     # A full disk leaves truncated cache entries. Those programs are simply compiled again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
     try:
+        if fast_paths.enabled("gc_freeze"):
+            gc.set_threshold(50_000, 40)  # importing and tracing make many objects, little garbage
+            freezes = "jax" not in sys.modules
         app(prog_name="purerl")
     except (InputError, RunError) as error:
         sys.exit(report(error))
     finally:
         # Skip Python's slow final garbage collection, unless a user's module may have open files.
-        if fresh and not user_modules.imported:
+        if freezes and not user_modules.imported:
             atexit.register(gc.freeze)

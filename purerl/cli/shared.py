@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from purerl import InputError, RunError, __version__
-from purerl.system import cache
+from purerl.system import cache, fast_paths
 
 app = typer.Typer(
     help="Deep reinforcement learning as pure, jitted JAX functions.",
@@ -55,7 +55,7 @@ def import_without_gc(module: str) -> None:
     If JAX has been imported already, the process may hold user objects that need freeing, so this
     does nothing.
     """
-    if "jax" not in sys.modules:
+    if "jax" not in sys.modules and fast_paths.enabled("gc_freeze"):
         gc.disable()
         importlib.import_module(module)
         gc.freeze()

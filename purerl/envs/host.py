@@ -19,6 +19,7 @@ from purerl import _accel
 from purerl.envs.base import Env, Wait
 from purerl.errors import InputError
 from purerl.jax_utils import on_cpu, staged
+from purerl.system import fast_paths
 from purerl.types import Array, PyTree, TimeStep
 
 _ACTION_NAMES = {
@@ -196,7 +197,7 @@ class HostEnv(Env):
             for buffer, rows in zip(*map(jax.tree.leaves, (buffers[1], call(action))), strict=True):
                 np.asarray(buffer)[...] = rows
 
-        if not on_cpu():
+        if not (on_cpu() and fast_paths.enabled("in_place_callbacks")):
             # Ordered, because a pure callback may be dropped or repeated.
             return state, io_callback(call, self._shapes, action, ordered=True)
         # On a CPU the callback can write into XLA's buffers directly, which is much faster.

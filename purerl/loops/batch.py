@@ -92,7 +92,7 @@ def _stack(axes: PyTree, trees: Sequence[PyTree]) -> PyTree:
     def whole(trees: Sequence[PyTree]) -> PyTree:
         return jax.tree.map(stack, axes, *trees, is_leaf=lambda axis: axis is None)
 
-    return Program(whole, effort=0)(trees)
+    return Program(whole)(trees)
 
 
 def _take(axes: PyTree, tree: PyTree, run: Array) -> PyTree:

@@ -15,6 +15,7 @@ from purerl.envs.host import HostEnv, has_failed, simulators_in, with_relay
 from purerl.jax_utils import keeping_types, on_cpu, repeat, transformed
 from purerl.loops import state as shared
 from purerl.loops.state import Actor, Collected, LoopState, UpdateTotals
+from purerl.system import fast_paths
 from purerl.types import Array, PyTree, Rollout
 
 _STEPS_IN_A_CALL, _ROUNDS_IN_A_CALL = 2_048, 16
@@ -52,7 +53,7 @@ class Fused:
             chunk = self._chunk.jitted(self._deterministic)
             return chunk(agent, state.replace(replay=None), state.replay, rounds)
         suits = on_cpu() and self._env.core.free_of_jax and not transformed()
-        if suits and _accel.enabled("relay") and _accel.load_kernel("relay"):
+        if suits and fast_paths.enabled("relay") and _accel.load_kernel("relay"):
             return self._step_relayed(agent, state, rounds)
         total: Any = None
         for _ in range(rounds):  # the host never waits for the learner

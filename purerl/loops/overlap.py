@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax.extend.core import get_opaque_trace_state
 
-from purerl import _accel
 from purerl._accel import Program
 from purerl.jax_utils import flatten_time, on_cpu
 from purerl.loops import state as shared
 from purerl.loops.collecting import with_counters
 from purerl.loops.packing import Packed, pack, unpack
+from purerl.system import fast_paths
 from purerl.types import Array, PyTree
 
 
@@ -142,9 +142,9 @@ def choose(overlaps: bool, devices: int, deterministic: bool) -> Callable[..., L
     """Return a factory for the learner that suits the device, and whether learning `overlaps`."""
     kind = Learner
     if overlaps and devices == 1:
-        if on_cpu() and _accel.enabled("learner_thread"):
+        if on_cpu() and fast_paths.enabled("learner_thread"):
             kind = ThreadedLearner
-        elif _accel.enabled("slices"):
+        elif fast_paths.enabled("slices"):
             kind = SlicedLearner
     return functools.partial(kind, learn.jitted(deterministic), deterministic)
 

@@ -106,12 +106,12 @@ def _from_words(words: Array, kind: _Leaf) -> Array:
     return jax.lax.full_like(kind.dtype.type(0).item(), leaf) if kind.weak else leaf
 
 
-@functools.partial(Program, effort=0)
+@Program
 def _join(trees: list[list[Array]]) -> list[Array | None]:
     return [jnp.concatenate(list(map(_to_words, leaves))) if leaves else None for leaves in trees]
 
 
-@functools.partial(Program, effort=0, static_argnums=1)
+@functools.partial(Program, static_argnums=1)
 def _split(trees: list[Array], layouts: tuple[_Layout, ...]) -> list[list[Array]]:
     results: list[list[Array]] = []
     for joined, layout in zip(trees, layouts, strict=True):

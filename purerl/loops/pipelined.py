@@ -13,17 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl import _accel
-from purerl._accel import keep_freed_memory
 from purerl.agents.base import Agent
 from purerl.envs.base import Env, Wait
-from purerl.jax_utils import on_cpu
 from purerl.loops import collecting, overlap
 from purerl.loops import state as shared
 from purerl.loops.devices import Devices
 from purerl.loops.overlap import Learning
 from purerl.loops.packing import Packed, pack, unpack
 from purerl.loops.state import FAULTS, NEVER, Actor, Collected, LoopState, UpdateTotals
+from purerl.system import fast_paths
 from purerl.types import Array, PyTree, Rollout
 
 
@@ -45,9 +43,7 @@ class Pipelined:
         self._env, self._lag, self._devices = env, lag, devices
         self._deterministic = deterministic
         # Leaves with different shardings cannot be concatenated.
-        self._join = devices.count == 1 and _accel.enabled("packing")
-        if env.spec.frames > 1 and on_cpu():
-            keep_freed_memory()
+        self._join = devices.count == 1 and fast_paths.enabled("packing")
         self._zeros: Packed | None = None
         # What the last `step` returned, so that the next need not pack it again.
         self._last: tuple[list[Any], Any, Carried] | None = None

@@ -44,7 +44,6 @@ from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 LoopName = Literal["auto", "fused", "pipelined"]
 
 _EPISODE_SLOTS = 4096
-_SMALL_STATE_BYTES = 20e6
 
 
 class Trainer:
@@ -139,7 +138,7 @@ class Trainer:
         if self._obstacle:
             self._adopt(self._assigned)
             self._obstacle = ""
-        fresh = _start.jitted(self.deterministic) if self._small else _start.usual
+        fresh = _start.jitted(self.deterministic)
         train, replay, actor, faults, env_key = fresh(self._for_call(), key, *self._sizes)
         return self._reset(LoopState(train, replay, actor, faults), env_key)
 
@@ -248,7 +247,6 @@ class Trainer:
         self.steps_per_round = agent.rollout_length * self.env.num_envs
         self.max_episodes_per_round, self.max_rounds = episodes, sizes[2] // episodes
         self.replay_bytes = size_in_bytes(shapes[1])
-        self._small = size_in_bytes(shapes[:2]) < _SMALL_STATE_BYTES
         if self.loop == "pipelined":
             self._loop = Pipelined(self.env, self.lag, self.devices, self.deterministic)
 
@@ -310,7 +308,7 @@ def fresh_state(
     return train, agent.init_replay(train, num_envs), actor, faults, env_key
 
 
-_start = CachedProgram(fresh_state, effort=0, static_argnums=(2, 3, 4, 5))
+_start = CachedProgram(fresh_state, static_argnums=(2, 3, 4, 5))
 
 
 @CachedProgram

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from purerl import DQN, PPO, SAC, TD3
-from purerl.doctor.arrays import leaves
+from purerl._accel.cpu import adam
 from purerl.optimizers import Adam, RAdam, RMSProp
 from purerl.schedules import Linear
 from tests.accel.test_convolution import _on_the_cpu  # noqa: F401
@@ -32,7 +32,7 @@ def both_ways(monkeypatch, function, *arguments):
     fast = jax.jit(lambda *given: function(*given)).lower(*arguments)
     monkeypatch.setenv("PURERL_DISABLE", "cpu_kernels")
     plain = jax.jit(lambda *given: function(*given)).lower(*arguments)
-    assert leaves.ADAM not in plain.as_text()
+    assert adam.ADAM not in plain.as_text()
     found, wanted = (form.compile()(*arguments) for form in (fast, plain))
     chex.assert_trees_all_equal_dtypes(found, wanted)
     chex.assert_trees_all_close(found, wanted, rtol=1e-3, atol=2e-6)
@@ -50,7 +50,7 @@ def both_ways(monkeypatch, function, *arguments):
 )
 def test_the_parameters_and_the_whole_optimiser_state_are_optaxs(monkeypatch, agent, spec):
     state = jax.jit(agent.init, static_argnums=1)(KEY, spec)
-    assert leaves.ADAM in both_ways(monkeypatch, descended, agent, state)
+    assert adam.ADAM in both_ways(monkeypatch, descended, agent, state)
 
 
 def test_under_vmap_and_when_differentiated(monkeypatch):
@@ -65,9 +65,7 @@ def test_under_vmap_and_when_differentiated(monkeypatch):
         grid = jax.vmap(jax.vmap(reached, (0, None)), (None, 0))
         return grid(rates, sizes), jax.vmap(jax.grad(reached))(rates, sizes)
 
-    assert leaves.ADAM in both_ways(
-        monkeypatch, sweep, jnp.array([0.01, 0.03]), jnp.array([1, 0.2])
-    )
+    assert adam.ADAM in both_ways(monkeypatch, sweep, jnp.array([0.01, 0.03]), jnp.array([1, 0.2]))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +73,7 @@ def test_under_vmap_and_when_differentiated(monkeypatch):
 )
 def test_any_other_optimiser_runs_as_it_is(monkeypatch, settings):
     agent = DQN(widths=[4], **settings)
-    assert leaves.ADAM not in both_ways(monkeypatch, descended, agent, agent.init(KEY, SPEC))
+    assert adam.ADAM not in both_ways(monkeypatch, descended, agent, agent.init(KEY, SPEC))
 
 
 @pytest.mark.parametrize("other", [{"optimizer": RMSProp()}, {"widths": [3]}])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from purerl import DQN, Trainer, envs
-from purerl._accel import switches
+from purerl._accel import loading
 from purerl._accel.cpu import ffi, matmul
 from tests.accel.test_convolution import _on_the_cpu  # noqa: F401
 from tests.helpers import KEY
@@ -20,8 +20,8 @@ KERNELS = "matmul", "convolution", "adam", "relay"
 
 @pytest.fixture
 def nothing_loaded(monkeypatch):
-    monkeypatch.setattr(switches, "_kernels", {})
-    monkeypatch.setattr(switches, "_failure", None)
+    monkeypatch.setattr(loading, "_kernels", {})
+    monkeypatch.setattr(loading, "_failure", None)
 
 
 def with_header(monkeypatch, major, minor):
@@ -43,15 +43,15 @@ BREAKS = {
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_kernel_passes_its_checks_even_while_a_program_is_traced(name, nothing_loaded):
-    jax.eval_shape(jax.vmap(lambda x: switches.load_kernel(name) and x), np.zeros(2))
-    assert name in switches._kernels
+    jax.eval_shape(jax.vmap(lambda x: loading.load_kernel(name) and x), np.zeros(2))
+    assert name in loading._kernels
 
 
 @pytest.mark.parametrize("cause", BREAKS)
 def test_a_failed_check_turns_every_kernel_off_in_one_line(cause, nothing_loaded, monkeypatch):
     BREAKS[cause](monkeypatch)
     with pytest.warns(UserWarning, match=rf"^The CPU kernels are off.*{cause}.*$") as caught:
-        assert [switches.load_kernel(name) for name in KERNELS] == [None] * 4
+        assert [loading.load_kernel(name) for name in KERNELS] == [None] * 4
     assert len(caught) == 1
 
 
@@ -65,7 +65,7 @@ def test_without_kernels_a_run_learns_the_same(monkeypatch):
         return state.train, bool(re.search(r"custom_call @purerl_", text))
 
     fast, with_kernels = trained()
-    monkeypatch.setattr(switches, "_failure", RuntimeError())
+    monkeypatch.setattr(loading, "_failure", RuntimeError())
     plain, still_with_kernels = trained()
     jax.clear_caches()
     assert (with_kernels, still_with_kernels, int(plain.updates)) == (True, False, 10)

@@ -13,7 +13,6 @@ from purerl import DQN, PPO, SAC, Batch, Spec, Trainer, envs
 from purerl.agents.base import algorithms
 from purerl.agents.state import obs_moments
 from purerl.config.resolve import resolve
-from purerl.normalizers import OBS_MOMENTS
 from tests.helpers import KEY, SPEC
 
 NAMES = ["a2c", "a3c", "crossq", "dqn", "iqn", "ppo", "pqn", "rainbow", "recurrentppo", "sac"]
@@ -67,7 +66,7 @@ def test_the_objects_own_methods_use_the_tasks_settings():
     assert state.params["params"]["actions"]["kernel"].shape == (128, 2)
     chex.assert_trees_all_close(
         jax.jit(DQN.values)(agent.for_task(SPEC), state, obs),
-        jax.jit(lambda agent: agent.values(state, obs))(agent),
+        jax.jit(lambda agent, *given: agent.values(*given))(agent, state, obs),
     )
 
 
@@ -124,7 +123,7 @@ def test_own_batches_fill_the_normaliser_and_end_the_random_warm_up():
     state = agent.init(KEY, spec)
     assert agent.warming_up(state)
     state, _ = jax.jit(agent.update)(state, batch)
-    assert state.params[OBS_MOMENTS].mean == 103.5
+    assert obs_moments(state).mean == 103.5
     assert not agent.warming_up(state)
 
 

@@ -1,14 +1,10 @@
 """The real simulators, and the facts about envpool that the adapter relies on."""
 
-import os
-
-import chex
 import jax
 import numpy as np
 import pytest
 
 from purerl import InputError, envs
-from purerl.envs.envpool import env as pool
 from tests.helpers import KEY, play
 
 
@@ -62,23 +58,3 @@ def test_mujocos_float64_stays_out_of_the_xla_interface():
     _, timestep = jax.jit(env.step)(env.reset(KEY)[0], action)
     assert timestep.obs.dtype == np.float32
     np.testing.assert_array_equal(timestep.obs, play(env, 1, lambda _: action).obs[1])
-
-
-@pytest.mark.parametrize(
-    ("settings", "offset"),
-    [
-        ({}, 0),
-        ({"env_groups": 2}, -1),
-        ({"options": {"num_threads": 1}}, -1),
-        ({"options": {"thread_affinity_offset": -1}}, -1),
-    ],
-)
-def test_only_a_box2d_pool_that_fills_the_machine_is_tied_to_cores(monkeypatch, settings, offset):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    free = play(envs.make("LunarLander-v3", 2), 20)
-    monkeypatch.setattr(pool, "usable_cores", lambda: [0, 1])
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    simulator = (env := envs.make("LunarLander-v3", 2, **settings)).reset(KEY)[0].simulator
-    for each in getattr(simulator, "simulators", [simulator]):
-        assert each.pool.config["thread_affinity_offset"] == offset
-    chex.assert_trees_all_equal(play(env, 20), free)

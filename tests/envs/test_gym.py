@@ -9,11 +9,12 @@ import pytest
 from gymnasium import spaces
 
 from purerl import DQN, InputError, RunError, Trainer, envs
+from purerl.envs.gymnasium import groups
 from tests.helpers import KEY, Counter, children_with, play
 
 
 def workers():
-    return children_with("server.py")
+    return children_with(groups._SERVE)
 
 
 def test_subprocesses_give_what_one_process_gives_and_end_on_close(capfd):

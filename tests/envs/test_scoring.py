@@ -12,6 +12,7 @@ from stable_baselines3.common.atari_wrappers import ClipRewardEnv, EpisodicLifeE
 import purerl
 from purerl import InputError, envs
 from purerl.agents.state import obs_moments
+from tests.agents.test_observations import Bare
 from tests.helpers import Counter, play, tiny
 
 CLIP = {"gymnasium.wrappers:ClipReward": {"max_reward": 0.25}}
@@ -109,7 +110,9 @@ def test_statistics_that_cannot_be_kept_are_refused_and_fixed_ones_are_left_alon
     with pytest.raises(InputError, match="statistics cannot be saved"):
         envs.make(functools.partial(normalized, scaled))
     with pytest.raises(InputError, match="has no normaliser"):
-        purerl.Trainer(purerl.DQN(torso=purerl.networks.MLP()), envs.make(normalized))
+        purerl.Trainer(Bare(), envs.make(normalized))
+    own_torso = purerl.DQN(torso=purerl.networks.MLP())
+    assert purerl.Trainer(own_torso, envs.make(normalized)).agent.normalize_obs
     frozen = normalized()
     frozen.update_running_mean, frozen.obs_rms.mean[0] = False, 10
     assert play(envs.make(frozen), 1).obs[1, 0, 0] == pytest.approx(-9)

@@ -23,7 +23,7 @@ class Signal(gymnasium.Env):
     """One step, in which the right action is whether the robot's choice is 1."""
 
     def __init__(self, observations=NESTED, actions=None):
-        self.observation_space, self.action_space = plot_observations, actions or spaces.Discrete(2)
+        self.observation_space, self.action_space = observations, actions or spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)

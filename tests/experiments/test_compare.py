@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
-from experiments import SHAPES
 from PIL import Image
 
+from benchmarks.reliability.intervals import SHAPES
 from purerl import InputError
 from purerl.experiments import comparison
 from purerl.experiments.comparison import compare_folders

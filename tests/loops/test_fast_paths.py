@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from purerl import DQN, PPO, PQN, InputError, TimeStep, Trainer, envs, train
-from purerl._accel import programs, switches
+from purerl._accel import programs
 from purerl.agents import off_policy
 from purerl.jax_utils import staged
 from purerl.loops import overlap
 from purerl.loops.packing import Rows, pack, unpack
+from purerl.system import fast_paths
 from tests.helpers import KEY, play
 
 DQN_ = DQN(widths=[8], warmup=16, capacity=400, rollout_length=4, batch_size=8, target_period=50)
@@ -21,7 +22,7 @@ LONG = {"widths": [8], "rollout_length": 4, "epochs": 2, "batch_size": 4}
 @pytest.fixture
 def trained(monkeypatch):
     def train(agent, disabled="", chunks=(5,), **arguments):
-        monkeypatch.setenv(switches.VARIABLE, disabled)
+        monkeypatch.setenv(fast_paths.VARIABLE, disabled)
         trainer = Trainer(agent, envs.make("CartPole-v1", 4, **arguments), loop="pipelined", lag=1)
         state = trainer.init(KEY)
         for rounds in chunks:
@@ -159,9 +160,9 @@ def test_a_gpus_options_are_known_to_this_xla_and_follow_the_switches(monkeypatc
     assert options["xla_gpu_deterministic_ops"]
     assert "WHILE" in options["xla_gpu_enable_command_buffer"]
     assert jax.jit(jnp.sin, compiler_options=options)(0.0) == 0  # an unknown one is an error
-    monkeypatch.setenv(switches.VARIABLE, "packing, cuda_graphs")
+    monkeypatch.setenv(fast_paths.VARIABLE, "packing, cuda_graphs")
     assert programs.compiler_options("gpu") == {}
-    monkeypatch.setenv(switches.VARIABLE, "graphs")
+    monkeypatch.setenv(fast_paths.VARIABLE, "graphs")
     with pytest.raises(InputError, match="no fast path 'graphs'"):
         programs.compiler_options("gpu")
 
@@ -182,7 +183,7 @@ def test_deterministic_reaches_every_program_that_runs_a_network(monkeypatch, lo
         return jitted(program, deterministic)
 
     monkeypatch.setattr(programs.Program, "jitted", record)
-    monkeypatch.setenv(switches.VARIABLE, "learner_thread")
+    monkeypatch.setenv(fast_paths.VARIABLE, "learner_thread")
     keys = {"env": "purerl/CartPole-v1", "num_envs": 4, "steps": 48, "eval.final_episodes": 1}
     train(PPO(**LONG), deterministic=True, progress=False, **keys, **loop).evaluate(1)
     plain = {name for name, flags in asked.items() if False in flags}

@@ -164,10 +164,10 @@ def test_where_the_replay_never_fits_the_parameters_are_saved_without_it():
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/0000002048/meta.json"])
 def test_a_newer_format_is_named_and_left_alone(copy, file):
-    (copy / file).write_text(json.dumps({"format": 3}))
+    (copy / file).write_text(json.dumps({"format": 4}))
     before = contents(copy)
     for use in (purerl.load, lambda path: resume(path, steps=3000)):
-        with pytest.raises(purerl.InputError, match=r"has format 3.*Upgrade purerl"):
+        with pytest.raises(purerl.InputError, match=r"has format 4.*Upgrade purerl"):
             use(copy)
     assert contents(copy) == before
 

@@ -23,7 +23,7 @@ def run(tmp_path_factory):
 
 def test_the_folder_tells_the_whole_run(run):
     summary, rows = run.summary, logs(run)
-    assert (summary["format"], summary["steps"], summary["episodes"]) == (2, 2048, 7)
+    assert (summary["format"], summary["steps"], summary["episodes"]) == (3, 2048, 7)
     assert summary["seconds"] > summary["compile_seconds"] >= 0
     assert [row["steps"] for row in rows] == list(range(64, 2049, 64))
     assert [row["steps"] for row in rows if "eval_return_mean" in row] == [704, 1408, 2048]
@@ -158,7 +158,7 @@ def test_loading_never_unpickles(run):
 
     arrays = dict(np.load(run.export("policy.npz")))
     np.savez("trap.npz", **arrays | {"steps": np.array(Trap(), object)})
-    with pytest.raises(purerl.InputError, match="not a policy"):
+    with pytest.raises(purerl.InputError, match="not a purerl policy"):
         purerl.load("trap.npz")
     assert not Path("sprung").exists()
 

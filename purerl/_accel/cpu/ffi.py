@@ -1,7 +1,7 @@
 """Compile a kernel's LLVM IR, and register it as a custom call that runs on XLA's threads.
 
 The offsets below are those of `xla/ffi/api/c_api.h` on a 64-bit machine, in each of the versions in
-`switches.FFI_VERSIONS`. A test compares them with the header that jaxlib ships.
+`loading.FFI_VERSIONS`. A test compares them with the header that jaxlib ships.
 """
 
 import functools
@@ -15,8 +15,7 @@ import jax
 from llvmlite import binding, ir
 
 from purerl._accel.cpu.builder import BYTE, INT, INT32, POINTER, Builder, Int, Tile, new_function
-from purerl._accel.programs import keep_freed_memory
-from purerl._accel.switches import ffi_version
+from purerl._accel.loading import ffi_version
 
 OFFSETS = {
     "CallFrame.extension_start": 8,
@@ -126,7 +125,6 @@ def install(name: str, code: bytes) -> None:
     with _compiling:
         if name in _engines:
             return
-        keep_freed_memory()
         engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine())
         engine.add_object_file(binding.ObjectFileRef.from_data(code))
         engine.finalize_object()

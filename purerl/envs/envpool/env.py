@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import os
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -23,7 +22,6 @@ from purerl.envs.host import HostEnv, HostState, Relay, stage
 from purerl.envs.info import MASK, NOTHING, Entry, InfoRequest, mask_in_obs, no_mask
 from purerl.envs.spaces import classify_uint8, pack, spec_from_spaces, with_grids
 from purerl.errors import InputError, suggest
-from purerl.system.hardware import usable_cores
 from purerl.types import MAX_STEPS, Array, Spec, TimeStep
 
 # Options that would break the order of rows, the seeding or the reset convention.
@@ -89,14 +87,6 @@ def _blank_info(native: Any) -> dict[str, np.ndarray]:
         for key, array in native.state_array_spec.items()
         if key == "elapsed_step" or (key.startswith("info:") and "." not in key)
     }
-
-
-def _uses_all_cores(num_envs: int, options: Mapping[str, Any]) -> bool:
-    """Return whether a pool would have a thread for every core, so that pinning them pays.
-
-    Unpinned, two threads with short steps are often woken on one core while another idles.
-    """
-    return "num_threads" not in options and num_envs >= len(usable_cores()) == os.cpu_count()
 
 
 def _with_rows(timestep: TimeStep, rows: np.ndarray, new: TimeStep) -> TimeStep:
@@ -259,11 +249,10 @@ class EnvPool(HostEnv):
         return Pool(pool, self.spec, self.info, self._repeats)
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
-        options = self._options
-        if families()[self.name] == "box2d" and _uses_all_cores(len(seeds), options):
-            options = {"thread_affinity_offset": 0} | options
         with quietly():
-            pool = envpool.make_gymnasium(self.name, num_envs=len(seeds), seed=seeds, **options)
+            pool = envpool.make_gymnasium(
+                self.name, num_envs=len(seeds), seed=seeds, **self._options
+            )
             simulator = self._wrap(pool)
             simulator.limit, bare = self._limit, self.name.removeprefix("Jumanji/")
             if families()[self.name] == "jumanji" and bare.startswith(_TIMED):

@@ -25,6 +25,7 @@ import gymnasium
 import numpy as np
 
 from purerl.envs.gymnasium.wrapping import LOST_LIFE
+from purerl.system import fast_paths
 from purerl.system.streams import outliving_the_terminal
 
 Outcome = tuple[float, bool, bool]  # plain numbers, which are quicker to send than arrays
@@ -390,7 +391,7 @@ def mask_of(env: Any, info: Mapping[str, Any], over: bool = False) -> np.ndarray
     return np.concatenate(mask) if by_component else np.asarray(mask)
 
 
-_POLL_SECONDS = 0.002
+_POLL_SECONDS = 0.002 if fast_paths.enabled("polling") else 0
 _SECONDS_AS_AN_ORPHAN = 3
 # A scheduler signals every process of a job, and the parent has a checkpoint to write first.
 _PARENTS_SIGNALS = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2")

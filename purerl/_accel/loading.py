@@ -1,48 +1,21 @@
-"""Which fast paths are on, and the checks that a CPU kernel has to pass as it loads.
-
-`PURERL_DISABLE=cuda_graphs,packing` turns those fast paths off in a process, so that each can be
-timed, or ruled out as the cause of a fault.
-"""
+"""Loads a CPU kernel, after checking XLA's version and running the kernel's self-test."""
 
 import importlib
-import os
 import re
 import threading
 import warnings
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from purerl.errors import InputError, suggest
-
-VARIABLE = "PURERL_DISABLE"
-Name = Literal[
-    "cpu_kernels",
-    "relay",
-    "kept_programs",
-    "cuda_graphs",
-    "static_counts",
-    "packing",
-    "learner_thread",
-    "slices",
-]
 # The versions of XLA's C interface against whose headers `cpu.ffi.OFFSETS` has been checked.
 FFI_VERSIONS = (0, 3), (0, 4), (0, 5), (0, 6)  # jax 0.10.2 to 0.12.2
 
 _kernels: dict[str, Any] = {}  # each module that has passed its self-test
 _failure: Exception | None = None
 _loading = threading.RLock()
-
-
-def enabled(name: Name) -> bool:
-    """Return whether a fast path is on, which it is unless `PURERL_DISABLE` names it."""
-    disabled = os.environ.get(VARIABLE, "").replace(",", " ").split()
-    for each in disabled:
-        if each not in (known := get_args(Name)):
-            raise InputError(f"{VARIABLE}: there is no fast path '{each}'.{suggest(each, known)}")
-    return name not in disabled
 
 
 def load_kernel(name: Literal["matmul", "convolution", "adam", "relay"]) -> Any:

@@ -1,0 +1,39 @@
+"""The switches of the fast paths. This module must not import JAX.
+
+`PURERL_DISABLE=cuda_graphs,packing` turns those fast paths off in a process, so that each can be
+timed, or ruled out as the cause of a fault. `docs/architecture.md` describes them.
+"""
+
+import os
+from typing import Literal, get_args
+
+from purerl.errors import InputError, suggest
+
+VARIABLE = "PURERL_DISABLE"
+Name = Literal[
+    "cpu_kernels",  # the next three together
+    "matmul_kernel",
+    "convolution_kernel",
+    "adam_kernel",
+    "relay",
+    "in_place_callbacks",
+    "packing",
+    "learner_thread",
+    "polling",
+    "sorted_shuffle",
+    "quick_emitters",
+    "kept_programs",
+    "gc_freeze",
+    "cuda_graphs",
+    "static_counts",
+    "slices",
+]
+
+
+def enabled(name: Name) -> bool:
+    """Return whether a fast path is on, which it is unless `PURERL_DISABLE` names it."""
+    disabled = os.environ.get(VARIABLE, "").replace(",", " ").split()
+    for each in disabled:
+        if each not in (known := get_args(Name)):
+            raise InputError(f"{VARIABLE}: there is no fast path '{each}'.{suggest(each, known)}")
+    return name not in disabled
