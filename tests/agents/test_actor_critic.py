@@ -14,7 +14,8 @@ from purerl.agents.state import obs_moments
 from purerl.distributions import Categorical, Gaussian
 from purerl.networks import MLP
 from purerl.optimizers import SGD, Adam
-from tests.helpers import KEY, SPEC, Counter, plain, rollout_of
+from tests.counters import Counter
+from tests.helpers import KEY, SPEC, plain, rollout_of
 
 
 class Table(nn.Module):

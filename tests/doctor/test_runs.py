@@ -13,7 +13,8 @@ from purerl import check
 from purerl.doctor.script.faults import load_faults
 from purerl.health.findings import RANKED
 from purerl.health.runs import diagnose_rows, facts_from_config, facts_from_summary
-from tests.helpers import KEY, SPEC, Counter, invoke, plain, small
+from tests.counters import Counter
+from tests.helpers import KEY, SPEC, invoke, plain, small
 
 
 def ids(run):

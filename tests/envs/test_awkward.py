@@ -10,7 +10,8 @@ from gymnasium import spaces
 import purerl
 from purerl import InputError, RunError, envs
 from purerl.agents.base import algorithms
-from tests.helpers import KEY, SMALL, Counter, contents, play
+from tests.counters import Counter
+from tests.helpers import KEY, SMALL, contents, play
 
 
 class Awkward(gymnasium.Env):

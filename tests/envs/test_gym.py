@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from purerl import DQN, InputError, RunError, Trainer, envs
 from purerl.envs.gymnasium import groups
-from tests.helpers import KEY, Counter, children_with, play
+from tests.counters import Counter
+from tests.helpers import KEY, children_with, play
 
 
 def workers():
@@ -44,7 +45,7 @@ def test_observations_of_several_parts_are_joined_in_the_order_of_their_rows():
     ("fault", "processes", "message"),
     [
         ("raise", 0, "the sensor fell off"),
-        ("raise", 2, r"(?s)helpers\.py.* in step.*the sensor fell off"),
+        ("raise", 2, r"(?s)counters\.py.* in step.*the sensor fell off"),
         ("die", 4, "died with exit status 7"),
     ],
 )

@@ -12,36 +12,19 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces, wrappers
-from gymnasium.utils import EzPickle
 from hypothesis import given, strategies
 
 import purerl
 from purerl import InputError, RunError, envs
 from purerl.envs.jax.tasks import TASKS
 from purerl.health.preflight import preflight_check
-from tests.helpers import KEY, Counter, play, tiny
+from tests.counters import Counter, Paying, Rebuilt, paying
+from tests.helpers import KEY, play, tiny
 
 
 def said(env, **options):
     with envs.make(env, 2, **options) as made:
         return " ".join(preflight_check(made, normalized=False, auto_torso=True)[0])
-
-
-class Paying(Counter):
-    """Each step pays what `pay` gives."""
-
-    wage = 1.0
-
-    def pay(self):
-        return self.wage
-
-    def step(self, action):
-        obs, _, *rest = super().step(action)
-        return obs, self.pay(), *rest
-
-
-def paying(function):
-    return type("Mine", (Paying,), {"pay": function})
 
 
 SHARED = []
@@ -124,12 +107,6 @@ def test_under_any_wrappers_it_plays_as_the_environment_itself_does(names, as_ob
             obs, reward, terminated, truncated = wanted
             np.testing.assert_allclose(found[0], obs, rtol=1e-6)
             assert found[1:] == (reward, not terminated, terminated or truncated)
-
-
-class Rebuilt(Paying, EzPickle):
-    def __init__(self):
-        Paying.__init__(self)
-        EzPickle.__init__(self)
 
 
 @pytest.mark.parametrize("processes", [0, 1])

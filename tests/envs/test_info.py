@@ -7,7 +7,8 @@ import pytest
 
 import purerl
 from purerl import InputError, Trainer, envs
-from tests.helpers import KEY, Counter, invoke, logs, play, tiny
+from tests.counters import Counter
+from tests.helpers import KEY, invoke, logs, play, tiny
 from tests.tasks import Jobs, JobsInJax
 
 JOBS = "tests.tasks:OwnJobs-v0"

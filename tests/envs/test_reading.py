@@ -20,7 +20,8 @@ from purerl.envs.spaces import describe, spec_from_spaces
 from purerl.health.preflight import preflight_check
 from purerl.report.plots import plot_observations
 from purerl.store.trees import spec_from_json, spec_to_json
-from tests.helpers import KEY, Counter, play, tiny
+from tests.counters import Counter
+from tests.helpers import KEY, play, tiny
 from tests.shaped import Shaped
 
 

@@ -2,7 +2,8 @@ import gymnasium
 import pytest
 
 from purerl import InputError, envs
-from tests.helpers import Counter, play
+from tests.counters import Counter
+from tests.helpers import play
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ import purerl
 from purerl import InputError, envs
 from purerl.agents.state import obs_moments
 from tests.agents.test_observations import Bare
-from tests.helpers import Counter, play, tiny
+from tests.counters import Counter
+from tests.helpers import play, tiny
 
 CLIP = {"gymnasium.wrappers:ClipReward": {"max_reward": 0.25}}
 

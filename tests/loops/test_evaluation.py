@@ -4,7 +4,8 @@ import jax
 import pytest
 
 from purerl import DQN, InputError, RunError, envs, evaluate
-from tests.helpers import KEY, Counter
+from tests.counters import Counter
+from tests.helpers import KEY
 
 
 def evaluated(env, episodes):

@@ -10,7 +10,8 @@ from purerl.loops.checks import size_in_bytes
 from purerl.optimizers import SGD
 from purerl.schedules import Linear
 from purerl.system import hardware
-from tests.helpers import KEY, Counter
+from tests.counters import Counter
+from tests.helpers import KEY
 
 AGENT = DQN(widths=[8], warmup=16, capacity=400, rollout_length=4, batch_size=8, target_period=50)
 LOOPS = [("purerl/CartPole-v1", "fused"), ("CartPole-v1", "fused"), ("CartPole-v1", "pipelined")]

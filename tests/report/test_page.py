@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import Counter, frames, invoke, small
+from tests.counters import Counter
+from tests.helpers import frames, invoke, small
 
 
 class Page(HTMLParser):

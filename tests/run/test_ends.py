@@ -22,12 +22,13 @@ from purerl.report import progress
 from purerl.run import signals
 from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
-from tests.helpers import KEY, Counter, command_line, play, tiny
+from tests.counters import Counter
+from tests.helpers import KEY, command_line, play, tiny
 
 HANGING = """
 import ctypes, pathlib, time, gymnasium
 from purerl.run import signals
-from tests.helpers import Counter
+from tests.counters import Counter
 
 signals._SECONDS_TO_BREAK_OFF, signals._SECONDS_TO_KILL = 1, 3
 

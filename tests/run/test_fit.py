@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import purerl
-from tests.helpers import Counter, contents
+from tests.counters import Counter
+from tests.helpers import contents
 
 AGENT = purerl.DQN(widths=[8], warmup=64, capacity=500, epsilon=lambda step: jnp.exp(-step / 500))
 QUICK = {"eval": {"every": 256, "episodes": 2, "final_episodes": 2}, "log_every": 64}

@@ -20,7 +20,8 @@ from purerl.schedules import Linear
 from purerl.store import provenance
 from purerl.store.checkpoints import saved_config
 from purerl.system import cache
-from tests.helpers import KEY, Counter, command, small, tiny
+from tests.counters import Counter
+from tests.helpers import KEY, command, small, tiny
 
 ENV = "purerl/CartPole-v1"
 

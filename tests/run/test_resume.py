@@ -15,7 +15,8 @@ import purerl
 from purerl.config import yaml_io
 from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
-from tests.helpers import Counter, command_line, contents, invoke, logs, small
+from tests.counters import Counter
+from tests.helpers import command_line, contents, invoke, logs, small
 
 COMMON = {
     "env": "purerl/CartPole-v1",

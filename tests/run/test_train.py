@@ -13,7 +13,8 @@ import purerl
 from purerl.agents.state import obs_moments
 from purerl.run import session
 from purerl.store.folder import RunFolder
-from tests.helpers import SMALL, Counter, contents, logs, small, tiny
+from tests.counters import Counter
+from tests.helpers import SMALL, contents, logs, small, tiny
 
 
 @pytest.fixture(scope="module")
