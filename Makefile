@@ -2,9 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 PLAIN := .venv/.plain
 READY := .venv/.installed
+# The variable lets pyenv find it, and means nothing elsewhere.
+NEWEST_PYTHON ?= PYENV_VERSION=3.13 python3.13
+NEWEST := .venv/newest
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-long lint docs notebooks install
+.PHONY: run test test-long test-newest lint docs notebooks install
 
 run: $(PLAIN)
 	$(BIN)/purerl train dqn-cartpole-per
@@ -14,6 +17,10 @@ test: $(READY)
 
 test-long: $(READY)
 	$(PYTEST) -m long
+
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/pytest -q -n 2 --dist worksteal -m "not long" \
+		tests/accel tests/test_returns.py tests/test_losses.py tests/store/test_normalizers.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,6 +43,11 @@ $(PLAIN): pyproject.toml | $(BIN)/pip
 $(READY): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[dev,brax,bullet,craftax,dask,gymnax,jumanji,onnx,playground,tune,wandb]"
 	touch $@ $(PLAIN)
+
+$(NEWEST)/.installed: pyproject.toml | $(BIN)/pip
+	$(NEWEST_PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable . pytest pytest-xdist hypothesis
+	touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

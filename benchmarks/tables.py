@@ -102,6 +102,19 @@ def startup() -> Rows:
         yield f"`train {preset}`", *times, run["peak_megabytes"]
 
 
+def fast_paths() -> Rows:
+    yield "Fast path", "Timed", "`purerl train …`", "Time without it", "Quartiles"
+    for name, row in load("speed/fast-paths")["paths"].items():
+        spread = "{:.2f} to {:.2f}".format(*row["quartiles"])
+        yield (
+            f"`{name}`",
+            row["timed"].capitalize(),
+            f"`{row['work']}`",
+            f"{row['ratio']:.2f}×",
+            spread,
+        )
+
+
 def batch() -> Rows:
     result = load("speed/batch")
     yield "Method", "Seconds", "Share", "Mean score"
@@ -368,6 +381,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "kernels": kernels,
     "convolutions": convolutions,
     "startup": startup,
+    "fast paths": fast_paths,
     "batch": batch,
     "masks": masks,
     "gpu": gpu,

@@ -66,7 +66,7 @@ def test_a_failure_inside_a_compiled_loop_is_the_same_error():
 def test_an_id_registered_here_works_in_a_subprocess(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Mine-v0", Counter, max_episode_steps=2)
     monkeypatch.setitem(gymnasium.registry, "Mine-v0", spec)
-    with envs.make("tests.helpers:Mine-v0", processes=1) as env:
+    with envs.make("tests.counters:Mine-v0", processes=1) as env:
         steps = play(env, 3)
     assert steps.last[:, 0].tolist() == [False, False, True, False]
     assert (steps.discount == 1).all()

@@ -118,7 +118,7 @@ def test_what_was_set_on_an_object_after_it_was_made_is_kept(processes):
 
 def test_a_subprocess_has_what_the_program_has_set_and_registered(monkeypatch):
     Path("wages.py").write_text(
-        "from tests.helpers import Counter\nBONUS = 0\n"
+        "from tests.counters import Counter\nBONUS = 0\n"
         "class Paid(Counter):\n    wage = 1\n    def step(self, action):\n"
         "        return super().step(action)[0], self.wage + BONUS, False, False, {}\n"
     )

@@ -241,3 +241,21 @@ def test_an_orthogonal_layer_stays_orthogonal():
     kernel = first_weights(module, 0)["second"]["kernel"]
     assert not np.allclose(kernel, module.second.kernel[...])
     np.testing.assert_allclose(kernel.T @ kernel, np.eye(8), atol=1e-5)
+
+
+@pytest.mark.parametrize(("train", "drops"), [(None, True), (True, True), (False, False)])
+def test_the_mode_is_an_argument_within_a_loss_and_training_is_refused_outside(train, drops):
+    dropout, ones = nn.Sequential([nn.Dense(64), nn.Dropout(0.5)]), np.ones((1, 1), np.float32)
+    _, variables = networks.init(dropout, KEY, ones)
+
+    class Dropping(purerl.Agent):
+        abstract = True
+
+        def loss(self, params, state, batch):
+            outputs = networks.apply(dropout, params, ones, train=train)
+            return outputs.sum(), {"dropped": (outputs == 0).any()}
+
+    state = Dropping().new_state(purerl.TrainState, variables, SPEC)
+    assert Dropping().gradient(variables, state, None)[1]["dropped"] == drops
+    with pytest.raises(purerl.InputError, match="only within an agent's loss"):
+        networks.apply(dropout, variables, ones, train=True)

@@ -173,7 +173,7 @@ def test_a_run_records_its_code_libraries_and_simulator(own_agent):
 def test_an_agent_in_its_environments_module_is_no_part_of_the_task(monkeypatch):
     def record(gamma, wage):
         Path("both.py").write_text(
-            "import gymnasium, purerl\nfrom tests.helpers import Counter\n"
+            "import gymnasium, purerl\nfrom tests.counters import Counter\n"
             f"class Patient(purerl.A2C):\n    gamma = {gamma}\n"
             f"class Paid(Counter):\n    wage = {wage}\n"
         )
