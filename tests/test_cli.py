@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from purerl.cli.shared import is_env_id
+from purerl.envs.jax.suites import SUITES
 from tests.helpers import command, invoke
 
 
@@ -82,3 +84,8 @@ def test_the_atari_presets_train_through_the_pipelined_loop(preset, smaller, upd
         "train", preset, *settings, "--out", "run"
     )
     assert json.loads(Path("run/summary.json").read_text())["updates"] == updates
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_each_suites_ids_are_environments_and_not_paths(suite):
+    assert is_env_id(f"{suite}ant")

@@ -15,7 +15,6 @@ from purerl.agents.contract import overrides
 from purerl.agents.state import (
     TrainState,
     seed_from,
-    track_observations,
     unless_updated,
     with_obs_moments,
 )
@@ -164,7 +163,7 @@ class ActorCriticAgent(Agent):
         batch = self.batch(state, rollout)
         state, metrics = self.improve(state, batch, key)
         # After the updates, so that they normalise observations as the acting policy did.
-        state = track_observations(state, batch)
+        state = self._track(state, batch)
         return state, replay, {**metrics, "explained_variance": explained_variance(batch)}
 
     def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:

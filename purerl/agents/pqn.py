@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.q_learning import ActionValueAgent
-from purerl.agents.state import TrainState, seed_from, track_observations
+from purerl.agents.state import TrainState, seed_from
 from purerl.agents.updates import run_epochs
 from purerl.jax_utils import flatten_time, pick
 from purerl.networks import modes
@@ -100,7 +100,7 @@ class PQN(ActionValueAgent):
         """Compute λ-returns for a rollout `[T, B, ...]`, and run epochs of minibatch updates."""
         batch = self.batch(state, rollout)
         state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
-        return track_observations(state, rollout), replay, metrics
+        return self._track(state, rollout), replay, metrics
 
     def batch(self, state: TrainState, rollout: Rollout) -> TargetBatch:
         """Turn a rollout into `[T * B, ...]` rows in time order, with λ-returns as targets."""

@@ -65,7 +65,7 @@ def import_without_gc(module: str) -> None:
 def is_env_id(target: str) -> bool:
     """Return whether a command-line argument is an environment id and not an existing path."""
     return (
-        bool(re.search(r"-v\d+$|^gymnax/|^[\w.]{2,}:\w", target))
+        bool(re.search(r"-v\d+$|^(brax|craftax|gymnax|jumanji|playground)/|^[\w.]{2,}:\w", target))
         and not Path(target).expanduser().exists()
     )
 

@@ -1,4 +1,5 @@
 import functools
+import signal
 import threading
 
 import chex
@@ -10,6 +11,7 @@ from gymnasium import spaces
 
 from purerl import DQN, InputError, RunError, Trainer, envs
 from purerl.envs.gymnasium import groups
+from purerl.run import signals
 from tests.counters import Counter
 from tests.helpers import KEY, children_with, play
 
@@ -104,3 +106,11 @@ def test_a_factory_that_cannot_be_pickled_is_refused_at_once():
     lock = threading.Lock()
     with pytest.raises(InputError, match="cannot be sent to a subprocess"):
         envs.make(lambda: lock and Counter(), processes=1)
+
+
+def test_a_subprocess_outlives_every_signal_on_which_its_run_saves():
+    with envs.make(Counter, 1, processes=1) as env:
+        state, _ = env.reset(KEY)
+        for name in ("SIGINT", "SIGTERM", *signals._FROM_SCHEDULERS):
+            workers()[0].send_signal(getattr(signal, name))
+        assert env.step(state, np.array([0]))[1].reward == 1

@@ -394,7 +394,7 @@ def mask_of(env: Any, info: Mapping[str, Any], over: bool = False) -> np.ndarray
 _POLL_SECONDS = 0.002 if fast_paths.enabled("polling") else 0
 _SECONDS_AS_AN_ORPHAN = 3
 # A scheduler signals every process of a job, and the parent has a checkpoint to write first.
-_PARENTS_SIGNALS = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+_PARENTS_SIGNALS = ("SIGINT", "SIGTERM", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
 
 
 def receive(pipe: Any) -> Any:
