@@ -29,7 +29,7 @@ def to_numpy(value: Any, dtype: Any = np.float64) -> np.ndarray:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    """Yield the arrays of a PyTorch module, or of nested mappings and sequences."""
+    """Yield a PyTorch module's parameters, or the arrays and scalars of nested containers."""
     if hasattr(tree, "shape") or np.isscalar(tree):
         yield tree
     elif tree is not None:

@@ -75,7 +75,10 @@ class _LegalActions(gymnasium.Wrapper):
 
 
 def _factory_for(source: Any) -> tuple[str, Factory]:
-    """Return a name for `source`, and a function that makes it as a Gymnasium environment."""
+    """Return a name for `source`, and a function that makes it as a Gymnasium environment.
+
+    An instance is copied, and an id is made once here as a trial.
+    """
     if isinstance(source, gymnasium.Env):
         source = Copies(source)
     if callable(source):
@@ -134,7 +137,10 @@ def _record_inner_rewards(env: gymnasium.Env) -> list[float]:
 
 
 def _record_steps(env: gymnasium.Env, inner: list[float]) -> tuple[list[Step], bool]:
-    """Return many random steps, and whether an observation changed after it was returned."""
+    """Return up to 4,000 random steps, and whether an observation changed after it was returned.
+
+    It stops early at 10 seconds or 40 MB. The rewards in `inner` are moved into each step.
+    """
     steps: list[Step] = []
     deadline, size, reused = time.monotonic() + _SECONDS, 0, False
     given: collections.deque[Any] = collections.deque(maxlen=1)
@@ -154,7 +160,10 @@ class _BrokenEnvError(Exception):
 
 
 def check_env(source: Any) -> Diagnosis:
-    """Diagnose an environment, given as an id, a Gymnasium instance, a factory or a `Task`."""
+    """Diagnose an environment, given as an id, a Gymnasium instance, a factory or a `Task`.
+
+    If it breaks on random actions but not on those that its mask allows, only the latter count.
+    """
     name, factory = _factory_for(source)
     diagnosis = _diagnose(name, factory)
     if _is_broken(diagnosis) and not _is_broken(
@@ -208,7 +217,9 @@ def _diagnose(name: str, factory: Factory) -> Diagnosis:
 def check_time_limit(ends: list[Step], steps: Sequence[Step] = ()) -> Finding | None:
     """Return a finding if episodes seem to terminate at a time limit, where they should truncate.
 
-    `ends` has the last step of each episode. All `steps` show how widely observations range.
+    `ends` has the last step of each episode, and `steps` show how widely observations range. At
+    least 3, and a quarter, must end at the longest length, 20 or more, all by termination, with no
+    component of their final observations nearly constant.
     """
     longest = max((step.elapsed for step in ends), default=0)
     at_limit = [step for step in ends if step.elapsed == longest]
@@ -235,7 +246,7 @@ def check_time_limit(ends: list[Step], steps: Sequence[Step] = ()) -> Finding | 
 
 @contextlib.contextmanager
 def _errors_as_broken_env(who: str) -> Iterator[None]:
-    """Turn an exception in the block into a `broken-environment` finding that names `who`."""
+    """Re-raise any error but `InputError` as a `_BrokenEnvError` whose finding names `who`."""
     try:
         yield
     except InputError:
@@ -253,7 +264,7 @@ def _errors_as_broken_env(who: str) -> Iterator[None]:
 
 
 def _check_interface(env: gymnasium.Env) -> None:
-    """Run those of Gymnasium's interface checks that also hold for a wrapped environment."""
+    """Reset and step `env` once under Gymnasium's passive checks. Raise if it breaks the API."""
     passive_env_checker.check_action_space(env.action_space)
     passive_env_checker.check_observation_space(env.observation_space)
     if not isinstance(start := passive_env_checker.env_reset_passive_checker(env, seed=0), tuple):

@@ -156,7 +156,7 @@ def _mistaken_values(case: Case, made: Collection[str]) -> np.ndarray:
 
 
 def _standardized(values: Any, ddof: int | None) -> Any:
-    """Scale `values` to mean 0 and std 1, unless `ddof` is None. Return None if constant."""
+    """Scale `values` to mean 0 and std 1, or give None if constant. A `ddof` of None keeps them."""
     if ddof is None:
         return values
     return (values - values.mean()) / values.std(ddof=ddof) if np.ptp(values) > 1e-3 else None
@@ -218,7 +218,7 @@ _n_step = jax.jit(returns.n_step_returns, static_argnames="n")
 
 
 def _complete_windows(case: Case) -> np.ndarray:
-    """Return which rows have a complete n-step window, and so have left a streaming buffer."""
+    """Return which rows have left a streaming buffer: n rows, or an episode's end, lie ahead."""
     last = _is_last(case)
     return np.array([last[t:].any() or t + case["n"] <= len(last) for t in range(len(last))])
 

@@ -53,7 +53,8 @@ _ALIASES = {
 def match_parameters(fn: Callable[..., Any], known: Collection[str]) -> dict[str, str]:
     """Map each parameter of `fn` to the `known` argument name that it stands for.
 
-    Raise `InputError` if a required parameter matches no known name.
+    Common aliases match too, and beside `episode_starts`, `dones` means `next_done`. An unmatched
+    parameter is left out if it is optional, and otherwise raises `InputError`.
     """
     if not callable(fn):
         raise InputError(f"A function is needed, not {fn!r}.")
@@ -98,7 +99,7 @@ class _ArrayKind(NamedTuple):
         return jnp.asarray(value) if self.framework == "jax" else value
 
     def owns(self, result: Any) -> bool:
-        """Return whether `result` is an array of this framework, and so can have a gradient."""
+        """Return whether `result` is this framework's array. Always True for NumPy and lists."""
         return {"torch": arrays.is_tensor(result), "jax": isinstance(result, jax.Array)}.get(
             self.framework, True
         )
@@ -120,7 +121,7 @@ class _Caller(NamedTuple):
         return self.fn(**{parameter: given[name] for parameter, name in self.names.items()})
 
     def first_result(self, arguments: Mapping[str, Any], **native: Any) -> Any:
-        """Call the function and return its first result, as of `return advantages, returns`."""
+        """Call the function, and return its result, or the first item of a tuple or a pair."""
         result = self.call(arguments, **native)
         pair = isinstance(result, list) and len(result) == 2 and len(np.shape(result[0])) > 0
         pair = pair and np.size(arguments.get("rewards", 0)) == np.shape(result[0])[0]
@@ -153,7 +154,10 @@ class _Caller(NamedTuple):
 def _working_callers(
     fn: Callable[..., Any], names: Mapping[str, str], arguments: Mapping[str, Any]
 ) -> list[_Caller]:
-    """Try `fn` on each framework's arrays, and return a caller for each one that works."""
+    """Try `fn` on each framework's arrays, and return a caller for each one that works.
+
+    Raise `InputError`, with each framework's error, if it fails on all of them.
+    """
     frameworks = ["jax", "numpy", "list"]
     if arrays.torch() is not None:
         frameworks.insert(0, "torch")
@@ -244,7 +248,10 @@ def fields(*names: str) -> dict[str, Callable[[Case], Any]]:
 
 
 def agree(answer: Any, right: Any) -> bool:
-    """Return whether `answer` is within 0.1% of `right`. A `right` of None accepts any answer."""
+    """Return whether `answer` is within 0.1% + 1e-4 of `right`, ignoring axes of size 1.
+
+    A `right` of None accepts any answer. Otherwise an exception never agrees, and two NaNs do.
+    """
     if right is None:
         return True
     if isinstance(answer, Exception) or np.squeeze(answer).shape != np.squeeze(right).shape:
@@ -316,7 +323,10 @@ def _check_with_names(
 
 
 def _copies_inputs(caller: _Caller, callers: list[_Caller], findings: list[Finding]) -> bool:
-    """Return whether gradients vanish only because the function copies with `torch.tensor(x)`."""
+    """Return whether the faulty PyTorch gradients are all 0 and the function takes NumPy too.
+
+    That suggests that it only copies its inputs, with `torch.tensor(x)`.
+    """
     takes_numpy = any(each.array_kind.framework == "numpy" for each in callers)
     cut = all(finding.message.endswith("is zero.") for finding in findings)
     return caller.array_kind.framework == "torch" and takes_numpy and cut
@@ -419,7 +429,7 @@ class _Comparison:
         ]
 
     def _explain(self) -> tuple[list[Mistake], Convention]:
-        """Return the fewest known mistakes that reproduce all the answers, and the convention."""
+        """Return the one or two mistakes that reproduce all answers, or [], and the convention."""
         formula = self._formula
         pairs = list(zip(self._cases, self._answers, strict=True))[::-1]
         for count in (1, 2):
@@ -436,7 +446,7 @@ class _Comparison:
         return [], self._convention
 
     def _shrink(self, case: Case, convention: Convention) -> Case:
-        """Replace entries of a failing case by 1 or 0 for as long as the case still fails."""
+        """Return a failing case with each float entry set to 1, or else 0, where it still fails."""
         for name, index in _float_entries(case):
             for plain in (1, 0):
                 if case[name][index] == plain:
@@ -555,7 +565,10 @@ def _probabilities(case: Case) -> np.ndarray:
 
 
 def _sample_rows(caller: _Caller, case: Case) -> tuple[np.ndarray, Any]:
-    """Run the sampler, and return each row's observed frequency and its weight, if any."""
+    """Draw 6,000 rows, and return each row's frequency, and the rows' weights or None.
+
+    A row that is never drawn has the weight NaN. A sampler that fails raises `InputError`.
+    """
     try:
         result = caller.call(case | {"size": _DRAWS})
     except Exception as error:
@@ -576,7 +589,7 @@ def _sample_rows(caller: _Caller, case: Case) -> tuple[np.ndarray, Any]:
 
 
 def _frequencies_match(frequencies: np.ndarray, mass: np.ndarray) -> bool:
-    """Return whether observed frequencies match the unnormalised probabilities `mass`."""
+    """Return whether all frequencies are within 6 standard errors of `mass`, once normalised."""
     share = mass / mass.sum()
     return bool((abs(frequencies - share) <= _SIGMAS * np.sqrt(share * (1 - share) / _DRAWS)).all())
 

@@ -89,7 +89,7 @@ def _metric_name(tag: str) -> str | None:
 
 
 def _counts_steps(tag: str) -> bool:
-    """Return whether a tag is a step count, or the episode length `l` of a monitor file."""
+    """Return whether a tag is a training step count, or a monitor file's episode length `l`."""
     return _base_name(tag) in (*_STEP_TAGS, "l") and not (
         _NOT_A_METRIC.search(tag) or _EVALUATION.search(tag)
     )
@@ -250,7 +250,7 @@ def _read_tensorboard(file: Path) -> _LogFile:
 
 
 def _parse_hyperparameters(table: str) -> dict[str, Any]:
-    """Return the known settings from the Markdown table in which CleanRL logs its arguments."""
+    """Return the known numeric settings in CleanRL's Markdown table, and `images` for Atari."""
     cells = dict(re.findall(r"^\|(\w+)\|(.*)\|$", table, re.MULTILINE))
     numbers = pd.to_numeric(pd.Series(cells, dtype=str), errors="coerce").dropna()
     facts = {
@@ -261,7 +261,10 @@ def _parse_hyperparameters(table: str) -> dict[str, Any]:
 
 
 def read_log(path: Path) -> RunMetrics:
-    """Read a log file, or a folder with one run's logs. Warn of whatever is left out."""
+    """Read a log file, or a folder with one run's logs. Warn of whatever is left out.
+
+    A bad file among several is left out. With no known metric, or several runs, raise `InputError`.
+    """
     notes: list[str] = []
     sources = list(_log_files(path, notes)) if path.is_dir() else [[path]]
     curves: dict[str, pd.Series] = {}
@@ -304,7 +307,10 @@ def read_log(path: Path) -> RunMetrics:
 
 
 def _log_files(folder: Path, notes: list[str]) -> Iterator[list[Path]]:
-    """Yield one run's log files in `folder`, grouped by format. Raise if it has several runs."""
+    """Yield one run's log files in `folder`, grouped by format. Raise if it has several runs.
+
+    A sentence on files that are left out is added to `notes`.
+    """
     found = [each for kind in _FILE_PATTERNS if (each := _shallowest_files(folder, kind))]
     if not (found := found or [each for each in [_shallowest_files(folder, "*.csv")] if each]):
         raise InputError(f"{folder} is not a run folder, and has no TensorBoard, CSV or JSON log.")
@@ -337,7 +343,7 @@ def _belong_to_one_run(found: list[Path]) -> bool:
 
 
 def _restart_from_zero(logs: list[_LogFile]) -> bool:
-    """Return whether two files log one curve from its start, and so are of different runs."""
+    """Return whether two files begin one curve within its first 5%, and so are different runs."""
     for tag in {tag for log in logs for tag in log.curves}:
         parts = [log.curves[tag].index for log in logs if len(log.curves.get(tag, ()))]
         parts.sort(key=min)
@@ -348,7 +354,11 @@ def _restart_from_zero(logs: list[_LogFile]) -> bool:
 
 
 def _merge_curves(logs: list[_LogFile], notes: list[str]) -> dict[str, pd.Series]:
-    """Merge the files of one log into one curve for each metric, sorted by steps."""
+    """Merge the files of one log into one curve for each metric, sorted by steps.
+
+    Of several tags for a metric the shallowest wins, and a tie is added to `notes`. A repeated step
+    keeps its last value, except in episode returns.
+    """
     curves, chosen = {}, dict[str, str]()
     for tag in sorted({tag for log in logs for tag in log.curves}, key=lambda t: (t.count("/"), t)):
         curve = pd.concat([log.curves[tag] for log in logs if tag in log.curves])
@@ -369,7 +379,10 @@ def _merge_curves(logs: list[_LogFile], notes: list[str]) -> dict[str, pd.Series
 
 
 def _add_derived_metrics(series: dict[str, Series]) -> dict[str, Series]:
-    """Add `entropy` and `return_mean` where they can be computed from other series."""
+    """Add `entropy` as −`entropy_loss`, and a missing `return_mean`, to `series` in place.
+
+    The latter is the episode returns' means in up to 100 blocks, or else the evaluation returns.
+    """
     if "entropy_loss" in series:
         series["entropy"] = series["entropy_loss"]._replace(values=-series["entropy_loss"].values)
     if episodes := series.get("episode_return"):

@@ -103,7 +103,8 @@ class Monitor:
     ) -> None:
         """Record one transition as you store it, or one for each of a batch of environments.
 
-        `terminated` is the flag with which you drop the bootstrap.
+        `terminated` is the flag with which you drop the bootstrap. Now and then, the call also runs
+        the checks and prints new findings.
         """
         self._transitions.add(obs, reward, next_obs, terminated, truncated)
         if self._transitions.steps >= max(
@@ -159,7 +160,7 @@ class Monitor:
         self._target.add(params, counter, period, learning=self._updates > 0)
 
     def diagnose(self) -> Diagnosis:
-        """Return the findings that hold for everything recorded so far."""
+        """Return the diagnosis of everything recorded so far, judged as a finished run."""
         return self._diagnose(finished=True)
 
     def _diagnose(self, finished: bool) -> Diagnosis:
@@ -327,7 +328,7 @@ class _BatchWatcher:
         self._features: list[np.ndarray] = []
 
     def add(self, given: Mapping[str, Any], steps: int) -> dict[str, float]:
-        """Record the arrays of an update made after `steps` steps, and return its metrics."""
+        """Check an update made after `steps` steps, keep any findings, and return its metrics."""
         repeated = {name for name in given if 0 < steps == self._seen_at.get(name)}
         self._seen_at |= dict.fromkeys(given, steps)
         for name in ("targets", "advantages", "old_log_probs"):
@@ -363,7 +364,7 @@ class _BatchWatcher:
         )
 
     def pooled(self) -> dict[str, float]:
-        """Return the metrics pooled over all batches since the last call, and reset them."""
+        """Return dead units, action spread and saturation since the last call, and start afresh."""
         metrics = {}
         if self._features:
             metrics["dead_units"] = np.mean(np.max(self._features, axis=0) < STILL)
@@ -402,7 +403,7 @@ class _BatchWatcher:
         return {"approx_kl": np.mean(np.expm1(log_ratio) - log_ratio)} if log_ratio.any() else {}
 
     def _check_double_softmax(self, probs: np.ndarray) -> None:
-        """Flag probabilities that stall at e / (e + A − 1), the most that two softmaxes give."""
+        """Flag a top probability that stays 50 updates at e / (e + A − 1), two softmaxes' limit."""
         cap = np.e / (np.e + (others := probs.shape[1] - 1))
         self._likeliest = max(self._likeliest, probs.max())
         if self._persists(
@@ -482,7 +483,7 @@ class _GaussianWatcher:
         self._at_floor = self._at_bound = self._actions = 0
 
     def floor(self, std: np.ndarray) -> Iterator[Finding]:
-        """Yield a finding if the std keeps exactly its smallest value, as it does under a clamp."""
+        """Yield a finding after 200 calls in a row with 25% of `std` at its lowest ever, ≤ 0.02."""
         share, self._least_std = np.mean(std == self._least_std), min(self._least_std, std.min())
         self._at_floor = self._at_floor + 1 if share >= 0.25 and self._least_std <= 0.02 else 0
         if self._at_floor >= _STUCK_UPDATES:
@@ -494,7 +495,9 @@ class _GaussianWatcher:
     ) -> Iterator[Finding]:
         """Yield findings if the `given` log-probabilities are impossible or of clipped actions.
 
-        `mean` is `[B, D]`, and the other arrays have its size or broadcast to it.
+        `mean` is `[B, D]`, and the other arrays have its size or broadcast to it. A wrong size
+        counts as impossible. Clipping is judged by the actions exactly at the bound, over all
+        calls.
         """
         rows, width = mean.shape
         if given.size not in (rows, mean.size):
@@ -552,7 +555,7 @@ class _ParameterWatcher:
         self._watched: dict[Any, _NetworkWatcher] = collections.defaultdict(_NetworkWatcher)
 
     def add(self, params: Any, grads: Any) -> dict[str, Any]:
-        """Record one update's parameters and gradients, and return their norms as metrics."""
+        """Record one update, and return the norms of subsampled parameters, gradients and steps."""
         arrays = list(leaves(params))
         arrays = [a for a in arrays if is_tensor(a) and a.requires_grad] or arrays
         if arrays and is_tensor(arrays[0]) and arrays[0].requires_grad and arrays[0].is_leaf:
@@ -618,7 +621,7 @@ class _NetworkWatcher:
             )
 
     def _hook(self, array: Any) -> None:
-        """Add a PyTorch hook that records whether `backward` adds to an uncleared gradient."""
+        """Hook a trainable PyTorch leaf, once, to record if `backward` adds to an old gradient."""
         if (
             is_tensor(array)
             and array.requires_grad

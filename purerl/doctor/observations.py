@@ -45,7 +45,7 @@ def check_observations(
     """Yield findings for the consecutive observations `seen` of one environment.
 
     `within [T]` is false at an episode's first observation. `frames` is the size of the frame
-    stack, if a wrapper declares one.
+    stack, if a wrapper declares one. Observations of varying size are not checked.
     """
     rows = [flatten(obs) for obs in seen]
     if len({len(row) for row in rows}) > 1:  # such as graphs and sequences
@@ -192,6 +192,6 @@ def _check_frame_stack(
 
 
 def _channels_alike(stacks: np.ndarray) -> bool:
-    """Return whether the channels of `[T, C, P]` correlate as consecutive frames would."""
+    """Return whether all channels of `[T, C, P]` vary and correlate above 0.7, as frames would."""
     channels = stacks.swapaxes(0, 1).reshape(stacks.shape[1], -1).astype(np.float32)
     return bool(channels.std(axis=1).all() and np.corrcoef(channels).min() > _FRAME_CORRELATION)

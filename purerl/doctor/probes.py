@@ -127,7 +127,7 @@ def check_agent(train_fn: Callable[..., Any], continuous: bool) -> Diagnosis:
 
 
 def _predict_values(trained: Any, obs: list[float]) -> np.ndarray:
-    """Return a trained agent's values `[B, A]` for `obs`. State values have one column."""
+    """Call `trained`, or its `values` method, for values `[B, A]`. State values have one column."""
     function = getattr(trained, "values", trained)
     if not callable(function):
         raise InputError(

@@ -160,7 +160,7 @@ class Diagnosis:
         verified: Iterable[str] = (),
         in_order: bool = False,
     ) -> None:
-        """Rank the findings and keep one for each id, unless `in_order` is true."""
+        """Drop Nones. Unless `in_order`, also rank the findings and keep the first of each id."""
         findings = list(findings)
         by_id: dict[str, Finding] = {}
         for finding in filter(None, findings):

@@ -27,7 +27,8 @@ _LARGEST_INPUT = 1e4
 def random_trajectory(env: Env, max_steps: int = _STEPS, alike: bool = True) -> Trajectory:
     """Reset `env` with a fixed seed, take up to `max_steps` random steps, and return them.
 
-    If `alike` is true, all copies get the same actions, and Gymnasium copies the same seed.
+    If `alike` is true, all copies get the same actions, and Gymnasium copies the same seed. The
+    reset is the first entry. An environment that is not pure JAX stops after a second of stepping.
     """
     draws = np.random.default_rng(_SEED)
     if alike and isinstance(env.core, Gymnasium):
@@ -86,7 +87,8 @@ def preflight_check(
 def check_goal_rewards(env: Env) -> None:
     """Raise `InputError` if the reward has a goal-dependent part that `compute_reward` omits.
 
-    Hindsight relabelling would keep that part when it replaces the goal.
+    Hindsight relabelling would keep that part when it replaces the goal. The test is whether, over
+    random steps, the difference correlates above 0.7 with the computed reward or the goal distance.
     """
     assert env.spec.goals is not None
     obs, reward, last = map(
@@ -110,7 +112,7 @@ def check_goal_rewards(env: Env) -> None:
 
 
 def drift_warning(env: Env, before: Trajectory) -> str | None:
-    """Return a warning if `env` does not reproduce the trajectory recorded `before` training."""
+    """Return a warning if `env` no longer repeats the first episode recorded `before` training."""
     now = random_trajectory(env, len(before) - 1)
     # Only the first episode, and not its end: evaluation may have a time limit of its own.
     plays = _of_one_env(now, 0), _of_one_env(before, 0)
@@ -195,7 +197,7 @@ def check_observation_scale(
 
 
 def check_action_bounds(spec: Spec) -> Iterator[Finding]:
-    """Yield a finding if an action bound is so large that it probably stands for infinity."""
+    """Yield a finding if a finite continuous action bound is ±1e5 or beyond, as if for infinity."""
     bounds = np.abs(np.where(spec.bounded, spec.action_bounds, 0).astype(float))
     if not spec.discrete and (largest := bounds.max(initial=0)) >= 1e5:
         yield Finding(

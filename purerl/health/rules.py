@@ -52,7 +52,7 @@ class RunMetrics:
         return cls({k: Series(*np.array(v, float).T) for k, v in points.items()}, facts)
 
     def finite(self, name: str) -> np.ndarray:
-        """Return all finite values of a metric, or raise `MissingMetricError` if too few."""
+        """Return a metric's finite values, or raise `MissingMetricError` if it has under 6."""
         if name not in self.series:
             raise MissingMetricError(name)
         values = self.series[name].values
@@ -61,7 +61,7 @@ class RunMetrics:
         return values
 
     def recent(self, name: str) -> np.ndarray:
-        """Return the last 30% of a metric's finite values, or raise if the run is too short."""
+        """Return a metric's last 30% of finite values, 6 at least. Raise before 5,000 steps."""
         values = self.finite(name)
         if self.steps < _MIN_STEPS:
             raise MissingMetricError(f"{_MIN_STEPS:,} steps or more")
@@ -72,18 +72,21 @@ class RunMetrics:
 
     @property
     def past_warmup(self) -> bool:
-        """Whether gradient updates began in the first half of the run, so warm-up is over."""
+        """Whether a loss was logged in the run's first half. True if `updates` is not logged."""
         starts = [self.series[n].steps[0] for n in ("loss", "value_loss") if self.has(n)]
         return not self.has("updates") or min(starts, default=np.inf) < self.steps / 2
 
     @property
     def observations_vary(self) -> bool:
-        """Whether the metrics were measured on observations that differ from one another."""
+        """Whether `obs_diversity` stays above 0.1 in `recent` rows. True if it is not logged."""
         return not self.has("obs_diversity") or self.recent("obs_diversity").min() > 0.1
 
     @property
     def improved(self) -> bool:
-        """Whether recent episode returns are clearly better than the first ones."""
+        """Whether the recent mean return clearly beats the lowest of the run's first tenth.
+
+        The margin is 20% or √3 recent stds, whichever is more. With too little data it is False.
+        """
         try:
             returns, recent = self.finite("return_mean"), self.recent("return_mean")
         except MissingMetricError:
@@ -494,6 +497,8 @@ def diagnose_metrics(
     sources: Mapping[str, str | None] | None = None,
 ) -> Diagnosis:
     """Apply every rule to a run's metrics and hyperparameters, and return the diagnosis.
+
+    A rule that lacks its data is listed as skipped.
 
     Args:
         extra_findings: Findings from other checks, to be ranked with the rules' own.

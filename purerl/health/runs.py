@@ -22,7 +22,8 @@ _AGENT_SPECIFIC = dict.fromkeys(
 def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
     """Return the hyperparameters that the rules read, from a run's config as plain data.
 
-    The agent's class need not be importable. `images` says whether observations are images.
+    A schedule counts as its largest value, and unknown settings are left out. The agent's class
+    need not be importable. `images` says whether observations are images.
     """
     agent = config.get("agent") or {}
     facts = {name: max(_extremes(value), default=None) for name, value in agent.items()}
@@ -49,7 +50,7 @@ def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]
 
 
 def facts_from_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Return whether a run has finished, with its final evaluation's mean and standard error."""
+    """Return `finished`, true once a final evaluation exists, and its mean and standard error."""
     if not summary.get("episodes"):
         return {"finished": False}
     error = summary["return_std"] / math.sqrt(summary["episodes"])
@@ -77,7 +78,7 @@ def diagnose_folder(folder: RunFolder) -> Diagnosis:
 
 
 def _extremes(value: Any) -> tuple[float, ...]:
-    """Return a schedule's extreme values, a number as a 1-tuple, and () for anything else."""
+    """Return a valid schedule's extreme values, a number as a 1-tuple, and () for anything else."""
     if isinstance(value, Mapping) and not isinstance(Unsaved.read(value), Unsaved):
         try:
             return Schedule.from_config(value).extremes()

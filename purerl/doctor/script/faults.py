@@ -76,12 +76,15 @@ class Reports:
         return bool(self._findings) or any(not load_faults()[name].mild for name in self.found())
 
     def needs_more_time(self) -> bool:
-        """Return whether a check that needs many steps or episodes has not yet voted."""
+        """Return whether a PyTorch script has under 15 losses examined, or an unjudged target."""
         unsynced = "target" in self.kinds and "target-never-synced" not in self.votes
         return bool(self.kinds & {"torch"}) and (unsynced or self.counts.get("examined", 0) < 15)
 
     def conclude(self, finished: bool) -> None:
-        """Vote for `never-updates` if the script has acted for long without any update."""
+        """Vote for `never-updates` if a network with an optimiser has acted, but never learnt.
+
+        That takes over 500 steps if `finished`, and otherwise 200,000 and three times the warm-up.
+        """
         steps, idle = self.counts.get("steps", 0), not self.counts.get("backwards")
         late = steps > max(200_000, 3 * self.settings.get("warmup", (0,))[0])
         if (

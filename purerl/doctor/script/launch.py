@@ -88,7 +88,7 @@ class Workspace:
         return self.as_original(file), line
 
     def as_original(self, text: str) -> str:
-        """Return `text` with each path of a copy replaced by the path of the original."""
+        """Return `text` with copies' paths made the originals', relative if under the cwd."""
         text = text.replace(str(self.script), str(self._original))
         return text.replace(f"{self.cwd}{os.sep}", "").replace(str(self.home / "copy"), "")
 
@@ -96,7 +96,10 @@ class Workspace:
         return self.home / "copy" / path.relative_to(path.anchor)
 
     def _copy(self, roots: list[Path]) -> None:
-        """Copy the `roots`, shallowest files first, and symlink the files beside and above them."""
+        """Copy the `roots`, shallowest files first, and symlink the files beside and above them.
+
+        Libraries, and whatever lies beyond 50,000 files or 2 GB, are linked too.
+        """
         above = {parent for root in roots for parent in root.parents}
         waiting = [*roots, *(each for each in above if not any(map(each.is_relative_to, roots)))]
         for folder in (*roots, *above):
@@ -129,7 +132,7 @@ class Workspace:
         return fits
 
     def _notebook_as_script(self, notebook: Path) -> str:
-        """Return a notebook's code cells as one script, without shell commands and magics."""
+        """Return a notebook's code without magics or shell commands, and note each line's cell."""
         try:
             cells = json.loads(notebook.read_bytes())["cells"]
             texts = {
@@ -152,7 +155,9 @@ def check_script(
 ) -> Diagnosis:
     """Run `script` under the watchers, and return the diagnosis.
 
-    Watching stops soon after a serious finding, and otherwise after `seconds`, or 120 at most.
+    Watching stops soon after a serious finding, or after `seconds`: by default 15 to 45 of learning
+    and 120 in all. It raises `RunError` if the script crashes or hangs with no finding, or never
+    steps or updates, and `InputError` if files cannot be protected, unless `unprotected`.
     """
     if not script.is_file():
         raise InputError(f"There is no file {script}.")
@@ -210,7 +215,11 @@ def _descendants(process: psutil.Popen) -> list[psutil.Process]:
 
 
 def _watch(process: psutil.Popen, space: Workspace, seconds: float | None) -> str:
-    """Wait until watching can end, and return why: `finished`, `crashed`, `hung` or `stopped`."""
+    """Wait until watching can end, and return why: `finished`, `crashed`, `hung` or `stopped`.
+
+    `stopped` means that time is up or a serious fault is found. `hung` means that no counter has
+    moved for 40 seconds, or a shorter `seconds`; the script is then made to dump its stacks.
+    """
     start = moved = time.monotonic()
     counts: dict[str, int] = {}
     since: dict[str, float] = {}

@@ -154,7 +154,7 @@ def _sandbox_exec_prefix(home: Path) -> list[str]:
 
 
 def _unshare() -> bool:
-    """Enter a new mount namespace, and return whether this process has real root privileges."""
+    """Enter a private mount namespace, and a user one if need be. Return True for real root."""
     user, group, privileged = os.geteuid(), os.getegid(), True
     try:
         _libc("unshare", _CLONE_NEWNS)
@@ -214,7 +214,10 @@ def works(protection: Protection) -> bool:
 
 
 def _supervise(protection: str, home: Path, folder: Path, script: list[str]) -> int:
-    """Run the script under `protection`, end all its processes, and return 1 if it failed."""
+    """Run the script under `protection`, end all its processes, and return 1 if it failed.
+
+    It also ends when standard input closes, and then removes `home` if the doctor has died.
+    """
     doctor = os.getppid()
     if protection == "sandbox-exec":
         script = [*_sandbox_exec_prefix(home), *script]

@@ -58,7 +58,7 @@ def is_discrete() -> bool:
 def _record_action(
     history: EnvHistory, nodes: list[Node], row: int, heads: list[Node], action: Any
 ) -> None:
-    """Record an action with the forward pass `nodes`, and check every 250 actions."""
+    """Record an action, its forward pass `nodes` and their layers. Check every 250 actions."""
     log, space = action_logs[history], history.action_space
     if nodes:
         evidence.kinds.add("acts")
@@ -197,7 +197,7 @@ def _check_continuous_actions(history: EnvHistory, log: _ActionLog) -> None:
 def _check_noise_bias(
     taken: np.ndarray, outputs: np.ndarray, low: float, high: float, place: Place
 ) -> None:
-    """Vote on whether exploration noise has only one sign, however the actor's tanh is scaled."""
+    """Judge whether the noise is large and 97% of one sign, with the tanh scaled or unscaled."""
     noises = [taken - (low + high) / 2 - gain * outputs for gain in (1, (high - low) / 2)]
     biased = all(max(np.mean(each > 0), np.mean(each < 0)) > 0.97 for each in noises)
     size = min(abs(each.mean()) for each in noises)
@@ -212,7 +212,7 @@ def after_reset() -> None:
 
 
 def before_step(histories: list[EnvHistory], actions: list[np.ndarray]) -> None:
-    """Match the latest forward pass to each environment's observation, and record its action."""
+    """Match the latest forward pass to each environment, and record the first one's action."""
     nodes, thread.spent = thread.recent, True
     heads = [head for head in graph.heads(nodes) if head.roots and head.count <= 4_096][-6:]
     for index, (history, action) in enumerate(zip(histories, actions, strict=True)):

@@ -29,7 +29,7 @@ def check_discrete_actions(
     """Vote on whether the discrete actions in a loss are the ones that the environment got.
 
     `columns` maps a batch row to its action in the loss. Any fixed mapping from that index to the
-    environment's action counts as correct.
+    environment's action counts as correct. Rows are pooled over calls, and 48 or more give a vote.
     """
     pairs = _pairs[kind]
     for element, column in columns.items():
@@ -66,7 +66,9 @@ def check_continuous_actions(
 ) -> float | None:
     """Vote on whether the continuous `actions [N, D]` in a loss are the ones that were taken.
 
-    They may be scaled, squashed or clipped. If they are only scaled, return the scale factor.
+    Rows are pooled over calls until there are 48, and the first components' ranks are compared, so
+    scaling, squashing and clipping pass. Return the scale factor if the fit is linear, or else
+    None.
     """
     pairs = _pairs[kind]
     for timestep, action in zip(timesteps, actions, strict=True):
@@ -104,7 +106,7 @@ def _action_input(head: Node) -> Node | None:
 
 
 def actor_outputs(head: Node) -> list[Node]:
-    """Return the layer outputs that feed a critic's head and are as wide as the actions."""
+    """Return the layer outputs behind a critic's head that are 1 or 2 continuous actions wide."""
     timestep = next((ts for ts in graph.head_timesteps(head) if ts and ts.action is not None), None)
     if timestep is None or not hasattr(timestep.history.action_space, "low"):
         return []
@@ -122,7 +124,7 @@ def takes_actions(head: Node) -> bool:
 
 
 def check_critic_actions(head: Node) -> None:
-    """Vote on whether a critic is trained on the stored actions that were taken."""
+    """Register an action critic, vote on whether it gets the actions taken, and note the scale."""
     parameters.action_critics.add(id(head.layer))
     if root := _action_input(head):
         actions = graph.as_rows(root, head.count)
@@ -162,7 +164,7 @@ def check_replay(timesteps: graph.Timesteps, place: Place) -> None:
 
 
 def _check_episode_ends(drawn: set[Timestep], place: Place) -> None:
-    """Vote on whether sampled transitions include episode ends as often as earlier steps."""
+    """Judge whether terminations are never drawn, though steps 5 to 9 before them often are."""
     left = collections.Counter[int]()
     for timestep in drawn:
         ahead = timestep.ahead(12)
@@ -179,7 +181,10 @@ def _check_episode_ends(drawn: set[Timestep], place: Place) -> None:
 
 
 def check_inputs(head: Node) -> None:
-    """Vote on whether a training batch is scaled and preprocessed as it is for acting."""
+    """Vote on whether a training batch is scaled and preprocessed as it is for acting.
+
+    It also votes on pixels that are unscaled or scaled twice, and on duplicated rows.
+    """
     root = head.roots[0]
     if (batch := graph.as_rows(root, head.count)) is None:
         return

@@ -90,7 +90,7 @@ class Evidence:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Hold the lock and record any exception, so that a failing check spares the script."""
+        """Hold the lock and swallow exceptions, to spare the script. The first 20 are recorded."""
         with self.lock:
             try:
                 yield

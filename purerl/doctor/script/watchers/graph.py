@@ -250,7 +250,7 @@ def _record(func: Any, name: str, args: Any, kwargs: Any, output: Any, in_place:
 def ancestors(
     nodes: Iterable[Node], through: Callable[[Node], Any] = lambda node: True, limit: int = 40_000
 ) -> list[Node]:
-    """Return `nodes` and up to `limit` nodes that they are computed from, oldest first.
+    """Return `nodes` and those that they are computed from, `limit` at most in all, oldest first.
 
     The search follows a node's parents only where `through(node)` is true.
     """
@@ -268,7 +268,7 @@ def is_not_layer(node: Node) -> bool:
 
 
 def with_gradient(node: Node) -> bool:
-    """Return whether autograd flows through a node, for use as `through` in `ancestors`."""
+    """Return whether a node requires a gradient, or was overwritten in place and so may have."""
     return node.value.requires_grad or _was_changed(node)
 
 
@@ -303,7 +303,8 @@ COPIES |= {"tensor", "as_tensor", "type_as", "requires_grad"}
 def recompute(output: Node, inputs: Mapping[Node, torch.Tensor], order: list[Node]) -> torch.Tensor:
     """Recompute `output` with other values for the nodes in `inputs`, ignoring any `detach`.
 
-    `order` lists the nodes between them, oldest first.
+    `order` lists the nodes between them, oldest first. Random and integer results keep their
+    recorded values.
     """
     values = dict(inputs)
 
@@ -398,7 +399,10 @@ def is_linear(node: Node) -> bool:
 
 
 def linearize(node: Node, limit: int) -> Linear | None:
-    """Write a tensor as a linear function of the heads. Return None past `limit` operations."""
+    """Write a tensor as a linear function of the heads. Return None past `limit` operations.
+
+    If recomputing it does not give its recorded values, the result has no terms.
+    """
     path = ancestors([node], lambda each: each.last_layers and is_linear(each), limit)
     if len(path) >= limit:
         return None
@@ -460,7 +464,10 @@ def as_rows(root: Node, count: int) -> np.ndarray | None:
 
 
 def row_keys(root: Node, count: int) -> list[int]:
-    """Return the hash of each of the `count` rows of a network input."""
+    """Return the hash of each of a network input's `count` rows, or [] if it has no such rows.
+
+    Of rows with over 4,000 numbers, only the first 64 are hashed, and the rest get 0.
+    """
     rows = as_rows(root, count)
     if rows is None:
         return []
@@ -488,7 +495,10 @@ def head_timesteps(head: Node) -> Timesteps:
 
 
 def are_consecutive(timesteps: Sequence[Timestep | None]) -> bool:
-    """Return whether most timesteps come with their successor, as they do in a rollout."""
+    """Return whether at least half of the known timesteps end an episode or have their successor.
+
+    The order does not matter, and with none known the answer is True.
+    """
     known = {timestep for timestep in timesteps if timestep}
     return sum(timestep.next in known or timestep.ends for timestep in known) >= 0.5 * len(known)
 

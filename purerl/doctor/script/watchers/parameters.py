@@ -89,7 +89,10 @@ _targets: dict[int, tuple[TrackedParameter, TrackedParameter, Place]] = {}  # ta
 
 
 def note_bootstrap(head: Node, trained: Node, place: Place) -> None:
-    """Register the network behind `head` as the target network of the one behind `trained`."""
+    """Register the network behind `head` as the target network of the one behind `trained`.
+
+    If they share a layer, judge instead, once, whether a target-like variable is only an alias.
+    """
     if head.layer is trained.layer:
         if not _state.checked_alias:
             _state.checked_alias = True
@@ -104,7 +107,7 @@ def note_bootstrap(head: Node, trained: Node, place: Place) -> None:
 
 
 def note_target_actor(output: Node, place: Place) -> None:
-    """Register the actor that gave `output` as a target network, unless it is optimised."""
+    """Register `output`'s layer, unless optimised, as the target of a same-shaped actor layer."""
     alike = (param for param in _trained.values() if param.value.shape == output.layer.shape)
     online = next((param for param in alike if id(param.value) not in critic_heads), None)
     if online and id(output.layer) not in _optimized and id(output.layer) not in _targets:
@@ -125,7 +128,7 @@ def _check_overwritten(param: TrackedParameter, after_step: np.ndarray) -> None:
 
 
 def _check_soft_update(target: TrackedParameter, place: Place) -> None:
-    """Fit a target network's last change as a Polyak update, and vote on whether it is one."""
+    """Resample a target; if its change fits a linear mix, vote on a swapped τ and a sum not 1."""
     before = target.refresh()
     if np.array_equal(before, target.sample):
         return
@@ -195,7 +198,7 @@ def _check_synced() -> None:
 
 
 def minimizes_loss() -> bool:
-    """Return whether the optimisers are known to minimise, so a loss's sign can be judged."""
+    """Return whether an optimiser exists and none maximises, so a loss's sign can be judged."""
     return bool(_optimizers_made) and not _state.maximizes
 
 
@@ -216,7 +219,7 @@ def note_critic(prediction: Node) -> None:
 
 
 def note_optimizer(optimizer: Any) -> None:
-    """Register a new optimiser's parameters, and vote if it was created during training."""
+    """Register a new optimiser. After any update, vote on a remade optimiser or network."""
     _optimizers_made[place := current_line()] += 1
     evidence.kinds.add("optimizer")
     evidence.settings["optimizer_made"] = 0, place
@@ -237,7 +240,8 @@ def note_optimizer(optimizer: Any) -> None:
 def before_backward(nodes: list[Node] | None) -> None:
     """Check gradients and target networks just before a `backward`.
 
-    `nodes` is the loss's autograd graph, or None if this update is not examined in full.
+    It notes uncleared gradients and checks target updates. Given the loss's autograd graph `nodes`,
+    it also votes on a detached loss, and on parameters and targets that never change.
     """
     _state.loss_place = current_line()
     _state.stale = {key for key in _state.stale if _has_gradient(_trained[key].value)}
@@ -269,7 +273,10 @@ def _gradient_fingerprint(value: torch.Tensor) -> tuple[Any, ...] | None:
 
 
 def before_step(optimizer: Any) -> None:
-    """Vote on a vanished learning rate, and on gradients that were not cleared or cleared early."""
+    """Vote on a vanished learning rate, and on gradients that were not cleared or cleared early.
+
+    Gradients are judged only in the first 300 updates. A new optimiser's settings are recorded.
+    """
     values, place = _parameters_of(optimizer), current_line()
     rate = float(max(group.get("lr", 0) for group in optimizer.param_groups))
     if id(optimizer) not in _state.optimizers:
@@ -302,7 +309,7 @@ def before_step(optimizer: Any) -> None:
 
 
 def after_backward() -> None:
-    """Note which parameters have just received a gradient."""
+    """Note which trained parameters have a nonzero gradient, in the first 300 updates only."""
     if evidence.counts["updates"] < 300:
         _state.had_gradient = {key for key, each in _trained.items() if _has_gradient(each.value)}
 

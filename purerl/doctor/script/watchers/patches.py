@@ -31,7 +31,7 @@ def _patch_numpy(numpy: Any) -> None:
 
 
 def _patch_gymnasium(gymnasium: Any) -> None:
-    """Make `gymnasium.make` accept retired ids, and ignore `render_mode="human"`."""
+    """Make `gymnasium.make` accept retired ids, and turn off human or modeless rendering."""
     registration = gymnasium.envs.registration
     make = registration.make
 
@@ -55,7 +55,7 @@ def _render_if_enabled(render: Any) -> Any:
 
 
 def _current_env_id(name: str, registry: Any) -> tuple[str, dict[str, Any]]:
-    """Return the id that replaces a retired one, and the arguments that make the two equal."""
+    """Return an id's newest version, or else `name`, and the arguments an old Atari id implies."""
     family = name.rpartition("-v")[0]
     versions = [known for known in registry if known.rpartition("-v")[0] == family]
     if versions:
@@ -75,7 +75,7 @@ def _current_env_id(name: str, registry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def install() -> None:
-    """Install the import hook, the class hook and the exit report in this process."""
+    """Install the import, class and fork hooks, the exit report, and a stack dump on SIGURG."""
     sys.meta_path.insert(0, _PatchingFinder())
     builtins.__build_class__ = _watch_env_classes(builtins.__build_class__)
     faulthandler.register(signal.SIGURG, os.open(home() / "stacks", os.O_WRONLY | os.O_APPEND))

@@ -46,7 +46,9 @@ def check_policy_gradient(
 ) -> None:
     """Vote on whether a policy-gradient loss makes actions with a high advantage likelier.
 
-    `nodes` is the loss's autograd graph, and `targets` has any value targets in the same loss.
+    `nodes` is the loss's autograd graph, and `targets` has any value targets in the same loss. It
+    also checks the entropy bonus, inputs, actions, PPO's ratio and whether the data is on-policy,
+    and marks the parameters and environments as trained.
     """
     _check_entropy_bonus(nodes, loss)
     choices = list(_find_log_probs(nodes))
@@ -140,7 +142,7 @@ def _head_of(distribution: object) -> Node | None:
 
 
 def _weighted_log_probs(nodes: list[Node], choices: list[_LogProbs]) -> list[Node]:
-    """Return the nodes that multiply log-probabilities by advantages; vote if not detached."""
+    """Return the products that weight log-probabilities; vote on a gradient into the critic."""
     later = {choice.node for choice in choices}
     own = {id(head.layer) for choice in choices for head in choice.node.last_layers}
     products, leaking = [], None
@@ -160,7 +162,7 @@ def _weighted_log_probs(nodes: list[Node], choices: list[_LogProbs]) -> list[Nod
 
 
 def _has_importance_weights(nodes: list[Node]) -> bool:
-    """Return whether the loss may have importance weights, which would allow off-policy data."""
+    """Return whether an exp or a division follows the heads, as in an importance weight."""
     inner = ancestors(nodes[-1:], graph.is_not_layer, 3_000)
     return any(
         node.op in ("exp", "div", "truediv") and node.last_layers and not node.internal
@@ -201,7 +203,10 @@ def _ratio_is_wrong() -> bool:
 def _check_ppo_ratio(
     nodes: list[Node], choices: list[_LogProbs], timesteps: graph.Timesteps, place: Place
 ) -> np.ndarray | None:
-    """Vote on PPO's probability ratio and clipping. Return the ratios, or None if not clipped."""
+    """Vote on PPO's ratio and clipping, record `clip_range`, and return the ratios.
+
+    Return None if the loss has no clamp on a ratio, or has several `choices`.
+    """
     later, clamp = {choice.node for choice in choices}, None
     for node in nodes:
         if any(parent in later for parent in node.parents):
@@ -256,7 +261,10 @@ def _depends_on_training_mode(node: Node) -> bool:
 
 
 def _check_old_log_probs(ratio: Node, choice: _LogProbs, timesteps: graph.Timesteps) -> None:
-    """Vote on whether the ratio is 1 before the first update on a rollout, and differs after."""
+    """Vote on whether the ratio is 1 before the first update on a rollout, and differs after.
+
+    It also votes on whether the old log-probabilities have a gradient.
+    """
     known = [
         (ts, value)
         for ts, value in zip(timesteps, ratio.array.ravel(), strict=True)
@@ -315,7 +323,11 @@ def _check_clip(
 
 
 def gaussian_actions(square: Node) -> Node | None:
-    """Return the actions' node if `square` is (actions taken − network output)², or else None."""
+    """Return the actions' node if `square` is (actions taken − network output)², or else None.
+
+    A constant counts as the actions if its first component mostly equals that of the recorded
+    continuous actions, or correlates with it above 0.9.
+    """
     difference = source(square.parents[0], _SCALINGS)
     if difference.op != "sub" or len(difference.parents) != 2 or not difference.last_layers:
         return None
@@ -348,7 +360,8 @@ def gaussian_actions(square: Node) -> Node | None:
 def _handwritten_log_probs(nodes: list[Node]) -> list[tuple[Node, Node, Node]]:
     """Find Gaussian log-probabilities written as formulas. Return each with its head and actions.
 
-    A formula ends where it meets a per-row constant: an advantage or an old log-probability.
+    A formula ends where it meets a per-row constant: an advantage or an old log-probability. It
+    also votes on whether the actions lie on one side of the mean.
     """
     found, users = [], dict[Node, Node]()
     for node in reversed(nodes):
@@ -382,7 +395,7 @@ def _handwritten_log_probs(nodes: list[Node]) -> list[tuple[Node, Node, Node]]:
 def _check_gaussian(
     log_prob: Node, timesteps: graph.Timesteps, actions: np.ndarray, place: Place
 ) -> None:
-    """Vote on a Gaussian policy's clipped `actions [N, D]`, clamped std, or use of `rsample`."""
+    """Vote on a Gaussian's clipped `actions [N, D]`, one-sided noise, clamped std and `rsample`."""
     distribution = log_prob.given and getattr(log_prob.given[0], "base_dist", log_prob.given[0])
     if distribution and not isinstance(distribution, torch.distributions.Normal):
         return
@@ -420,7 +433,9 @@ def _check_noise(deviations: np.ndarray, place: Place) -> None:
 def check_actor(nodes: list[Node], loss: torch.Tensor, regressed: set[Node]) -> bool:
     """Vote on the loss of a DDPG, TD3 or SAC actor, and return whether `loss` is such a loss.
 
-    `nodes` is the loss's autograd graph, and `regressed` has the heads that it fits to targets.
+    `nodes` is the loss's autograd graph, and `regressed` has the heads that it fits to targets. The
+    votes cover the gradient's path, signs and action scale. Any other loss is checked as SAC's
+    temperature loss.
     """
     heads = [
         h
@@ -458,7 +473,7 @@ def check_actor(nodes: list[Node], loss: torch.Tensor, regressed: set[Node]) -> 
 
 
 def _check_soft_actor(nodes: list[Node], loss: torch.Tensor, inner: list[Node]) -> None:
-    """Vote on the sign of SAC's entropy term, and on the tanh correction of its log-probability."""
+    """Vote on SAC's entropy sign, on a log-probability taken after tanh, and on its correction."""
     found = [node for node in nodes if node.role == "log_prob"][:1]
     for node, slope in zip(found, graph.loss_gradients(loss, found), strict=True):
         if slope is None or not slope.any():

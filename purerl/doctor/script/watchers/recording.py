@@ -155,7 +155,7 @@ def observation_key(array: np.ndarray) -> int:
 
 
 def register_key(key: int, timestep: Timestep) -> None:
-    """Record that an array with hash `key` is the script's version of this timestep."""
+    """Add `timestep` under the hash `key`, unless it is the latest there or over 50 share it."""
     alike = _timesteps.setdefault(key, [])
     if not (alike and alike[-1] is timestep) and len(alike) <= _MAX_DUPLICATES:
         alike.append(timestep)
@@ -374,7 +374,8 @@ def _check_bounds(history: EnvHistory, action: np.ndarray) -> None:
 def _register_image_variables(history: EnvHistory, seen: _StepStats) -> None:
     """Register each new image in the script's variables as its version of the current timestep.
 
-    The network's input would show the same, but the network is seldom called during warm-up.
+    The network's input would show the same, but the network is seldom called during warm-up. Stacks
+    of four frames are also sampled, to check that they shift.
     """
     assert history.now
     for frame in list(user_frames())[:2]:
@@ -406,7 +407,10 @@ def _register_image_variables(history: EnvHistory, seen: _StepStats) -> None:
 def _sample_observation(
     name: str, seen: _StepStats, obs: np.ndarray, history: EnvHistory, space: Any
 ) -> None:
-    """Collect observations, and check them as `purerl.check.env` does once there are enough."""
+    """Collect up to 300 observations under `name`, then check them once and record findings.
+
+    Only blank, frozen, truncated or unshifted ones count, and for a script's variable the last.
+    """
     assert history.now
     (rows := seen.samples[name]).append((obs, history.now.t > 0))
     if len(rows) < min(_SAMPLE_SIZE, _MAX_SAMPLE_BYTES / max(obs.nbytes, 1)):

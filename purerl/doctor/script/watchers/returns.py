@@ -27,7 +27,11 @@ _constant_weights: list[tuple[float, float]] = []  # of each update: per action,
 
 
 def collect_value_targets(layer: int, targets: ByTimestep, place: Place) -> None:
-    """Gather a value head's targets across minibatches, and check them once there are enough."""
+    """Gather a value head's targets across minibatches, and check them once there are enough.
+
+    A whole rollout is checked at once; otherwise, when a batch has nothing new, or 60 targets wait
+    and the environment has stepped. They are also kept for the check of advantages.
+    """
     pending, judged = _pending[layer], _judged[layer]
     if (
         len(targets) > _MIN_PAIRS
@@ -109,7 +113,8 @@ def _check_recurrence(
 ) -> None:
     """Fit the recurrence to returns or advantages, and vote on its discount and its masks.
 
-    `layer` is the id of the value head's weight, if there is a value head.
+    `layer` is the id of the value head's weight, if any. It also votes on the reward's sign, on
+    bootstraps or on why nothing fits, and records `measured_gamma`. Under 12 pairs are not judged.
     """
     numbers = {timestep: value for timestep, value in numbers.items() if timestep.next}
     pairs = [(ts, ts.next) for ts in numbers if not ts.ends and ts.next in numbers]
@@ -186,7 +191,7 @@ def _check_episode_boundaries(
 def _check_bootstraps(
     numbers: ByTimestep, fit: _RecurrenceFit, layer: int, gamma: float, place: Place
 ) -> None:
-    """Vote on whether returns bootstrap from a value where a rollout or a time limit cuts them."""
+    """Vote on the bootstrap, and its discount, at rollout ends, time limits and terminations."""
     _check_terminations(numbers, fit, layer, place)
     for timestep, number in numbers.items():
         rest = number - fit.mix[0] - fit.mix[1] * timestep.reward
@@ -216,7 +221,7 @@ def _check_bootstraps(
 
 
 def _check_terminations(numbers: ByTimestep, fit: _RecurrenceFit, layer: int, place: Place) -> None:
-    """Vote on whether targets at terminations include what follows, beyond any reward shaping."""
+    """Vote for a fault if 4 or more terminal targets correlate above 0.95 with what follows."""
     ends = [
         (ts, ts.next)
         for ts in numbers
@@ -295,7 +300,8 @@ def check_advantages(
     """Vote on whether the policy gradient weights each action by its true advantage.
 
     `weights` has the weight of each timestep's log-probability in the loss, and `targets` the value
-    targets. `unclipped` says that PPO's clipping has removed no weight.
+    targets. Sign and alignment are judged by correlation, pooled over calls to 16 rows or more. It
+    also votes on zero weights, tiny groups and, if PPO left them `unclipped`, their recurrence.
     """
     timesteps, given = list(weights), np.array(list(weights.values()))
     layers = [
@@ -337,7 +343,7 @@ def check_advantages(
 
 
 def _are_shuffled(pool: list[tuple[np.ndarray, dict[object, np.ndarray]]]) -> bool:
-    """Return whether the weights are the true returns in another order, and so are not shaped."""
+    """Return whether the first batch's weights, sorted, match some sorted estimate up to scale."""
     given, estimates = pool[0]
     return any(graph.correlation(np.sort(given), np.sort(e)) > 0.9999 for e in estimates.values())
 
@@ -351,7 +357,10 @@ def _check_groups(weights: np.ndarray, place: Place) -> None:
 def _true_advantages(
     timesteps: list[Timestep], layer: int | None, targets: Mapping[Timestep, float]
 ) -> dict[object, np.ndarray]:
-    """Compute advantages `[N]` from the recorded transitions, for several common γ and λ."""
+    """Compute advantages `[N]` from the recorded transitions, for several common γ and λ.
+
+    The keys are `(γ, λ)`, `(γ, "plain")` for returns, and `"target"` for targets minus values.
+    """
     values = np.array([timestep.values[layer] if layer else 0.0 for timestep in timesteps])
     found: dict[object, np.ndarray] = {}
     known = {**_latest_targets, **targets}

@@ -102,7 +102,7 @@ def _around_step(note: Callable[[Any], None], pause: bool, optimizer: Any, *_: A
 
 
 def _backward(backward: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-    """Examine a loss if the time budget allows, and then run the script's `backward`."""
+    """Count the call, examine the loss if time allows, run the script's `backward`, and report."""
     counts, start = evidence.counts, time.monotonic()
     with evidence.guarded(), np.errstate(all="ignore"):
         counts["backwards"] += 1
@@ -130,7 +130,11 @@ def _backward(backward: Callable[..., Any], arguments: Any, keywords: Any) -> An
 
 
 def _examine(loss: torch.Tensor) -> None:
-    """Run all checks on one loss, without changing parameters, gradients or random generators."""
+    """Run all checks on one loss, without changing parameters, gradients or random generators.
+
+    It first records the critics' values on their timesteps. A loss that is not finite or has a [B,
+    B] broadcast skips the value and policy checks.
+    """
     last = graph.node_of(loss)
     live = [node for node in ancestors([last], graph.with_gradient) if graph.with_gradient(node)]
     try:
@@ -231,7 +235,7 @@ def _check_output_relu(nodes: list[Node]) -> None:
 
 
 def _check_layers(layers: list[Node]) -> None:
-    """Vote on whether the trained layers lack activations, or have identical hidden units."""
+    """Vote on missing activations and identical hidden units, and note any noisy layer."""
     hidden = [node for node in layers[:60] if node.op == "linear" and node.parents[0].last_layers]
     if any(node.parents[1].parents for node in layers[:60] if node.op == "linear"):
         evidence.kinds.add("noisy")  # a layer with computed weights is a noisy layer

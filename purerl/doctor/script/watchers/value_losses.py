@@ -65,7 +65,10 @@ class Regression(NamedTuple):
 def check_value_losses(
     nodes: list[Node], loss: torch.Tensor
 ) -> tuple[set[Node], dict[Timestep, float]]:
-    """Check each regression in a loss. Return the regressed heads, and state-value targets."""
+    """Check each regression in a loss. Return the regressed heads, and state-value targets.
+
+    It also registers the critics, and passes those targets on to the check of returns.
+    """
     found = list(_find_regressions(nodes))[:_MAX_REGRESSIONS]
     regressed, targets = set[Node](), dict[Timestep, float]()
     by_layer: dict[int, dict[Timestep, float]] = collections.defaultdict(dict)
@@ -97,7 +100,7 @@ def check_value_losses(
 
 
 def _find_regressions(nodes: list[Node]) -> Iterator[Regression]:
-    """Yield each squared, absolute or Huber error in `nodes`, with its prediction and target."""
+    """Yield each squared, absolute or Huber error of an unclipped prediction with a gradient."""
     seen = set()
     for node in nodes:
         if node.internal or not node.last_layers:
@@ -152,7 +155,7 @@ def _check_output_activation(regression: Regression, predicted: Linear) -> bool:
 
 
 def _check_regression(regression: Regression, predicted: Linear) -> dict[Timestep, float]:
-    """Vote on one regression's actions and targets. For state values, return the targets."""
+    """Vote on a regression's rows, actions and targets. Return state-value targets, or else {}."""
     wide = max(predicted.terms, key=lambda term: term.head.width)
     count, place = len(predicted.values), regression.node.place
     if regression.target.value.numel() != count:
@@ -255,7 +258,9 @@ def _check_td_target(
 ) -> bool:
     """Vote on the next state, discount and reward of a one-step or n-step TD target.
 
-    Return whether the target is of that kind. `scale [N]` multiplies the predictions.
+    Return whether the target is of that kind. `scale [N]` multiplies the predictions. Rows are
+    pooled over calls until there are 64. It also registers target networks, and votes on mixed
+    rows.
     """
     count = len(timesteps)
     if not target.separable:
@@ -317,7 +322,7 @@ def _check_td_target(
 
 
 def _check_next_value(target: Linear, place: Place) -> None:
-    """Vote on whether a target takes the best next action's value, and the smaller twin critic."""
+    """Vote on a target's max over next actions, its smaller twin, and its actor's next state."""
     for term in target.terms:
         outputs = term.head.array.reshape(term.head.count, -1)[term.rows]
         if term.head.width > 1 and len(term.rows) >= 8 and not target.others:
@@ -362,7 +367,10 @@ def _rewards_in_target(target: Linear, place: Place) -> np.ndarray:
 
 
 def _check_next_states(found: list[_TargetRow], place: Place) -> bool:
-    """Vote on whether targets bootstrap from the states that followed, and return whether so."""
+    """Vote on whether targets bootstrap from the states that followed.
+
+    Return False if over 40% of the rows share a fault, and else True, also with under 12 to judge.
+    """
     known = [row for row in found if row.shown and not row.timestep.ends]
     if len(known) < 12:
         return True
@@ -383,7 +391,7 @@ def _usual_span() -> int:
 
 
 def _check_discounts(found: list[_TargetRow], place: Place) -> None:
-    """Vote on the discounts in TD targets: their range, the done mask, and time limits."""
+    """Vote on TD discounts' range, done mask and episode ends, and record `measured_gamma`."""
     span = _usual_span()
     ordinary = [row for row in found if not any(ts.ends for ts in row.timestep.ahead(span - 1))]
     inner = np.array([row.discount for row in ordinary])
@@ -432,7 +440,10 @@ def _check_discounts(found: list[_TargetRow], place: Place) -> None:
 
 
 def _check_rewards(found: list[_TargetRow], span: int, place: Place) -> None:
-    """Vote on known reward mix-ups in the targets. Any other change counts as reward shaping."""
+    """Vote on known reward mix-ups in the targets. Any other change counts as reward shaping.
+
+    If `span` is above 1, only the n-step discount is checked.
+    """
     used = np.array([row.reward for row in found])
     tolerance = 1e-3 + 1e-4 * np.abs(used)
     true = np.array([row.timestep.reward for row in found])

@@ -25,7 +25,10 @@ epsilons: list[tuple[int, float]] = []  # each reading of ε, with the step coun
 
 
 def read_settings() -> None:
-    """Search the user's stack frames for known hyperparameters, and record them as evidence."""
+    """Search the user's stack frames for known hyperparameters, and record them as evidence.
+
+    It also appends ε to `epsilons`, and checks for a stale exponent if α has changed.
+    """
     found: dict[str, tuple[float, Place]] = {}
     for frame in user_frames():
         for name, value in _numeric_variables(frame):
@@ -77,7 +80,7 @@ def target_aliases(parameter: Any) -> tuple[str, str] | None:
 
 
 def find_assignment(name: str) -> Place:
-    """Return the first line of the user's code that assigns to `name`, or None."""
+    """Return the first line that assigns to `name` in the user's files on the stack, or None."""
     files = (frame.f_code.co_filename for frame in user_frames())
     return next(filter(None, (_assignment_in(file, name) for file in files)), None)
 
