@@ -133,7 +133,7 @@ def _folder(out: Path | None, config: str, kind: str) -> Path:
 
 
 def _stay_off_gpus() -> None:
-    """Keep this process's JAX on the CPU, so that all GPU memory is left for the runs."""
+    """Keep this process's JAX on the CPU, unless already imported, to leave the GPUs to runs."""
     if "jax" not in sys.modules:
         import jax
 

@@ -139,7 +139,7 @@ def doctor(
         typer.Option("--unprotected", help="Run a script even where your files cannot be guarded."),
     ] = False,
 ) -> None:
-    """Diagnose why a script or a run does not learn, or what is wrong with an environment."""
+    """Diagnose why a script or run does not learn, or check an environment. Findings exit 1."""
     check: Any
     if target.endswith((".py", ".ipynb")):
         print(f"purerl: running {target} to watch it", file=sys.stderr)

@@ -63,7 +63,7 @@ def import_without_gc(module: str) -> None:
 
 
 def is_env_id(target: str) -> bool:
-    """Return whether a command-line argument is an environment id and not an existing path."""
+    """Return whether `target` is like `Name-v0`, `gymnax/…` or `module:Name`, and no path."""
     return (
         bool(re.search(r"-v\d+$|^gymnax/|^[\w.]{2,}:\w", target))
         and not Path(target).expanduser().exists()
@@ -71,12 +71,12 @@ def is_env_id(target: str) -> bool:
 
 
 def short_name(target: str) -> str:
-    """Return a config's, file's or environment's name in a form that is safe in a file name."""
+    """Return the stem of `target`, with a hyphen for each run of non-word characters."""
     return re.sub(r"\W+", "-", Path(target).stem)
 
 
 def default_path(paths: list[Path], name: str) -> Path:
-    """Return a default output path: in the one folder given, or else an unused name here."""
+    """Return `name` in the one folder given, even if it exists, or else an unused name here."""
     own = len(paths) == 1 and paths[0].is_dir() and paths[0].resolve() != Path.cwd()
     if own:
         return paths[0] / name

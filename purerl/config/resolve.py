@@ -152,7 +152,7 @@ def _agent_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _inherited_preprocessing(earlier: Mapping[str, Any], env: Any) -> dict[str, Any]:
-    """Return the observation preprocessing keys of the `earlier` run that `init_from` names."""
+    """Return the `earlier` run's `uint8`, and its `atari_resize` if `env` is an Atari game."""
     keys = ["uint8", "atari_resize"] if atari_game(env) else ["uint8"]
     return {key: earlier[key] for key in keys if earlier.get(key)}
 
@@ -166,7 +166,8 @@ def _inherited_agent_settings(
     """Return the agent settings that make a new run start out acting like the `earlier` one.
 
     These are the earlier run's network settings, no random warm-up, and the lowest epsilon of the
-    schedule in `data`.
+    schedule in `data`. It raises if `chosen` changes what the network's outputs mean, as
+    `activation` does.
     """
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
     # A run from before a setting existed had the class's default.
@@ -266,7 +267,7 @@ def merge(*layers: Mapping[str, Any], by_type: bool = True) -> dict[str, Any]:
 
 
 def sets_key(data: Any, key: str) -> bool:
-    """Return whether the nested mapping `data` sets the dotted `key`."""
+    """Return whether nested `data` sets the dotted `key`, or a parent of it to a non-mapping."""
     for name in key.split("."):
         if not isinstance(data, Mapping):
             break
@@ -281,7 +282,8 @@ def with_total_steps(
 ) -> Config:
     """Return `config` for a run of `steps` in total, with its schedules stretched to fit.
 
-    `steps` is None if the length is unknown. The run has already taken `done` steps.
+    `steps` is None if the length is unknown. The run has already taken `done` steps. It raises if
+    the learning rate has run out for good by step `done`.
 
     If `steps` is more than was planned, each learning rate and clip range that spanned the run is
     stretched to span it again, and so is one that ends at 0. With an unknown length they stay above

@@ -292,7 +292,7 @@ class Config(Settings):
                 raise SettingError(key, "needs evaluations, but eval.every is 0.")
 
     def named_metrics(self) -> list[tuple[str, str]]:
-        """Return `(config key, metric name)` for each metric in `stop` and `eval.best_by`."""
+        """Return `(key, metric)` for `stop.at_least`, `at_most` and a non-default `best_by`."""
         stop, best_by = self.stop, self.eval.best_by
         named = [
             (f"stop.{k}", name) for k in ("at_least", "at_most") for name in getattr(stop, k) or ()

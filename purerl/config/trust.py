@@ -45,7 +45,7 @@ def refuse_untrusted_code(source: str | os.PathLike[str], *names: Any) -> None:
 
 
 def remember_as_trusted(*names: Any) -> None:
-    """Record in the user's cache that the modules in `names` are trusted."""
+    """Mark the files of each `module:Name` in `names` as trusted, if the cache is usable."""
     for module in modules_of(*names).values():
         for file in _files_run_by_import(module) if _records_are_usable() else ():
             with contextlib.suppress(OSError):  # the module then stays untrusted

@@ -88,7 +88,8 @@ def _yaml() -> YAML:
 def _check_node(node: Node, parents: tuple[Node, ...] = ()) -> int:
     """Return the number of values in `node` with aliases expanded, or raise if it is invalid.
 
-    A few lines of aliases can expand to billions of values, so counting stops at the limit.
+    A few lines of aliases can expand to billions of values, so counting stops at the limit. Invalid
+    means cyclic, too deep or too large, or having a repeated key or bad Unicode.
     """
     if node in parents:
         raise _error("an alias refers to a value that contains it", node)

@@ -156,7 +156,7 @@ def _estimate_cells(estimate: Estimate, decimals: int) -> list[str]:
 
 
 def plot_comparison(comparison: Comparison) -> Plot:
-    """Plot each task's learning curves, scores and probabilities of improvement in one row."""
+    """Plot a row of curves, scores and probabilities of improvement for each of up to 8 tasks."""
     panels = comparison.panels[:_MAX_PANELS]
     names = list(dict.fromkeys(name for panel in panels for name in panel.results))
     many = colormaps["turbo"](np.linspace(0.05, 0.95, len(names)))

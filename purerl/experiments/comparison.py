@@ -135,7 +135,7 @@ def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
 
 
 def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
-    """Return the settings, besides the environment's name, that affect what a run can score."""
+    """Return the env options, time limit, protocol, wrappers and code that affect a score."""
     limit = (config.get("eval") or {}).get("max_episode_steps") or config.get("max_episode_steps")
     record = _last_record(folder)
     options = {k: v for k, v in (config.get("env_options") or {}).items() if k != "num_threads"}
@@ -171,7 +171,8 @@ def group_runs(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]]
     """Group runs that have the same settings, and return the groups by name with some notes.
 
     A group is named by the fewest settings that tell it apart. Settings are compared only between
-    runs on the same environment, because a method may use other settings on each.
+    runs on the same environment, because a method may use other settings on each. The seed, device
+    and logging are ignored. A run that repeats another's seed and settings is left out.
     """
     runs: dict[Any, tuple[RunFolder, str, dict[str, str]]] = {}
     notes = []
@@ -323,6 +324,7 @@ def result_of(
     """Return the score and the curve of a run that has ended.
 
     With `score="curve"`, the score is the mean of the learning curve, which rewards fast learning.
+    A failed run gets the lowest value that it logged in training, or infinity if there is none.
     """
     config, summary = folder.trained_config(), folder.read_summary()
     task = _task_settings(folder, config)
@@ -340,7 +342,11 @@ def result_of(
 
 
 def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RETURN) -> Comparison:
-    """Find the runs under `paths`, group them by their settings, and compare the groups."""
+    """Find the runs under `paths`, group them by their settings, and compare the groups.
+
+    Failed runs rank last, and unfinished ones are left out with a note. It raises if none has
+    finished.
+    """
     found = find_runs(paths)
     summaries = {folder: folder.read_summary() for folder in found}
     finished = [folder for folder in found if summaries[folder].get("return_mean") is not None]
@@ -382,7 +388,7 @@ def _list_paths(folders: Sequence[RunFolder]) -> str:
 
 
 def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, list[Result]]:
-    """Give each failed run the lowest score that any run has had on the same environment."""
+    """Give each failed run the lowest score or curve point on its env, and end its curve so."""
     lowest: dict[str, float] = {}
     for run in itertools.chain(*groups.values()):
         lowest[run.env] = min(lowest.get(run.env, math.inf), run.score, *run.curve.values())
@@ -397,7 +403,11 @@ def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, lis
 def compare_groups(
     groups: Mapping[str, Sequence[Result]], notes: Sequence[str] = (), unit: str = "return"
 ) -> Comparison:
-    """Return each group's interquartile mean on each task, and the comparisons between groups."""
+    """Return each group's interquartile mean on each task, and the comparisons between groups.
+
+    Failed runs rank last. Atari returns are human-normalised, and pooled over the games that the
+    groups share. Caveats, such as too few seeds, are added to `notes`.
+    """
     notes, groups = list(notes), _with_failures_last(groups)
     envs = list(dict.fromkeys(run.env for runs in groups.values() for run in runs))
 
@@ -441,7 +451,7 @@ def compare_groups(
 
 
 def _improvements(panel: Panel) -> list[Improvement]:
-    """Compare each group with every earlier one, or only with the first if there are many."""
+    """Compare each group with every earlier one, or only with the first if there are over 5."""
     names = list(panel.results)
     scores = {
         name: [np.array([-np.inf if r.failed else r.score for r in runs]) for runs in tasks]

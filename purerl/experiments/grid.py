@@ -42,6 +42,7 @@ def parse(arguments: Sequence[str]) -> Grid:
     """Return the list of values for each key in `key=a,b` arguments.
 
     A value is YAML, an inclusive range such as `0..9`, or for `env` the name of an Atari suite.
+    Repeated values are dropped. A repeated key, an empty one or over 10,000 runs raises.
     """
     keys = collections.Counter(argument.partition("=")[0].strip() for argument in arguments)
     if twice := [key for key, count in keys.items() if count > 1]:

@@ -49,7 +49,7 @@ class Slot(NamedTuple):
     memory: float = 1
 
     def environment(self) -> dict[str, str]:
-        """Return the environment variables that restrict a process to this slot's GPUs."""
+        """Return `os.environ` limited to this slot's GPUs and memory share, or else the CPU."""
         if not self.gpus:
             return {**os.environ, "JAX_PLATFORMS": "cpu"}
         # JAX falls back to the CPU if both this deprecated variable and its successor are set.
@@ -135,7 +135,8 @@ class JobDiedError(RunError):
 def launch(job: Job, slot: Slot, should_stop: Callable[[], bool] = lambda: False) -> Failures:
     """Run a job in a new process, wait for it, and return the cause of each failed run.
 
-    The job saves and stops if `should_stop` returns true, or if this process ends.
+    The job saves and stops if `should_stop` returns true, or if this process ends. A process that
+    ends with no result and was not stopped raises `JobDiedError`.
     """
     cores = [f"--core={core}" for core in slot.cores]
     logs = Path(job.log).parent
@@ -192,7 +193,7 @@ def serve(paths: Sequence[str], cores: Sequence[int]) -> None:
 
 
 def _stop_when_input_closes() -> None:
-    """Start a thread that sends this process SIGTERM once its standard input is closed."""
+    """Start a thread that raises SIGTERM once standard input closes, and exits 300 s later."""
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -257,7 +258,7 @@ class Machine:
             yield futures[future], future.result()
 
     def finish(self, job: Job, should_stop: Callable[[], bool] = lambda: False) -> Failures:
-        """Wait for a free slot, run one job in it, and return the job's failures."""
+        """Run a job in the next free slot, and return its failures. If stopping, skip it."""
         with self._slots.borrow() as slot:
             if self.stopping.is_set():
                 return {}

@@ -83,7 +83,7 @@ def sweep(
 def finish_runs(
     runs: Runs, executor: Machine | Cluster, logs: Path, batch: int | None = None
 ) -> None:
-    """Train `runs` to their ends on `executor`, and raise one `RunError` that lists failures."""
+    """Create and train `runs` on `executor`, printing each result. Then raise if any failed."""
     create_folders(runs)
     jobs = plan_jobs(runs, logs, executor.capacity, batch)
     batches = f" in {_plural(len(jobs), 'job')}" if len(jobs) < len(runs) else ""
@@ -119,6 +119,7 @@ def plan_runs(source: Source, points: Mapping[str, Mapping[str, Any]], out: Path
     """Return the folder and the config of each point of a grid. Nothing is written.
 
     A point gets the folder in `out` that already has its settings, or else the one with its name.
+    It raises if that folder holds a run with other settings, or one trained with other code.
     """
     made = [RunFolder(path.parent) for path in sorted(out.glob("*/config.yaml"))]
     by_settings = {_identity(_saved_settings(folder)): folder for folder in made}
@@ -173,7 +174,7 @@ def local_machine(runs: Runs, count: int, cpus: int | None, gpus: float | None) 
 
 
 def _gpus_per_run(runs: Runs, given: float | None, local: bool) -> float:
-    """Return `given`, or else one GPU for each device of a run that would use GPUs, or 0."""
+    """Return `given`, or else the most `devices` of any run if one would use GPUs, or 0."""
     if given is not None:
         return given
     asked = {config.device for config in runs.values()}

@@ -54,6 +54,9 @@ def tune(
 ) -> Path:
     """Search the ranges in a config's `search` section, and return the best config's YAML file.
 
+    That is `best.yaml` in `out`. It then trains the best and the original config on `confirm` fresh
+    seeds, and prints their comparison.
+
     Args:
         trials: The total number of trials, including those of earlier calls.
         seeds: The number of runs in each trial.
@@ -117,7 +120,7 @@ class SearchSpace:
         ]
 
     def suggest(self, trial: Any) -> dict[str, Any]:
-        """Return the overrides that an Optuna trial suggests, or had if it is finished."""
+        """Return the overrides that an Optuna trial suggests or had, with floats to 4 digits."""
 
         def value(key: str, options: Range | dict[str, Any]) -> Any:
             if not isinstance(options, Range):  # by name: Optuna stores only plain values
@@ -179,7 +182,7 @@ class Search:
         self._seeds = range(self._config.seed, self._config.seed + seeds)
 
     def _pruning_metric(self, by: str) -> str:
-        """Return the metric that trials are pruned by: `by` in evaluation, or else in training."""
+        """Return `by`'s name in evaluation, or else in training. Raise if it is not logged."""
         evaluated, trained = comparison.metric_names(by)
         if trained == comparison.RETURN:
             return evaluated
@@ -284,7 +287,7 @@ class Search:
         return study
 
     def _run_trial(self, study: Any, trial: Any, machine: Machine) -> None:
-        """Train one trial, and tell the study its score or that it was pruned."""
+        """Train a trial, and print and tell the study its score. A failure counts as pruned."""
         states, values = self._optuna.trial.TrialState, {}
         try:
             values = self._space.suggest(trial)
@@ -303,7 +306,8 @@ class Search:
     def _train(self, runs: Runs, trial: Any, machine: Machine) -> float | None:
         """Train a trial's runs and return their mean result, or None if the trial is pruned.
 
-        Pruning goes by the evaluations of the first job.
+        Pruning goes by the evaluations of the first job. A run that fails or is interrupted raises
+        `RunError`.
         """
         create_folders(runs)
         jobs = plan_jobs(runs, self._out / "logs")

@@ -24,7 +24,7 @@ _HUGE = 1e6
 
 
 def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
-    """Return a mesh of `count` devices for `env`, or raise if the settings do not allow one."""
+    """Return a mesh of `count` devices, and give a host `env` its rows. Raise if not allowed."""
     if not isinstance(count, int) or count < 1:
         raise InputError(f"devices should be an integer of at least 1, not {count!r}.")
     if env.num_envs % count:
@@ -38,7 +38,11 @@ def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
 
 
 def check_agent(agent: Agent, env: Env, devices: int) -> None:
-    """Raise an `InputError` if the agent cannot train on `env` with this many devices."""
+    """Raise an `InputError` if the agent cannot train on `env` with this many devices.
+
+    Besides `agent.check`, it refuses schedules that cannot be traced, and an action whose only
+    bound excludes −1 to 1.
+    """
     agent.check(env.spec, env.num_envs)
     low, high = env.spec.action_bounds
     if (~env.spec.bounded & ((low >= 1) | (high <= -1))).any():
@@ -151,7 +155,11 @@ def with_timestep(state: LoopState, env: Env) -> LoopState:
 
 
 def check_round(agent: Agent, state: LoopState, num_envs: int, devices: int) -> None:
-    """Raise an `InputError` if a round of training would not fit in the device's memory."""
+    """Raise an `InputError` if a round of training would not fit in the device's memory.
+
+    The estimate counts the rollout and batch. A large round on one device is compiled to measure
+    it.
+    """
     row = size_in_bytes(state.actor.timestep) // num_envs
     batch = _size(getattr(agent, "max_batch_size", 0)) or _size(getattr(agent, "batch_size", 0))
     # Joining a rollout holds it twice, and a sampled batch has two observations in each row.

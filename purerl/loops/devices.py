@@ -59,35 +59,35 @@ class Devices:
         return range(self.host * size, (self.host + 1) * size)
 
     def upload(self, rows: PyTree, spec: PartitionSpec = BY_ROW) -> PyTree:
-        """Assemble this host's rows into a global batch, with each row on its own device."""
+        """Return `rows` as they are. A mesh assembles the hosts' rows into a sharded batch."""
         return rows
 
     def download(self, batch: Array) -> Any:
-        """Return this host's rows of a sharded batch `[B, ...]`."""
+        """Return `batch [B, ...]` as it is. A mesh returns this host's rows of it."""
         return batch
 
     def place(self, state: LoopState, pure: bool) -> LoopState:
-        """Shard per-environment state and replicate the rest. Every host has to call it."""
+        """Return `state`. On a mesh, every host calls it to shard the state by environment."""
         return state
 
     def gather(self, tree: PyTree) -> PyTree:
-        """Return each array whole on this host's first device. Every host has to call it."""
+        """Return `tree`. On a mesh, every host calls it to get each array whole on one device."""
         return tree
 
     def agree(self, copies: PyTree) -> bool:
-        """Return whether all devices' replicas agree. Every host has to call it."""
+        """Return True. On a mesh, every host calls it to compare the replicas' absolute sums."""
         return True
 
     def first_share(self, tree: PyTree) -> PyTree:
-        """Return the shard of each array that this host's first device holds."""
+        """Return `tree`. A mesh returns the shards that this host's first device holds."""
         return tree
 
     def shares(self, replay: PyTree) -> dict[str, PyTree]:
-        """Return the replay buffer shard of each of this host's devices, under a stable name."""
+        """Return `{"": replay}`. A mesh returns this host's shards by device number."""
         return {"": replay}
 
     def join(self, shares: dict[str, PyTree]) -> PyTree:
-        """Assemble the per-device shards that `shares` returned into one replay buffer."""
+        """Undo `shares`: return the one shard, or on a mesh assemble them into one buffer."""
         return shares[""]
 
 

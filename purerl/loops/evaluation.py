@@ -88,7 +88,7 @@ def scores(
     watch: Watch | None = None,
     deterministic: bool = False,
 ) -> dict[str, Any]:
-    """Evaluate a policy, and return its summary with the mean of each logged `info` key."""
+    """Evaluate, and return `return_mean`, `return_std`, `episodes` and each `info` key's mean."""
     result, info = _evaluate_on_host(agent, state, env, key, episodes, watch, deterministic)
     kept = {key: values for key, values in info.items() if key != SUCCESS or env.gives_success}
     kept |= {key: np.zeros(0) for key in env.never_given & kept.keys()}
@@ -290,7 +290,7 @@ def held_out_states(env: Env, key: Array) -> np.ndarray:
 def vital_signs(
     agent: Agent, state: LoopState, held_out: Array, deterministic: bool
 ) -> dict[str, float]:
-    """Return the agent's health metrics, measured on held-out and current observations."""
+    """Return `agent.vitals` on held-out and current observations, and the rewards' range."""
     actor = state.actor
     signs = _signs.jitted(deterministic)(
         agent, state.train, state.replay, held_out, actor.timestep.obs, actor.rewards

@@ -69,7 +69,11 @@ class Fused:
     def _step_relayed(
         self, agent: Agent, state: LoopState, rounds: int
     ) -> tuple[LoopState, UpdateTotals]:
-        """Train in several short compiled calls, between which Python can handle Ctrl-C."""
+        """Train in several short compiled calls, between which Python can handle Ctrl-C.
+
+        It returns the state and summed totals. On an error, it keeps the buffer in
+        `surviving_replay`.
+        """
         steps = agent.rollout_length * self._env.num_envs
         most = min(max(_STEPS_IN_A_CALL // steps, 1), _ROUNDS_IN_A_CALL)
         chunk, self._env.core.failure = self._chunk.jitted(), None

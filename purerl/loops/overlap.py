@@ -90,7 +90,7 @@ class Learner:
         self._result: Any = None
 
     def advance(self) -> None:
-        """Dispatch the learning work for one step of the simulator, without waiting for it."""
+        """Dispatch the whole round's learning without waiting. Later calls do nothing."""
         if self._result is None:
             self._result = self._program(*self._arguments)
 
@@ -139,7 +139,10 @@ class SlicedLearner(Learner):
 
 
 def choose(overlaps: bool, devices: int, deterministic: bool) -> Callable[..., Learner]:
-    """Return a factory for the learner that suits the device, and whether learning `overlaps`."""
+    """Return a factory for the learner that suits the device, and whether learning `overlaps`.
+
+    Overlapping on one device uses a thread on a CPU, and slices elsewhere.
+    """
     kind = Learner
     if overlaps and devices == 1:
         if on_cpu() and fast_paths.enabled("learner_thread"):

@@ -249,7 +249,8 @@ def learn(
 ) -> tuple[TrainState, PyTree, Array, UpdateTotals]:
     """Learn from a rollout. Return the train state, replay buffer, faults and metric totals.
 
-    It also measures the norm of the parameters' change, which reveals a NaN.
+    The totals are each metric times the number of updates, and `update_norm`, the norm of the
+    parameters' change. If that is not finite, a parameter fault is recorded.
     """
     *learnt, metrics = agent._learn(train, replay, rollout, round_key(key, train, LEARNING))
     new, replay = typed_like(tuple(learnt), (train, replay))

@@ -174,7 +174,8 @@ class Trainer:
     def restart(self, state: LoopState) -> LoopState:
         """Truncate the running episodes, as a time limit does, and reset the environments.
 
-        Use it to continue a run in a new simulator. The truncated episodes are not logged.
+        Use it to continue a run in a new simulator. The truncated episodes are not logged. A
+        rollout that is pending under a lag is learnt from first.
         """
         check_not_donated(state)
         if state.pending is not None:

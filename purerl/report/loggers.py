@@ -96,7 +96,7 @@ class Loggers:
                 self._open[name] = _KINDS[name](folder, config, steps)
 
     def send(self, method: str, *arguments: Any) -> None:
-        """Call the named `method` with `arguments` on every logger."""
+        """Call `method` with `arguments` on every logger. One that raises warns and is dropped."""
         for name, logger in list(self._open.items()):
             with self._dropped_on_error(name):
                 getattr(logger, method)(*arguments)

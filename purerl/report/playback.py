@@ -125,7 +125,10 @@ class _Recorder:
 
 
 def wants_window(file: Any, window: bool | None, render: bool) -> bool:
-    """Check the arguments of `Run.play`, and return whether it should open a window."""
+    """Check the arguments of `Run.play`, and return whether it should open a window.
+
+    If `window` is None, it should when rendering with a screen, no `file` and no notebook.
+    """
     if file is not None:
         check_video_format(file)
     if not render and (window or file is not None):
@@ -193,7 +196,7 @@ def check_video_format(path: str | os.PathLike[str]) -> None:
 
 
 def _zoom_factor(frame: np.ndarray) -> int:
-    """Return the whole factor by which to enlarge `frame` so that it is easy to watch."""
+    """Return the least whole factor that makes `frame` at least 300 pixels high."""
     return -(-_MIN_HEIGHT // len(frame))
 
 
@@ -268,7 +271,7 @@ class Screen(Protocol):
 
 
 def has_screen() -> bool:
-    """Return whether a window can be opened on this machine."""
+    """Return whether a display variable is set on Linux. On other systems, return True."""
     names = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
     return sys.platform != "linux" or any(map(os.environ.get, names))
 

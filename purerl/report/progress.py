@@ -98,7 +98,7 @@ class Display:
             self.say(f"{steps:,} steps: evaluation {mean:,.1f} ± {std:,.1f}")
 
     def update(self, steps: int, steps_per_second: float, recent_return: float) -> None:
-        """Show the current step, speed, recent return and time left."""
+        """Show the step, speed, recent return and time left. Plain lines are 5 s or more apart."""
         score = "-" if math.isnan(recent_return) else f"{recent_return:,.1f}"
         line = f" steps  {steps_per_second:,.0f} steps/s  return {score}"
         if self._total is None:

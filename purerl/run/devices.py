@@ -25,7 +25,10 @@ _SMALL_NETWORK = 100_000  # parameters
 
 
 def choose_device(name: str) -> Any:
-    """Return the first `"cpu"` or `"gpu"` device, or for `"auto"` JAX's default device."""
+    """Return the first `"cpu"` or `"gpu"` device, or for `"auto"` JAX's default device.
+
+    Unless a JAX memory variable is set, it also turns off JAX's preallocation of GPU memory.
+    """
     if name not in (names := ("auto", "cpu", "gpu")):
         raise InputError(f"Unknown device '{name}'.{suggest(name, names)}")
     # JAX reads this as it starts. Without it, the first run on a GPU takes 75% of the memory.
@@ -40,8 +43,9 @@ def choose_device(name: str) -> Any:
 def training_device(config: Config) -> str:
     """Return `config.device`, but `"cpu"` in place of `"auto"` if a GPU would be slower.
 
-    That is so for a small network whose simulator is on the host, since each step then waits for
-    a round trip that takes longer than the network does.
+    That is so for a small network whose simulator is on the host, since each step then waits for a
+    round trip that takes longer than the network does. Small means under 100,000 parameters, with
+    no image observations and on one device.
     """
     on_cpu = choose_device(config.device).platform == "cpu"
     if on_cpu or config.device != "auto" or config.devices > 1:
@@ -140,7 +144,7 @@ class Hosts:
         self._in_step = True
 
     def gather(self, state: LoopState) -> LoopState:
-        """Gather the loop state for a checkpoint from all devices. Raise if replicas differ."""
+        """Gather the `loop_part` of `state` from all devices. Raise if train states differ."""
         self._tell(_Order.GATHER)
         loop, agreed = self._gather(state)
         if not agreed:
@@ -156,7 +160,7 @@ class Hosts:
         self._write(path, replay)
 
     def follow(self, state: LoopState, folder: RunFolder) -> LoopState:
-        """Carry out the first host's orders until the run ends, and return the final state."""
+        """Obey the first host's orders, and return the final state. Raise if the run fails."""
         while True:
             order, number = self.meet(0, 0)[0].tolist()
             if order == _Order.STEP:

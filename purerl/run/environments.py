@@ -73,7 +73,11 @@ class Environments(contextlib.ExitStack):
             env.adopt_spec(trained_on)
 
     def preflight(self, config: Config) -> None:
-        """Run the preflight checks once, and warn of problems. Call it after training's reset."""
+        """Run the preflight checks once, and warn of problems. Call it after training's reset.
+
+        It skips stacked frames, and raises for wrong hindsight rewards. If no second simulator can
+        be opened, training and evaluation take turns from then on.
+        """
         if (
             self._preflight_done or self.eval.core.spec.frames > 1
         ):  # the Atari protocols are purerl's own
@@ -101,7 +105,7 @@ class Environments(contextlib.ExitStack):
         self._settings = snapshot(self._copied)
 
     def note_changes(self) -> None:
-        """Mark the environments as outdated if the user has changed a recorded attribute."""
+        """Record the attributes anew, and mark as outdated if play cannot explain a change."""
         before, self._settings = self._settings, snapshot(self._copied)
         changed = {name for name, value in self._settings.items() if value != before.get(name)}
         if changed and self._moving is None:
@@ -116,7 +120,7 @@ class Environments(contextlib.ExitStack):
         self.note_changes()
 
     def follow_changes(self) -> bool:
-        """Close outdated environments, so that a reset rebuilds them. Return whether it did."""
+        """Close all environments if outdated, so a reset rebuilds them. Return whether so."""
         outdated, self._outdated = self._outdated, False
         if outdated:
             for env in filter(None, (self.train, self.eval, self.video)):
@@ -125,7 +129,11 @@ class Environments(contextlib.ExitStack):
         return outdated
 
     def warn_of_drift(self) -> None:
-        """Warn if the training environments behave unlike new ones. This resets them."""
+        """Warn if the training environments behave unlike new ones. This resets them.
+
+        It does nothing without a preflight trajectory, with a singleton simulator, or on several
+        hosts.
+        """
         if self._when_new and not self.take_turns and jax.process_count() == 1:
             with contextlib.suppress(RunError):
                 if text := drift_warning(self.train, self._when_new):
@@ -139,7 +147,7 @@ class Environments(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def exclusive(self, env: Env) -> Iterator[Env]:
-        """Yield `env` for exclusive use, closing it afterwards if the simulator is a singleton."""
+        """Yield `env`. For a singleton simulator, close training's before and `env` after."""
         self.make_room()
         with contextlib.closing(env) if self.take_turns else contextlib.nullcontext():
             yield env

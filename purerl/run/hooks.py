@@ -142,7 +142,7 @@ class LoggersAndVideos(Hook):
         end.callback(self._loggers.send, "close")
 
     def after_evaluation(self) -> None:
-        """Record one episode, and save its video and a plot of the agent's values."""
+        """With `eval.video`, record an episode, save and log its video, and plot its values."""
         session, config, steps = self._session, self._session.config, self._session.progress.steps
         if env := session.envs.video:
             key, state = seeds.key_for(config.seed, seeds.PLAY, steps), session.train_state()

@@ -43,7 +43,8 @@ def train(
 ) -> None:
     """Train until each session is done or `interrupted` is set. The caller locks their folders.
 
-    A session that fails does not stop the others. The first error is raised at the end.
+    A session that fails does not stop the others. The first error is raised at the end. It
+    evaluates, logs and saves along the way. Hosts other than the first only follow its steps.
     """
     first = sessions[0]
     first.hosts.meet()  # all have read the folder
@@ -108,7 +109,7 @@ def _saving_pacer(sessions: list[Session]) -> Pacer:
 
 
 def train_batch(folders: Sequence[RunFolder]) -> dict[RunFolder, Exception]:
-    """Train the runs in these folders as a `vmap` batch, and return each failed run's error."""
+    """Train these folders' runs, in one `vmap` batch per saved step. Return errors by folder."""
     failures: dict[RunFolder, Exception] = {}
     sessions: list[Session] = []
     with deferred_signals() as interrupted, contextlib.ExitStack() as stack:

@@ -37,7 +37,7 @@ def warn_if_unseen(config: Config, *envs: Env) -> None:
 
 
 def settled(row: Mapping[str, Any]) -> dict[str, float]:
-    """Return a row's finite metrics, less the training means until 100 episodes have ended."""
+    """Return a row's finite metrics, less return, success and info means before episode 100."""
 
     def early(name: str) -> bool:
         of_episodes = name in ("return_mean", SUCCESS_RATE) or name.startswith("info_")
@@ -69,7 +69,7 @@ def rescored(
 
 
 def stops_met(metrics: Mapping[str, float], stop: Stop) -> list[str]:
-    """Return which of `"at_least"` and `"at_most"` have a limit that the metrics have reached."""
+    """List `"at_least"` and `"at_most"` if any one of their metrics has reached its limit."""
 
     def met(limits: Mapping[str, float] | None, sign: int) -> bool:
         pairs = (limits or {}).items()
@@ -79,7 +79,7 @@ def stops_met(metrics: Mapping[str, float], stop: Stop) -> list[str]:
 
 
 def of_evaluation(result: Mapping[str, float]) -> dict[str, float]:
-    """Return an evaluation's metrics under their names in the log, which start with `eval_`."""
+    """Return an evaluation's metrics with `eval_` before each name, and without `episodes`."""
     return {f"eval_{name}": value for name, value in result.items() if name != "episodes"}
 
 

@@ -82,7 +82,7 @@ class Policy:
         For a `Dict` or `Tuple` space, pass a dict or tuple of such arrays. `mode="greedy"` is
         deterministic. `"eval"` is the policy whose score is reported, and samples afresh each time.
         `mask [B, A]` is true for the legal actions. A run with `action_mask` needs it, unless it is
-        a part of `obs`.
+        a part of `obs`. It raises for a recurrent agent, which needs `act_with_memory`.
         """
         actions, memory = self.act_with_memory(obs, mode=mode, mask=mask)
         if memory is not None:
@@ -217,13 +217,17 @@ class Policy:
         return Path("snapshots")
 
     def _make_room(self) -> None:
-        """Close the training simulator if only one can exist at a time."""
+        """Do nothing. `Run` overrides it to close a simulator that can exist only once."""
 
     @contextlib.contextmanager
     def _open(
         self, config: Config, given: _Arguments, env: Any, origin: Any, use: int, **changes: Any
     ) -> Iterator[tuple[Env, jax.Array]]:
-        """Yield evaluation environments and the key for the purpose `use`, on the run's device."""
+        """Yield evaluation environments and the key for the purpose `use`, on the run's device.
+
+        `env` replaces the config's environment, and `origin` is an Atari snapshot to start from. It
+        first refuses a stored config that names untrusted code or a redefined task.
+        """
         if self._source:  # another environment has the run's wrappers too
             own = [config.env] if env is None else []
             refuse_untrusted_code(self._source, *own, *wrappers.names(config.wrappers))
@@ -268,7 +272,11 @@ def _as_batch(obs: Any, memory: PyTree, spec: Spec) -> np.ndarray:
 
 
 def _masked(state: TrainState, obs: np.ndarray, mask: Any) -> tuple[TrainState, np.ndarray]:
-    """Return the state and observations, adapted to apply `mask`, even if training had none."""
+    """Return the state and observations, adapted to apply `mask`, even if training had none.
+
+    `mask` defaults to the one within `obs`. It raises if a needed mask is missing, has the wrong
+    shape, or leaves a row no action.
+    """
     spec = state.spec
     if mask is None and not spec.unmasked:
         return state, obs

@@ -81,7 +81,10 @@ class Progress:
         self.latest, self.window = metrics, (self.window + returns)[-config.stop.window :]
 
     def rounds_until_due(self, config: Config, trainer: Trainer) -> int:
-        """Return how many rounds can run before a log, evaluation, save or stop may be due."""
+        """Return how many rounds can run before a log, evaluation, save or stop may be due.
+
+        With `stop.return_mean` that is always 1. It never exceeds `trainer.max_rounds`.
+        """
         if config.stop.return_mean is not None:
             return 1  # any round may be the last
         periods = filter(None, (config.log_every, config.eval.every, config.checkpoint.every))
@@ -114,7 +117,7 @@ class Progress:
         )
 
     def row(self, config: Config) -> dict[str, Any]:
-        """Return the next row of `metrics.jsonl`, without evaluation metrics."""
+        """Return the next log row: counters, times, episode means, schedules and mean losses."""
         updates = self.latest["updates"] - self.logged_updates
         row = {name: self.latest[name] for name in COUNTERS}
         row["seconds"] = round(self.seconds, 2)
@@ -148,7 +151,11 @@ class Length(Settings, kw_only=False):
     max_episode_steps: Count | None
 
     def added_to(self, planned: Config, config: Config, progress: Progress) -> Config:
-        """Return `config`, extended by this length from `progress`, or else to `planned`'s."""
+        """Return `config`, extended by this length from `progress`, or else to `planned`'s.
+
+        A given length drops the stop conditions already met. With none, an unfinished run keeps its
+        own length, and one that has finished `planned` too raises. Any new time limit is applied.
+        """
         limit = self.max_episode_steps or config.max_episode_steps
         config = config.replace(max_episode_steps=limit)
         so_far = progress.steps, progress.latest["episodes"]

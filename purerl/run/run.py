@@ -212,7 +212,10 @@ class Run(Policy):
     def _training(
         self, plan: Callable[[Config, Progress], Config] = lambda config, _: config
     ) -> Iterator[tuple[Session, Signals]]:
-        """Lock the folder, and yield a session with `plan`'s config and the interrupt flag."""
+        """Lock the folder, and yield a session with `plan`'s config and the interrupt flag.
+
+        Signals are deferred within the block. After a failure, the session is closed.
+        """
         folder = self._folder
         lock = contextlib.nullcontext() if jax.process_index() else folder.locked()
         with deferred_signals() as interrupted, lock, jax.default_device(self._device):
@@ -311,6 +314,8 @@ def resume(
 ) -> Run:
     """Continue a run from its latest checkpoint, as `purerl resume` does, and return it.
 
+    If the run has finished and no setting changes, it only prints the result.
+
     Args:
         overrides: Config keys that may change, such as `steps`, which is a total. `agent` and
             `env` also pass the Python objects that a config could not hold.
@@ -327,7 +332,7 @@ def resume(
         return run
 
     def extend(config: Config, so_far: Progress) -> Config:
-        """Apply a new total of steps, dropping stop conditions already met unless given again."""
+        """Stretch to a new total of steps, dropping met stops not given again. Raise if past."""
         if config.steps == saved.get("steps"):
             return config
         if config.steps <= so_far.steps:
@@ -406,7 +411,7 @@ def write_report(*folders: PathLike, out: PathLike) -> None:
 
 
 def _episode_for_report(folder: RunFolder) -> Playback | str:
-    """Return an episode of a run's agent, with video if possible, or why none can be played."""
+    """Return up to 1,000 steps of a run's episode, with video if possible, or why it failed."""
     try:
         run = load(folder.path)
         try:

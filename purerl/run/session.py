@@ -91,7 +91,7 @@ class Session:
             on_error.pop_all()
 
     def _build(self, config: Config, envs: Environments | None, spec: Spec | None = None) -> None:
-        """Create the environments and trainer, adopting a saved policy's `spec` if given."""
+        """Check `config`, and set the trainer, hosts and environments, adopting any `spec`."""
         refuse_unsaved(config)
         with contextlib.ExitStack() as on_error:
             envs = envs or on_error.enter_context(Environments(config))
@@ -121,7 +121,7 @@ class Session:
             self.state = self.trainer.devices.place(state, self.envs.train.pure)
 
     def _restore_newest(self) -> None:
-        """Load the newest intact checkpoint, or start afresh if the folder has never had one."""
+        """Load the newest intact checkpoint. With none, start afresh, or raise if it had one."""
         if checkpoints.paths(self.folder):
             checkpoints.open_newest(self.folder, self._restore)
         elif self.folder.was_saved:
@@ -149,17 +149,21 @@ class Session:
         self.best, self.progress, self.checkpoint = best, progress, checkpoint.path
 
     def train_state(self, which: BestOrLatest = "latest") -> TrainState:
-        """Return the latest or the best train state, on one device."""
+        """Return the latest or best train state on one device. With no best yet, the latest."""
         best = which == "best" and self.best
         return best.state if best else self.trainer.devices.first_share(self.state.train)
 
     @property
     def is_current(self) -> bool:
-        """Whether the folder's newest checkpoint is the one that this session saved or loaded."""
+        """Whether the folder has no checkpoint, or this session saved or loaded its newest."""
         return checkpoints.paths(self.folder)[:1] in ([], [self.checkpoint])
 
     def reconfigure(self, config: Config) -> None:
-        """Switch to a config with another length, other stop conditions or another time limit."""
+        """Switch to a config with another length, other stop conditions or another time limit.
+
+        A new time limit rebuilds the environments and trainer, and restarts a host simulator's
+        episodes.
+        """
         if config.max_episode_steps == self.config.max_episode_steps:
             if config.agent != self.config.agent:  # its schedules have been stretched
                 self.trainer.agent = config.agent
@@ -186,7 +190,11 @@ class Session:
     def begin(
         self, interrupted: Signals, callbacks: Sequence[Callback], clock: CompileClock
     ) -> None:
-        """Start the clocks, and make the folder agree with this state and config."""
+        """Start the clocks, and make the folder agree with this state and config.
+
+        It deletes the summary and any later log rows, sets later checkpoints aside, and writes the
+        config and provenance.
+        """
         self.hooks = []
         self.done, self._interrupted, self._callbacks = False, interrupted, callbacks
         self._clock, self._compiled_before = clock, self.progress.compile_seconds
@@ -221,7 +229,9 @@ class Session:
     def record(self, state: LoopState, arrays: Metrics, rounds: int, seconds: float) -> None:
         """Check a finished chunk, log its episodes, and adopt its state and metrics.
 
-        `seconds` is the chunk's duration, not counting compilation.
+        `seconds` is the chunk's duration, not counting compilation. It also sets the next chunk's
+        size, to last about a second. If the check fails, it tries to save the earlier state, and
+        raises.
         """
         progress = self.progress
         try:
@@ -245,7 +255,11 @@ class Session:
         progress.add(values, returns, seconds, self.config)
 
     def do_what_is_due(self) -> None:
-        """Evaluate, log and save as the config says. At the run's end, also write its result."""
+        """Evaluate, log and save as the config says. At the run's end, also write its result.
+
+        It first rescores the best state if that is in doubt. On an interrupt or an error before the
+        final evaluation, it saves and raises again.
+        """
         config, progress = self.config, self.progress
         try:
             self.check_signals()
@@ -295,6 +309,7 @@ class Session:
         """Evaluate and log if either is due, and return whether a callback asks to stop.
 
         `progress` changes only at the end, so work that an interrupt cuts short is due again later.
+        A row also goes to the callbacks and hooks, and may make this state the best.
         """
         config, progress = self.config, self.progress
         scores, ending = {}, progress.reason_to_stop(config) is not None
@@ -341,7 +356,11 @@ class Session:
         return self.envs.evaluate(self.config, state, final, self.folder, each_step, snapshots)
 
     def save(self, with_replay: bool = True) -> None:
-        """Write a checkpoint."""
+        """Write a checkpoint.
+
+        If that fails and the run has none yet, it saves one without the replay buffer before
+        raising.
+        """
         with self._interrupted.saving():
             self._tell_hooks("before_checkpoint")
             self._read_clocks()
@@ -360,7 +379,10 @@ class Session:
             self.saved_at = self.progress.steps
 
     def rescue(self, salvage: bool = False) -> None:
-        """Save the state from before a failed chunk, unless that would lose a saved buffer."""
+        """Save the state from before a failed chunk, unless that would lose a saved buffer.
+
+        Errors are ignored. With `salvage`, it first tries to recover the donated replay buffer.
+        """
         has_replay = self.config.checkpoint.replay and self.trainer.replay_bytes > 0
         with contextlib.suppress(Exception):  # the chunk's error is the one to report
             alone = not self.batched_replay and self.config.devices == 1
@@ -396,7 +418,7 @@ class Session:
         self._end(stopped_by="interrupt", checkpoint_steps=self.saved_at)
 
     def fail(self, error: Exception) -> None:
-        """End the session, and record `error`. Only its checkpoints can be relied on afterwards."""
+        """End the session, keep `error` without raising it, and write its cause to the summary."""
         from_disk = isinstance(error, OSError) and error is not self.error  # not from a callback
         self.done, self.error = True, self.folder.resume_error(error) if from_disk else error
         # One line only: a traceback has local paths, and run folders get shared.

@@ -49,14 +49,14 @@ class Signals(threading.Event):
         return next((number for number in self.received if number != signal.SIGINT), None)
 
     def handle(self, number: int, frame: Any) -> None:
-        """Set the flag. A second Ctrl-C does not wait, and raises `KeyboardInterrupt` at once."""
+        """Record the signal and set the flag. A second Ctrl-C raises `KeyboardInterrupt`."""
         self.set()
         self.received.append(number)
         if number == signal.SIGINT and self.received.count(number) > 1:
             raise KeyboardInterrupt
 
     def break_off(self, number: int, frame: Any) -> None:
-        """At the watchdog's request, interrupt the main thread's call into an environment."""
+        """After a signal, on one host, raise `Interrupted` if inside an environment's call."""
         # Other hosts would be left in the middle of a step.
         if self.is_set() and jax.process_count() == 1:
             for call in hangs.under_way():
@@ -82,7 +82,10 @@ class Signals(threading.Event):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Signals]:
-    """Make Ctrl-C, SIGTERM and the like only set a flag, and take effect when the block ends."""
+    """Make Ctrl-C, SIGTERM and the like only set a flag, and take effect when the block ends.
+
+    Meanwhile a watchdog process ends a run that hangs. Off the main thread, the flag is never set.
+    """
     signals = Signals()
     if threading.current_thread() is not threading.main_thread():
         yield signals

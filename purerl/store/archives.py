@@ -44,7 +44,7 @@ def write_archive(
 
 
 def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Return the metadata and the arrays of a file from `write_archive`. Nothing is unpickled."""
+    """Return the metadata and arrays of a `write_archive` file. Raise if not of this `kind`."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     try:
@@ -66,7 +66,8 @@ def export_policy(
 ) -> None:
     """Write a policy file: the config, and `state` without optimiser state or target networks.
 
-    With `half`, the parameters are stored as float16.
+    With `half`, the parameters are stored as float16. It raises if one is too large for that, or if
+    the suffix names another format, such as `.pt`.
     """
     if (suffix := Path(path).suffix.lower()) in _OTHER_FORMATS:
         raise InputError(

@@ -46,7 +46,7 @@ _KEPT_CHECKPOINTS = 2  # the latest, and one to fall back on
 
 
 class Best(NamedTuple):
-    """The train state with the highest mean return in a periodic evaluation."""
+    """The train state with the best value of the metric `eval.best_by` so far, and its score."""
 
     state: TrainState
     score: float
@@ -199,7 +199,7 @@ def save(
 
 
 def refuse_small_disk(folder: RunFolder, replay_bytes: int) -> None:
-    """Raise unless the disk has room for the kept checkpoints and for one more being written."""
+    """Raise unless three replay buffers fit on the disk, counting saved ones as free space."""
     place = next(each for each in (folder.root, *folder.root.parents) if each.exists())
     files = (each.stat() for each in folder.checkpoints.glob("*/replay/**/*.npy"))
     held = sum(getattr(stat, "st_blocks", stat.st_size // 512) * 512 for stat in files)
@@ -219,7 +219,7 @@ def paths(folder: RunFolder) -> list[Path]:
 
 
 def open_newest(folder: RunFolder, use: Callable[[Checkpoint], T]) -> T:
-    """Return `use(checkpoint)` for the newest checkpoint, or an earlier one if it is damaged."""
+    """Return `use` of the newest intact checkpoint. Warn if one is skipped; raise if all are."""
     errors: list[DamagedError] = []
     for path in (listed := paths(folder)):
         try:

@@ -21,7 +21,7 @@ class DamagedError(InputError):
 
 
 def sync(path: Path) -> None:
-    """Flush a file's contents, or a folder's entries, to the disk with fsync."""
+    """Flush a file's contents, or a folder's entries, with fsync. Off POSIX, do nothing."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -80,7 +80,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def to_json(data: Any, indent: int | None = None) -> str:
-    """Return `data` as strict JSON, with null in place of NaN and infinity."""
+    """Return `data` as JSON, with null for NaN and infinity, except within lists."""
 
     def finite(value: Any) -> Any:
         if isinstance(value, Mapping):

@@ -181,7 +181,7 @@ class RunFolder:
             )
 
     def create(self, config: "Config") -> None:
-        """Write the first files of a new run, or raise if the folder already holds one."""
+        """Write `run.json` and `config.yaml`, and trust the code named. Raise if it is taken."""
         self.refuse_if_taken()
         with self._os_errors_as_input_errors():
             self.root.mkdir(parents=True, exist_ok=True)
@@ -195,7 +195,10 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self, timeout: float = 0) -> Iterator[None]:
-        """Hold the folder's write lock, waiting up to `timeout` seconds. A kill releases it."""
+        """Hold the folder's write lock, waiting up to `timeout` seconds. A kill releases it.
+
+        It raises `InputError` if the lock stays taken, or if a link in the folder leads outside it.
+        """
         refuse_links(self.root, *_MUST_NOT_LINK_OUTSIDE)
         lock = filelock.FileLock(self.root / ".lock", timeout=timeout)
         with self._os_errors_as_input_errors():
@@ -217,7 +220,7 @@ class RunFolder:
 
     @property
     def was_saved(self) -> bool:
-        """Whether the run has ever had a checkpoint."""
+        """Whether the run has ever had a checkpoint. True if there is no `run.json` to tell."""
         return not self.marker.exists() or read_json(self.marker).get("saved", False)
 
     def mark_saved(self) -> None:
@@ -327,7 +330,7 @@ class RunFolder:
         write_text(self.summary, to_json({"format": FORMAT, **summary}, indent=2) + "\n")
 
     def read_summary(self) -> dict[str, Any]:
-        """Return `summary.json`, or an empty dict while the run is training."""
+        """Return `summary.json`, or an empty dict if it is missing or, with a warning, damaged."""
         try:
             return migrate_summary(read_json(self.summary)) if self.summary.exists() else {}
         except DamagedError as error:
@@ -336,7 +339,7 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        """Whether the run has reached the end that its config sets, and has its result."""
+        """Whether the summary says `steps` or `stop` ended the run. A callback does not count."""
         return self.read_summary().get("stopped_by") in _FINISHED_REASONS
 
     @property
@@ -430,7 +433,10 @@ def rewrite_log(log: Path, contents: LogContents) -> None:
 
 
 def _recover_log(log: Path) -> None:
-    """Rewrite a log that was re-saved during training, so that rows can be appended to it."""
+    """Rewrite a log that was re-saved during training, so that rows can be appended to it.
+
+    A log that cannot be parsed is backed up and starts again empty, with a warning.
+    """
     try:
         contents = read_log_until(log, math.inf)
         if not contents.last:
@@ -486,7 +492,7 @@ def _parse_episodes(
 
 
 def _parse_resaved_episodes(text: str, log: Path) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
-    """Parse an episode log that has another separator, decimal mark or set of columns."""
+    """Return a re-saved episode log's arrays and extra column names. Raise on a bad cell."""
     from purerl.store import tables  # pandas is slow to import
 
     with _log_errors_as_damaged(log):

@@ -58,7 +58,8 @@ def _mapping(value: Any) -> Mapping[str, Any]:
 def migrate(config: dict[str, Any]) -> dict[str, Any]:
     """Return a stored config with the values that its run used for keys that were added later.
 
-    Only keys whose default differs from the earlier behaviour are filled in.
+    Only keys whose default differs from the earlier behaviour are filled in. Those are `uint8` and,
+    for an Atari game, `atari_resize`.
     """
     if "uint8" in config:
         return config

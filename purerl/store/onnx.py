@@ -31,7 +31,10 @@ _CHECKED_ROWS = 16
 
 
 def export(path: str | os.PathLike[str], config: Config, state: TrainState, half: bool) -> None:
-    """Write the greedy policy as an ONNX model. `docs/own-task.md` lists its inputs and outputs."""
+    """Write the greedy policy as an ONNX model. `docs/own-task.md` lists its inputs and outputs.
+
+    It raises if `half` is set, or if onnxruntime's outputs on sample inputs differ from JAX's.
+    """
     if half:
         raise InputError("half is for an .npz file. An ONNX model is written in float32.")
     converter, runtime = (
@@ -167,14 +170,18 @@ def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[
 
 
 def _metadata(config: Config) -> dict[str, Any]:
-    """Return the ONNX model's metadata, with the settings needed to act as `mode="eval"` does."""
+    """Return the title, purerl's version, and any `eval_policy` and `eval_epsilon` setting."""
     names = ("eval_policy", "eval_epsilon")
     acting = {name: value for name, value in config.agent.items() if name in names}
     return {"title": config.title, "purerl_version": __version__, **acting}
 
 
 def _check_outputs(names: list[str], found: list[np.ndarray], wanted: dict[str, Array]) -> None:
-    """Raise if the outputs `found` by onnxruntime differ from those that JAX computes."""
+    """Raise if the outputs `found` by onnxruntime differ from those that JAX computes.
+
+    The tolerance is 1% of an output's largest magnitude or of 1, and a quarter of integers may
+    differ.
+    """
     for name, array in zip(names, found, strict=True):
         scale = np.abs(np.asarray(wanted[name])).max(initial=1, where=np.isfinite(wanted[name]))
         # The tolerance allows for a GPU's TF32 matmuls.

@@ -61,7 +61,7 @@ def make_record(config: Config) -> dict[str, Any]:
 
 
 def first_difference(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
-    """Describe the first difference between two provenance records, or return None."""
+    """Describe the first change in agent or environment code, libraries or purerl, or None."""
     for section in ("agent", "env", "libraries"):
         old, new = earlier.get(section) or {}, now[section]
         for name in sorted({*old, *new}):

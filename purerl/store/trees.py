@@ -193,7 +193,8 @@ def restore_train_state(
 def adopt_parameters(state: TrainState, arrays: Mapping[str, Any], source: object) -> TrainState:
     """Return `state` with the parameters and normalisers in another run's `arrays`.
 
-    The counters and the optimiser state of `state` stay as they are.
+    The counters and the optimiser state of `state` stay as they are. It raises if either side has a
+    parameter that the other lacks, or if a shape differs.
     """
     fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
     normalizers = {

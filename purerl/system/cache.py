@@ -68,7 +68,7 @@ _open: _Open | None = None
 
 
 def enable_for_command() -> None:
-    """Turn on the compilation caches for a CLI command. JAX's own variables take precedence."""
+    """Turn on and trim JAX's compilation cache, and open the store. JAX's own variables win."""
     own, variable = home() / "jax", "JAX_COMPILATION_CACHE_DIR"
     if variable not in os.environ and make_private(own):
         os.environ[variable] = str(own)
@@ -114,7 +114,10 @@ def get(key: bytes) -> Any:
 
 
 def put(key: bytes, value: Any) -> None:
-    """Store `value` under `key` with a stamp of each module's file, ignoring disk errors."""
+    """Store `value` under `key` with a stamp of each module's file, ignoring disk errors.
+
+    Nothing is stored if one of those files is missing, or has changed since the store opened.
+    """
     _stamp.cache_clear()
     sources = {name: _stamp(path) for name, path in _files().items()}
     if None in sources.values():

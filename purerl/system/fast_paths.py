@@ -31,7 +31,7 @@ Name = Literal[
 
 
 def enabled(name: Name) -> bool:
-    """Return whether a fast path is on, which it is unless `PURERL_DISABLE` names it."""
+    """Return whether `PURERL_DISABLE` leaves a fast path on. Raise if it names an unknown one."""
     disabled = os.environ.get(VARIABLE, "").replace(",", " ").split()
     for each in disabled:
         if each not in (known := get_args(Name)):

@@ -18,7 +18,8 @@ def import_own(module: str, name: str) -> Any:
     """Import and return a user's `module`, or raise an `InputError` that mentions `name`.
 
     The current folder is searched last, and only for a module that is there. If it were always on
-    the path, any library's optional import could find an untrusted file in it.
+    the path, any library's optional import could find an untrusted file in it. The call also closes
+    the cache's store, and records `module` in `imported`.
     """
     imported.add(module)
     cache.close()
