@@ -63,7 +63,10 @@ def printable(text: object) -> str:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """Return a "Did you mean" hint for a misspelt `name`, or else list up to 40 `known` names."""
+    """Return a "Did you mean" hint for a misspelt `name`, or else list up to 40 `known` names.
+
+    With no near match and more names than that, it returns an empty string.
+    """
     by_lower = {option.lower(): option for option in sorted(known)}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.6)
     if nearest:

@@ -48,7 +48,7 @@ def keeping_types(body: Callable[[Carry, Any], Any]) -> Callable[[Carry, Any], A
 def repeat(
     count: Array | int, body: Callable[[Array, Carry], tuple[Carry, Any]], carry: Carry
 ) -> tuple[Carry, Any]:
-    """Run `body(i, carry) -> (carry, outputs)` `count` times and sum the outputs.
+    """Run `body(i, carry) -> (carry, outputs)` `count` times; return the carry and summed outputs.
 
     `count` may be traced, so that a new value never recompiles.
     """
@@ -94,7 +94,10 @@ def device_count(axis: str | None) -> int:
 
 
 def device_share(count: Array, axis: str | None) -> Array:
-    """Split `count` as evenly as possible among the devices of `axis`; return this one's part."""
+    """Split `count` as evenly as possible among the devices of `axis`; return this one's part.
+
+    The last devices get the remainder. With no axis, `count` is returned whole.
+    """
     if axis is None:
         return count
     return (count + jax.lax.axis_index(axis)) // jax.lax.axis_size(axis)

@@ -21,7 +21,7 @@ __all__ = ["join", "rule_out", "split"]
 
 
 def with_mask(spec: Spec) -> Spec:
-    """Return the spec whose observations have an action mask appended."""
+    """Return the spec whose flattened observations end in an action mask. Raise if continuous."""
     if not spec.discrete:
         raise InputError("action_mask is for discrete actions, but these are continuous.")
     shape = (math.prod(spec.obs_shape) + sum(spec.choices),)
@@ -95,7 +95,10 @@ def by_component(spec: Spec, legal: Any) -> Any:
 
 
 def stuck(spec: Spec, legal: Any) -> Any:
-    """Return booleans `[...]` that are true where the mask `legal [..., A]` allows no action."""
+    """Return booleans `[...]` that are true where the mask `legal [..., A]` allows no action.
+
+    For an action of several components, one component with no legal choice is enough.
+    """
     if not spec.action_shape:
         return ~legal.any(axis=-1)
     return ~by_component(spec, legal).any(axis=-1).all(axis=-1)

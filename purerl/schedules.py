@@ -44,7 +44,10 @@ class Schedule(Settings):
     unit: Literal["steps", "episodes", "run"] = "steps"
 
     def __call__(self, steps: Array | int, episodes: Array | int = 0) -> Array:
-        """Return the value, as a float32 scalar, after this many steps and finished episodes."""
+        """Return the value, as a float32 scalar, after this many steps and finished episodes.
+
+        It reads the count that `unit` names, and raises an `InputError` if that is still `"run"`.
+        """
         if self.unit == "run":
             raise InputError(
                 "A schedule with unit 'run' needs the run's length: use agent.absolute(steps)."
@@ -75,7 +78,7 @@ class Schedule(Settings):
         return self.replace(**self._scaled(length / self.length))
 
     def unending(self) -> Self:
-        """Return a version for a run of unknown length.
+        """Return a version for a run of unknown length; by default the schedule itself.
 
         `Linear` and `Piecewise` raise their final value to at least a tenth of their largest.
         """

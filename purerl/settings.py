@@ -121,7 +121,7 @@ class Settings:
         return tuple(getattr(self, name) for name in (*_hints(type(self)), *self._extra_attributes))
 
     def _decided(self) -> dict[str, Any]:
-        """Return the settings by name, except those still waiting for a task's default."""
+        """Return the settings by name. An agent leaves out those that await a task's default."""
         return dict(self.items())
 
     def _as_layer(self) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class Settings:
         return self._decided()
 
     def validate(self) -> None:
-        """Raise a `SettingError` if fields that are each valid conflict with one another."""
+        """Raise a `SettingError` if fields conflict with one another. The base checks nothing."""
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed."""
@@ -141,7 +141,10 @@ class Settings:
 
     @classmethod
     def convert(cls, name: str, value: Any) -> Any:
-        """Validate `value` and convert it to the type of field `name`, or raise `SettingError`."""
+        """Validate `value` and convert it to the type of field `name`, or raise `SettingError`.
+
+        Arrays pass unchecked.
+        """
         if isinstance(value, jax.Array | np.ndarray):
             return value
         if isinstance(value, np.generic):
@@ -166,7 +169,11 @@ class Settings:
 
     @classmethod
     def from_config(cls, data: Any) -> Self:
-        """Build an instance from a config mapping, or from a name alone if the class is tagged."""
+        """Build an instance from a config mapping, or from a name alone if the class is tagged.
+
+        A tagged class builds the subclass that `type` names, and an instance is returned as it is.
+        Unknown or missing keys raise a `SettingError`.
+        """
         if isinstance(data, cls):
             return data
         if cls.tagged and isinstance(data, str):

@@ -112,7 +112,10 @@ def as_matmul(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def _fold_stride(x: Array, kernel: Array, stride: int) -> tuple[Array, Array, int]:
-    """Rewrite a strided convolution to stride 1, by folding each stride² block into channels."""
+    """Rewrite a strided convolution to stride 1, by folding each stride² block into channels.
+
+    If the stride does not divide the kernel's size, the arguments are returned unchanged.
+    """
     if stride == 1 or len(kernel) % stride:
         return x, kernel, stride
 

@@ -18,7 +18,7 @@ PLAIN_FORMS: dict[Primitive, Callable[..., Any]] = {}
 
 
 def may_use(kernel: Any, *operands: Array) -> bool:
-    """Return whether the named CPU kernel may be traced for these arrays.
+    """Return whether the named kernel is switched on, has loaded, and would run on a CPU.
 
     Work on a mesh of devices is left to XLA, which knows how the arrays are split.
     """
@@ -51,7 +51,8 @@ def primitive(
     """Return a new primitive that lowers to `with_kernels` on a CPU, and to `with_xla` elsewhere.
 
     `result` gives the abstract result. All three take the operands and the static `parameters`, and
-    return a list if `several` is true.
+    return a list if `several` is true. An exported program always gets `with_xla`, which is also
+    recorded in `PLAIN_FORMS`.
     """
     made = Primitive(name)
     made.multiple_results = several

@@ -1,4 +1,4 @@
-"""`jax.jit` with the compiler options that suit each kind of device, and glibc's malloc tuning."""
+"""`jax.jit` with the compiler options that suit each kind of device."""
 
 import functools
 import warnings
@@ -25,7 +25,10 @@ _QUICK_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
 
 
 def compiler_options(backend: str, deterministic: bool = False) -> dict[str, Any]:
-    """Return XLA's options for a program on that kind of device, less any that XLA refuses."""
+    """Return XLA's options for a program on that kind of device, less any that XLA refuses.
+
+    They are quicker emitters on a CPU, and CUDA graphs and `deterministic` operations on a GPU.
+    """
     if backend == "cpu":
         quick = enabled("quick_emitters") and _accepts(backend, *_QUICK_EMITTERS.items())
         return dict(_QUICK_EMITTERS) if quick else {}
@@ -37,7 +40,7 @@ def compiler_options(backend: str, deterministic: bool = False) -> dict[str, Any
 
 @functools.cache
 def _accepts(backend: str, *options: tuple[str, Any]) -> bool:
-    """Return whether a small loop compiles with these options, and gives the right answer."""
+    """Return whether a small loop runs correctly with these options. On a GPU, warn if not."""
 
     def count() -> jax.Array:
         return jax.lax.fori_loop(0, 3, lambda _, total: total + 1, 0)
@@ -68,7 +71,8 @@ class Program:
     def jitted(self, deterministic: bool = False) -> Any:
         """Return the function, jitted with the options for the device in use.
 
-        With `deterministic`, results are bitwise reproducible on a GPU too, which is slower.
+        With `deterministic`, results are bitwise reproducible on a GPU too, which is slower. Inside
+        another `jit` it has no options.
         """
         if staged():
             return self.usual

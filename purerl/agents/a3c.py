@@ -104,7 +104,10 @@ class A3C(A2C):
         return *flatten_time(outputs), memory
 
     def improve(self, state: A3CState, batch: PolicyBatch, key: Array) -> tuple[A3CState, Metrics]:
-        """Apply each worker's gradient in turn, from its own rows of the batch `[T * B, ...]`."""
+        """Apply each worker's gradient in turn, from its own rows of the batch `[T * B, ...]`.
+
+        Each worker then copies the parameters that its push left. Metrics are means over workers.
+        """
         one_by_one = overrides(self, "update", "descend")
 
         def by_worker(rows: Array) -> Array:

@@ -120,18 +120,21 @@ class Agent(TaskSettings):
         return 1
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Raise an `InputError` if this agent cannot train on such environments."""
+        """Raise an `InputError` if this agent cannot train on such tasks. The base accepts all."""
 
     def init(self, key: Array, spec: Spec) -> TrainState:
         """Return a new train state, with initial parameters, optimiser state and counters."""
         raise NotImplementedError
 
     def init_replay(self, state: Any, num_envs: int) -> PyTree:
-        """Return an empty replay buffer, or whatever else `learn` keeps. The loops donate it."""
+        """Return an empty replay buffer, or whatever else `learn` keeps; by default None.
+
+        The loops donate it.
+        """
         return None
 
     def end_episodes(self, replay: PyTree) -> PyTree:
-        """Return the replay buffer with every running episode truncated, as by a time limit."""
+        """Return the replay buffer with running episodes truncated. By default it is unchanged."""
         return replay
 
     def init_memory(self, spec: Spec, num_envs: int) -> PyTree:
@@ -188,7 +191,11 @@ class Agent(TaskSettings):
         return rollout
 
     def vitals(self, state: Any, replay: PyTree, obs: Array) -> Metrics:
-        """Return scalar health metrics, such as dead units, measured on observations `[B, ...]`."""
+        """Return scalar health metrics, such as dead units, measured on observations `[B, ...]`.
+
+        They cover the values, the greedy actions, the share of distinct observations and the
+        weights' norm.
+        """
         memory = self.init_memory(state.spec, len(obs))
         action = self.act(state, obs, jax.random.key(0), memory, "greedy")[0]
         return {
@@ -199,7 +206,7 @@ class Agent(TaskSettings):
         }
 
     def warming_up(self, state: Any) -> Array | bool:
-        """Return whether the agent is still in its warm-up, in which it acts at random."""
+        """Return whether the agent is in a warm-up of random actions; by default False."""
         return False
 
     def now(self, setting: Any, state: TrainState) -> Array:
@@ -222,7 +229,10 @@ class Agent(TaskSettings):
     def make_torso(
         self, spec: Spec, kernel_init: Any = FAN_IN_UNIFORM, usual: Activation = "relu"
     ) -> nn.Module:
-        """Build the torso, from `[B, ...]` to `[B, F]`, that the agent's settings describe."""
+        """Build the torso, `[B, ...]` to `[B, F]`, from the settings, or clone your own module.
+
+        `kernel_init` and `usual` apply where `weight_init` and `activation` are not set.
+        """
         if not isinstance(self.torso, str):
             return self.torso.clone()  # each use gets parameters of its own
         dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
@@ -242,7 +252,7 @@ class Agent(TaskSettings):
         """Return `state` with extra trainable parameters, such as an auxiliary loss's head.
 
         Call it in `init`; it resets the optimiser. Each is stored as `params["extra"][name]`, and
-        in the target network and workers' copies too.
+        in the target network and workers' copies too. A name that is taken raises an `InputError`.
         """
         if taken := params.keys() & state.params.get(EXTRA, {}).keys():
             raise InputError(f"The parameters have an extra '{min(taken)}' already.")
@@ -290,7 +300,8 @@ class Agent(TaskSettings):
         """Return this agent with `normalize_obs` adjusted to the task.
 
         It is turned on to replace a `NormalizeObservation` wrapper, and off if it is only a default
-        and the user's `init` creates no moments.
+        and the user's `init` creates no moments. If it is needed or was given, and cannot work, an
+        `InputError` is raised.
         """
         agent, needed = self, spec.seen.standardized
         if needed and hasattr(self, "normalize_obs"):
@@ -331,7 +342,7 @@ class Agent(TaskSettings):
         return new, replay
 
     def _track(self, state: State, steps: Any) -> State:
-        """Update the normalisers with a rollout, or with a batch that a user passed to `update`."""
+        """Update the observation moments with a rollout, or with a batch given to `update`."""
         return track_observations(state, steps)
 
     @property

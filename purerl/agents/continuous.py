@@ -137,7 +137,7 @@ class ActionCriticAgent(OffPolicyAgent):
         return self.state_with_target(params, spec, noise_key, state_collections=collections)
 
     def _after_warmup(self, state: TrainState, action: Array, key: Array) -> Array:
-        """Return `action [B, D]`, or a uniformly random action during the warm-up."""
+        """Return `action [B, D]`, or in the warm-up uniform noise correlated over `warmup_span`."""
         noise = pink_noise(state, key, action.shape, self.warmup_span)
         return jnp.where(self.warming_up(state), jax.lax.erf(noise / 2**0.5), action)
 
@@ -161,9 +161,10 @@ class ActionCriticAgent(OffPolicyAgent):
 
 
 def squared_critic_loss(q: Array, batch: Batch, next_value: Array) -> tuple[Array, Array]:
-    """Return the squared TD loss, summed over critics, and each row's mean absolute error `[N]`.
+    """Return half the squared TD error, summed over critics, and each row's mean abs error `[N]`.
 
-    `q` is `[critics, N]`, and its target is `batch.reward + batch.discount * next_value`.
+    `q` is `[critics, N]`, and its target is `batch.reward + batch.discount * next_value`. The loss
+    is a weighted mean over valid rows.
     """
     chex.assert_equal_shape([batch.reward, batch.discount, next_value])
     errors = jax.lax.stop_gradient(batch.reward + batch.discount * next_value) - q

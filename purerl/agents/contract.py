@@ -25,7 +25,8 @@ def refuse_unused(agent: Any, spec: Spec) -> None:
     """Raise an `InputError` for an overridden method or a given setting that training ignores.
 
     A name counts as used if the user's own methods read it. A setting is also accepted if the user
-    has explicitly turned off the feature that it belongs to, as in an ablation.
+    has explicitly turned off the feature that it belongs to, as in an ablation. A method whose name
+    looks like a typo of a built-in one raises too.
     """
     kind, used = type(agent), _read_by_own_methods(type(agent))
     for name, meant in _misspelt(kind):

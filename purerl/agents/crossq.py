@@ -100,7 +100,11 @@ class CrossQ(SAC):
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
     ) -> tuple[Array, Array]:
-        """Return the squared TD loss and each row's error `[N]`, using no target network."""
+        """Return the squared TD loss and each row's error `[N]`, using no target network.
+
+        One pass of the critics covers current and next pairs. The target is their minimum plus
+        `bonus`.
+        """
         obs = jnp.concatenate([batch.obs, batch.next_obs])
         action = jnp.concatenate([batch.action.reshape(next_action.shape), next_action])
         q, next_q = jnp.split(self.q(params, state.spec, obs, action), 2, axis=1)

@@ -115,11 +115,11 @@ class TaskSettings(Settings):
     def _task_config(
         cls, spec: Spec, given: Mapping[str, Any], steps: int | None
     ) -> dict[str, Any]:
-        """Return a task's default config keys, for a run of `steps` with `given` settings."""
+        """Return the class's default config for the spec's kind of task. Subclasses adjust it."""
         return class_defaults(cls, task_kind(spec))
 
     def _adapted_to(self, spec: Spec) -> Self:
-        """Return these settings with any changes that the task itself demands."""
+        """Return these settings with any changes that the task demands; by default none."""
         return self
 
     def _with_defaults(self, **changes: Any) -> Self:

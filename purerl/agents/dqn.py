@@ -89,11 +89,14 @@ class DQN(ActionValueAgent, OffPolicyAgent):
             raise SettingError("dueling", problem)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """Build the network that maps observations `[B, ...]` to action values `[B, A]`."""
+        """Build the `QNetwork`, which gives values `[B, A]`, or return your own `network`."""
         return self.network or QNetwork(self.make_torso(spec), spec.choices[0], self.dueling)
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Return a new train state, whose target network is a copy of the initial parameters."""
+        """Return a new train state, whose target network is a copy of the initial parameters.
+
+        Built-in networks with the default weight initialisation get uniform biases, not zeros.
+        """
         params = self.init_params(key, spec)
         built_in = self.network is None and isinstance(self.torso, str) and self.torso != "simba"
         if (
@@ -116,7 +119,10 @@ class DQN(ActionValueAgent, OffPolicyAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Array
     ) -> tuple[Array, Metrics]:
-        """Return the scalar TD loss of a batch `[N, ...]`, and metrics with `td_error [N]`."""
+        """Return the scalar TD loss of a batch `[N, ...]`, and metrics with `td_error [N]`.
+
+        It is Huber or squared, as `td_loss` says. With `double_q`, `params` picks the next action.
+        """
         q = self.outputs(params, state.spec, batch.obs)
         chooser = targets
         if self.double_q:

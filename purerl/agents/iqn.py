@@ -90,7 +90,7 @@ class IQN(NoisyAgent):
     }
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """Build the network from observations and levels `[B, N]` to quantiles `[B, A, N]`."""
+        """Build the `QuantileNetwork`, which gives `[B, A, N]`, or return your own `network`."""
         if self.network is not None:
             return self.network
         torso, stream = split_torso(self.make_torso(spec), 1)
@@ -127,7 +127,12 @@ class IQN(NoisyAgent):
     def returns(
         self, params: PyTree, state: OffPolicyState, batch: Batch, levels: Array, key: Array
     ) -> Array:
-        """Return the TD target `[N, M]` at each of `levels [N, M]`. `key` is for noisy layers."""
+        """Return the TD target `[N, M]` at each of `levels [N, M]`. `key` is for noisy layers.
+
+        It bootstraps from the target network's quantiles of the greedy action, which `params` picks
+        with `double_q`. With `munchausen` it uses soft quantiles, and adds that bonus to the
+        reward.
+        """
 
         def estimate(params: PyTree, obs: Array) -> tuple[Array, Array]:
             quantiles = self.outputs(params, state.spec, obs, levels, key)

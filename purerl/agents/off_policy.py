@@ -100,7 +100,7 @@ class OffPolicyAgent(Agent):
         """Precompute per-row inputs `[N, ...]` of `loss`, such as the target network's values.
 
         It is optional, and must use neither `state.params` nor noise, because many batches' targets
-        are computed together before their updates.
+        are computed together before their updates. By default it returns None.
         """
         return None
 
@@ -119,7 +119,10 @@ class OffPolicyAgent(Agent):
             raise SettingError("batch_size", f"passes max_batch_size, {self.max_batch_size}.")
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Raise a `SettingError` if `capacity` is too small, or if hindsight has no goals."""
+        """Raise a `SettingError` if `capacity` is too small, or if hindsight has no goals.
+
+        `capacity` has to hold one round of all environments, and `n_step` steps.
+        """
         if self.hindsight and spec.goals is None:
             raise SettingError(
                 "agent.hindsight",
@@ -160,7 +163,11 @@ class OffPolicyAgent(Agent):
         return replay.end_episodes()
 
     def store(self, state: OffPolicyState, replay: Replay, rollout: Rollout) -> Replay:
-        """Add a rollout `[T, B, ...]` to the replay buffer, and update its priority exponent α."""
+        """Add a rollout `[T, B, ...]` to the replay buffer, and update its priority exponent α.
+
+        It also tracks hindsight's goal rewards, and with `new_priority="td_error"` runs `loss` on
+        the new rows to set their priorities.
+        """
         replay = hindsight.record_goal_rewards(replay.add(rollout), rollout)
         if self.prioritized and self.new_priority == "td_error":
             batch = replay.get(replay.newest(len(rollout.action)), self.gamma, self.n_step)
@@ -172,7 +179,11 @@ class OffPolicyAgent(Agent):
         return replay
 
     def sample(self, state: OffPolicyState, replay: Replay, key: Array) -> Batch:
-        """Sample a batch `[N, ...]` of n-step transitions, with importance weights."""
+        """Sample a batch `[N, ...]` of n-step transitions, with importance weights.
+
+        It is this device's share, and rows past the current `batch_size` are marked invalid. With
+        `hindsight`, some rows get new goals.
+        """
         rows = self.max_batch_size or int(max(self._batch_sizes()))
         rows = math.ceil(rows / device_count(state.axis))
         used = device_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
@@ -183,7 +194,7 @@ class OffPolicyAgent(Agent):
         return relabel(replay, batch, jax.random.fold_in(key, 1), *how)
 
     def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
-        """Set a batch's priorities from its TD errors `[N]`, if the agent is `prioritized`."""
+        """If `prioritized`, set a batch's priorities to `abs(td_error [N]) + priority_offset`."""
         if not self.prioritized:
             return replay
         return replay.set_priorities(batch, jnp.abs(td_error) + self.priority_offset)
@@ -203,14 +214,14 @@ class OffPolicyAgent(Agent):
         """Sync the target network if due, store a rollout `[T, B, ...]`, and train from the buffer.
 
         It makes `updates_per_step` updates for each step after the warm-up. Each update calls
-        `sample`, `update` and `reprioritize`.
+        `sample`, `update` and `reprioritize`. The rollout also updates the normalisers.
         """
         state = sync_target(self, self._track(state, rollout))
         replay = self.store(state, replay, rollout)
         return learn_from_replay(self, state, replay, rollout.steps, key)
 
     def vitals(self, state: OffPolicyState, replay: Replay, obs: Array) -> Metrics:
-        """Return the scalar health metrics of `Agent.vitals`, plus those of the replay buffer."""
+        """Return `Agent.vitals`, `replay_diversity` and (if prioritised) `priority_evenness`."""
         metrics = super().vitals(state, replay, obs)
         metrics["replay_diversity"] = vitals.unique_fraction(replay.spread(len(obs)))
         if self.prioritized:
@@ -233,7 +244,7 @@ _LARGEST_BLOCK = 32
 
 
 def sync_target(agent: Any, state: Any, updates: int = 0) -> Any:
-    """Move the target network toward the parameters, once for each `target_period` that has passed.
+    """Move any target network by `tau` toward the parameters, for each `target_period` passed.
 
     `updates` counts gradient steps outside `learn`. Each stands for `1 / updates_per_step` steps,
     which count toward a sync once they exceed the steps really taken.
@@ -271,7 +282,8 @@ def learn_from_replay(
 
     Each is `sample`, `update` and `reprioritize`. Unless the user has overridden one of them,
     batches and targets are computed in blocks, which gives the same result sooner. Returns the
-    state, the buffer and mean metrics.
+    state, the buffer and mean metrics. Steps of the warm-up earn no updates, and any that are left
+    over stay in `state.owed`.
     """
     one_by_one = overrides(agent, "sample", "targets", "update", "descend", "reprioritize")
     outside, state = state, state.replace(in_learn=True)
@@ -329,7 +341,8 @@ def block_size(agent: Any, spec: Spec, steps: int) -> int:
     """Return how many updates' batches and targets to compute together in a round of `steps`.
 
     The target network and a uniform buffer do not change within a round, so this affects only
-    speed. Priorities change with each update, so a prioritised agent gets 1.
+    speed. Priorities change with each update, so a prioritised agent gets 1. It is also 1 for a
+    scheduled rate, or images on a CPU, and otherwise the update count's largest divisor up to 32.
     """
     if agent.prioritized or not isinstance(agent.updates_per_step, float):
         return 1
@@ -343,7 +356,8 @@ def _static_update_count(agent: Any, steps: int) -> int:
     """Return the fixed number of updates per round of `steps`, or 0 to use a traced count.
 
     With a traced count, the host has to query a GPU at each loop iteration. With a static one, the
-    warm-up's rounds run their updates too, with no valid row.
+    warm-up's rounds run their updates too, with no valid row. It is 0 on a CPU, and if the count is
+    scheduled or fractional.
     """
     pays = not on_cpu() and fast_paths.enabled("static_counts")
     if not (pays and isinstance(agent.updates_per_step, float)):

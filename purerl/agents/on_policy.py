@@ -90,14 +90,17 @@ class ActorCriticAgent(Agent):
         return torsos, PolicyHead(spec, self.std, self.initial_std)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """Build the network from observations `[B, ...]` to a distribution and values `[B]`."""
+        """Build the `ActorCritic`, for a policy and values `[B]`, or return your own `network`."""
         if self.network is not None:
             return self.network
         (torso, *value_torso), head = self.make_parts(spec)
         return ActorCritic(torso, head, *value_torso)
 
     def init(self, key: Array, spec: Spec) -> OnPolicyState:
-        """Return a new train state, with parameters, optimiser state, normalisers and counters."""
+        """Return a new train state, with parameters, optimiser state, normalisers and counters.
+
+        It raises an `InputError` if the network's outputs do not fit the spec.
+        """
         obs, memory = spec.seen.blank_obs(), self.init_memory(spec, 1)
         inputs = (obs,) if memory is None else (obs, memory, None)
         outputs, params = modes.init(self.make_network(spec.seen), key, *inputs)
@@ -136,7 +139,10 @@ class ActorCriticAgent(Agent):
     def act(
         self, state: Any, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Return actions `[B, ...]`, the new recurrent state, and extras `log_prob` and `value`."""
+        """Return actions `[B, ...]`, the new recurrent state, and extras `log_prob` and `value`.
+
+        Actions are sampled in training, and in `"eval"` if `eval_policy` says so; else greedy.
+        """
         respond = self.behavior if mode == "train" else self._policy_step
         policy, value, memory = respond(state, obs, memory)
         sampled = mode == "train" or (mode == "eval" and self.eval_policy == "sampled")
@@ -159,6 +165,7 @@ class ActorCriticAgent(Agent):
         """Compute advantages for a rollout `[T, B, ...]`, and train on them with `improve`.
 
         There is no replay buffer: `replay` holds the running returns `[B]` that scale the rewards.
+        It also updates both normalisers, and adds the metric `explained_variance`.
         """
         state, replay = track_returns(state, replay, rollout, self.gamma)
         batch = self.batch(state, rollout)
@@ -168,7 +175,10 @@ class ActorCriticAgent(Agent):
         return state, replay, {**metrics, "explained_variance": explained_variance(batch)}
 
     def batch(self, state: OnPolicyState, rollout: Rollout) -> PolicyBatch:
-        """Turn a rollout into `[T * B, ...]` rows in time order, with GAE and value targets."""
+        """Turn a rollout into `[T * B, ...]` rows in time order, with GAE and value targets.
+
+        Rewards are scaled first if `normalize_rewards` is on.
+        """
         steps = rollout.transitions()
         value, next_value = steps.extras["value"], next_values(self, state, rollout)
         reward, discount = scale_rewards(state, steps.reward), self.gamma * steps.discount
@@ -180,7 +190,10 @@ class ActorCriticAgent(Agent):
         raise NotImplementedError
 
     def loss(self, params: PyTree, state: Any, batch: PolicyBatch) -> tuple[Array, Metrics]:
-        """Return the summed policy, value and entropy loss of a batch `[N, ...]`, and metrics."""
+        """Return the weighted sum of the policy, value, entropy and bound losses, and metrics.
+
+        With `normalize_advantages`, those of the batch `[N, ...]` are standardised first.
+        """
         current = state.replace(params=params)
         policy, value = self.policy(current, batch.obs, batch.memory, batch.valid)
         if self.normalize_advantages:
@@ -249,7 +262,10 @@ class ActorCriticAgent(Agent):
 def track_returns(
     state: OnPolicyState, running: Any, rollout: Rollout, gamma: float
 ) -> tuple[OnPolicyState, Any]:
-    """Advance each environment's `running [B]` return over a rollout, and update their moments."""
+    """Advance each environment's `running [B]` return over a rollout, and update their moments.
+
+    Without `normalize_rewards` nothing changes.
+    """
     if state.return_moments is None:
         return state, running
 
@@ -305,7 +321,10 @@ def log_prob_of_batch(state: OnPolicyState, policy: Distribution, batch: Any) ->
 
 
 def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[Any, Metrics]:
-    """Return the squared excess of a Gaussian's mean over the action bounds, and a std metric."""
+    """Return the squared excess of a Gaussian's mean over the action bounds, and a std metric.
+
+    For any other distribution it returns 0 and no metrics.
+    """
     if not isinstance(policy, Gaussian):
         return 0.0, {}
     excess = jnp.maximum(jnp.abs(policy.mean) - 1, 0) * state.spec.bounded.reshape(-1)
@@ -314,7 +333,7 @@ def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[A
 
 
 def explained_variance(batch: PolicyBatch) -> Array:
-    """Return the fraction of the targets' variance that the acting policy's values explain."""
+    """Return 1 − Var(advantage) / Var(target) over valid rows, or 0 for constant targets."""
     errors, targets = (Moments.of(x, batch.valid).var for x in (batch.advantage, batch.target))
     return jnp.where(targets > 0, 1 - errors / targets, 0)
 

@@ -98,7 +98,10 @@ class PPO(ActorCriticAgent):
     def improve(
         self, state: OnPolicyState, batch: PolicyBatch, key: Array
     ) -> tuple[OnPolicyState, Metrics]:
-        """Run `epochs` passes of `update` over shuffled minibatches of a batch `[N, ...]`."""
+        """Run `epochs` passes of `update` over shuffled minibatches of a batch `[N, ...]`.
+
+        With `max_kl`, the first update that exceeds it and all later ones are discarded.
+        """
 
         def within_kl_limit(metrics: Metrics, count: Array) -> Array:
             excess = metrics["approx_kl"] - jnp.asarray(self.max_kl)
@@ -110,7 +113,11 @@ class PPO(ActorCriticAgent):
     def policy_loss(
         self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
     ) -> tuple[Array, Metrics]:
-        """Return the clipped surrogate loss and metrics, given current log-probabilities `[N]`."""
+        """Return the clipped surrogate loss and metrics, given current log-probabilities `[N]`.
+
+        The metrics are `approx_kl` and `clip_fraction`. With a lag, it clips around the proximal
+        policy, and weights the advantages by importance.
+        """
         clip_range = self.now(self.clip_range, state)
         proximal, advantage = batch.log_prob, batch.advantage
         if batch.proximal_log_prob is not None:  # with a lag: see `refresh_rollout`

@@ -97,7 +97,10 @@ class PQN(ActionValueAgent):
     def learn(
         self, state: TrainState, replay: None, rollout: Rollout, key: Array
     ) -> tuple[TrainState, None, Metrics]:
-        """Compute λ-returns for a rollout `[T, B, ...]`, and run epochs of minibatch updates."""
+        """Compute λ-returns for a rollout `[T, B, ...]`, and run epochs of minibatch updates.
+
+        The rollout then updates the observation moments.
+        """
         batch = self.batch(state, rollout)
         state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
         return track_observations(state, rollout), replay, metrics

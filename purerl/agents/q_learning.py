@@ -53,7 +53,7 @@ class ActionValueAgent(Agent):
         super().check(spec, num_envs)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """Build the network that maps observations `[B, ...]` to action values `[B, A]`."""
+        """Build the `QNetwork`, which gives values `[B, A]`, or return your own `network`."""
         return self.network or QNetwork(self.make_torso(spec), spec.choices[0])
 
     def init_params(
@@ -61,7 +61,8 @@ class ActionValueAgent(Agent):
     ) -> PyTree:
         """Initialise the network's variables, and check that its output is `[1, A, *each_action]`.
 
-        The network is called with one observation, followed by any further `inputs`.
+        The network is called with one observation, followed by any further `inputs`. With
+        `normalize_obs`, fresh moments are added to the variables.
         """
         network = self.make_network(spec.seen)
         outputs, params = modes.init(network, key, spec.seen.blank_obs(), *inputs)
@@ -98,7 +99,12 @@ class ActionValueAgent(Agent):
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Return ε-greedy actions `[B]`, `memory` unchanged, and the extras from `explore`."""
+        """Return ε-greedy actions `[B]`, `memory` unchanged, and the extras from `explore`.
+
+        Only legal actions are chosen. ε is `epsilon` in training (1 in the warm-up), `eval_epsilon`
+        in `"eval"` and 0 in `"greedy"`. In training a random action may last up to `noise_span`
+        steps.
+        """
         if mode == "greedy":
             values = masks.rule_out(state.spec, obs, self.values(state, obs))
             return jnp.argmax(values, axis=-1).astype(jnp.int32), memory, None

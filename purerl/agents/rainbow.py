@@ -101,14 +101,18 @@ class Rainbow(NoisyAgent):
     }
 
     def validate(self) -> None:
-        """Raise a `SettingError` unless `max_return` is above `min_return`."""
+        """Raise a `SettingError` if both ends are set and `max_return <= min_return`."""
         super().validate()
         low, high = self.min_return, self.max_return
         if isinstance(low, float) and isinstance(high, float) and low >= high:
             raise SettingError("max_return", f"should be above min_return, {low:g}, not {high:g}.")
 
     def support(self, state: Any) -> Array:
-        """Return the support `[atoms]` of the return distribution: its evenly spaced values."""
+        """Return the support `[atoms]` of the return distribution: its evenly spaced values.
+
+        They span `min_return` to `max_return`. An end that is None comes from the rewards seen so
+        far.
+        """
         low: Any = self.min_return
         high: Any = self.max_return
         if low is None or high is None:
@@ -122,7 +126,7 @@ class Rainbow(NoisyAgent):
         return jnp.linspace(low, high, self.atoms)
 
     def make_network(self, spec: Spec) -> nn.Module:
-        """Build the network that maps observations `[B, ...]` to logits `[B, A, atoms]`."""
+        """Build the network of logits `[B, A, atoms]`, noisy or plain, or return your own."""
         if self.network is not None:
             return self.network
         if not self.noisy:
@@ -134,7 +138,10 @@ class Rainbow(NoisyAgent):
         )
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
-        """Return a new train state, whose target network is a copy of the initial parameters."""
+        """Return a new train state, whose target network is a copy of the initial parameters.
+
+        It tracks the rewards' range too, unless both ends of the support are fixed.
+        """
         key, noise_key = jax.random.split(key)
         params = self.init_params(key, spec, self.atoms)
         collections = modes.state_collections(params)

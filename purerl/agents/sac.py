@@ -86,14 +86,17 @@ class SAC(ActionCriticAgent):
         return self._fresh_state(key, spec, log_temperature=log_temperature)
 
     def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
-        """Return the critics' soft value `[B]` of the greedy action, future entropy included."""
+        """Return the greedy action's soft value `[B]`: the critics' minimum (in TQC, mean)."""
         action = self.policy(state.params, state.spec, obs).mode()
         return self._combine_critics(self.q(state.params, state.spec, obs, action))
 
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Return actions `[B, ...]` in [−1, 1]: sampled in training, and else deterministic."""
+        """Return actions `[B, ...]` in [−1, 1]: sampled in training, and else deterministic.
+
+        During the warm-up, training actions are uniformly random.
+        """
         policy = self.policy(state.params, state.spec, obs)
         action = policy.mode()
         if mode == "train":
@@ -105,7 +108,8 @@ class SAC(ActionCriticAgent):
     ) -> tuple[Array, Metrics]:
         """Return the summed critic, actor and temperature losses on `batch [N, ...]`, and metrics.
 
-        Each loss sends gradients only to its own parameters.
+        Each loss sends gradients only to its own parameters. The actor's loss counts once in
+        `policy_delay` updates.
         """
         spec, fixed, keys = state.spec, jax.lax.stop_gradient(params), state.noise_key()
         temperature, (key, next_key) = jnp.exp(fixed["log_temperature"]), jax.random.split(keys)
@@ -139,12 +143,13 @@ class SAC(ActionCriticAgent):
     ) -> tuple[Array, Array]:
         """Return the critics' scalar loss, and each row's absolute TD error `[N]`.
 
-        `next_action [N, D]` is sampled from the policy, and `bonus [N]` is its entropy bonus.
+        `next_action [N, D]` is sampled from the policy, and `bonus [N]` is its entropy bonus. The
+        target uses the minimum of the target critics.
         """
         next_q = self.q(state.target_params, state.spec, batch.next_obs, next_action).min(axis=0)
         q = self.q(params, state.spec, batch.obs, batch.action)
         return squared_critic_loss(q, batch, next_q + bonus)
 
     def _combine_critics(self, q: Array) -> Array:
-        """Reduce the critics' values `[critics, B]` to the value `[B]` that the actor maximises."""
+        """Return the minimum `[B]` of critics' values `[critics, B]`, which the actor maximises."""
         return q.min(axis=0)

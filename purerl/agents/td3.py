@@ -93,7 +93,10 @@ class TD3(ActionCriticAgent):
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Return the policy's actions `[B, ...]` in [−1, 1], with Gaussian noise in training."""
+        """Return the policy's actions `[B, ...]` in [−1, 1], with Gaussian noise in training.
+
+        During the warm-up, training actions are uniformly random.
+        """
         action = self.policy(state.params, state.spec, obs)
         if mode == "train":
             noise = self.now(self.exploration_noise, state) * jax.random.normal(key, action.shape)
@@ -105,7 +108,9 @@ class TD3(ActionCriticAgent):
     ) -> tuple[Array, Metrics]:
         """Return the sum of the critic and actor losses on a batch `[N, ...]`, and metrics.
 
-        Each loss sends gradients only to its own parameters.
+        Each loss sends gradients only to its own parameters. Targets take the target critics'
+        minimum at a noisy action. The actor follows the first critic, once in `policy_delay`
+        updates.
         """
         spec, fixed = state.spec, jax.lax.stop_gradient(params)
         next_action = self.policy(state.target_params, spec, batch.next_obs)

@@ -50,7 +50,11 @@ def optimizer_of(agent: "Agent", state: TrainState | None) -> optax.GradientTran
 
 
 def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> tuple[Any, Metrics]:
-    """Return the gradient of `agent.loss` for the trainable part of `params`, and metrics."""
+    """Return the gradient of `agent.loss` for the trainable part of `params`, and metrics.
+
+    The metrics include `loss` and any new batch statistics. It raises an `InputError` if the
+    networks have such state and the loss never updates it.
+    """
     trained, untrained = modes.split(params, state.state_collections)
 
     def loss_of(trained: PyTree) -> tuple[Array, Metrics]:
@@ -72,7 +76,10 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
 
 
 def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[State, Array]:
-    """Average `grads` over devices, clip and apply them. Return the new state and their norm."""
+    """Average `grads` over devices, clip and apply them. Return the new state and their norm.
+
+    The norm is from before clipping. If `count` is 0 the state is unchanged.
+    """
     grads, params = weights(state, grads), weights(state)
     if state.axis is not None:  # a single all-reduce, since each one has a fixed cost
         flat, unflatten = ravel_pytree((optax.tree.scale(count, grads), 1.0 * count))
@@ -124,7 +131,10 @@ def gradient_step(
 
 
 def keep_network_state(old: State, new: State, metrics: Metrics) -> tuple[State, Metrics]:
-    """Move any batch statistics from a step's metrics into the state, if the step was taken."""
+    """Move any batch statistics from a step's metrics into the state, if the step was taken.
+
+    They are averaged over devices, and always removed from the metrics.
+    """
     if NETWORK_STATE not in metrics:
         return new, metrics
     metrics = dict(metrics)

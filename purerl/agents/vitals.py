@@ -15,7 +15,8 @@ STILL = 1e-5  # a unit whose output varies by less than this between states coun
 def value_health(values_of: Callable[[], Array]) -> Metrics:
     """Return the mean and spread of values, and the largest fraction of dead units in a layer.
 
-    `values_of()` applies a network to a batch of states, and returns `[B, A]` or `[B]`.
+    `values_of()` applies a network to a batch of states, and returns `[B, A]` or `[B]`. A state's
+    value is its largest. A unit that feeds a dense layer is dead if it varies by under 1e-5.
     """
     widths: set[int] = set()
     dead = []
@@ -36,7 +37,11 @@ def value_health(values_of: Callable[[], Array]) -> Metrics:
 
 
 def action_health(action: Array, spec: Spec) -> Metrics:
-    """Return how much greedy actions `[B, ...]` vary, and if continuous how often they saturate."""
+    """Return how much greedy actions `[B, ...]` vary, and if continuous how often they saturate.
+
+    `action_spread` is the share that differ from the commonest action, or if continuous the mean
+    std.
+    """
     action = action.reshape(len(action), -1)
     if spec.discrete:
         agree = (action[:, None] == action[None]).all(axis=-1)

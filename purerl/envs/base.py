@@ -69,7 +69,7 @@ class Env:
 
     @property
     def never_given(self) -> set[str]:
-        """The requested keys of `info` that no step has provided so far."""
+        """The requested keys of `info` that no step has provided so far; by default none."""
         return set()
 
     @property
@@ -97,14 +97,20 @@ class Env:
         raise NotImplementedError
 
     def for_evaluation(self) -> contextlib.AbstractContextManager["Env"]:
-        """Provide equivalent environments that can be reset without disturbing a `Trainer`."""
+        """Provide equivalent environments that can be reset without disturbing a `Trainer`.
+
+        By default the context gives this batch itself.
+        """
         return contextlib.nullcontext(self)
 
     def refuse_changes(self) -> None:
-        """Raise an `InputError` if an attribute has changed since the step was compiled."""
+        """Raise an `InputError` if a compiled-in attribute has changed. The base does nothing."""
 
     def render(self, state: PyTree) -> np.ndarray:
-        """Draw the first environment as uint8 `[H, W, 3]`. It needs `make(..., render=True)`."""
+        """Draw the first environment as uint8 `[H, W, 3]`. It needs `make(..., render=True)`.
+
+        By default it raises an `InputError`.
+        """
         raise InputError(f"{self.name} cannot be drawn.")
 
     def action_names(self) -> tuple[str, ...]:
@@ -143,7 +149,7 @@ class Env:
         self.spec = dataclasses.replace(spec, goals=self.spec.goals)  # a stored spec has no goals
 
     def close(self) -> None:
-        """Free the simulators and end their processes."""
+        """Free the simulators and end their processes. The base does nothing."""
 
     def __enter__(self) -> Self:
         return self
@@ -158,7 +164,8 @@ class Env:
 def as_picture(frame: Any, name: str) -> np.ndarray:
     """Convert a frame that the environment `name` has rendered to uint8 `[H, W, 3]`.
 
-    The frame may be grey, have an alpha channel, be channels-first, or be floats up to 1 or 255.
+    The frame may be grey, have an alpha channel, be channels-first, or be floats up to 1 or 255. Of
+    several frames the last is taken. Any other shape or range raises an `InputError`.
     """
     picture = np.asarray(frame)
     if picture.ndim == 4 and len(picture):  # the frames since the last call, or a batch of one

@@ -71,7 +71,10 @@ class HostGoals(TaskGoals):
 
 
 def _for_each(function: Callable[..., Any], achieved: np.ndarray, desired: np.ndarray) -> Any:
-    """Call a goal function on a whole batch, or on one goal at a time if that fails."""
+    """Call a goal function on a whole batch, or on one goal at a time if that fails.
+
+    The `info` that it passes is empty, so a `KeyError` becomes an `InputError`.
+    """
     try:
         result = np.asarray(function(achieved, desired, np.full(len(achieved), {})))
         if result.shape == (len(achieved),):

@@ -245,7 +245,7 @@ class HostEnv(Env):
             raise InputError(f"{self.name} takes actions of shape {shape}, not {action.shape}.")
 
     def _checked(self, action: np.ndarray, groups: int = 1) -> np.ndarray:
-        """Clip continuous actions, and raise for invalid ones, which could crash envpool."""
+        """Clip continuous actions. Raise for a wrong shape, NaN or a discrete one out of range."""
         self._check_shape(action, groups)
         low, high = self._action_bounds
         safe = np.minimum(np.maximum(action, low), high)

@@ -29,7 +29,7 @@ _PORTED = (
 
 @functools.cache
 def envpool_tasks() -> dict[str, str]:
-    """Return the family of each of envpool's tasks by its id, or nothing if envpool is missing."""
+    """Return each envpool task's family by its id. If envpool is missing, warn and return none."""
     try:
         from purerl.envs.envpool.env import families
     except (ImportError, OSError) as error:
@@ -46,7 +46,8 @@ def best_on_envpool(name: str, options: Collection[str] = ()) -> bool:
     """Return whether `simulator="auto"` should run this id on envpool.
 
     It should not for a user's own id, for Gymnasium's toy-text tasks (some of envpool's ignore a
-    time limit), or with `options` that only Gymnasium's simulator has.
+    time limit), or with `options` that only Gymnasium's simulator has. An id that envpool lacks
+    gives False.
     """
     family = None if ":" in name or redefined(name) else envpool_tasks().get(name)
     if family is None or not (spec := gymnasium.registry.get(_RETIRED.get(name, name))):
@@ -65,7 +66,10 @@ def on_gymnasium(name: str, options: Collection[str]) -> bool:
 
 
 def redefined(name: str) -> bool:
-    """Return whether this program has registered its own version of an id that envpool has."""
+    """Return whether this program has registered its own version of an id that envpool has.
+
+    That means another entry point, or for a stock class other arguments, wrappers or time limit.
+    """
     if name not in gymnasium.registry or name not in envpool_tasks():
         return False
     spec = gymnasium.registry[name]
@@ -107,7 +111,7 @@ def _takes(spec: EnvSpec, options: Collection[str]) -> bool:
 
 
 def atari_game(env: Any) -> Game | None:
-    """Return the Atari game that `env` names, or None if it is anything else."""
+    """Return the Atari game that `env` names, or None for a user's own id or anything else."""
     return find_game(env) if isinstance(env, str) and not _registered_by_user(env) else None
 
 
@@ -128,7 +132,8 @@ def _home(spec: EnvSpec) -> str:
 def gymnasium_spec(name: str, others: Iterable[str] = ()) -> EnvSpec:
     """Return Gymnasium's `EnvSpec` for an id or `module:Id`, or raise an `InputError`.
 
-    `others` lists more ids to suggest for a misspelt one.
+    `others` lists more ids to suggest for a misspelt one. It imports the module, or PyBullet's
+    tasks, if needed, and maps a retired id to its successor.
     """
     module, _, bare = name.partition(":") if ":" in name else ("", "", name)
     if module:

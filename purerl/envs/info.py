@@ -37,7 +37,8 @@ class InfoRequest(NamedTuple):
     def entries(self, name: str, given: Mapping[str, Any]) -> dict[str, Entry]:
         """Check the requested keys against one environment's `info`, and return their entries.
 
-        `is_success` is included whenever `given` has it.
+        `is_success` is included whenever `given` has it. It raises for a key that is missing, is
+        not numeric, or is an array that would be logged.
         """
         found = {SUCCESS: Entry("last")} if _shape(given.get(SUCCESS)) == () else {}
         for key, how in self.keys.items():
@@ -59,7 +60,10 @@ NOTHING = InfoRequest()
 
 
 def chosen(info: Any) -> dict[str, Reduction]:
-    """Parse the `info` setting into a reduction for each key. A bare key means `"last"`."""
+    """Parse the `info` setting into a reduction for each key. A bare key means `"last"`.
+
+    Any other form, and the reserved key `raw_reward`, raise an `InputError`.
+    """
     info = [info] if isinstance(info, str) else info or {}
     if isinstance(info, Mapping | list | tuple) and all(isinstance(key, str) for key in info):
         keys: Any = dict(info) if isinstance(info, Mapping) else dict.fromkeys(info, "last")
@@ -71,7 +75,10 @@ def chosen(info: Any) -> dict[str, Reduction]:
 
 
 def info_metric(key: str, values: Any = 0) -> tuple[str, Any]:
-    """Return the metric name for an `info` key, and the episodes' values `[N]` to average."""
+    """Return the metric name for an `info` key, and the episodes' values `[N]` to average.
+
+    `is_success` gives `success_rate` and `values > 0`; any other key gives `info_<key>`.
+    """
     return (SUCCESS_RATE, values > 0) if key == SUCCESS else (f"info_{key}", values)
 
 

@@ -191,7 +191,10 @@ class Request:
 
 
 def build(request: Request) -> Env:
-    """Choose the simulator for a request, and create its batch of environments."""
+    """Choose the simulator for a request, and create its batch of environments.
+
+    It tries in turn: JAX tasks, factories, Atari games, envpool and Gymnasium's ids.
+    """
     env, simulator = request.env, request.simulator
     if simulator == "ale" and not (isinstance(env, str) and atari_game(env)):
         raise InputError(_NOT_ATARI)
@@ -224,7 +227,10 @@ def _in_jax(request: Request) -> Env:
 
 
 def _on_envpool(request: Request) -> Env:
-    """Create the batch on envpool, or on Gymnasium if a wrapper or an `info` key needs that."""
+    """Create the batch on envpool, or on Gymnasium if a wrapper or an `info` key needs that.
+
+    If Gymnasium is not to make that id, each environment is an envpool of one behind its interface.
+    """
     from purerl.envs.envpool.env import EnvPool, OneOfPool
 
     name, options = request.env, request.with_limit
@@ -269,7 +275,11 @@ def _gymnasium(
 
 
 def _atari(request: Request, game: Game) -> Env:
-    """Create a batch of Atari games. With wrappers, a Gymnasium id means its raw game."""
+    """Create a batch of Atari games. With wrappers, a Gymnasium id means its raw game.
+
+    Otherwise they run on envpool, or on ale-py if that is asked for or envpool lacks the game.
+    Two-player games, masks and conflicting options raise an `InputError`.
+    """
     simulator, options, wanted = request.simulator, request.with_limit, request.wanted
     if game.rom in FOR_TWO_PLAYERS:  # the emulator would end the process
         raise InputError(f"{request.env} is a game for two players, and an agent here acts alone.")

@@ -21,6 +21,7 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
     """Return the `Spec` for an environment's Gymnasium observation and action spaces.
 
     `name` appears in error messages. `frames` is the number of frames in a stacked observation.
+    Unsupported spaces, and empty or huge observations, raise an `InputError`.
 
     Examples:
         >>> from gymnasium.spaces import Box, Dict, Discrete
@@ -206,7 +207,10 @@ def find_part(part: Part, obs: Any) -> Any:
 
 
 def pack_part(part: Part, values: Any) -> Any:
-    """Encode one part `[B, *part.shape]` as float32 `[B, part.size]`: one-hot, scaled or as is."""
+    """Encode one part `[B, *part.shape]` as float32 `[B, part.size]`: one-hot, scaled or as is.
+
+    A NumPy value outside its discrete space raises an `InputError`.
+    """
     values = values.reshape(len(values), -1)
     if not part.choices:
         return values.astype(np.float32) * np.float32(1 / 255 if part.pixels else 1)
@@ -283,7 +287,7 @@ def guessed_images(declared: Spec, spec: Spec, choice: Uint8) -> list[Part]:
 
 
 def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
-    """Raise an `InputError` if a part that was taken for codes now has pixel-sized values."""
+    """Raise an `InputError` if a part that was taken for codes now has a value above 100."""
     for part in parts:
         if (largest := np.max(find_part(part, obs))) > _BRIGHT:
             raise InputError(

@@ -34,7 +34,10 @@ class Wrapper(NamedTuple):
 
 
 def listed(value: Any) -> tuple[Any, ...]:
-    """Normalise `wrappers` for a config, with importable objects replaced by `module:Name`."""
+    """Normalise `wrappers` for a config, with importable objects replaced by `module:Name`.
+
+    It returns a tuple, and raises an `InputError` for a malformed entry.
+    """
     entries: list[Any] = []
     for entry in value if isinstance(value, list | tuple) else [value] if value else []:
         entry = Unsaved.read(entry)
@@ -60,7 +63,11 @@ def names(value: Any) -> Iterator[Any]:
 
 
 def load(entries: Sequence[Any]) -> list[Wrapper]:
-    """Import the wrappers that a config lists, and check their arguments."""
+    """Import the wrappers that a config lists, and check their arguments.
+
+    By name it allows only Gymnasium wrappers and the user's code, and as `func` nothing of the
+    standard library but `math`.
+    """
     wrappers = []
     options: Any
     for entry in entries:
@@ -84,7 +91,10 @@ def load(entries: Sequence[Any]) -> list[Wrapper]:
 def wrap_gymnasium(
     factory: Callable[[], gymnasium.Env], wrappers: Sequence[Wrapper]
 ) -> gymnasium.Env:
-    """Return `factory()` inside the given Gymnasium wrappers, the first of them innermost."""
+    """Return `factory()` inside the given Gymnasium wrappers, the first of them innermost.
+
+    If one raises, the environment is closed and an `InputError` names the wrapper.
+    """
     env = factory()
     for name, make, options in wrappers:
         try:

@@ -133,7 +133,7 @@ class Conv(nn.Module):
 
     @nn.nowrap
     def effective_kernel(self, kernel: Array) -> Array:
-        """Return the kernel `[size, size, C, features]` to apply. Subclasses transform it here."""
+        """Return the kernel `[size, size, C, features]` unchanged. Subclasses transform it here."""
         return kernel
 
 

@@ -58,7 +58,11 @@ class LossTape:
         return jax.tree.map(lambda leaf: self._written.get(id(leaf), leaf), tree)
 
     def write(self, old: PyTree, new: PyTree) -> None:
-        """Record the state arrays `new` as the newest values of the arrays `old`."""
+        """Record the state arrays `new` as the newest values of the arrays `old`.
+
+        It raises an `InputError` inside a nested transformation, and ignores a `new` of another
+        structure.
+        """
         if get_opaque_trace_state() != self._level:
             raise InputError(
                 "A network is called within vmap, scan or jit in a loss, so that call cannot "

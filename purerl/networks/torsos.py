@@ -375,7 +375,8 @@ def build_torso(
     """Build the named torso for the observations of `spec`.
 
     `"auto"` picks `NatureCNN` for images that are large enough, `SmallCNN` for smaller ones, and
-    otherwise an MLP. With no `activation`, an MLP uses the `usual` one, and other torsos ReLU.
+    otherwise an MLP. With no `activation`, an MLP uses the `usual` one, and other torsos ReLU. A
+    packed observation with images gets a `Mixed` torso, unless the name is `"mlp"` or `"simba"`.
     """
     fields: dict[str, Any] = {} if widths is None else {"widths": widths}
     if name not in ("mlp", "simba") and spec.parts and spec.has_images:
@@ -412,7 +413,7 @@ def _torso_class(name: TorsoName, part: Part) -> type[MLP]:
 
 
 def _image_options(kind: type[MLP], part: Part, frames: int) -> dict[str, Any]:
-    """Return the constructor arguments that describe the input image to a torso of this `kind`."""
+    """Return a torso's image arguments: a CNN's `height_axis`, and `CompactCNN`'s `motion`."""
     fields: dict[str, Any] = {"motion": frames > 1} if kind is CompactCNN else {}
     if issubclass(kind, CNN) and part.image_axis != NO_IMAGE:
         fields["height_axis"] = part.image_axis

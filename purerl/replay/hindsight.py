@@ -22,7 +22,10 @@ def with_goal_tracking(replay: Replay) -> Replay:
 
 
 def record_goal_rewards(replay: Replay, rollout: Rollout) -> Replay:
-    """Update the buffer's `goal_rewards` from a rollout `[T, B, ...]`, if it tracks them."""
+    """Update the buffer's `goal_rewards` from a rollout `[T, B, ...]`, if it tracks them.
+
+    They are the highest goal rewards so far, of non-terminal and of terminal steps.
+    """
     if replay.goal_rewards is None or replay.spec.goals is None:
         return replay
     steps, names = rollout.transitions(), (ACHIEVED_GOAL, DESIRED_GOAL)

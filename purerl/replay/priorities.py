@@ -48,7 +48,10 @@ class Priorities(struct.PyTreeNode):
         return cls(raw, _build(raw, alpha), alpha, jnp.maximum(raw.max(), 1.0))
 
     def update(self, index: Array, priority: Array) -> Self:
-        """Give rows `index [N]` the raw `priority [N]`. An index past the last row is ignored."""
+        """Give rows `index [N]` the raw `priority [N]`. An index past the last row is ignored.
+
+        It also updates the sums and `largest`.
+        """
         chex.assert_rank(index, 1)
         chex.assert_equal_shape([index, priority])
         inside = index < len(self.raw)

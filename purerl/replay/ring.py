@@ -66,7 +66,8 @@ class Replay(struct.PyTreeNode):
         """Append a rollout. Its transitions get the largest priority so far.
 
         If it does not start where the previous one ended, the episodes so far are closed as if
-        by a time limit, so that unrelated steps are never joined.
+        by a time limit, so that unrelated steps are never joined. The oldest rows are overwritten.
+        A rollout larger than the buffer raises an `InputError`.
         """
         (rows, envs), frames = self.last.shape, self.spec.frames
         steps, length = rollout.timesteps, len(rollout.action)
@@ -171,7 +172,10 @@ class Replay(struct.PyTreeNode):
         return batch._replace(weight=importance_weights(probability, beta), valid=probability > 0)
 
     def set_priorities(self, batch: Batch, priority: Array) -> Self:
-        """Set the raw `priority [N]`, above 0, of the valid rows of a batch from this buffer."""
+        """Set the raw `priority [N]`, above 0, of the valid rows of a batch from this buffer.
+
+        A batch without `indices` or `valid` raises an `InputError`.
+        """
         if batch.indices is None or batch.valid is None:
             raise InputError("Priorities can only be set for a batch from the replay buffer.")
         index = jnp.where(batch.valid, batch.indices, self.last.size)

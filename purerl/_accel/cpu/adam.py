@@ -41,7 +41,8 @@ def sum_of_squares(leaves: Sequence[Array], lead: tuple[int, ...]) -> Array:
 def adam(scalars: Array, *arrays: Array) -> Sequence[Array]:
     """Take Adam's step in place, and return the new parameters, means and variances.
 
-    `arrays` holds all the parameters, then the means, the variances and the gradients.
+    `arrays` holds all the parameters, then the means, the variances and the gradients. `scalars` is
+    the table of `_accel.adam._step`, whose first entry may switch the step off.
     """
     ffi.register_variadic(ADAM, _write_adam)
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays[: len(arrays) // 4 * 3]]

@@ -121,7 +121,7 @@ def _register(name: str, define: Callable[[ir.Module], None]) -> None:
 
 
 def install(name: str, code: bytes) -> None:
-    """Load a kernel's compiled object file, and register it with XLA as the custom call `name`."""
+    """Load an object file and register it as XLA's custom call `name`, unless that exists."""
     with _compiling:
         if name in _engines:
             return

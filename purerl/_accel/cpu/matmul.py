@@ -143,7 +143,8 @@ def multiply(
 def _sparse_below(rows: int, columns: int, depth: int, turning: bool, swapped: bool) -> int:
     """Return the count of non-zero samples below which the sparse loop beats the dense one.
 
-    Costs are for each entry of that operand, in the dense loop's time for one entry and panel.
+    Costs are for each entry of that operand, in the dense loop's time for one entry and panel. It
+    is 0, for never, if `columns` or `depth` is under 64.
     """
     if columns < PANEL or depth < PANEL:
         return 0
@@ -153,7 +154,10 @@ def _sparse_below(rows: int, columns: int, depth: int, turning: bool, swapped: b
 
 
 def _write_part(code: Builder, buffers: list[ir.Value], part: ir.Value, *rows: ir.Value) -> None:
-    """Emit one thread's share: whole groups, or a piece of one. The split changes no sum."""
+    """Emit one thread's share: whole groups, or a piece of one. The split changes no sum.
+
+    For each it chooses dot products, or dense or sparse blocks, and then adds any bias and ReLU.
+    """
     plan = Plan(*(Int(code, code.look_up(buffers[3], INT(i))) for i in range(len(Plan._fields))))
     memory = code.call_named("malloc", POINTER, INT(_SCRATCH_BYTES + 64))
     scratch = code.at(memory, Int(code, 64) - Int(code, code.ptrtoint(memory, INT)) % 64, BYTE)
@@ -235,7 +239,10 @@ def _blocked_matmul(
 def _panel(
     code: Builder, a: View, b: View, c: View, rows: Int, columns: Int, depth: Int, *how: Any
 ) -> None:
-    """Emit `c = a @ b`, or `+=`, for one panel of columns, via scratch memory where needed."""
+    """Emit `c = a @ b`, or `+=`, for one panel of columns, via scratch memory where needed.
+
+    It uses the sparse loop if told to skip zeros, and otherwise dense tiles.
+    """
     add, skip, scratch, lists = how
     narrow, half = (code.and_(columns < n + 1, skip < 1) for n in (16, PANEL // 2))
     step = code.either(narrow, _NARROW.columns, code.either(half, PANEL // 2, PANEL))

@@ -119,7 +119,7 @@ class Player:
         return reward, float(not (over or lost)), self._ended
 
     def info(self) -> dict[str, Any]:
-        """Return the entries of envpool's `info` that ale-py can supply too."""
+        """Return `lives`, `ram` and `elapsed_step`, as in envpool's `info`."""
         return {
             "lives": self._ale.lives(),
             "ram": self._ale.getRAM(),

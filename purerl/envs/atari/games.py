@@ -44,7 +44,10 @@ class Game(NamedTuple):
         return reward.clip(-1, 1) if self.rewards == "clipped" else reward
 
     def settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the protocol's settings, under envpool's names, with `options` overriding them."""
+        """Return the protocol's settings, under envpool's names, with `options` overriding them.
+
+        It raises an `InputError` for a `noop_max` below 1.
+        """
         settings = _PROTOCOLS[self.protocol] | dict(options)
         if isinstance(settings["noop_max"], int) and settings["noop_max"] < 1:
             raise InputError("noop_max below 1 crashes envpool. Use 1 for no no-ops.")
@@ -52,7 +55,10 @@ class Game(NamedTuple):
 
 
 def find_game(name: str) -> Game | None:
-    """Return the game and protocol that an Atari id names, or None for any other id."""
+    """Return the game and protocol that an Atari id names, or None for any other id.
+
+    The protocol is `machado` for `…-v0` and `ALE/…-v5`, and otherwise `nature`.
+    """
     if not (match := _SPELLING.fullmatch(name)):
         return None
     from ale_py import roms

@@ -47,7 +47,7 @@ def time_limit(task: str) -> int | None:
 
 
 def has_xla() -> bool:
-    """Return whether envpool can be stepped inside a compiled program on this platform."""
+    """Return whether this is Linux and envpool's interface for compiled programs imports."""
     try:
         importlib.import_module("envpool.python.xla_template")
     except (ImportError, AttributeError):
@@ -137,7 +137,10 @@ class Pool:
         return timestep
 
     def _repeated(self, timestep: TimeStep, under_way: np.ndarray) -> TimeStep:
-        """Repeat the last action in each environment whose episode has not just begun or ended."""
+        """Repeat the last action in each environment whose episode has not just begun or ended.
+
+        It takes up to `repeats − 1` more steps, and sums the rewards.
+        """
         for _ in range(self._repeats - 1):
             if not len(rows := np.flatnonzero(under_way & ~timestep.last).astype(np.int32)):
                 break
@@ -152,7 +155,10 @@ class Pool:
     def convert(
         self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any
     ) -> TimeStep:
-        """Convert Gymnasium-style step results `[B, ...]`, NumPy or JAX, to a `TimeStep`."""
+        """Convert Gymnasium-style step results `[B, ...]`, NumPy or JAX, to a `TimeStep`.
+
+        It also enforces `limit`, and treats a termination at `times_out_at` as a truncation.
+        """
         last = terminated | truncated
         if self.times_out_at:
             terminated = terminated & (info["elapsed_step"] < self.times_out_at)

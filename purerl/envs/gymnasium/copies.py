@@ -83,7 +83,11 @@ def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
 
 
 def attributes_changed_by_play(env: Any, holders: list[Any]) -> set[str]:
-    """Return the names of the attributes that change during a short random play of a copy."""
+    """Return the names of the attributes that change during a short random play of a copy.
+
+    It plays 200 steps, and adds Gymnasium's own flags. Unless `env` is a `Copies`, the set is
+    empty.
+    """
     if not isinstance(env, Copies):
         return set()
     with contextlib.closing(env()) as twin:
@@ -145,7 +149,11 @@ def own_settings() -> dict[tuple[str, str], dict[str, Any]]:
 
 
 def own_ids() -> dict[str, bytes]:
-    """Return pickled entries of Gymnasium's registry, for a subprocess's `gymnasium.make`."""
+    """Return pickled entries of Gymnasium's registry, for a subprocess's `gymnasium.make`.
+
+    It covers entry points that are strings or the user's code, and skips any that cannot be
+    pickled.
+    """
     specs = {}
     for name, spec in gymnasium.registry.items():
         maker = getattr(spec.entry_point, "func", spec.entry_point)

@@ -197,7 +197,11 @@ def _make_reader(
 
 
 def _play(name: str, env: Any, spec: Spec, wanted: InfoRequest) -> tuple[dict[str, Any], int]:
-    """Play at random, and return a sample value of each `info` key and the episode count."""
+    """Play at random, and return a sample value of each `info` key and the episode count.
+
+    It stops once every wanted key has appeared, or after 5 episodes, 5,000 steps or 5 seconds. It
+    also checks any wanted action mask.
+    """
     random, deadline = np.random.default_rng(0), time.monotonic() + _SECONDS
     (obs, info), episodes = env.reset(seed=0), 0
     given = dict(info or {})

@@ -267,7 +267,10 @@ def _single(name: str, value: Any) -> Any:
 
 
 def stack(rows: Sequence[Any], space: Any) -> Any:
-    """Stack observations into a batch `[B, ...]` with the structure of their space."""
+    """Stack observations into a batch `[B, ...]` with the structure of their space.
+
+    It raises `BrokenContract` if a part, shape or dtype does not fit the space.
+    """
     inner = getattr(space, "spaces", None)
     if isinstance(inner, dict):
         return {key: stack(_part(rows, key), each) for key, each in inner.items()}
@@ -408,7 +411,11 @@ def receive(pipe: Any) -> Any:
 
 
 def serve() -> None:
-    """Answer pickled (method, argument) requests on standard input until it closes."""
+    """Answer pickled (method, argument) requests on standard input until it closes.
+
+    Replies go to standard output, and prints to standard error. It ignores signals such as SIGINT
+    and SIGTERM, and dies with its parent.
+    """
     for name in _PARENTS_SIGNALS:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_: None)  # SIG_IGN would be inherited

@@ -147,7 +147,11 @@ def _is_named(wrapper: Any, pattern: re.Pattern[str]) -> bool:
 
 
 def _bypass_normalizer(outer: list[Any]) -> None:
-    """Disable observation-normalising wrappers, so that the agent keeps those statistics itself."""
+    """Disable observation-normalising wrappers, so that the agent keeps those statistics itself.
+
+    Clips outside them are disabled too. Other outer changes, except stacking and reshaping, raise
+    an `InputError`.
+    """
     places = [place for place, each in enumerate(outer) if normalizes(each)]
     for each in outer[: places[-1] + 1] if places else ():
         plain = type(each) in (stock.TransformObservation, stock.DtypeObservation)
@@ -165,7 +169,7 @@ def _as_floats(obs: Any) -> np.ndarray:
 
 
 def with_time_limit(factory: Callable[..., Any], limit: int | None) -> Any:
-    """Return `factory()` with `limit` in place of any time limit that it has."""
+    """Return `factory()` with `limit`, unless that is None, in place of any time limit it has."""
     env = factory()
     if limit is None or not isinstance(env, gymnasium.Env):
         return env
@@ -176,7 +180,10 @@ def with_time_limit(factory: Callable[..., Any], limit: int | None) -> Any:
 
 
 def with_rendering(factory: Callable[..., gymnasium.Env]) -> gymnasium.Env:
-    """Return `factory()` in the render mode `rgb_array`, even if it takes no `render_mode`."""
+    """Return `factory()` in the render mode `rgb_array`, even if it takes no `render_mode`.
+
+    It raises an `InputError` if the environment does not offer that mode.
+    """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*not in the possible render_modes")

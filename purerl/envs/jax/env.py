@@ -69,7 +69,10 @@ class Task:
         raise NotImplementedError
 
     def render(self, state: PyTree) -> np.ndarray:
-        """Draw a state of NumPy arrays as uint8 `[H, W, 3]`. It is optional, and not traced."""
+        """Draw a state of NumPy arrays as uint8 `[H, W, 3]`. It is optional, and not traced.
+
+        By default it raises an `InputError`.
+        """
         raise InputError(f"{type(self).__name__} cannot be drawn: it has no render method.")
 
     def _transition(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:

@@ -87,7 +87,7 @@ class Physics(Suite):
 
 
 def brax(name: str, options: Mapping[str, Any]) -> Task:
-    """Return a Brax environment as a `Task`. `options` are its constructor's arguments."""
+    """Return a Brax environment as a `Task` of 1,000 steps. `options` go to its constructor."""
     suite = import_extra("brax.envs", "brax", name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System")  # which recommends Playground, each time
@@ -96,7 +96,10 @@ def brax(name: str, options: Mapping[str, Any]) -> Task:
 
 
 def playground(name: str, options: Mapping[str, Any]) -> Task:
-    """Return a MuJoCo Playground environment as a `Task`. `options` are keys of its config."""
+    """Return a MuJoCo Playground environment as a `Task`. `options` are keys of its config.
+
+    It always runs on the JAX backend with no action repeat. Unknown options raise an `InputError`.
+    """
     registry = import_extra("mujoco_playground", "playground", name).registry
     bare = _known(name, registry.ALL_ENVS)
     config = registry.get_default_config(bare)
