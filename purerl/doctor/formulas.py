@@ -72,7 +72,7 @@ _END_MISTAKES = {
         "the end of an episode is ignored", "Multiply what lies beyond a termination by 0."
     ),
     "inverted": Mistake(
-        "the end flag is used the wrong each round", "Multiply by 1 − done, not by done."
+        "the end flag is used the wrong way round", "Multiply by 1 − done, not by done."
     ),
 }
 

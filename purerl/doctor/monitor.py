@@ -368,7 +368,9 @@ class _BatchWatcher:
         metrics = {}
         if self._features:
             metrics["dead_units"] = np.mean(np.max(self._features, axis=0) < STILL)
-        if self._choices and (choices := np.concatenate(self._choices)).dtype.kind == "i":
+        # Beside a Gaussian's means, the columns of `values` are critics and not actions.
+        means = [each for each in self._choices if each.ndim == 2]
+        if self._choices and (choices := np.concatenate(means or self._choices)).dtype.kind == "i":
             metrics["action_spread"] = 1 - np.bincount(choices).max() / len(choices)
         elif self._choices:
             metrics["action_spread"] = choices.std(axis=0).mean()

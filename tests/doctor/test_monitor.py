@@ -83,3 +83,11 @@ def test_bad_input_is_named():
         check.Monitor().update(loss={"actor": 1})
     with pytest.raises(InputError, match="Did you mean 'gamma'"):
         check.Monitor(gama=0.9)
+
+
+def test_twin_critics_values_beside_a_gaussians_means_are_no_discrete_actions():
+    monitor, random = check.Monitor(), np.random.default_rng(0)
+    for _ in range(300):
+        monitor.update(values=random.normal(size=(8, 2)))
+        monitor.update(mean=0.1 * random.normal(size=(8, 3)))
+    assert ids(monitor) == []

@@ -80,6 +80,7 @@ def test_watching_changes_no_number():
 
 def test_the_environments_side_is_checked_without_pytorch_and_in_a_notebook():
     code = {"cell_type": "code", "source": ["%matplotlib inline\n", "!pip install gym\n"]}
+    code["source"] += ["odd = (7\n", "  % 2\n", "  != 0)\n"]  # these lines are no magics
     cells = [code, code | {"source": LOOP.format(steps=500, resets=False)}]
     Path("train.ipynb").write_text(json.dumps({"cells": cells}))
     result = command("doctor", "train.ipynb", "--json")

@@ -26,7 +26,7 @@ from purerl.health.findings import Diagnosis, Finding
 
 _MAX_COPIED_FILES, _MAX_COPIED_BYTES = 50_000, 2e9  # the rest is linked, read-only
 _LIBRARIES = (".git", "node_modules", "site-packages")
-_MAGIC = re.compile(r"(?m)^(\s*)(?:[!%].*|\w+\s*=\s*[!%].*|get_ipython\(\).*)$")
+_MAGIC = re.compile(r"(?m)^(\s*)(?:!(?!=).*|%+\w.*|\w+\s*=\s*[!%].*|get_ipython\(\).*)$")
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.2
 _SECONDS_FOR_A_CAUSE = 1.5  # the first finding may be the effect of a fault that shows later
