@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import gpu, tables
+from benchmarks.common import ROOT
+from benchmarks.reliability.mutations import FAULTS
 from benchmarks.speed import gpu_rows, launches, throughput
 from purerl._accel.dense import affine
 
@@ -107,3 +109,16 @@ def test_a_dense_layers_arithmetic_is_counted_whether_or_not_it_is_a_kernel(laye
     operands = jnp.ones((5, 7)), jnp.ones((7, 11)), jnp.ones(11)
     program = jax.make_jaxpr(jax.value_and_grad(loss, (0, 1)))(*operands)
     assert throughput.matmul_flops(program.jaxpr) == 3 * 2 * 5 * 7 * 11
+
+
+def test_each_mutation_matches_one_place_in_the_source():
+    counts = {
+        name: (ROOT / "purerl" / file).read_text("utf-8").count(old)
+        for name, file, old, _ in FAULTS
+    }
+    assert {name for name, count in counts.items() if count != 1} == set()
+
+
+def test_the_gpu_benchmark_looks_for_its_device_with_code_that_runs():
+    result = subprocess.run([sys.executable, "-c", gpu._FIND_GPU], capture_output=True, text=True)
+    assert result.returncode == 0 or "JAX finds no GPU" in result.stderr

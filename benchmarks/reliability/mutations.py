@@ -43,13 +43,13 @@ FAULTS = [
     (
         "A window discounts once",
         "returns.py",
-        "going, discount * discounts[t],",
-        "going, discounts[t],",
+        "going, discount * next_discount,",
+        "going, next_discount,",
     ),
     ("λ-returns lack the value", "returns.py", "last, lam) + values", "last, lam)"),
     ("Double Q picks by the target", "losses.py", "argmax(next_q_online,", "argmax(next_q,"),
     ("A gradient reaches the target", "losses.py", "stop_gradient(target) - _of", "target - _of"),
-    ("PPO takes the larger term", "losses.py", "held, limit, ratio", "held, ratio, limit"),
+    ("PPO takes the larger term", "losses.py", "clipped, limit, ratio", "clipped, ratio, limit"),
     ("The value clip takes the better", "losses.py", "jnp.maximum(losses,", "jnp.minimum(losses,"),
     ("Entropy is punished", "losses.py", "weighted_mean(-entropy", "weighted_mean(entropy"),
     ("Atoms are not discounted", "losses.py", "discount[..., None] * support", "support"),
@@ -85,8 +85,8 @@ FAULTS = [
     (
         "The time limit is one late",
         "envs/jax/env.py",
-        "elapsed >= self._limit",
-        "elapsed > self._limit",
+        "(elapsed >= self._limit",
+        "(elapsed > self._limit",
     ),
     (
         "A time limit does not reset",

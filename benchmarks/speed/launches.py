@@ -156,7 +156,7 @@ def learning_calls(
 ) -> list[Counts]:
     """Return the counts of each call that learning from a rollout of `length` steps makes."""
     (collected, rollout), calls = rest, []
-    if length > 1 and overlap.refreshes(jax.eval_shape(unpack, agent)[0]):
+    if length > 1 and jax.eval_shape(unpack, agent)[0]._refreshes:
         rollout, counts = build(overlap.refresh, agent, learning.train, collected, rollout)
         calls.append(counts)
     arguments = agent, learning._replace(replay=None), learning.replay, collected, rollout
@@ -225,7 +225,7 @@ class ShapesOnly(Env):
 
 def packed(agent: Any, state: Any, env: Env) -> Any:
     """Return the agent, learner state and collector state as the pipelined loop packs them."""
-    loop = Pipelined(env, 1, Devices())
+    loop = Pipelined(env, 1, Devices(), deterministic=False)
     own, train, collected, _ = loop.carried(agent, state)
     return own, overlap.Learning(train, loop.no_totals(agent, state), state.replay), collected
 

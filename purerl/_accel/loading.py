@@ -4,6 +4,8 @@ import importlib
 import re
 import threading
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,8 +58,20 @@ def ffi_version() -> tuple[int, ...]:
 
 def _run_self_test(module: Any) -> None:
     """Raise unless a kernel's result on a small case matches NumPy's. It is safe while tracing."""
-    cpu = jax.local_devices(backend="cpu")[0]
-    with jax.core.eval_context(), jax.default_device(cpu), jax.disable_jit(False):
-        found, wanted = module.self_test()
+    found, wanted = run_apart(module.self_test, jax.local_devices(backend="cpu")[0])
     if not np.allclose(found, wanted, rtol=1e-3, atol=1e-3):
         raise RuntimeError(f"{module.__name__} has failed its self-test.")
+
+
+def run_apart(trial: Callable[[], Any], device: Any) -> Any:
+    """Return `trial()`, run on `device` apart from the caller's trace, mesh and debug modes.
+
+    JAX keeps those for each thread, so the trial gets a new one.
+    """
+
+    def run() -> Any:
+        with jax.default_device(device), jax.disable_jit(False), jax.transfer_guard("allow"):
+            return jax.device_get(trial())
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()

@@ -122,7 +122,8 @@ def _cache_enabled() -> bool:
     debugging = options.jax_disable_jit or options.jax_debug_nans or options.jax_debug_infs
     usual = options.jax_enable_compilation_cache and not debugging
     alone = current_device().platform == "cpu" and jax.device_count() == 1
-    return usual and alone and enabled("kept_programs") and _ffi() is not None
+    wanted = enabled("kept_programs") and enabled("cpu_kernels")  # entries hold kernels' code
+    return usual and alone and wanted and _ffi() is not None
 
 
 def _ffi() -> Any:

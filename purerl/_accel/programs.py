@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from purerl._accel.loading import run_apart
 from purerl.jax_utils import current_device, staged
 from purerl.system.fast_paths import enabled
 
@@ -46,8 +47,7 @@ def _accepts(backend: str, *options: tuple[str, Any]) -> bool:
         return jax.lax.fori_loop(0, 3, lambda _, total: total + 1, 0)
 
     try:
-        with jax.core.eval_context():
-            works = jax.jit(count).lower().compile(dict(options))().item() == 3
+        works = run_apart(jax.jit(count, compiler_options=dict(options)), current_device()) == 3
     except jax.errors.JaxRuntimeError:
         works = False
     if not works and backend == "gpu":

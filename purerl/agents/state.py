@@ -1,7 +1,7 @@
 """The train state, with helpers for its random keys and its observation normaliser."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -64,7 +64,11 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         return self.replace(params=put_obs_moments(self.params, moments))
 
     def with_params(self, params: PyTree) -> Self:
-        """Return this state with new `params`, copied also to any target network or workers."""
+        """Return this state with new `params`, copied also to any target network or workers.
+
+        If `params` lack the moments of `normalize_obs`, the state keeps its own.
+        """
+        params = _keeping_obs_moments(params, self.params)
 
         def like(copy: PyTree) -> PyTree:
             return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), params, copy)
@@ -168,6 +172,16 @@ def put_obs_moments(params: PyTree, moments: Moments) -> PyTree:
         return moments if _is_obs_moments(path, node) else node
 
     return jax.tree.map_with_path(put, params, is_leaf=_is_moments)
+
+
+def _keeping_obs_moments(new: PyTree, old: PyTree) -> PyTree:
+    if not (isinstance(new, Mapping) and isinstance(old, Mapping)):
+        return new
+    if OBS_MOMENTS in old:
+        return {OBS_MOMENTS: old[OBS_MOMENTS], **new}
+    if "network" in old and "network" in new:  # where continuous-control agents have them
+        return {**new, "network": _keeping_obs_moments(new["network"], old["network"])}
+    return new
 
 
 def _is_moments(node: Any) -> bool:

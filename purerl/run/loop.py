@@ -49,7 +49,8 @@ def train(
     first = sessions[0]
     first.hosts.meet()  # all have read the folder
     if not first.hosts.leads:
-        first.state = first.hosts.follow(first.state, first.folder)
+        with interrupted.saving():  # it may be at any time, and it ends when the first host does
+            first.state = first.hosts.follow(first.state, first.folder)
         return
     saving = _saving_pacer(sessions)
     with (

@@ -57,8 +57,9 @@ class Signals(threading.Event):
 
     def break_off(self, number: int, frame: Any) -> None:
         """After a signal, on one host, raise `Interrupted` if inside an environment's call."""
-        # Other hosts would be left in the middle of a step.
-        if self.is_set() and jax.process_count() == 1:
+        if not self.is_set():  # a handler that the program has installed since took the signal
+            self._tell_watchdog(watchdog.NOT_OURS)
+        elif jax.process_count() == 1:  # other hosts would be left in the middle of a step
             for call in hangs.under_way():
                 if call.thread == threading.get_ident() and call.what != "close":
                     with contextlib.suppress(Warning):

@@ -1,7 +1,7 @@
 """A small process that makes a run obey a signal, even if its environment hangs in C.
 
 It runs as a script. On standard input it gets the number of each signal that the run has received,
-and `SAVING` and `SAVED` around each checkpoint.
+and `SAVING` and `SAVED` around each checkpoint. `NOT_OURS` makes it forget the signals so far.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import signal
 import sys
 import time
 
-SAVING, SAVED = 254, 255
+NOT_OURS, SAVING, SAVED = 253, 254, 255
 # The signals that it sends to the run. Windows has neither, and no watchdog.
 BREAK_OFF, DUMP_STACK = (getattr(signal, name, 0) for name in ("SIGURG", "SIGVTALRM"))
 _TICK = 0.1  # seconds
@@ -32,7 +32,9 @@ def watch(run: int, break_off: float, kill: float, interactive: bool, fatal: set
             if not (news := os.read(0, 4096)):
                 return
             with contextlib.suppress(OSError):
-                os.write(1, bytes(n for n in news if n not in (SAVING, SAVED, BREAK_OFF)))
+                os.write(1, bytes(n for n in news if n < NOT_OURS and n != BREAK_OFF))
+            if NOT_OURS in news:
+                received, ticks = [], 0
             received += [number for number in news if number in (signal.SIGINT, *fatal)]
             saves += news.count(SAVING) - news.count(SAVED)
             ticks = 0 if SAVED in news else ticks

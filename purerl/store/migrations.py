@@ -112,7 +112,7 @@ def migrate_obs_moments(arrays: Mapping[str, Any], wanted: Mapping[str, Any]) ->
     """
     moved, sources = {}, set()
     for name in wanted.keys() - arrays.keys():
-        if found := re.fullmatch(r"(\w*params)-(?:network-)?obs_moments-(\w+)", name):
+        if found := re.fullmatch(r"(\w+)-(?:network-)?obs_moments-(\w+)", name):
             pattern = rf"({found[1]}-)?obs_moments-(.*-)?{found[2]}"
             for source in (each for each in arrays if re.fullmatch(pattern, each)):
                 workers = wanted[name].shape[:1] if found[1] == "worker_params" else ()

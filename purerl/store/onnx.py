@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
 
 from purerl import masks
 from purerl._accel import PLAIN_FORMS
@@ -83,13 +83,13 @@ def _convertible(program: Any) -> Any:
         (call,) = jax.make_jaxpr(jax.jit(plain))(*operands).eqns
         return call.replace(invars=step.invars, outvars=step.outvars)
 
-    if not _is_program(program):
-        return program
-    return program.replace(jaxpr=program.jaxpr.replace(eqns=list(map(rewrite, program.eqns))))
+    if isinstance(program, Jaxpr):
+        return program.replace(eqns=list(map(rewrite, program.eqns)))
+    return program.replace(jaxpr=_convertible(program.jaxpr)) if _is_program(program) else program
 
 
 def _is_program(node: Any) -> bool:
-    return isinstance(node, ClosedJaxpr)
+    return isinstance(node, Jaxpr | ClosedJaxpr)
 
 
 def _plain_form(step: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from purerl import DQN, Trainer, envs
-from purerl._accel import loading
+from purerl._accel import loading, programs
 from purerl._accel.cpu import ffi, matmul
 from tests.accel.test_convolution import _on_the_cpu  # noqa: F401
 from tests.helpers import KEY
@@ -77,3 +77,11 @@ def test_xla_refuses_a_handler_of_another_version(monkeypatch):
     jax.devices("cpu")  # before the backend exists, XLA would only note the handler
     with pytest.raises(jax.errors.JaxRuntimeError, match="version"):
         ffi.register_variadic("purerl_from_the_future", lambda code, frame: None)
+
+
+@pytest.mark.parametrize("mode", [jax.disable_jit, lambda: jax.transfer_guard("disallow")])
+def test_the_callers_debug_modes_fail_no_check(mode, nothing_loaded):
+    programs._accepts.cache_clear()
+    with mode():
+        assert loading.load_kernel("relay")
+        assert programs._accepts("cpu", ("xla_backend_optimization_level", 0))

@@ -70,3 +70,11 @@ def test_moments_of_no_rows_leave_observations_as_they_are():
     plain, normalized = (SAC(widths=[4], normalize_obs=on) for on in (False, True))
     found, wanted = (agent.values(agent.init(KEY, BOX), obs) for agent in (normalized, plain))
     np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("kind", [DQN, PPO])
+def test_weights_without_moments_leave_the_normaliser_as_it_is(kind):
+    state = track_observations(
+        kind(widths=[2]).init(KEY, ENV.spec), Batch(np.ones((3, 4)), *[None] * 4)
+    )
+    assert obs_moments(state.with_params({"params": state.params["params"]})).rows == 3

@@ -279,3 +279,13 @@ def test_a_disk_that_fills_during_a_save_gives_the_message_alone():
     result = subprocess.run(limited, capture_output=True, text=True, env=own_cache)
     assert (result.returncode, result.stderr.splitlines()[:-1]) == (1, [])
     assert "File too large" in result.stderr
+
+
+def test_a_signal_that_the_programs_own_new_handler_takes_ends_nothing(monkeypatch):
+    monkeypatch.setattr(signals, "_SECONDS_TO_BREAK_OFF", 0.1)
+    monkeypatch.setattr(signals, "_SECONDS_TO_KILL", 1.5)  # a failure kills this process
+    with signals.deferred_signals() as interrupted:
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        signal.raise_signal(signal.SIGUSR1)
+        time.sleep(3)
+    assert not interrupted.is_set()

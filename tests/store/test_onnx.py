@@ -48,6 +48,7 @@ def exported(env, agent, **keys):
         ("Acrobot-v1", purerl.Rainbow(capacity=99)),
         ("purerl/Catch-v0", purerl.PQN(torso="impala")),
         ("Acrobot-v1", purerl.A3C(normalize_obs=True)),
+        ("Pendulum-v1", purerl.A2C(torso=nn.remat(purerl.networks.MLP)())),
         ("Pendulum-v1", purerl.A2C()),
         ("Pendulum-v1", purerl.PPO(normalize_obs=True)),
         ("Pendulum-v1", purerl.SAC(capacity=99, normalize_obs=True)),
