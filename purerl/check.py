@@ -52,6 +52,9 @@ def gae(
 ) -> Diagnosis:
     """Check that `fn` computes GAE advantages `[T]` for one rollout (Schulman et al., 2016).
 
+    `gamma` and `lam` are for constants that `fn` has built in. Advantages may be standardised, or
+    have the values added. Findings raise `CheckFailed` if `raises`.
+
     Examples:
         >>> def advantages(rewards, values, next_values, terminated, truncated, gamma, lam):
         ...     result = rewards + gamma * (1 - terminated) * next_values - values
@@ -71,6 +74,8 @@ def n_step_returns(
 ) -> Diagnosis:
     """Check that `fn` computes n-step returns `[T]`. Without `n`, they reach the rollout's end.
 
+    Pass `gamma` and `n` if `fn` has them built in. Findings raise `CheckFailed` if `raises`.
+
     Examples:
         >>> def returns(rewards, next_values, terminated, gamma):
         ...     return rewards + gamma * (1 - terminated) * next_values
@@ -84,6 +89,8 @@ def n_step_returns(
 
 def td_targets(fn: Function, *, gamma: float | None = None, raises: bool = True) -> Diagnosis:
     """Check that `fn` computes Q-learning targets `[B]`, double Q if it takes `next_q_online`.
+
+    Pass `gamma` if `fn` has it built in. Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> def targets(rewards, next_q, terminated):
@@ -99,7 +106,8 @@ def td_targets(fn: Function, *, gamma: float | None = None, raises: bool = True)
 def td_loss(fn: Function, *, attached: Collection[str] = (), raises: bool = True) -> Diagnosis:
     """Check that `fn` computes the squared or Huber loss of `q [B]`, `targets` and `weights`.
 
-    `attached` names the arguments that your program does not detach before the call.
+    Gradients are checked too: `attached` names the arguments that your program does not detach
+    before the call. Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> bool(purerl.check.td_loss(lambda q, targets: ((q - targets) ** 2).mean()))
@@ -117,7 +125,8 @@ def ppo_loss(
 ) -> Diagnosis:
     """Check that `fn` computes PPO's clipped policy loss (Schulman et al., 2017).
 
-    `attached` names the arguments that your program does not detach before the call.
+    Pass `clip_range` if `fn` has it built in. Gradients are checked too: `attached` names the
+    arguments that your program does not detach. Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> def unclipped(ratio, advantages):
@@ -132,6 +141,8 @@ def ppo_loss(
 
 def gaussian_log_prob(fn: Function, *, raises: bool = True) -> Diagnosis:
     """Check that `fn` computes a diagonal Gaussian's log-density `[B]` at `actions [B, D]`.
+
+    Gradients are checked too, in PyTorch or JAX. Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> def log_prob(mean, std, actions):
@@ -148,6 +159,7 @@ def sampler(
     """Check that `fn` samples by priority, as prioritised replay does (Schaul et al., 2016).
 
     It takes `priorities [N]` and `size`, and returns row indices, optionally with their weights.
+    Pass `alpha` and `beta` if it has them built in. Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> def sample(priorities, size):
@@ -159,9 +171,9 @@ def sampler(
 
 
 def env(env: Any, /, *, raises: bool = True) -> Diagnosis:
-    """Check an environment for faults by taking random actions in it.
+    """Check an environment's interface, seeding, observations and rewards with random actions.
 
-    `env` is an id, a Gymnasium environment, or a function that makes one.
+    `env` is an id, a Gymnasium environment or a factory. Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> purerl.check.env("CartPole-v1").findings
@@ -190,6 +202,7 @@ def run(target: Any, /, *, raises: bool = True) -> Diagnosis:
     """Diagnose a training run from its logged metrics and hyperparameters.
 
     `target` is a `Run`, a run folder, another library's log file or folder, or a `Monitor`.
+    Findings raise `CheckFailed` if `raises`.
 
     Examples:
         >>> rows = [(step, 0.5 if step < 10 else np.nan) for step in range(20)]

@@ -17,7 +17,7 @@ def is_tensor(value: Any) -> bool:
 
 
 def to_numpy(value: Any, dtype: Any = np.float64) -> np.ndarray:
-    """Copy an array, a tensor or a list of them to NumPy. A `dtype` of None keeps the dtype."""
+    """Copy an array, a tensor or a list of them to a NumPy array of `dtype`. None keeps its own."""
     if is_tensor(value):
         value = value.detach().cpu()
         value = (

@@ -111,7 +111,7 @@ def _open_env(factory: Factory, name: str) -> Iterator[gymnasium.Env]:
 
 
 def _random_steps(env: gymnasium.Env, seed: int, action_seed: int) -> Iterator[Step]:
-    """Yield random steps without end, resetting after each episode. Observations are not copied."""
+    """Yield resets and random steps for ever, uncopied. `seed` seeds only the first reset."""
     env.action_space.seed(action_seed)
     for episode in itertools.count():
         yield (step := Step(env.reset(seed=None if episode else seed)[0], 0.0, False, False, 0))
@@ -162,7 +162,8 @@ class _BrokenEnvError(Exception):
 def check_env(source: Any) -> Diagnosis:
     """Diagnose an environment, given as an id, a Gymnasium instance, a factory or a `Task`.
 
-    If it breaks on random actions but not on those that its mask allows, only the latter count.
+    It acts at random, and checks the interface, seeding, actions, rewards, observations and time
+    limit. If it breaks, but not on the actions that its mask allows, only the latter count.
     """
     name, factory = _factory_for(source)
     diagnosis = _diagnose(name, factory)
@@ -330,7 +331,7 @@ class _SeedComparison:
                 )
 
     def _first_difference(self, seed: int, action_seed: int) -> int | None:
-        """Return the first step at which these seeds differ from seeds (1, 1), or None."""
+        """Play with these seeds; return the first step unlike the play with (1, 1), or None."""
         with contextlib.closing(self._play(seed, action_seed)) as other:
             pairs = enumerate(zip(self._first, other, strict=False))
             return next((number for number, (one, two) in pairs if one != two), None)
@@ -344,7 +345,7 @@ class _SeedComparison:
                     return
 
     def _has_fixed_seed(self) -> bool:
-        """Return whether `reset` leaves `np_random` in the same state for different seeds."""
+        """Return whether new environments, reset with seeds 1 and 2, get one `np_random` state."""
         states = []
         for seed in (1, 2):
             with _open_env(self._factory, self._name) as env:

@@ -78,7 +78,7 @@ _END_MISTAKES = {
 
 
 def _mistaken_flags(case: Case, made: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Return flags for the rows that drop the bootstrap and that cut sums, with mistakes `made`."""
+    """Return which rows drop the bootstrap, and which stop a sum, given the mistakes `made`."""
     flags = np.stack([case["terminated"] | (case["truncated"] & ("limit" in made)), _is_last(case)])
     none = np.zeros((2, 1), bool)
     if "through_limit" in made:
@@ -218,7 +218,7 @@ _n_step = jax.jit(returns.n_step_returns, static_argnames="n")
 
 
 def _complete_windows(case: Case) -> np.ndarray:
-    """Return which rows have left a streaming buffer: n rows, or an episode's end, lie ahead."""
+    """Return a mask `[T]` of the rows that have n rows, or an episode's end, from there on."""
     last = _is_last(case)
     return np.array([last[t:].any() or t + case["n"] <= len(last) for t in range(len(last))])
 
@@ -538,7 +538,7 @@ def _draw_td(random: np.random.Generator, size: int, asked: Collection[str]) -> 
 
 
 def _reduced(mean: Any, case: Case, scale: int, over: str) -> Any:
-    """Convert a mean loss to `scale` times the sum, divided by `"rows"`, `"weights"` or `"one"`."""
+    """Return `scale` × `mean` × B, divided as `over` says: by B, by the weights' sum or by 1."""
     divisors = {"rows": len(case["q"]), "weights": np.sum(case["weights"]), "one": 1}
     return mean * scale * len(case["q"]) / divisors[over]
 

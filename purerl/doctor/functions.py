@@ -116,12 +116,12 @@ class _Caller(NamedTuple):
     array_kind: _ArrayKind
 
     def call(self, arguments: Mapping[str, Any], **native: Any) -> Any:
-        """Call the function and return its whole result. `native` arguments are not converted."""
+        """Call the function on converted `arguments`, overridden by unconverted `native` ones."""
         given = {name: self.array_kind.convert(value) for name, value in arguments.items()} | native
         return self.fn(**{parameter: given[name] for parameter, name in self.names.items()})
 
     def first_result(self, arguments: Mapping[str, Any], **native: Any) -> Any:
-        """Call the function, and return its result, or the first item of a tuple or a pair."""
+        """Call the function; return its result, or the first item of a tuple or pair of arrays."""
         result = self.call(arguments, **native)
         pair = isinstance(result, list) and len(result) == 2 and len(np.shape(result[0])) > 0
         pair = pair and np.size(arguments.get("rewards", 0)) == np.shape(result[0])[0]
@@ -154,9 +154,10 @@ class _Caller(NamedTuple):
 def _working_callers(
     fn: Callable[..., Any], names: Mapping[str, str], arguments: Mapping[str, Any]
 ) -> list[_Caller]:
-    """Try `fn` on each framework's arrays, and return a caller for each one that works.
+    """Try `fn` on PyTorch, JAX, NumPy and list inputs; return a caller for each that works.
 
-    Raise `InputError`, with each framework's error, if it fails on all of them.
+    Flags are tried as floats, then as bools. PyTorch and JAX count only if the result is their own
+    array, unless nothing else works. Raise `InputError`, with each error, if all fail.
     """
     frameworks = ["jax", "numpy", "list"]
     if arrays.torch() is not None:
@@ -265,7 +266,10 @@ def check_formula(
     fixed: Mapping[str, Any],
     attached: Collection[str] = (),
 ) -> Diagnosis:
-    """Compare `fn` with `formula` on generated cases, in its values and its gradients.
+    """Compare `fn` with `formula` on 64 random cases, and return the diagnosis.
+
+    Any correct convention passes. Wrong values give a finding with a simplified case and the known
+    mistake that explains them; right ones have their gradients checked too.
 
     Args:
         fixed: Constants such as `gamma` that `fn` has built in. Entries of None are ignored.
@@ -429,7 +433,10 @@ class _Comparison:
         ]
 
     def _explain(self) -> tuple[list[Mistake], Convention]:
-        """Return the one or two mistakes that reproduce all answers, or [], and the convention."""
+        """Return the one or two known mistakes that reproduce all answers, and their convention.
+
+        Failing that, the list has `BROADCAST` if the last answer is `[B, B]`, or else is empty.
+        """
         formula = self._formula
         pairs = list(zip(self._cases, self._answers, strict=True))[::-1]
         for count in (1, 2):
@@ -526,7 +533,11 @@ _WEIGHT_MISTAKES: dict[Mistake, Callable[[Case], np.ndarray]] = {
 
 
 def check_sampler(fn: Callable[..., Any], fixed: Mapping[str, Any]) -> Diagnosis:
-    """Check a prioritised sampler's frequencies and importance weights (Schaul et al., 2016)."""
+    """Check a prioritised sampler's frequencies and importance weights (Schaul et al., 2016).
+
+    It draws 6,000 rows for each of several cases, and reports the first fault. `fixed` has the α
+    and β that `fn` has built in. Weights are judged only if `fn` returns them and β is known.
+    """
     names = match_parameters(fn, _SAMPLER_ARGUMENTS)
     fixed = {name: value for name, value in fixed.items() if value is not None}
     for name in ("priorities", "size", "alpha"):
@@ -589,7 +600,7 @@ def _sample_rows(caller: _Caller, case: Case) -> tuple[np.ndarray, Any]:
 
 
 def _frequencies_match(frequencies: np.ndarray, mass: np.ndarray) -> bool:
-    """Return whether all frequencies are within 6 standard errors of `mass`, once normalised."""
+    """Return whether 6,000 draws' frequencies are all within 6 standard errors of `mass` / sum."""
     share = mass / mass.sum()
     return bool((abs(frequencies - share) <= _SIGMAS * np.sqrt(share * (1 - share) / _DRAWS)).all())
 

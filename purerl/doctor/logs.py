@@ -218,7 +218,7 @@ def _flatten_row(row: Mapping[str, Any], parents: str = "") -> Iterator[tuple[st
 
 
 def _read_evaluations(file: Path) -> _LogFile:
-    """Read the mean returns from the `evaluations.npz` of Stable-Baselines3's `EvalCallback`."""
+    """Read Stable-Baselines3's `evaluations.npz` as a curve of each evaluation's mean return."""
     try:
         with file.open("rb") as data, np.lib.npyio.NpzFile(data, allow_pickle=False) as archive:
             steps, returns = archive["timesteps"].astype(float), archive["results"].astype(float)
@@ -261,9 +261,10 @@ def _parse_hyperparameters(table: str) -> dict[str, Any]:
 
 
 def read_log(path: Path) -> RunMetrics:
-    """Read a log file, or a folder with one run's logs. Warn of whatever is left out.
+    """Read another library's log file, or one run's folder, as series under purerl's names.
 
-    A bad file among several is left out. With no known metric, or several runs, raise `InputError`.
+    The run counts as finished, and its optimiser and learning rate are inferred. What is left out,
+    such as one bad file, gives a warning. No known metric, or several runs, raise `InputError`.
     """
     notes: list[str] = []
     sources = list(_log_files(path, notes)) if path.is_dir() else [[path]]
@@ -327,7 +328,7 @@ def _log_files(folder: Path, notes: list[str]) -> Iterator[list[Path]]:
 
 
 def _shallowest_files(folder: Path, pattern: str) -> list[Path]:
-    """Return the least deeply nested matches, preferring training monitors to evaluation's."""
+    """Return the least deeply nested visible matches. Training monitors beat evaluation's."""
     levels = (sorted(folder.glob("*/" * depth + pattern)) for depth in range(_MAX_DEPTH))
     levels = ([file for file in level if not file.name.startswith(".")] for level in levels)
     found = next(filter(None, levels), [])

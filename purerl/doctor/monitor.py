@@ -103,8 +103,8 @@ class Monitor:
     ) -> None:
         """Record one transition as you store it, or one for each of a batch of environments.
 
-        `terminated` is the flag with which you drop the bootstrap. Now and then, the call also runs
-        the checks and prints new findings.
+        `terminated` is the flag with which you drop the bootstrap. Every 500 steps, or 5% of the
+        steps so far if that is more, the call also runs the checks and prints new findings.
         """
         self._transitions.add(obs, reward, next_obs, terminated, truncated)
         if self._transitions.steps >= max(
@@ -328,7 +328,7 @@ class _BatchWatcher:
         self._features: list[np.ndarray] = []
 
     def add(self, given: Mapping[str, Any], steps: int) -> dict[str, float]:
-        """Check an update made after `steps` steps, keep any findings, and return its metrics."""
+        """Check the named arrays of an update at step `steps`, keep findings and return metrics."""
         repeated = {name for name in given if 0 < steps == self._seen_at.get(name)}
         self._seen_at |= dict.fromkeys(given, steps)
         for name in ("targets", "advantages", "old_log_probs"):
@@ -390,7 +390,7 @@ class _BatchWatcher:
         self._found.setdefault(finding.id, finding)
 
     def _persists(self, what: Any, seen: bool, times: int = _MIN_REPEATS) -> bool:
-        """Count consecutive updates in which `what` was `seen`, and return whether `times` did."""
+        """Extend `what`'s streak if `seen`, or else reset it. Return if it is `times` or more."""
         self._counts[what] = self._counts[what] + 1 if seen else 0
         return self._counts[what] >= times
 
@@ -485,7 +485,10 @@ class _GaussianWatcher:
         self._at_floor = self._at_bound = self._actions = 0
 
     def floor(self, std: np.ndarray) -> Iterator[Finding]:
-        """Yield a finding after 200 calls in a row with 25% of `std` at its lowest ever, ≤ 0.02."""
+        """Track the lowest `std` ever, and yield a `std-stuck` finding if the policy stays there.
+
+        That takes a lowest value of 0.02 or less, in 25% of the entries, for 200 calls in a row.
+        """
         share, self._least_std = np.mean(std == self._least_std), min(self._least_std, std.min())
         self._at_floor = self._at_floor + 1 if share >= 0.25 and self._least_std <= 0.02 else 0
         if self._at_floor >= _STUCK_UPDATES:
@@ -497,9 +500,9 @@ class _GaussianWatcher:
     ) -> Iterator[Finding]:
         """Yield findings if the `given` log-probabilities are impossible or of clipped actions.
 
-        `mean` is `[B, D]`, and the other arrays have its size or broadcast to it. A wrong size
-        counts as impossible. Clipping is judged by the actions exactly at the bound, over all
-        calls.
+        `mean` is `[B, D]`. Impossible means of a wrong size, or above the density's peak while some
+        action is out of bounds. Clipped means that 10, and 0.2%, of all calls' actions are exactly
+        at the bound, counting only calls whose `given` is the plain Gaussian's.
         """
         rows, width = mean.shape
         if given.size not in (rows, mean.size):
@@ -557,7 +560,7 @@ class _ParameterWatcher:
         self._watched: dict[Any, _NetworkWatcher] = collections.defaultdict(_NetworkWatcher)
 
     def add(self, params: Any, grads: Any) -> dict[str, Any]:
-        """Record one update, and return the norms of subsampled parameters, gradients and steps."""
+        """Record an update by network; return the sampled parameter, gradient and update norms."""
         arrays = list(leaves(params))
         arrays = [a for a in arrays if is_tensor(a) and a.requires_grad] or arrays
         if arrays and is_tensor(arrays[0]) and arrays[0].requires_grad and arrays[0].is_leaf:
@@ -667,9 +670,10 @@ class _TargetWatcher:
         self._moving = False
 
     def add(self, params: Any, counter: float, period: float, learning: bool) -> None:
-        """Record the target's parameters, and note a finding if two sync periods have been missed.
+        """Sample the target's last two arrays, and note a finding if they stop changing.
 
-        Until `learning` has begun, a sync changes nothing, so none counts as missed.
+        That is for over 2 × `period` + 16, in `counter`'s unit. The time runs only once `learning`
+        has begun or the target has changed.
         """
         now = np.concatenate([_subsample(array) for array in list(leaves(params))[-2:]])
         changed = self._before is not None and not np.array_equal(

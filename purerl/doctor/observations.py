@@ -18,7 +18,7 @@ _FRAME_CORRELATION = 0.7  # frames of a stack correlate more than this, other ch
 
 
 def flatten(obs: Any) -> np.ndarray:
-    """Return all the numbers of one observation as a vector `[N]`."""
+    """Concatenate a nested observation's numeric arrays into a vector `[N]`. Text is left out."""
     parts = [np.ravel(leaf) for leaf in leaves(obs)]
     return np.concatenate([np.zeros(0, np.uint8), *(p for p in parts if p.dtype.kind in "biuf")])
 
@@ -42,10 +42,11 @@ def not_finite_finding(what: str, finite: np.ndarray) -> Finding:
 def check_observations(
     seen: Sequence[Any], within: np.ndarray, space: spaces.Space[Any], frames: int | None
 ) -> Iterator[Finding]:
-    """Yield findings for the consecutive observations `seen` of one environment.
+    """Yield findings for one environment's consecutive observations `seen`.
 
-    `within [T]` is false at an episode's first observation. `frames` is the size of the frame
-    stack, if a wrapper declares one. Observations of varying size are not checked.
+    It looks for values that are not finite, outside `space`, constant, badly scaled or cut to
+    integers, and for frames that do not shift. `within [T]` is false at an episode's start, and
+    `frames` is the declared stack size. Observations of varying size are not checked.
     """
     rows = [flatten(obs) for obs in seen]
     if len({len(row) for row in rows}) > 1:  # such as graphs and sequences

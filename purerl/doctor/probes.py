@@ -108,7 +108,10 @@ _ENV_ARGUMENTS = ("env", "env_id", "make_env")
 
 
 def check_agent(train_fn: Callable[..., Any], continuous: bool) -> Diagnosis:
-    """Train on each probe task in turn, and report the first whose values are learnt wrongly."""
+    """Train on each probe task in turn, and report the first whose values are learnt wrongly.
+
+    `train_fn` takes `gamma` and an environment, and returns a value function.
+    """
     names = match_parameters(train_fn, (*_ENV_ARGUMENTS, "gamma"))
     if "gamma" not in names.values() or not set(_ENV_ARGUMENTS) & set(names.values()):
         raise InputError("The training function has to take gamma, and env, env_id or make_env.")
@@ -127,7 +130,7 @@ def check_agent(train_fn: Callable[..., Any], continuous: bool) -> Diagnosis:
 
 
 def _predict_values(trained: Any, obs: list[float]) -> np.ndarray:
-    """Call `trained`, or its `values` method, for values `[B, A]`. State values have one column."""
+    """Return values `[B, A]`, or `[B, 1]`, of scalar `obs` from `trained` or its `values`."""
     function = getattr(trained, "values", trained)
     if not callable(function):
         raise InputError(

@@ -171,7 +171,7 @@ class Diagnosis:
         self.verified = list(verified)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the diagnosis as plain data, in the form that `purerl doctor --json` prints."""
+        """Return a dict of `subject`, `findings` (less Nones), `skipped` and any `verified`."""
         fields = (dataclasses.asdict(finding).items() for finding in self.findings)
         findings = [{name: value for name, value in each if value is not None} for each in fields]
         data = {"subject": self.subject, "findings": findings, "skipped": self.skipped}

@@ -112,7 +112,7 @@ def check_goal_rewards(env: Env) -> None:
 
 
 def drift_warning(env: Env, before: Trajectory) -> str | None:
-    """Return a warning if `env` no longer repeats the first episode recorded `before` training."""
+    """Replay `env` as `before` training; return a warning if copy 0's first episode differs."""
     now = random_trajectory(env, len(before) - 1)
     # Only the first episode, and not its end: evaluation may have a time limit of its own.
     plays = _of_one_env(now, 0), _of_one_env(before, 0)
@@ -162,7 +162,8 @@ def check_observation_scale(
 ) -> Iterator[Finding]:
     """Yield findings for observations that would reach the network on a harmful scale.
 
-    `obs` is `[T, *spec.obs_shape]`. Nothing is reported if the agent normalises observations.
+    Those are small codes that are taken for pixels, unscaled images, and values above 1e4. `obs` is
+    `[T, *spec.obs_shape]`. Nothing is reported if the agent has them `normalized`.
     """
     for part, values in _split_parts(spec, obs):
         largest = float(np.abs(values).max(initial=0))

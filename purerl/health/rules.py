@@ -61,7 +61,10 @@ class RunMetrics:
         return values
 
     def recent(self, name: str) -> np.ndarray:
-        """Return a metric's last 30% of finite values, 6 at least. Raise before 5,000 steps."""
+        """Return the last 30% of a metric's finite values, and at least the last 6.
+
+        Raise `MissingMetricError` if it has under 6, or the run has under 5,000 steps.
+        """
         values = self.finite(name)
         if self.steps < _MIN_STEPS:
             raise MissingMetricError(f"{_MIN_STEPS:,} steps or more")

@@ -22,8 +22,9 @@ _AGENT_SPECIFIC = dict.fromkeys(
 def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
     """Return the hyperparameters that the rules read, from a run's config as plain data.
 
-    A schedule counts as its largest value, and unknown settings are left out. The agent's class
-    need not be importable. `images` says whether observations are images.
+    A schedule counts as its largest value, and unknown settings are left out. It also derives facts
+    such as `final_epsilon`, `advantage_rows`, `updates_per_rollout` and how evaluation differs.
+    `images` says whether observations are images.
     """
     agent = config.get("agent") or {}
     facts = {name: max(_extremes(value), default=None) for name, value in agent.items()}
@@ -50,7 +51,7 @@ def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]
 
 
 def facts_from_summary(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `finished`, true once a final evaluation exists, and its mean and standard error."""
+    """Return `finished`, true after a final evaluation, and that one's mean and standard error."""
     if not summary.get("episodes"):
         return {"finished": False}
     error = summary["return_std"] / math.sqrt(summary["episodes"])
@@ -67,7 +68,7 @@ def diagnose_rows(
 
 
 def diagnose_folder(folder: RunFolder) -> Diagnosis:
-    """Diagnose the run that is stored in `folder`."""
+    """Diagnose the run in `folder` from its metrics, config, summary and any NaN that ended it."""
     summary, images = folder.read_summary(), False
     with contextlib.suppress(InputError):  # there may be no checkpoint, or only a damaged one
         images = checkpoints.open_newest(folder, lambda newest: newest.spec.has_images)

@@ -72,7 +72,7 @@ class Reports:
         return names
 
     def is_settled(self) -> bool:
-        """Return whether a fault has been found that is serious enough to stop watching."""
+        """Return whether there is a direct finding or a non-mild fault, so watching can end."""
         return bool(self._findings) or any(not load_faults()[name].mild for name in self.found())
 
     def needs_more_time(self) -> bool:
@@ -113,7 +113,7 @@ class Reports:
         ]
 
     def topics(self) -> tuple[list[str], list[str]]:
-        """Return the topics that were verified, and those that apply but could not be checked."""
+        """Return the voted topics where no fault has a majority, and unvoted ones that apply."""
         judged = {load_faults()[name].topic for name in self.votes}
         failed = {
             load_faults()[name].topic

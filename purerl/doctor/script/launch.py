@@ -132,7 +132,11 @@ class Workspace:
         return fits
 
     def _notebook_as_script(self, notebook: Path) -> str:
-        """Return a notebook's code without magics or shell commands, and note each line's cell."""
+        """Return a notebook's code cells as one script, and note each line's cell and place in it.
+
+        Magics and shell commands become `pass`, and `%%` cells are dropped, except `%%time` and
+        `%%capture`. A malformed notebook raises `InputError`.
+        """
         try:
             cells = json.loads(notebook.read_bytes())["cells"]
             texts = {
@@ -153,7 +157,7 @@ class Workspace:
 def check_script(
     script: Path, arguments: Sequence[str], seconds: float | None, unprotected: bool = False
 ) -> Diagnosis:
-    """Run `script` under the watchers, and return the diagnosis.
+    """Run `script` with `arguments` in a sandbox, watch it train, and return the diagnosis.
 
     Watching stops soon after a serious finding, or after `seconds`: by default 15 to 45 of learning
     and 120 in all. It raises `RunError` if the script crashes or hangs with no finding, or never
@@ -182,7 +186,7 @@ def check_script(
 def _start_script(
     space: Workspace, arguments: Sequence[str], protection: sandbox.Protection
 ) -> Iterator[psutil.Popen]:
-    """Start the script in its sandbox, and end all of its processes on leaving the block."""
+    """Start the sandboxed script, yield its supervisor, and end all its processes on leaving."""
     listed = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     path = Path(__file__).with_name("startup"), *space.path, *(Path(x).absolute() for x in listed)
     # Several PyTorch threads are slower than one on small networks and few cores.
@@ -217,8 +221,9 @@ def _descendants(process: psutil.Popen) -> list[psutil.Process]:
 def _watch(process: psutil.Popen, space: Workspace, seconds: float | None) -> str:
     """Wait until watching can end, and return why: `finished`, `crashed`, `hung` or `stopped`.
 
-    `stopped` means that time is up or a serious fault is found. `hung` means that no counter has
-    moved for 40 seconds, or a shorter `seconds`; the script is then made to dump its stacks.
+    `stopped` means 1.5 seconds after a serious fault, or after `seconds`: by default 15 to 45 of
+    learning and 120 in all. `hung` means that no counter has moved for 40 seconds, or a shorter
+    `seconds`; the script is then made to dump its stacks.
     """
     start = moved = time.monotonic()
     counts: dict[str, int] = {}
@@ -295,7 +300,7 @@ def _diagnose(script: Path, space: Workspace, reports: Reports, ending: str) -> 
 
 
 def _tensorboard_findings(space: Workspace) -> list[Finding]:
-    """Return the findings from a TensorBoard file that the script has written, if any."""
+    """Return the findings in the script's first TensorBoard file, as an unfinished run, or []."""
     from purerl.doctor import logs  # pandas is slow to import
 
     began = (space.home / "sources").stat().st_mtime

@@ -82,7 +82,11 @@ class _Overlay:
         _mount(home, self._inside(home), flags=_MS_BIND)
 
     def _add_to_view(self, path: Path) -> None:
-        """Make a file or a folder appear in the view, with everything that is mounted within it."""
+        """Put `path` and the mounts in it into the view, so that writes cannot reach the original.
+
+        A folder is overlaid, a file under 100 MB copied and a symlink remade. Anything else, or a
+        folder that cannot be overlaid, is bound read-only. Kernel folders stay empty.
+        """
         place = self._inside(path)
         inner = [mount for mount in self._mounts if path in mount.parents]
         if path.is_symlink():
@@ -192,12 +196,12 @@ def _bind_read_only(path: Path, place: Path) -> None:
 
 
 def supervisor_command(protection: Protection, home: Path, folder: Path, *script: str) -> list[str]:
-    """Return the command that runs `script` in `folder`, until its standard input is closed."""
+    """Return the command that runs `script` in `folder` under `protection` until stdin closes."""
     return [sys.executable, "-P", __file__, protection, str(home), str(folder), *script]
 
 
 def best_protection() -> Protection:
-    """Return the strongest kind of file protection that works on this machine, or "none"."""
+    """Try overlay, Landlock and sandbox-exec in turn; return the first that works, or "none"."""
     return next(filter(works, get_args(Protection)[:-1]), "none")
 
 
@@ -214,9 +218,10 @@ def works(protection: Protection) -> bool:
 
 
 def _supervise(protection: str, home: Path, folder: Path, script: list[str]) -> int:
-    """Run the script under `protection`, end all its processes, and return 1 if it failed.
+    """Run `script` in `folder` under `protection`, and return 0 if it succeeded, or else 1.
 
-    It also ends when standard input closes, and then removes `home` if the doctor has died.
+    When it exits or standard input closes, all its processes are killed. The temporary folder
+    `home` is then removed if the doctor has died.
     """
     doctor = os.getppid()
     if protection == "sandbox-exec":

@@ -58,7 +58,11 @@ def is_discrete() -> bool:
 def _record_action(
     history: EnvHistory, nodes: list[Node], row: int, heads: list[Node], action: Any
 ) -> None:
-    """Record an action, its forward pass `nodes` and their layers. Check every 250 actions."""
+    """Log an action beside the network's scores or tanh for it, and register the acting layers.
+
+    `nodes` is the forward pass, empty if there was none, and `row` this environment's row in its
+    `heads`. Every 250 actions, it votes on exploration and on how actions follow the network.
+    """
     log, space = action_logs[history], history.action_space
     if nodes:
         evidence.kinds.add("acts")
@@ -197,7 +201,11 @@ def _check_continuous_actions(history: EnvHistory, log: _ActionLog) -> None:
 def _check_noise_bias(
     taken: np.ndarray, outputs: np.ndarray, low: float, high: float, place: Place
 ) -> None:
-    """Judge whether the noise is large and 97% of one sign, with the tanh scaled or unscaled."""
+    """Judge whether exploration noise is 97% of one sign, with a mean over 5% of the range.
+
+    The noise is the actions `taken` minus the actor's tanh `outputs`, centred on `low` to `high`.
+    It has to be biased both with the tanh scaled to that range and unscaled.
+    """
     noises = [taken - (low + high) / 2 - gain * outputs for gain in (1, (high - low) / 2)]
     biased = all(max(np.mean(each > 0), np.mean(each < 0)) > 0.97 for each in noises)
     size = min(abs(each.mean()) for each in noises)
@@ -206,13 +214,16 @@ def _check_noise_bias(
 
 
 def after_reset() -> None:
-    """Forget the forward passes on a single observation that came before a reset."""
+    """Forget this thread's recent forward passes, if the first was on a single observation."""
     if len(thread.recent) and thread.recent[0].roots and thread.recent[0].count == 1:
         thread.recent = []
 
 
 def before_step(histories: list[EnvHistory], actions: list[np.ndarray]) -> None:
-    """Match the latest forward pass to each environment, and record the first one's action."""
+    """Match the latest forward pass to each environment, and record the first one's action.
+
+    It also votes on stale inputs, and marks the pass as used.
+    """
     nodes, thread.spent = thread.recent, True
     heads = [head for head in graph.heads(nodes) if head.roots and head.count <= 4_096][-6:]
     for index, (history, action) in enumerate(zip(histories, actions, strict=True)):
@@ -231,7 +242,9 @@ def before_step(histories: list[EnvHistory], actions: list[np.ndarray]) -> None:
 def _find_row(history: EnvHistory, heads: list[Node], index: int, count: int) -> int | None:
     """Return the row of the latest forward pass that shows this environment, or None.
 
-    It also votes on stale inputs, and registers the hash of a preprocessed observation.
+    It is number `index` of `count` environments. An unknown input is registered as its preprocessed
+    observation, and an earlier observation gives None. It also votes on stale or frozen inputs,
+    ties the row to the timestep, and notes the inputs' scale.
     """
     now, log, found = history.now, action_logs[history], None
     assert now

@@ -28,8 +28,9 @@ def check_discrete_actions(
 ) -> None:
     """Vote on whether the discrete actions in a loss are the ones that the environment got.
 
-    `columns` maps a batch row to its action in the loss. Any fixed mapping from that index to the
-    environment's action counts as correct. Rows are pooled over calls, and 48 or more give a vote.
+    `columns` maps a batch row to its action in the loss, `kind` is "q" or "policy", and `greedy`
+    says that those are the argmax. Rows are pooled over calls to 48. Any fixed mapping to the
+    environment's actions is correct, and over 8% of exceptions are a fault.
     """
     pairs = _pairs[kind]
     for element, column in columns.items():
@@ -66,9 +67,9 @@ def check_continuous_actions(
 ) -> float | None:
     """Vote on whether the continuous `actions [N, D]` in a loss are the ones that were taken.
 
-    Rows are pooled over calls until there are 48, and the first components' ranks are compared, so
-    scaling, squashing and clipping pass. Return the scale factor if the fit is linear, or else
-    None.
+    Rows are pooled over calls for each `kind` of loss until there are 48. The first components'
+    ranks have to correlate by 0.98, and whole numbers count as truncated. Return the slope of the
+    taken actions on the loss's if that is linear, or else None.
     """
     pairs = _pairs[kind]
     for timestep, action in zip(timesteps, actions, strict=True):
@@ -106,7 +107,7 @@ def _action_input(head: Node) -> Node | None:
 
 
 def actor_outputs(head: Node) -> list[Node]:
-    """Return the layer outputs behind a critic's head that are 1 or 2 continuous actions wide."""
+    """Return the layer outputs behind a critic that are D or 2D wide, for D continuous actions."""
     timestep = next((ts for ts in graph.head_timesteps(head) if ts and ts.action is not None), None)
     if timestep is None or not hasattr(timestep.history.action_space, "low"):
         return []

@@ -84,7 +84,7 @@ class Evidence:
         return bool(found)
 
     def judge(self, fault: str, found: Any, place: Place, detail: str) -> bool:
-        """Replace all earlier votes on `fault` by this one, which covers the whole run so far."""
+        """Replace all earlier votes on `fault` by this one, and return `found` as a bool."""
         self.votes.pop(fault, None)
         return self.vote(fault, found, place, detail)
 

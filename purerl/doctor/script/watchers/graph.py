@@ -182,7 +182,7 @@ _nodes = _NodeTable()
 
 
 def node_of(tensor: torch.Tensor) -> Node:
-    """Return the node that was recorded for `tensor`, or a new leaf node."""
+    """Return the node that was recorded for `tensor`, or record and return a new leaf node."""
     return _nodes.get(id(tensor)) or _nodes.add(tensor, Node(tensor))
 
 
@@ -399,9 +399,10 @@ def is_linear(node: Node) -> bool:
 
 
 def linearize(node: Node, limit: int) -> Linear | None:
-    """Write a tensor as a linear function of the heads. Return None past `limit` operations.
+    """Write a tensor as a linear function of the networks' outputs, with slopes from autograd.
 
-    If recomputing it does not give its recorded values, the result has no terms.
+    The result says which rows of each head enter each element, and what is left over. It has no
+    terms if recomputing does not give the recorded values, and is None at `limit` operations.
     """
     path = ancestors([node], lambda each: each.last_layers and is_linear(each), limit)
     if len(path) >= limit:
@@ -438,7 +439,7 @@ def linearize(node: Node, limit: int) -> Linear | None:
 
 
 def source(node: Node, through: set[str] = RESHAPES) -> Node:
-    """Follow a node back through copies and reshapes, and return the node it came from."""
+    """Follow first parents back through the operations `through`, by default copies and views."""
     while node.op in through and node.parents and node.role is None:
         node = node.parents[0]
     return node
@@ -504,7 +505,7 @@ def are_consecutive(timesteps: Sequence[Timestep | None]) -> bool:
 
 
 def correlation(one: Sequence[float] | np.ndarray, other: Sequence[float] | np.ndarray) -> float:
-    """Return the Pearson correlation of two sequences, or 0 if either is constant."""
+    """Return the Pearson correlation, or 0 if either sequence is nearly constant or not finite."""
     a, b = (np.asarray(each, float) - np.mean(each) for each in (one, other))
     spread = np.sqrt((a @ a) * (b @ b))
     flat = (

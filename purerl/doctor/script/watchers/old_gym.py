@@ -142,7 +142,7 @@ def _make(name: str, **keywords: Any) -> Any:
 
 
 def _wrappers_module() -> Any:
-    """Build a `gym.wrappers` module from Gymnasium's wrappers. Its `Monitor` does nothing."""
+    """Build a `gym.wrappers` of Gymnasium's wrappers with the old API. `Monitor` does nothing."""
     import gymnasium
 
     def find(name: str) -> Any:

@@ -89,9 +89,10 @@ _targets: dict[int, tuple[TrackedParameter, TrackedParameter, Place]] = {}  # ta
 
 
 def note_bootstrap(head: Node, trained: Node, place: Place) -> None:
-    """Register the network behind `head` as the target network of the one behind `trained`.
+    """Register `head`'s layer as the target network of `trained`'s, if their shapes agree.
 
-    If they share a layer, judge instead, once, whether a target-like variable is only an alias.
+    `head` gives a TD target's next values, and `trained` the predictions. If they are one layer,
+    judge instead, once, whether a variable named like a target is only an alias of the network.
     """
     if head.layer is trained.layer:
         if not _state.checked_alias:
@@ -128,7 +129,7 @@ def _check_overwritten(param: TrackedParameter, after_step: np.ndarray) -> None:
 
 
 def _check_soft_update(target: TrackedParameter, place: Place) -> None:
-    """Resample a target; if its change fits a linear mix, vote on a swapped τ and a sum not 1."""
+    """Resample a target; if it moved to a mix with an online layer, vote on τ > 0.85 or sum ≠ 1."""
     before = target.refresh()
     if np.array_equal(before, target.sample):
         return
@@ -152,13 +153,17 @@ def _check_soft_update(target: TrackedParameter, place: Place) -> None:
 
 @functools.cache
 def _modulo_tests() -> list[tuple[str, str]]:
-    """Return the counter and period of each `counter % period` before a sync in the source."""
+    """Return the texts of each `counter % period` in the source up to 3 lines before a sync."""
     pattern = r"(\w+)[ +1)]*%[ (]*([\w.]+)(?=[^\n]*\n?(?:[^\n]*\n){0,2}?[^\n]*(?:targ|tgt|sync))"
     return re.findall(pattern, (home() / "sources").read_text().lower())
 
 
 def _sync_is_overdue(target: TrackedParameter) -> bool:
-    """Return whether the script's sync period has long passed, in steps, updates or episodes."""
+    """Return whether the script's sync period has long passed, in steps, updates or episodes.
+
+    That takes over 300 updates since `target` was first seen, and about two periods, in episodes if
+    the script seems to count those, and otherwise in steps. The longest period found counts.
+    """
     tests = _modulo_tests()
     written = [int(number) for _, number in tests if number.replace("_", "").isdigit()]
     period = max([evidence.settings.get("period", (0,))[0], *written])
@@ -203,7 +208,7 @@ def minimizes_loss() -> bool:
 
 
 def note_trained(outputs: list[Node]) -> None:
-    """Start tracking the parameters that `outputs` have a gradient for."""
+    """Track the leaf parameters that `outputs` have a gradient for as trained, 400 at most."""
     for node in graph.ancestors(outputs, lambda node: node.value.requires_grad, 300):
         for parent in node.parents if node.value.requires_grad else ():
             if parent.op == "leaf" and parent.value.requires_grad and len(_trained) < 400:
@@ -219,7 +224,11 @@ def note_critic(prediction: Node) -> None:
 
 
 def note_optimizer(optimizer: Any) -> None:
-    """Register a new optimiser. After any update, vote on a remade optimiser or network."""
+    """Register a new optimiser's parameters and line, and whether it maximises.
+
+    After any update, it votes for a remade network if the parameters are new, and otherwise for a
+    remade optimiser, unless that is SGD.
+    """
     _optimizers_made[place := current_line()] += 1
     evidence.kinds.add("optimizer")
     evidence.settings["optimizer_made"] = 0, place
@@ -315,7 +324,7 @@ def after_backward() -> None:
 
 
 def after_step(optimizer: Any) -> None:
-    """Count an optimiser step, and sample the parameters that a target network follows."""
+    """Count an optimiser step, and sample its parameters that a target network follows."""
     evidence.counts["updates"] += 1
     for value in _parameters_of(optimizer):
         if any(online.value is value for _, online, _ in _targets.values()):

@@ -55,7 +55,11 @@ def _render_if_enabled(render: Any) -> Any:
 
 
 def _current_env_id(name: str, registry: Any) -> tuple[str, dict[str, Any]]:
-    """Return an id's newest version, or else `name`, and the arguments an old Atari id implies."""
+    """Return a registered replacement for a retired id, or else `name`, and keywords for `make`.
+
+    That is its newest version. Failing that, it imports ALE or PyBullet, and maps an old Atari id
+    to `ALE/…-v5` with the old frame skip, sticky actions and observation type.
+    """
     family = name.rpartition("-v")[0]
     versions = [known for known in registry if known.rpartition("-v")[0] == family]
     if versions:
@@ -75,7 +79,10 @@ def _current_env_id(name: str, registry: Any) -> tuple[str, dict[str, Any]]:
 
 
 def install() -> None:
-    """Install the import, class and fork hooks, the exit report, and a stack dump on SIGURG."""
+    """Start watching this process: patch libraries on import, and record environment classes.
+
+    It also reports the evidence at exit, clears it in a forked child, and dumps stacks on SIGURG.
+    """
     sys.meta_path.insert(0, _PatchingFinder())
     builtins.__build_class__ = _watch_env_classes(builtins.__build_class__)
     faulthandler.register(signal.SIGURG, os.open(home() / "stacks", os.O_WRONLY | os.O_APPEND))

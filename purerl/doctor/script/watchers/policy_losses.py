@@ -97,7 +97,11 @@ def check_policy_gradient(
 
 
 def _find_log_probs(nodes: list[Node]) -> Iterator[_LogProbs]:
-    """Yield the log-probabilities of chosen actions in a loss, however they are computed."""
+    """Yield each node of a loss that has the chosen actions' log-probabilities, or probabilities.
+
+    It knows handwritten Gaussians, whose noise it also votes on, `log_prob`, cross-entropies, and a
+    softmax that is indexed or masked.
+    """
     for node, head, actions in _handwritten_log_probs(nodes):
         yield _LogProbs(node, head, actions.array.reshape(head.count, -1), 1.0, False)
     for node in nodes:
@@ -142,7 +146,7 @@ def _head_of(distribution: object) -> Node | None:
 
 
 def _weighted_log_probs(nodes: list[Node], choices: list[_LogProbs]) -> list[Node]:
-    """Return the products that weight log-probabilities; vote on a gradient into the critic."""
+    """Return the products that weight `choices`; vote on a weight with a gradient to a critic."""
     later = {choice.node for choice in choices}
     own = {id(head.layer) for choice in choices for head in choice.node.last_layers}
     products, leaking = [], None
@@ -203,9 +207,10 @@ def _ratio_is_wrong() -> bool:
 def _check_ppo_ratio(
     nodes: list[Node], choices: list[_LogProbs], timesteps: graph.Timesteps, place: Place
 ) -> np.ndarray | None:
-    """Vote on PPO's ratio and clipping, record `clip_range`, and return the ratios.
+    """Vote on PPO's clip bounds, ratio, old log-probabilities and clipping; return the ratios.
 
-    Return None if the loss has no clamp on a ratio, or has several `choices`.
+    `choices` are the loss's log-probabilities. It also records `clip_range`. Return None, with no
+    vote, if the loss has no clamp on a ratio, or has several `choices`.
     """
     later, clamp = {choice.node for choice in choices}, None
     for node in nodes:
@@ -297,7 +302,11 @@ def _check_old_log_probs(ratio: Node, choice: _LogProbs, timesteps: graph.Timest
 def _check_clip(
     loss: Node, ratio: Node, low: float, high: float, order: list[Node], place: Place
 ) -> None:
-    """Recompute the loss at other ratios, and vote on whether it clips on the correct side."""
+    """Recompute the loss at ratios inside and beyond `low` to `high`, and vote on `clip-wrong`.
+
+    Above the range, only negative advantages should keep their gradient, and below it only positive
+    ones. Over 10% of rows that differ are a fault. `order` has the graph, oldest first.
+    """
 
     def ascent(value: float) -> np.ndarray:
         given = (0 * fresh_leaf(ratio).detach() + value).requires_grad_()
@@ -395,7 +404,11 @@ def _handwritten_log_probs(nodes: list[Node]) -> list[tuple[Node, Node, Node]]:
 def _check_gaussian(
     log_prob: Node, timesteps: graph.Timesteps, actions: np.ndarray, place: Place
 ) -> None:
-    """Vote on a Gaussian's clipped `actions [N, D]`, one-sided noise, clamped std and `rsample`."""
+    """Vote on four faults of a Gaussian policy's `log_prob` node of `actions [N, D]`.
+
+    They are actions clipped to a bound, noise on one side of the mean, a std that is clamped
+    everywhere, and actions with a gradient, as from `rsample`. Other distributions are skipped.
+    """
     distribution = log_prob.given and getattr(log_prob.given[0], "base_dist", log_prob.given[0])
     if distribution and not isinstance(distribution, torch.distributions.Normal):
         return
@@ -433,9 +446,10 @@ def _check_noise(deviations: np.ndarray, place: Place) -> None:
 def check_actor(nodes: list[Node], loss: torch.Tensor, regressed: set[Node]) -> bool:
     """Vote on the loss of a DDPG, TD3 or SAC actor, and return whether `loss` is such a loss.
 
-    `nodes` is the loss's autograd graph, and `regressed` has the heads that it fits to targets. The
-    votes cover the gradient's path, signs and action scale. Any other loss is checked as SAC's
-    temperature loss.
+    `nodes` is the loss's autograd graph. An actor's loss reaches an action critic, and has no
+    `regressed` heads, which are fitted to targets. The votes cover the gradient's path, signs and
+    action scale, and the actor is marked as trained. Any other loss is checked as SAC's
+    temperature's.
     """
     heads = [
         h
@@ -473,7 +487,11 @@ def check_actor(nodes: list[Node], loss: torch.Tensor, regressed: set[Node]) -> 
 
 
 def _check_soft_actor(nodes: list[Node], loss: torch.Tensor, inner: list[Node]) -> None:
-    """Vote on SAC's entropy sign, on a log-probability taken after tanh, and on its correction."""
+    """Vote on SAC's entropy sign, on a log-probability taken after tanh, and on its correction.
+
+    The loss should rise with log π, taken of the sample before tanh, and have the term log(1 −
+    tanh²). `nodes` is the loss's graph, and `inner` the part behind the critic's head.
+    """
     found = [node for node in nodes if node.role == "log_prob"][:1]
     for node, slope in zip(found, graph.loss_gradients(loss, found), strict=True):
         if slope is None or not slope.any():
@@ -509,7 +527,7 @@ def _check_soft_actor(nodes: list[Node], loss: torch.Tensor, inner: list[Node]) 
 
 
 def _check_action_scale(head: Node, inner: list[Node]) -> None:
-    """Vote on whether the critic gets the actor's actions on the scale of the stored ones."""
+    """Vote on whether the critic gets the actor's tanh at 0.7 to 1.4 times the stored scale."""
     tanhs = (node for node in reversed(inner) if node.op == "tanh" and node.width <= 64)
     tanh = next(
         (node for node in tanhs if node.last_layers[0] in batches.actor_outputs(head)), None

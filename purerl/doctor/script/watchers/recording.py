@@ -81,7 +81,7 @@ class Timestep:
         return self.previous is not None and self.previous.ends
 
     def ahead(self, limit: int) -> list["Timestep"]:
-        """Return this timestep and up to `limit` later ones, stopping at the episode's end."""
+        """Return this timestep and up to `limit` later ones, as far as the final observation."""
         found = [self]
         while len(found) <= limit and (last := found[-1]).next and not last.is_final:
             found.append(last.next)
@@ -142,7 +142,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def observation_key(array: np.ndarray) -> int:
-    """Hash an observation. An image has the same hash whether scaled to 0–255 or to 0–1."""
+    """Hash an observation's numbers as float32, or an image's as bytes, scaled 0–255 or 0–1."""
     if array.size > IMAGE_SIZE and array.dtype != np.uint8 and array.min() >= 0:
         largest = array.max()
         array = (

@@ -27,10 +27,11 @@ _constant_weights: list[tuple[float, float]] = []  # of each update: per action,
 
 
 def collect_value_targets(layer: int, targets: ByTimestep, place: Place) -> None:
-    """Gather a value head's targets across minibatches, and check them once there are enough.
+    """Gather a value head's targets across minibatches, and vote on their recurrence.
 
-    A whole rollout is checked at once; otherwise, when a batch has nothing new, or 60 targets wait
-    and the environment has stepped. They are also kept for the check of advantages.
+    `layer` is the id of the head's weight. A whole rollout is checked at once; otherwise, when a
+    batch has nothing new, or 60 targets wait and the environment has stepped. They are also kept
+    for the check of advantages.
     """
     pending, judged = _pending[layer], _judged[layer]
     if (
@@ -89,7 +90,7 @@ class _RecurrenceFit:
         self.exact = np.mean(errors < self.tolerance) >= 0.6 and kept.sum() >= self.varied.sum() + 3
 
     def holds(self, timestep: Timestep, other: Timestep) -> bool:
-        """Return whether the fitted recurrence holds between these two timesteps."""
+        """Return whether the fit predicts `timestep`'s number from `other`'s, to 5 tolerances."""
         design, wanted = self._design([(timestep, other)])
         return bool(abs(design[0] @ self.mix - wanted[0]) < 5 * self.tolerance)
 
@@ -111,10 +112,11 @@ class _RecurrenceFit:
 def _check_recurrence(
     numbers: ByTimestep, layer: int | None, place: Place, advantages: bool
 ) -> None:
-    """Fit the recurrence to returns or advantages, and vote on its discount and its masks.
+    """Fit each of `numbers` linearly to its reward, values and successor, and vote on the fit.
 
-    `layer` is the id of the value head's weight, if any. It also votes on the reward's sign, on
-    bootstraps or on why nothing fits, and records `measured_gamma`. Under 12 pairs are not judged.
+    They are returns or else `advantages`, and `layer` is the id of the value head's weight. The
+    votes cover the discount, episode ends, the reward's sign, bootstraps, or why nothing fits. It
+    also records `measured_gamma`. Under 12 consecutive pairs are not judged.
     """
     numbers = {timestep: value for timestep, value in numbers.items() if timestep.next}
     pairs = [(ts, ts.next) for ts in numbers if not ts.ends and ts.next in numbers]
@@ -191,7 +193,11 @@ def _check_episode_boundaries(
 def _check_bootstraps(
     numbers: ByTimestep, fit: _RecurrenceFit, layer: int, gamma: float, place: Place
 ) -> None:
-    """Vote on the bootstrap, and its discount, at rollout ends, time limits and terminations."""
+    """Vote on the bootstrap, and its discount, at rollout ends, time limits and terminations.
+
+    `numbers` are the targets of the value head `layer`. A target that is only its reward is a fault
+    at a rollout's end, and at a time limit if no episode has ever terminated.
+    """
     _check_terminations(numbers, fit, layer, place)
     for timestep, number in numbers.items():
         rest = number - fit.mix[0] - fit.mix[1] * timestep.reward
@@ -221,7 +227,11 @@ def _check_bootstraps(
 
 
 def _check_terminations(numbers: ByTimestep, fit: _RecurrenceFit, layer: int, place: Place) -> None:
-    """Vote for a fault if 4 or more terminal targets correlate above 0.95 with what follows."""
+    """Vote for a fault if 4 or more terminal targets correlate above 0.95 with what follows.
+
+    Rewards are subtracted first. The next episode's first target means `returns-cross-episodes`,
+    and the final state's value `bootstraps-at-termination`. Each termination gives one vote.
+    """
     ends = [
         (ts, ts.next)
         for ts in numbers
@@ -280,7 +290,7 @@ def _check_misfit(
 
 
 def _fit_when_reversed(numbers: ByTimestep) -> bool:
-    """Return whether the numbers obey a valid recurrence when read from last to first."""
+    """Return whether the reversed numbers fit returns with γ of 0.3 to 1 at over 90% of steps."""
     timesteps = sorted(numbers, key=lambda timestep: timestep.number)
     turned = dict(zip(timesteps, map(numbers.__getitem__, reversed(timesteps)), strict=True))
     pairs = [(ts, ts.next) for ts in timesteps if not ts.ends and ts.next in turned]
@@ -343,7 +353,7 @@ def check_advantages(
 
 
 def _are_shuffled(pool: list[tuple[np.ndarray, dict[object, np.ndarray]]]) -> bool:
-    """Return whether the first batch's weights, sorted, match some sorted estimate up to scale."""
+    """Return whether the first batch's sorted weights correlate > 0.9999 with a sorted estimate."""
     given, estimates = pool[0]
     return any(graph.correlation(np.sort(given), np.sort(e)) > 0.9999 for e in estimates.values())
 
@@ -359,7 +369,8 @@ def _true_advantages(
 ) -> dict[object, np.ndarray]:
     """Compute advantages `[N]` from the recorded transitions, for several common γ and λ.
 
-    The keys are `(γ, λ)`, `(γ, "plain")` for returns, and `"target"` for targets minus values.
+    The keys are `(γ, λ)` for λ-returns minus the values of head `layer`, `(γ, "plain")` for
+    returns, and `"target"`, if all are known, for the script's value targets minus values.
     """
     values = np.array([timestep.values[layer] if layer else 0.0 for timestep in timesteps])
     found: dict[object, np.ndarray] = {}

@@ -102,7 +102,11 @@ def _around_step(note: Callable[[Any], None], pause: bool, optimizer: Any, *_: A
 
 
 def _backward(backward: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
-    """Count the call, examine the loss if time allows, run the script's `backward`, and report."""
+    """Count the call, examine the loss if time allows, run the script's `backward`, and report.
+
+    Examining gets 45% of the time, and always the first 48 updates after a rollout. Gradients and
+    target networks are checked on every call.
+    """
     counts, start = evidence.counts, time.monotonic()
     with evidence.guarded(), np.errstate(all="ignore"):
         counts["backwards"] += 1
@@ -154,7 +158,7 @@ def _examine(loss: torch.Tensor) -> None:
 
 
 def _check_operations(nodes: list[Node], loss: torch.Tensor) -> bool:
-    """Vote on operations that no correct loss has, such as a [B, B] broadcast or two softmaxes.
+    """Vote on a loss's `[B, B]` broadcasts, misused softmaxes and ReLUs, bad layers and NaNs.
 
     Return whether the loss is finite and free of broadcasts, so that other checks can follow.
     """
@@ -219,7 +223,7 @@ def _check_softmaxes(nodes: list[Node]) -> None:
 
 
 def _check_output_relu(nodes: list[Node]) -> None:
-    """Vote for a fault if a ReLU follows an output layer that has to give negative values too."""
+    """Vote for a fault wherever a layer's output goes through ReLU into a softmax, exp or tanh."""
     for node in nodes:
         if (
             node.op in (*SOFTMAXES, "logsumexp", "exp", "tanh")

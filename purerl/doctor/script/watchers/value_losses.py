@@ -65,9 +65,10 @@ class Regression(NamedTuple):
 def check_value_losses(
     nodes: list[Node], loss: torch.Tensor
 ) -> tuple[set[Node], dict[Timestep, float]]:
-    """Check each regression in a loss. Return the regressed heads, and state-value targets.
+    """Vote on the predictions, targets and sign of each regression in the graph `nodes` of `loss`.
 
-    It also registers the critics, and passes those targets on to the check of returns.
+    Return the regressed heads, and each timestep's state-value target. It also registers the
+    critics, and passes those targets on to the check of returns.
     """
     found = list(_find_regressions(nodes))[:_MAX_REGRESSIONS]
     regressed, targets = set[Node](), dict[Timestep, float]()
@@ -100,7 +101,7 @@ def check_value_losses(
 
 
 def _find_regressions(nodes: list[Node]) -> Iterator[Regression]:
-    """Yield each squared, absolute or Huber error of an unclipped prediction with a gradient."""
+    """Yield each squared, absolute or Huber error of an unclipped prediction, with its target."""
     seen = set()
     for node in nodes:
         if node.internal or not node.last_layers:
@@ -129,7 +130,11 @@ def _count_arithmetic(node: Node) -> int:
 
 
 def _check_output_activation(regression: Regression, predicted: Linear) -> bool:
-    """Return whether an activation bounds the prediction, and vote if targets lie beyond it."""
+    """Return whether an activation bounds the prediction, and vote if targets lie beyond it.
+
+    `predicted` is the prediction as a linear function of the heads. A softmax, or a ReLU that gives
+    only 0, is always a fault. A continuous actor's output gives True with no vote.
+    """
     squashed = [
         node
         for node in predicted.others
@@ -155,7 +160,11 @@ def _check_output_activation(regression: Regression, predicted: Linear) -> bool:
 
 
 def _check_regression(regression: Regression, predicted: Linear) -> dict[Timestep, float]:
-    """Vote on a regression's rows, actions and targets. Return state-value targets, or else {}."""
+    """Vote on a value regression's rows, actions, detached target, TD target and replay batches.
+
+    `predicted` is the prediction as a linear function of the heads. Return each timestep's target
+    for a state value, and {} for action values or a regression that cannot be read by row.
+    """
     wide = max(predicted.terms, key=lambda term: term.head.width)
     count, place = len(predicted.values), regression.node.place
     if regression.target.value.numel() != count:
@@ -322,7 +331,7 @@ def _check_td_target(
 
 
 def _check_next_value(target: Linear, place: Place) -> None:
-    """Vote on a target's max over next actions, its smaller twin, and its actor's next state."""
+    """Vote on a target's mean or min Q in place of max, larger twin, or actor on another state."""
     for term in target.terms:
         outputs = term.head.array.reshape(term.head.count, -1)[term.rows]
         if term.head.width > 1 and len(term.rows) >= 8 and not target.others:
@@ -369,7 +378,8 @@ def _rewards_in_target(target: Linear, place: Place) -> np.ndarray:
 def _check_next_states(found: list[_TargetRow], place: Place) -> bool:
     """Vote on whether targets bootstrap from the states that followed.
 
-    Return False if over 40% of the rows share a fault, and else True, also with under 12 to judge.
+    The faults are the same state, the one before, or another row's. Return False if over 40% of the
+    rows share one, and else True, also with under 12 to judge.
     """
     known = [row for row in found if row.shown and not row.timestep.ends]
     if len(known) < 12:
@@ -391,7 +401,11 @@ def _usual_span() -> int:
 
 
 def _check_discounts(found: list[_TargetRow], place: Place) -> None:
-    """Vote on TD discounts' range, done mask and episode ends, and record `measured_gamma`."""
+    """Vote on the discounts that the TD rows `found` used, and record `measured_gamma`.
+
+    They should be 0 to 1, and 0 at terminations but not at ordinary steps or time limits, and never
+    reach into the next episode. Under 12 ordinary rows are not judged.
+    """
     span = _usual_span()
     ordinary = [row for row in found if not any(ts.ends for ts in row.timestep.ahead(span - 1))]
     inner = np.array([row.discount for row in ordinary])
@@ -440,9 +454,10 @@ def _check_discounts(found: list[_TargetRow], place: Place) -> None:
 
 
 def _check_rewards(found: list[_TargetRow], span: int, place: Place) -> None:
-    """Vote on known reward mix-ups in the targets. Any other change counts as reward shaping.
+    """Compare the rewards in the TD rows `found` with the environment's, and vote on mix-ups.
 
-    If `span` is above 1, only the n-step discount is checked.
+    Those are a negated, cumulative, truncated, missing or other row's reward. Any other change is
+    taken for shaping. If the targets `span` several steps, only the n-step discount is checked.
     """
     used = np.array([row.reward for row in found])
     tolerance = 1e-3 + 1e-4 * np.abs(used)
@@ -506,7 +521,7 @@ def _return_so_far(timestep: Timestep | None) -> float:
 
 
 def _check_n_step_discount(found: list[_TargetRow], span: int, place: Place) -> None:
-    """Vote on whether n-step targets discount the bootstrap by γⁿ. Action repeats are allowed."""
+    """Vote on whether `span`-step targets discount the bootstrap by γ, not γⁿ, given 12 rows."""
     whole = [row for row in found if row.span == span and row.discount]
     if len(whole) < 12:
         return

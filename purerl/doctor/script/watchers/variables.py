@@ -51,7 +51,7 @@ def read_settings() -> None:
 
 
 def _check_exponent(alpha: tuple[float, Place]) -> None:
-    """Vote for `stale-exponent` if a changing α is applied only where priorities are stored."""
+    """Vote for `stale-exponent` if each `** alpha` in the user's source is where it is stored."""
     for file in {frame.f_code.co_filename for frame in user_frames()}:
         lines = list(enumerate(linecache.getlines(file), 1))
         uses = [(n, line) for n, line in lines if re.search(r"(?i)\*\*\s*[\w.]*alpha\b", line)]
@@ -86,7 +86,7 @@ def find_assignment(name: str) -> Place:
 
 
 def _scopes(frame: FrameType) -> Iterator[list[tuple[str, Any]]]:
-    """Yield a frame's locals, its globals, and the contents of the user's objects in them."""
+    """Yield (name, value) lists: a frame's locals, globals, and their own objects and dicts."""
     for scope in (list(frame.f_locals.items()), list(frame.f_globals.items())):
         yield scope
         for _, value in scope:
