@@ -35,7 +35,10 @@ app.command("job", hidden=True)(experiments.job)
 
 
 def main() -> None:
-    """Run the `purerl` command line, printing an `InputError` or `RunError` without a traceback."""
+    """Run the `purerl` command line, printing an `InputError` or `RunError` without a traceback.
+
+    Those exit with status 2 and 1. It also shortens warnings and tunes the garbage collector.
+    """
     freezes = False
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a redirected stream cannot encode γ
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -110,7 +110,7 @@ def compare(
     ] = None,
     by: By = "return_mean",
 ) -> None:
-    """Group runs by the settings that differ, and test which score differences are significant."""
+    """Group runs by the settings that differ, test which groups score better, and plot them."""
     out = out or shared.default_path(folders, "compare.png")
     print(
         purerl.compare(*folders, score=score, plot=out, csv=csv, markdown=markdown, by=by),
@@ -128,7 +128,7 @@ def job(folders: list[str], core: list[int] | None = None) -> None:
 
 
 def _folder(out: Path | None, config: str, kind: str) -> Path:
-    """Return `out`, or a default with no timestamp, so that a repeated command finds it again."""
+    """Return `out`, or else `runs/CONFIG-KIND`, which a repeated command finds again."""
     return out.expanduser() if out else Path("runs", f"{shared.short_name(config)}-{kind}")
 
 

@@ -191,7 +191,7 @@ def play(
     snapshot_every: shared.SnapshotEvery = None,
     device: shared.Device = "auto",
 ) -> None:
-    """Watch an agent: in a window where there is a screen, and otherwise as a video."""
+    """Watch an agent in a window, or with no screen save a video, and print its returns."""
     options: dict[str, Any] = {"episodes": episodes, "max_steps": max_steps, "seed": seed}
     options |= {"env": env, "snapshot": snapshot, "snapshot_every": snapshot_every}
     path = Path(target).expanduser()
@@ -230,7 +230,7 @@ def plot(
         list[float] | None, typer.Option(help="A return to mark, in place of the usual ones.")
     ] = None,
 ) -> None:
-    """Plot the returns of one run or of several."""
+    """Plot the returns of one run or of several to an image file."""
     out = out or shared.default_path(folders, "plot.png")
     purerl.plot(*folders, x=x, window=window, thresholds=threshold).save(out)
     print(f"Wrote {out}")

@@ -76,7 +76,10 @@ def short_name(target: str) -> str:
 
 
 def default_path(paths: list[Path], name: str) -> Path:
-    """Return `name` in the one folder given, even if it exists, or else an unused name here."""
+    """Return `name` in the only path given, if that is a folder other than the current one.
+
+    Otherwise return it in the current folder, numbered if need be so that it is unused.
+    """
     own = len(paths) == 1 and paths[0].is_dir() and paths[0].resolve() != Path.cwd()
     if own:
         return paths[0] / name

@@ -59,7 +59,8 @@ def resolve(
     """Return the full config for a preset, YAML file, algorithm name, mapping or agent.
 
     The keys of `overrides` may be dotted. `config_of` reads the config of the run that `init_from`
-    names, whose network settings then become the defaults.
+    names, whose network settings then become the defaults. Raising the source's `steps` stretches
+    its schedules. It raises if one round is far longer than the run.
     """
     data = read_source(source)
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
@@ -110,7 +111,9 @@ def _resolve(
 ) -> Config:
     """Build a config from the task's defaults, then the `preset`, then the user's `chosen` keys.
 
-    A setting that has no effect is refused only if it is among the `chosen`.
+    Only with `for_task` do the task's defaults apply, and the network settings that `config_of`
+    reads from any `init_from` run. `given_agent` fixes the agent's class. A setting that has no
+    effect is refused only if it is among the `chosen`.
     """
     given = merge(preset, chosen)
     Config.refuse_unknown(given)
@@ -188,14 +191,17 @@ def _inherited_agent_settings(
 
 
 def _is_run_config(data: Mapping[str, Any]) -> bool:
-    """Return whether `data` is a run's full `config.yaml`, to which no task defaults apply."""
+    """Return whether `data` has the keys that mark a run's full `config.yaml`."""
     return isinstance(data.get("agent"), Mapping) and all(
         key in data or key in data["agent"] for key in _KEYS_OF_A_RUN_CONFIG
     )
 
 
 def read_source(source: Source) -> Mapping[str, Any]:
-    """Return the keys that a preset, file, name, mapping or agent sets, without any defaults."""
+    """Return the keys that a preset, file, name, mapping or agent sets, without any defaults.
+
+    It raises for an unknown source, and for a run's config that names untrusted code.
+    """
     if isinstance(source, Agent):
         return {"agent": source}
     if isinstance(source, Mapping):
@@ -326,7 +332,8 @@ def with_total_steps(
 def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
     """Build a `Config` from a run's saved config and `overrides`.
 
-    The overrides may supply the Python objects that the saved config could only name.
+    The overrides may supply the Python objects that the saved config could only name. Settings that
+    an agent object was not given keep their saved values.
     """
     changes = nest(overrides)
     if isinstance(agent := changes.get("agent"), Agent):
@@ -347,9 +354,10 @@ def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
 
 
 def with_env(config: Config, env: Any) -> Config:
-    """Return `config` for another environment, without the old environment's options.
+    """Return `config` for `env`, with the options, simulator and Atari protocol reset.
 
-    An Atari game keeps the resizing method that the policy was trained with.
+    It keeps the wrappers, any time limit that `env` does not replace, and for an Atari game the
+    resizing method. Snapshots are turned off.
     """
     plain: Any = {"env_options": {}, "simulator": "auto", "atari": "auto", "atari_rewards": None}
     keys: dict[str, Any] = plain | nest({"env": env})
@@ -367,9 +375,9 @@ def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
 def describe_edits(
     trained_with: Mapping[str, Any] | None, config: Config | Mapping[str, Any]
 ) -> str:
-    """Describe the forbidden differences between `config` and the one a run was trained with.
+    """Describe each change from `trained_with` to `config` that a resume may not make.
 
-    The result is empty if there are none.
+    The result is empty if there are none. `max_episode_steps` does not count.
     """
     plain = config.to_config() if isinstance(config, Config) else config
     stored = yaml_io.parse_value(yaml_io.dump(plain), "The config")

@@ -180,7 +180,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_setting_validator(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wrap `read` so that its `InputError` becomes a `SettingError`, which names the key."""
+    """Wrap `read` so that its `InputError` becomes a `SettingError`, for the key to be added."""
 
     def check(value: Any) -> Any:
         try:
@@ -300,7 +300,10 @@ class Config(Settings):
         return named + [("eval.best_by", best_by.removeprefix("-"))] * (best_by != Eval.best_by)
 
     def absolute(self) -> Self:
-        """Return the config with schedule lengths, periods and Atari resizing made explicit."""
+        """Return the config with schedule lengths, periods and Atari resizing made explicit.
+
+        By default it evaluates 10 times and logs 200 times in a run, and resizes by area.
+        """
         every = max(self.steps // 10, 1) if self.eval.every is None else self.eval.every
         return self.replace(
             atari_resize=self.atari_resize or ("area" if atari_game(self.env) else None),
@@ -322,7 +325,10 @@ class Config(Settings):
         return Trainer(self.agent, env, **{name: getattr(self, name) for name in names})
 
     def make_eval_env(self, **changes: Any) -> envs.Env:
-        """Make the evaluation environments, with a step limit if the task has none."""
+        """Make the evaluation environments, with a limit of 100,000 steps if the task has none.
+
+        `changes` override arguments of `envs.make`. It raises if they would not fit in memory.
+        """
         count = min(self.eval.num_envs, max(self.eval.episodes, self.eval.final_episodes))
         simulator = "ale" if self.eval.snapshot_every else self.simulator
         changes = {"num_envs": count, "env_groups": 1, "simulator": simulator} | changes

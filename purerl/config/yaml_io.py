@@ -58,7 +58,7 @@ class _Representer(SafeRepresenter):
         return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=True)
 
     def represent_str(self, data: Any) -> ScalarNode:
-        """Quote the strings that ruamel.yaml would write in a form that it misreads."""
+        """Return a string's YAML node, double-quoted if ruamel.yaml would otherwise misread it."""
         style = '"' if data.startswith(("?", ":")) or "\x85" in data else None
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
@@ -125,7 +125,7 @@ def _error(problem: str, node: Node) -> MarkedYAMLError:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Return the mapping in a YAML file, which may be UTF-8 or UTF-16."""
+    """Return the mapping in a UTF-8 or UTF-16 YAML file of up to 100 kB, or raise `InputError`."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -170,7 +170,7 @@ def parse_overrides(arguments: Iterable[str]) -> dict[str, Any]:
 
 
 def split_overrides(arguments: Iterable[str]) -> dict[str, str]:
-    """Split `key=value` arguments into a dict from each key to its unparsed text."""
+    """Split `key=value` arguments into each key's unparsed text. Raise for any other form."""
     overrides = {}
     for argument in arguments:
         key, equals, value = argument.partition("=")

@@ -105,10 +105,10 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """Return a comparison as CSV, with a row for each estimate."""
+    """Return a comparison as CSV, with a row for each IQM and each probability of improvement."""
 
     def text(cell: str) -> str:
-        """Escape a cell that a spreadsheet would run as a formula."""
+        """Return `cell`, with `'` in front if a spreadsheet would run it as a formula."""
         return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
     def numbers(estimate: Estimate) -> list[str]:

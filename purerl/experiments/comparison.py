@@ -112,7 +112,7 @@ def _too_few_seeds(scores: Scores) -> bool:
 
 
 def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
-    """Return the run folders at or below `paths`, without duplicates."""
+    """Return the distinct run folders at or below `paths`. Raise if a path has none."""
 
     def below(path: Path) -> Iterator[Path]:
         if (path / "run.json").is_file() or (path / "metrics.jsonl").is_file():
@@ -281,7 +281,7 @@ class Comparison(NamedTuple):
 
 
 def metric_curve(folder: RunFolder, name: str = _EVAL_RETURN) -> dict[int, float]:
-    """Return the finite values that a run logged for the metric `name`, by step."""
+    """Return a run's finite values of the metric `name` by step, negated if it starts with `-`."""
     rows: Any = [(row["steps"], _signed(row, name)) for row in folder.read_metrics()]
     return dict(sorted(row for row in rows if row[0] > 0 and row[1] is not None))
 
@@ -301,7 +301,10 @@ def metric_names(by: str) -> tuple[str, str]:
 
 
 def final_score(folder: RunFolder, by: str = RETURN) -> float:
-    """Return a run's metric `by` from its summary, or else the last value that it logged."""
+    """Return a run's metric `by` from its summary, or else its last value in training, or raise.
+
+    The value is negated if `by` starts with `-`.
+    """
     summary, name = folder.read_summary(), metric_names(by)[1]
     if (value := _signed(summary, name)) is not None:
         return value
@@ -323,8 +326,8 @@ def result_of(
 ) -> Result:
     """Return the score and the curve of a run that has ended.
 
-    With `score="curve"`, the score is the mean of the learning curve, which rewards fast learning.
-    A failed run gets the lowest value that it logged in training, or infinity if there is none.
+    The score is the final value of `by`, or with `score="curve"` the mean over steps of the curve
+    of `curve_metric`. A failed run gets its lowest `by` in training, or infinity if it has none.
     """
     config, summary = folder.trained_config(), folder.read_summary()
     task = _task_settings(folder, config)
@@ -388,7 +391,10 @@ def _list_paths(folders: Sequence[RunFolder]) -> str:
 
 
 def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, list[Result]]:
-    """Give each failed run the lowest score or curve point on its env, and end its curve so."""
+    """Return `groups` with each failed run scored as the lowest score or curve point on its env.
+
+    That score is also appended to the run's curve.
+    """
     lowest: dict[str, float] = {}
     for run in itertools.chain(*groups.values()):
         lowest[run.env] = min(lowest.get(run.env, math.inf), run.score, *run.curve.values())
@@ -451,7 +457,10 @@ def compare_groups(
 
 
 def _improvements(panel: Panel) -> list[Improvement]:
-    """Compare each group with every earlier one, or only with the first if there are over 5."""
+    """Return each group's probability of improving on each earlier one, with failed runs last.
+
+    With over 5 groups, each is compared only with the first.
+    """
     names = list(panel.results)
     scores = {
         name: [np.array([-np.inf if r.failed else r.score for r in runs]) for runs in tasks]

@@ -64,7 +64,10 @@ def parse(arguments: Sequence[str]) -> Grid:
 
 
 def points(grid: Grid) -> dict[str, dict[str, Any]]:
-    """Return the overrides of each run in `grid`, by folder name. The seed changes fastest."""
+    """Return the overrides of each combination in `grid`, by folder name, the seed fastest.
+
+    A name lists the seed and the keys that vary. One that is too long or clashes gets a hash.
+    """
     keys = sorted(grid, key=lambda key: (key == "seed", key))
     runs = [dict(zip(keys, row, strict=True)) for row in itertools.product(*map(grid.get, keys))]  # type: ignore[arg-type]
     named = [key for key in keys if len(grid[key]) > 1 or key == "seed"]

@@ -78,7 +78,7 @@ class SlotPool:
 
 
 def jax_has_gpus() -> bool:
-    """Return whether JAX could use a GPU, without initialising JAX and taking GPU memory."""
+    """Return whether there is a JAX plugin and an NVIDIA GPU, without initialising JAX."""
     return bool(importlib.util.find_spec("jax_plugins") and nvidia_gpus())
 
 
@@ -98,7 +98,8 @@ def gpu_slots(gpus: float) -> list[Slot]:
 def local_slots(runs: int, cpus: int | None, gpus: float, replay_bytes: int = 0) -> SlotPool:
     """Divide this machine into as many slots as its cores, GPUs and memory allow, up to `runs`.
 
-    If `cpus` is None, the slots share all cores equally.
+    Each has `cpus` cores, or an equal share if None, and `gpus` GPUs. It needs 1 GB of memory, plus
+    `replay_bytes` without a GPU. There is always at least one.
     """
     cores = usable_cores()
     if cpus is not None and cpus > len(cores):
@@ -133,10 +134,10 @@ class JobDiedError(RunError):
 
 
 def launch(job: Job, slot: Slot, should_stop: Callable[[], bool] = lambda: False) -> Failures:
-    """Run a job in a new process, wait for it, and return the cause of each failed run.
+    """Run a job in a new process on `slot`, wait, and return each failure's cause by folder.
 
-    The job saves and stops if `should_stop` returns true, or if this process ends. A process that
-    ends with no result and was not stopped raises `JobDiedError`.
+    The job saves and stops once the polled `should_stop` returns true, or this process ends. A
+    process that ends with no result and was not stopped raises `JobDiedError`.
     """
     cores = [f"--core={core}" for core in slot.cores]
     logs = Path(job.log).parent
@@ -174,7 +175,8 @@ def launch(job: Job, slot: Slot, should_stop: Callable[[], bool] = lambda: False
 def serve(paths: Sequence[str], cores: Sequence[int]) -> None:
     """Train the runs at `paths` inside a job's process, restricted to `cores`.
 
-    The failures go to standard output as JSON, and all other output goes to the job's log.
+    The failures go to standard output as JSON, and all other output goes to standard error. The
+    runs save and stop when standard input closes.
     """
     if cores and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores)  # before XLA counts them
@@ -207,7 +209,7 @@ def _stop_when_input_closes() -> None:
 
 
 def _train_to_end(paths: Sequence[str]) -> dict[str, Exception]:
-    """Train each unfinished run at `paths` to its end, and return the errors by path."""
+    """Train the unfinished runs at `paths`, as a batch if several. Return the errors by path."""
     from purerl.run.loop import train_batch
     from purerl.run.run import resume
     from purerl.store.folder import RunFolder
@@ -258,7 +260,11 @@ class Machine:
             yield futures[future], future.result()
 
     def finish(self, job: Job, should_stop: Callable[[], bool] = lambda: False) -> Failures:
-        """Run a job in the next free slot, and return its failures. If stopping, skip it."""
+        """Run a job in the next free slot, wait, and return the cause of each failure by folder.
+
+        `should_stop` is polled while the job runs, and True makes it save and stop. If the machine
+        is stopping, no job starts. A process that dies fails all of the job's runs.
+        """
         with self._slots.borrow() as slot:
             if self.stopping.is_set():
                 return {}

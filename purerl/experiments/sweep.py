@@ -83,7 +83,10 @@ def sweep(
 def finish_runs(
     runs: Runs, executor: Machine | Cluster, logs: Path, batch: int | None = None
 ) -> None:
-    """Create and train `runs` on `executor`, printing each result. Then raise if any failed."""
+    """Create and train `runs` on `executor`, printing each result. Then raise if any failed.
+
+    `logs` is the folder for the jobs' output, and `batch` the most runs in one job.
+    """
     create_folders(runs)
     jobs = plan_jobs(runs, logs, executor.capacity, batch)
     batches = f" in {_plural(len(jobs), 'job')}" if len(jobs) < len(runs) else ""
@@ -174,7 +177,10 @@ def local_machine(runs: Runs, count: int, cpus: int | None, gpus: float | None) 
 
 
 def _gpus_per_run(runs: Runs, given: float | None, local: bool) -> float:
-    """Return `given`, or else the most `devices` of any run if one would use GPUs, or 0."""
+    """Return the GPUs for each run: `given`, or the most `devices` if any run wants a GPU, or 0.
+
+    `device="auto"` wants one only if the runs are `local` and this machine has one.
+    """
     if given is not None:
         return given
     asked = {config.device for config in runs.values()}
@@ -197,7 +203,8 @@ def _replay_bytes(runs: Runs) -> int:
 def plan_jobs(runs: Runs, logs: Path, capacity: int = 1, max_batch: int | None = None) -> list[Job]:
     """Group runs into jobs, batching the runs that one compiled program can train together.
 
-    A batch has at most `max_batch` runs, and is smaller if that is needed to fill `capacity` jobs.
+    A batch has at most `max_batch` runs, by default 64 or what fits 2 GB of replay buffers. It is
+    smaller if that is needed to fill `capacity` jobs. Each job gets a log file in `logs`.
     """
     groups: dict[Any, Runs] = {}
     for folder, config in runs.items():
@@ -221,7 +228,8 @@ def plan_jobs(runs: Runs, logs: Path, capacity: int = 1, max_batch: int | None =
 def _batch_key(config: Config) -> Any:
     """Return a key shared by runs that can be batched, or None if this run must train alone.
 
-    Runs can be batched if they differ only in their seed and in their agents' pytree leaves.
+    Runs can be batched if they differ only in their seed and in their agents' pytree leaves. That
+    needs an in-JAX environment id, one device, no pipelined loop and no rendering.
     """
     alone = config.devices > 1 or config.loop == "pipelined" or config.render
     if alone or not (isinstance(config.env, str) and in_jax(config.env)):
@@ -246,7 +254,7 @@ def _identity(settings: Mapping[str, Any]) -> str:
 
 
 def _describe_difference(saved: Mapping[str, Any], planned: Mapping[str, Any]) -> str | None:
-    """Describe the first setting that differs between `saved` and `planned`, or return None."""
+    """Describe the first setting that differs, or None. An open `loop` or `lag` matches any."""
     for key in {**planned, **saved}:
         # A run stores the loop and the lag that "auto" resolved to.
         left_open = key in ("loop", "lag") and planned.get(key) in ("auto", None)

@@ -182,7 +182,7 @@ class Search:
         self._seeds = range(self._config.seed, self._config.seed + seeds)
 
     def _pruning_metric(self, by: str) -> str:
-        """Return `by`'s name in evaluation, or else in training. Raise if it is not logged."""
+        """Return `by`'s name in evaluation if it has one, else in training. Raise if unlogged."""
         evaluated, trained = comparison.metric_names(by)
         if trained == comparison.RETURN:
             return evaluated
@@ -196,7 +196,10 @@ class Search:
         return local_machine(self._runs({}, self._seeds[:1], "trials/start"), trials, cpus, gpus)
 
     def best(self, trials: int, machine: Machine, storage: str | None) -> dict[str, Any]:
-        """Run trials until the study has `trials` of them, and return the best one's overrides."""
+        """Run trials until the study has `trials`. Print the best, and return its overrides.
+
+        Interrupted trials are rerun, unless `storage` is given. It raises if none has a score.
+        """
         states, study = self._optuna.trial.TrialState, self._open_study(storage)
         # Interrupted trials are rerun, except in a shared study, where they may still be running.
         left = [] if storage else study.get_trials(states=[states.RUNNING])

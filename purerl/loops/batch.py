@@ -59,12 +59,12 @@ class BatchTrainer:
         return self._take_replay(self._state.replay, run)
 
     def _stable_axes(self, agent_axes: Any, axes: Any, states: Sequence[LoopState]) -> Any:
-        """Return `axes` with 0 also for each leaf that training can make differ between runs."""
+        """Return the state's `vmap` axes: 0 where a step can make runs differ, and else None."""
         batched = []
 
         @custom_vmap
         def probe(state: LoopState) -> None:
-            """Not reached: a run's key is always batched."""
+            """Do nothing. Its `vmap` rule runs instead, and records the batched leaves."""
 
         @probe.def_vmap
         def _(size: int, flags: list[Any], state: LoopState) -> tuple[None, None]:

@@ -24,7 +24,10 @@ _HUGE = 1e6
 
 
 def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
-    """Return a mesh of `count` devices, and give a host `env` its rows. Raise if not allowed."""
+    """Return a mesh of `count` devices, and tell a host `env` which of its rows are this host's.
+
+    It raises unless `count` divides `num_envs`, and `loop` is `"auto"` or suits the simulator.
+    """
     if not isinstance(count, int) or count < 1:
         raise InputError(f"devices should be an integer of at least 1, not {count!r}.")
     if env.num_envs % count:
@@ -178,7 +181,7 @@ def check_round(agent: Agent, state: LoopState, num_envs: int, devices: int) -> 
 
 
 def check_environments(env: Env, setting: str) -> None:
-    """Raise an `InputError` if the environments' observations and state would not fit in memory."""
+    """Raise an `InputError`, which says to lower `setting`, if `env` would not fit in memory."""
     obs = math.prod(env.spec.obs_shape) * jnp.dtype(env.spec.obs_dtype).itemsize
     needed = env.num_envs * (4 * obs + (200 if env.pure else 5_000))
     check_fits(needed, f"Lower {setting}.", f"A batch of {env.num_envs:,} environments")
@@ -204,7 +207,10 @@ def _free() -> int:
 
 
 def _most_oversized(agent: Agent, names: tuple[str, ...], num_envs: int = 0) -> tuple[str, float]:
-    """Return the size setting that exceeds its default by the largest factor, and that factor."""
+    """Return the setting that exceeds its usual size by the largest factor, and that factor.
+
+    The candidates are the agent's `names` and `num_envs`. The default is `("agent.widths", 1.0)`.
+    """
     ratios = {"agent.widths": 1.0, "num_envs": num_envs / _USUAL_ENVS}
     for field in dataclasses.fields(agent):
         if field.name in names:

@@ -55,7 +55,10 @@ def with_counters(train: TrainState, collected: Collected) -> TrainState:
 def begin(
     packed_agent: Packed, packed_train: Packed, packed: Packed, group: int, groups: int
 ) -> tuple[Packed, Array]:
-    """Start a rollout for one of `groups` equal groups. Return its buffer and first actions."""
+    """Start a rollout for group number `group` of `groups`. Return its buffer and first actions.
+
+    `packed` is the `Collected`, and the actions are in the environment's units.
+    """
     agent, train, collected = unpack(packed_agent, packed_train, packed)
     train, actor, length = with_counters(train, collected), collected.actor, agent.rollout_length
     first, memory = jax.tree.map(
@@ -74,7 +77,7 @@ def begin(
 def act_step(
     packed_agent: Packed, packed_train: Packed, packed: Packed, packed_buffer: Packed, step: Array
 ) -> tuple[Packed, Array]:
-    """Append a simulator `step` to the rollout, and return the buffer and the next actions."""
+    """Append a time `step` in bytes to the donated buffer, and return it and the next actions."""
     agent, train, collected, buffer = unpack(packed_agent, packed_train, packed, packed_buffer)
     buffer = _observe(train.spec, buffer, step)
     return _act(agent, with_counters(train, collected), buffer, packed.joins)
@@ -82,7 +85,10 @@ def act_step(
 
 @functools.partial(Program, static_argnums=0)
 def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]) -> list[Packed]:
-    """Append each group's last step, and return the packed `Collected` and whole `Rollout`."""
+    """Append each group's last step, and join the groups' buffers into one rollout.
+
+    Return the packed `Collected`, with its counters and episodes updated, and the packed `Rollout`.
+    """
     collected, *parts = unpack(packed, *buffers)
     parts = [_observe(spec, buffer, step) for buffer, step in zip(parts, steps, strict=True)]
 
@@ -100,7 +106,10 @@ def finish(spec: Spec, packed: Packed, buffers: list[Packed], steps: list[Array]
 def finish_and_begin(
     agent: Packed, train: Packed, packed: Packed, steps: list[Array], first: Packed, *rest: Packed
 ) -> tuple[list[Packed], tuple[Packed, Array]]:
-    """Finish a rollout and begin the first group's next one, in a single compiled call."""
+    """Finish a rollout and begin the first group's next one, in a single compiled call.
+
+    `first` and `rest` are the groups' buffers. Return `finish`'s result, and `begin`'s.
+    """
     buffers = [first, *rest]
     finished = finish(unpack(train)[0].spec, packed, buffers, steps)
     return finished, begin(agent, train, finished[0], 0, len(buffers))

@@ -88,7 +88,11 @@ def scores(
     watch: Watch | None = None,
     deterministic: bool = False,
 ) -> dict[str, Any]:
-    """Evaluate, and return `return_mean`, `return_std`, `episodes` and each `info` key's mean."""
+    """Evaluate, and return `return_mean`, `return_std`, `episodes` and each `info` key's mean.
+
+    `watch` is called at each step. `deterministic` asks for bitwise reproducible GPU programs, and
+    does not change the policy.
+    """
     result, info = _evaluate_on_host(agent, state, env, key, episodes, watch, deterministic)
     kept = {key: values for key, values in info.items() if key != SUCCESS or env.gives_success}
     kept |= {key: np.zeros(0) for key in env.never_given & kept.keys()}
@@ -193,7 +197,10 @@ class _Games(NamedTuple):
 def _evaluate_in_jax(
     agent: Agent, state: TrainState, env: Env, key: Array, episodes: int
 ) -> Evaluation:
-    """Evaluate in one traced loop, playing the same episodes in the same order as on the host."""
+    """Evaluate in one traced loop, playing the same episodes in the same order as on the host.
+
+    An episode that meets a non-finite observation or an empty mask, or never ends, scores NaN.
+    """
 
     def step(games: _Games) -> _Games:
         obs, last = games.timestep.obs, games.timestep.last
@@ -262,7 +269,10 @@ def _act(
 
 @CachedProgram
 def _act_packed(policy: Packed, *step: Any) -> tuple[Array, PyTree, Array]:
-    """Choose evaluation actions from a packed policy, which is cheaper to pass than a pytree."""
+    """Return the evaluation actions, next recurrent state and next key, from a packed policy.
+
+    `policy` holds the agent and its state. `step` is `obs`, `last`, the recurrent state and a key.
+    """
     return _act(*unpack(policy)[0], *step)
 
 
@@ -290,7 +300,10 @@ def held_out_states(env: Env, key: Array) -> np.ndarray:
 def vital_signs(
     agent: Agent, state: LoopState, held_out: Array, deterministic: bool
 ) -> dict[str, float]:
-    """Return `agent.vitals` on held-out and current observations, and the rewards' range."""
+    """Return `agent.vitals` on `held_out` and current observations, and the rewards' range.
+
+    The range is `reward_min` and `reward_max` so far. `deterministic` is the compiler's option.
+    """
     actor = state.actor
     signs = _signs.jitted(deterministic)(
         agent, state.train, state.replay, held_out, actor.timestep.obs, actor.rewards

@@ -69,10 +69,10 @@ class Fused:
     def _step_relayed(
         self, agent: Agent, state: LoopState, rounds: int
     ) -> tuple[LoopState, UpdateTotals]:
-        """Train in several short compiled calls, between which Python can handle Ctrl-C.
+        """Train for `rounds` rounds on a host simulator that compiled code calls through the relay.
 
-        It returns the state and summed totals. On an error, it keeps the buffer in
-        `surviving_replay`.
+        The calls are short, so that Python can handle Ctrl-C between them. It returns the state and
+        summed totals. On an error, it keeps the buffer in `surviving_replay`.
         """
         steps = agent.rollout_length * self._env.num_envs
         most = min(max(_STEPS_IN_A_CALL // steps, 1), _ROUNDS_IN_A_CALL)

@@ -64,7 +64,7 @@ learn = Program(_learn, donate_argnames="replay")
 
 @Program
 def refresh(*packed: Packed) -> Packed:
-    """Apply `agent.refresh_rollout`, given the packed agent, state, `Collected` and rollout."""
+    """Return the refreshed rollout, packed, from a packed agent, state, `Collected` and rollout."""
     agent, train, collected, rollout = unpack(*packed)
     rollout = agent.refresh_rollout(with_counters(train, collected), rollout)
     return pack(rollout, join=packed[-1].joins)[0]
@@ -95,7 +95,10 @@ class Learner:
             self._result = self._program(*self._arguments)
 
     def finish(self) -> Learning:
-        """Return the result. Call `advance` first for every step of the rollout, or for none."""
+        """Return the round's `Learning`, dispatching it first if `advance` has not.
+
+        Call `advance` beforehand for every step of the rollout, or for none.
+        """
         self.advance()
         return self._result
 
@@ -167,7 +170,7 @@ class _Scan(struct.PyTreeNode):
 
 
 def _learn_with(scan: Callable[..., Any], *arguments: Any) -> Learning:
-    """Run `_learn` with `scan` in place of the first `update_scan` outside any loop or `jit`."""
+    """Learn for a round, with `scan` replacing the first `update_scan` outside a loop or `jit`."""
     level, used = get_opaque_trace_state(), False
 
     def once(*inputs: Any) -> Any:
@@ -186,7 +189,10 @@ def _learn_with(scan: Callable[..., Any], *arguments: Any) -> Learning:
 
 @Program
 def before_scan(agent: Packed, kept: Learning, *rest: Any) -> _Scan | None:
-    """Run the learning up to its `update_scan`, and return that scan, or None if there is none."""
+    """Return the learning's `update_scan`, not yet begun, or None if it has none.
+
+    Its updates are split into the most equal slices that the rollout has steps for.
+    """
     found, length = [], unpack(agent)[0].rollout_length
 
     def record(body: Callable[..., Any], carry: PyTree, rows: Array) -> tuple[PyTree, PyTree]:
@@ -205,7 +211,7 @@ def before_scan(agent: Packed, kept: Learning, *rest: Any) -> _Scan | None:
 
 @functools.partial(Program, donate_argnames="progress")
 def scan_slice(scan: _Scan, progress: Packed) -> Packed:
-    """Run the next slice of the updates in `scan`, and return the new progress."""
+    """Run the next slice of `scan`'s updates. Return the packed slice count, carry and outputs."""
     (constants, rows), (done, carry, outputs) = unpack(scan.inputs, progress)
     structure = jax.tree.structure((carry, outputs))
 
@@ -222,7 +228,10 @@ def scan_slice(scan: _Scan, progress: Packed) -> Packed:
 def after_scan(
     agent: Packed, kept: Learning, replay: PyTree, packed: Packed, rollout: Packed, progress: Packed
 ) -> Learning:
-    """Finish the learning from the scan's results, recomputing the little that precedes it."""
+    """Return the round's `Learning`, with its `update_scan`'s results taken from `progress`.
+
+    The little that precedes the scan is computed again. `replay` is donated.
+    """
     ((_, carry, outputs),) = unpack(progress)
     results = carry, flatten_time(outputs)
     return _learn_with(lambda *_: results, agent, kept, replay, packed, rollout)

@@ -79,7 +79,10 @@ def unpack(*packed: Packed) -> list[PyTree]:
 
 
 def _kind(leaf: Any) -> _Leaf | None:
-    """Return a leaf's shape and dtype if it can be concatenated, or else None."""
+    """Return the shape and type of a leaf that can be concatenated, or else None.
+
+    That needs an array of up to 8,192 keys, bools, bytes or 32-bit numbers.
+    """
     if not isinstance(leaf, jax.Array | np.ndarray):
         return None
     shape, dtype, weak = leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False)
@@ -131,7 +134,7 @@ class Rows:
         self._row = np.dtype([(str(i), x.dtype, x.shape[1:]) for i, x in enumerate(leaves)])
 
     def blank(self, count: int) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Allocate bytes for `count` rows, and return them with a writable view for each leaf."""
+        """Return uninitialised bytes `[count, N]`, and a writable view into them for each leaf."""
         size = count * self._row.itemsize
         memory = np.empty(size + _ALIGNMENT, np.uint8)
         start = -memory.ctypes.data % _ALIGNMENT

@@ -151,7 +151,10 @@ class _Collector:
     def run(
         self, train: Packed, collected: Packed, meanwhile: Callable[[], None] = lambda: None
     ) -> None:
-        """Choose and send all of a rollout's actions, calling `meanwhile` once in each step."""
+        """Choose and send all of a rollout's actions, calling `meanwhile` once in each step.
+
+        It acts with the train state `train`, and leaves the last step for `finish` to wait for.
+        """
         agent, groups = self._agent, self._env.groups
         buffers, waits = self._buffers, self._waits
         for group in range(len(buffers), groups):

@@ -62,7 +62,10 @@ class EpisodeLog(NamedTuple):
         return cls._make([*arrays, info, sums])
 
     def record(self, rollout: Rollout, steps: Array, episodes: Array) -> tuple[Self, Array]:
-        """Return the log and episode count after a rollout that began at `steps` and `episodes`."""
+        """Return the log with a rollout's finished and running episodes added, and the new count.
+
+        `steps` and `episodes` are the counts before it. Reset steps add no reward or length.
+        """
         timesteps, size = rollout.timesteps, len(self.returns)
         valid, ended = ~timesteps.last[:-1], timesteps.last[1:]
 
@@ -186,7 +189,7 @@ class UpdateTotals(NamedTuple):
 
 
 def round_key(key: Array, train: TrainState, purpose: int) -> Array:
-    """Return this round's key for `ACTING` or `LEARNING`, which depends on the step count alone."""
+    """Return `key` folded with the step count and `purpose`, which is `ACTING` or `LEARNING`."""
     return jax.random.fold_in(key, 2 * train.steps.astype(jnp.uint32) + purpose)
 
 
@@ -216,7 +219,10 @@ def reset_recurrent_state(agent: Agent, spec: Spec, memory: PyTree, last: Array)
 
 
 def record_rollout(spec: Spec, before: Collected, rollout: Rollout, memory: PyTree) -> Collected:
-    """Return the actor, counters, episode log and faults, updated for a finished rollout."""
+    """Return `before` with its actor, counters, episode log and faults updated for a rollout.
+
+    The actor takes the last time step, the recurrent state `memory`, and the rewards' new range.
+    """
     actor, faults, steps, episodes = before
     log, episodes = actor.episodes.record(rollout, steps, episodes)
     timesteps, counts = rollout.timesteps, step_counts(rollout, steps)
@@ -267,7 +273,7 @@ learn_program = Program(learn, donate_argnames="replay")
 def dispatch_learn(
     agent: Agent, state: LoopState, rollout: Rollout, deterministic: bool = False
 ) -> tuple[LoopState, UpdateTotals]:
-    """Learn from a rollout in a separate compiled program, without waiting for the result."""
+    """Learn from a rollout without waiting, donating the buffer. Return the state and totals."""
     train, replay, faults, learnt = learn_program.jitted(deterministic)(
         agent, state.train, state.replay, rollout, state.actor.key, state.faults
     )

@@ -167,7 +167,10 @@ class Trainer:
         return state, metrics
 
     def step_with(self, agent: Agent, state: LoopState, rounds: Any) -> tuple[LoopState, Metrics]:
-        """Run `step` in traced code, with an agent that differs only in its leaf values."""
+        """Return the state and metrics after `rounds` traced rounds of `agent`, with no checks.
+
+        `agent` may differ from the trainer's own only in its leaf values.
+        """
         state, learnt = self._loop.step(agent, state, rounds)
         return state, _metrics(agent, state.train, state.actor.episodes, learnt)
 
@@ -227,7 +230,10 @@ class Trainer:
             raise InputError(f"lag: {who} allows a lag of at most {most}, not {self.lag}.")
 
     def _adopt(self, agent: Agent, keep_shapes: bool = False) -> None:
-        """Prepare for an agent of another kind or size, or raise and change nothing."""
+        """Make `agent` the one in use and size the loop for it, or raise and change nothing.
+
+        With `keep_shapes` its state must have the current shapes, and otherwise must fit in memory.
+        """
         self._check_lag(agent)
         # Each episode takes a reset step too.
         episodes = math.ceil(agent.rollout_length / 2) * self.env.num_envs
@@ -266,7 +272,7 @@ class Trainer:
         return ""
 
     def _on_device(self, agent: Agent) -> Any:
-        """Return the agent with its leaves on the device, so that no call uploads them again."""
+        """Return the agent with its leaves on the device, and on a mesh wrapped in `Sharded`."""
         with jax.ensure_compile_time_eval():
             agent = jax.device_put(agent)
         return Sharded(agent, self.devices.mesh) if isinstance(self.devices, DeviceMesh) else agent
@@ -291,7 +297,10 @@ def _on_task(agent: Agent, env: Env) -> Agent:
 def fresh_state(
     agent: Agent, key: Array, spec: Spec, num_envs: int, slots: int, logged: Any
 ) -> tuple[TrainState, PyTree, Actor, Array, Array]:
-    """Return a new run's train state, replay buffer, actor, faults and environment key."""
+    """Return a new run's train state, replay buffer, actor, faults and environment key.
+
+    The episode log has `slots` places and the `logged` info keys. No environment is reset yet.
+    """
     agent_key, actor_key, env_key = jax.random.split(key, 3)
     train: Any = agent.init(agent_key, spec)
     if overrides(getattr(agent, "_inner", agent), "init") and getattr(train.seed, "shape", ()) == (

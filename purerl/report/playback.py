@@ -152,7 +152,8 @@ def record(
     """Play `episodes` in one environment, and return their video, rewards and values.
 
     With `window`, they are also shown in a window of that title. Playing ends early after
-    `max_steps`, or when the window is closed.
+    `max_steps`, or when the window is closed. `watch` is called at each step. Without `draw`,
+    nothing is rendered.
     """
     recorder = _Recorder(agent, state, env)
 

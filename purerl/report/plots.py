@@ -118,7 +118,7 @@ def moving_average(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def thresholds_of(env: str) -> tuple[float, ...]:
-    """Return the episode returns that count as milestones in `env`, or as solving it."""
+    """Return purerl's milestone returns for `env`, or else Gymnasium's reward threshold, or ()."""
     for part, thresholds in _THRESHOLDS.items():
         if part in env:
             return thresholds
@@ -132,7 +132,10 @@ def learning_curves(
     window: int | None = None,
     thresholds: Sequence[float] | float | None = None,
 ) -> Plot:
-    """Plot runs' training returns, their moving average over `window`, and their evaluations."""
+    """Plot runs' training returns, their moving average over `window`, and their evaluations.
+
+    `x` is steps, episodes or time. `thresholds` are returns to mark, by default the task's own.
+    """
     if x not in _AXES:
         raise InputError(f"Unknown axis '{x}'.{suggest(x, _AXES)}")
     if window is not None and window < 1:
@@ -197,7 +200,7 @@ def metric_curves(folders: Sequence[RunFolder]) -> Plot:
 
 
 def _default_window(envs: list[str], logs: Sequence[Mapping[str, np.ndarray]]) -> int:
-    """Return the moving average's window: a tenth of the episodes, between 5 and 100.
+    """Return the moving average's window: a tenth of the longest log's episodes, from 5 to 100.
 
     CartPole always gets 100, over which its threshold is defined.
     """

@@ -123,7 +123,7 @@ class Display:
         self.activity, self._evaluation_counts = "evaluating", [0, 0]
 
     def count_evaluation(self, last: Any) -> None:
-        """Count one evaluation step, in which the environments marked in `last [B]` finished."""
+        """Add B to the evaluation's count of steps, and the flags in `last [B]` to its episodes."""
         if self._evaluation_counts:
             self._evaluation_counts[0] += len(last)
             self._evaluation_counts[1] += int(np.asarray(last).sum())

@@ -127,7 +127,10 @@ class Hosts:
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
-        """On the first host, tell the others to stop following when the block ends."""
+        """On the first host, tell the others when the block ends, and whether it failed.
+
+        After a step that failed they are told nothing, since they may be anywhere in it.
+        """
         failed = True
         try:
             yield
@@ -144,7 +147,10 @@ class Hosts:
         self._in_step = True
 
     def gather(self, state: LoopState) -> LoopState:
-        """Gather the `loop_part` of `state` from all devices. Raise if train states differ."""
+        """Return the `loop_part` of `state`, gathered from all devices by every host.
+
+        It raises `RunError` if the devices' copies of the train state have drifted apart.
+        """
         self._tell(_Order.GATHER)
         loop, agreed = self._gather(state)
         if not agreed:
@@ -155,12 +161,15 @@ class Hosts:
         return loop
 
     def write_replay(self, path: Path, replay: PyTree) -> None:
-        """Have each host write its own devices' shards of the replay buffer under `path`."""
+        """Have each host write its shards of the replay buffer under `path`. Raise if any fails."""
         self._tell(_Order.WRITE)
         self._write(path, replay)
 
     def follow(self, state: LoopState, folder: RunFolder) -> LoopState:
-        """Obey the first host's orders, and return the final state. Raise if the run fails."""
+        """Step, gather and write as the first host orders, and return the final state.
+
+        It raises `RunError` if the first host says that the run has failed.
+        """
         while True:
             order, number = self.meet(0, 0)[0].tolist()
             if order == _Order.STEP:

@@ -105,7 +105,10 @@ class Environments(contextlib.ExitStack):
         self._settings = snapshot(self._copied)
 
     def note_changes(self) -> None:
-        """Record the attributes anew, and mark as outdated if play cannot explain a change."""
+        """Mark the environments as outdated if the user's original objects have changed.
+
+        Attributes that play itself changes do not count. The current values are then recorded.
+        """
         before, self._settings = self._settings, snapshot(self._copied)
         changed = {name for name, value in self._settings.items() if value != before.get(name)}
         if changed and self._moving is None:
@@ -114,7 +117,7 @@ class Environments(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def noting_changes(self) -> Iterator[None]:
-        """Mark the environments as outdated if the block changes a recorded attribute."""
+        """Mark the environments as outdated if the block changes the user's original objects."""
         self.remember_settings()
         yield
         self.note_changes()
@@ -161,7 +164,11 @@ class Environments(contextlib.ExitStack):
         each_step: Callable,
         snapshots: bool,
     ) -> dict[str, float]:
-        """Run a periodic or the `final` evaluation, on its own seeds, and return its metrics."""
+        """Run a periodic or the `final` evaluation, on its own seeds, and return its metrics.
+
+        `each_step` is called at every step. With `snapshots`, Atari milestones are saved in
+        `folder`.
+        """
         stream = (
             (seeds.FINAL_EVALUATION,) if final else (seeds.PERIODIC_EVALUATION, int(state.steps))
         )

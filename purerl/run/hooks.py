@@ -48,7 +48,10 @@ class Hook:
 def open_hooks(
     session: Session, end: contextlib.ExitStack, visible: bool, alone: bool
 ) -> list[Hook]:
-    """Create the hooks that the session's config asks for, and register their cleanup on `end`."""
+    """Create the hooks that the session's config asks for, and register their cleanup on `end`.
+
+    Unless `visible`, nothing is printed. `alone` is false for a run in a batch.
+    """
     line = ProgressLine(session, end, visible)
     hooks = [line, LoggersAndVideos(session, end), LearningCurve(session, visible, alone)]
     if session.config.doctor and visible:

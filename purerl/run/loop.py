@@ -27,7 +27,10 @@ _DISK_BYTES_PER_SECOND = 500e6  # a guess, until the first checkpoint has been t
 
 
 def step_one(sessions: list[Session], rounds: int) -> list[tuple[LoopState, Metrics]]:
-    """Train a single session for `rounds` rounds on every host. Return its state and metrics."""
+    """Train the one session for `rounds` rounds on every host. Return `[(state, metrics)]`.
+
+    Training environments that have been closed are restarted first.
+    """
     (session,) = sessions
     session.reopen()
     with session.hosts.stepping(rounds):

@@ -57,8 +57,9 @@ def rescored(
 ) -> Best | None:
     """Return `best`, which was scored by the metric `by`, scored again under the current config.
 
-    Training metrics cannot be measured again. So for those the result is None if the metric has
-    changed, or if `other_code` says that the environment's code has.
+    An evaluation metric is measured by `evaluate`, and gives None if missing or NaN. A training
+    metric keeps its score, or gives None if the metric or, by `other_code`, the environment
+    changed.
     """
     if best is None:
         return None

@@ -119,7 +119,10 @@ class Policy:
         return np.asarray(actions), memory
 
     def values(self, obs: Any, memory: PyTree = None) -> np.ndarray:
-        """Return action values `[B, A]`, or state values `[B]`, for raw observations `[B, ...]`."""
+        """Return action values `[B, A]`, or state values `[B]`, for raw observations `[B, ...]`.
+
+        Action masks are ignored. `memory` is a recurrent agent's state.
+        """
         obs = _as_batch(obs, memory, (spec := self.state.spec).seen)
         if spec.unmasked:  # mark every action as legal
             obs = masks.join(spec, obs, np.ones((len(obs), sum(spec.choices)), bool))
@@ -225,8 +228,8 @@ class Policy:
     ) -> Iterator[tuple[Env, jax.Array]]:
         """Yield evaluation environments and the key for the purpose `use`, on the run's device.
 
-        `env` replaces the config's environment, and `origin` is an Atari snapshot to start from. It
-        first refuses a stored config that names untrusted code or a redefined task.
+        `env` replaces the config's environment, `origin` is an Atari snapshot to start from, and
+        `given` may hold a seed. It first refuses stored untrusted code or a redefined task.
         """
         if self._source:  # another environment has the run's wrappers too
             own = [config.env] if env is None else []

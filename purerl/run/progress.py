@@ -73,7 +73,10 @@ class Progress:
         return self.steps / max(self.training_seconds, 1e-6)
 
     def add(self, metrics: dict, returns: list[float], seconds: float, config: Config) -> None:
-        """Record a chunk's metrics, its duration, and the returns of the episodes that it ended."""
+        """Add a chunk's duration and ended episodes' returns, and make its `metrics` the latest.
+
+        The agent's metrics are also summed, weighted by updates, for the next log row.
+        """
         self.training_seconds += seconds
         updates = metrics["updates"] - self.latest["updates"]
         for name in metrics.keys() - set(_unaveraged(config, metrics)):

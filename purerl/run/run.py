@@ -214,7 +214,8 @@ class Run(Policy):
     ) -> Iterator[tuple[Session, Signals]]:
         """Lock the folder, and yield a session with `plan`'s config and the interrupt flag.
 
-        Signals are deferred within the block. After a failure, the session is closed.
+        `plan` maps the current config and progress to the new config. Signals are deferred within
+        the block. The session is closed after a failure, a fatal signal, or on several hosts.
         """
         folder = self._folder
         lock = contextlib.nullcontext() if jax.process_index() else folder.locked()
@@ -239,7 +240,10 @@ class Run(Policy):
                     self._state = None
 
     def _current_session(self, folder: RunFolder) -> Session:
-        """Return the last fit's session, or restore a new one if that failed or is out of date."""
+        """Return the last fit's session, or restore a new one if that failed or is out of date.
+
+        Edits to `config.yaml` are adopted. A setting that a resume may not change raises.
+        """
         if (saved := folder.config_to_train()) != self._on_disk:
             self.close()
             self._config, self._on_disk = apply_changes(self._config, self._on_disk, saved), saved
@@ -264,7 +268,7 @@ class Run(Policy):
         return learning_curves([run._folder for run in (self, *others)], x, window, thresholds)
 
     def close(self) -> None:
-        """Free the replay buffer and simulators. A later `fit` resumes from the checkpoint."""
+        """Free the replay buffer and simulators, but keep the policy. A later `fit` resumes."""
         if self._session:
             self._state, session, self._session = self.state, self._session, None
             session.envs.close()
@@ -288,7 +292,7 @@ def train(
     callbacks: Callbacks = (),
     **overrides: Any,
 ) -> Run:
-    """Train an agent, as `purerl train` does. The arguments are those of `Run` and `Run.fit`.
+    """Make a `Run`, train it to its end, and return it closed. See `Run` and `Run.fit`.
 
     Raises:
         InputError: Before anything is written.
@@ -332,7 +336,10 @@ def resume(
         return run
 
     def extend(config: Config, so_far: Progress) -> Config:
-        """Stretch to a new total of steps, dropping met stops not given again. Raise if past."""
+        """Return `config` with its schedules stretched to its `steps`, if that is a new total.
+
+        Stop conditions already met are dropped unless given again. A total already reached raises.
+        """
         if config.steps == saved.get("steps"):
             return config
         if config.steps <= so_far.steps:
@@ -411,7 +418,7 @@ def write_report(*folders: PathLike, out: PathLike) -> None:
 
 
 def _episode_for_report(folder: RunFolder) -> Playback | str:
-    """Return up to 1,000 steps of a run's episode, with video if possible, or why it failed."""
+    """Play up to 1,000 steps of a run, with video if possible. On failure, return the message."""
     try:
         run = load(folder.path)
         try:

@@ -104,7 +104,7 @@ class Session:
             on_error.pop_all()
 
     def _start(self) -> None:
-        """Create the first state, with the parameters of `init_from` if there are any."""
+        """Set a fresh `state`, with the parameters and normalisers of any `init_from` run."""
         config, spec = self.config, self.envs.train.spec
         saved = open_saved(config.init_from) if config.init_from else None
         if saved and saved.spec != spec:
@@ -177,7 +177,10 @@ class Session:
         self.envs.preflight(config)
 
     def refuse_small_disk(self) -> None:
-        """Raise unless the disk has room for the checkpoints, including the replay buffer."""
+        """Raise unless the disk has room for three of the replay buffer, as full as it gets.
+
+        With `checkpoint.replay` off, it never raises.
+        """
         capacity = getattr(self.config.agent, "capacity", 1)
         filled = min(self.config.steps / capacity, 1) * self.config.checkpoint.replay
         checkpoints.refuse_small_disk(self.folder, int(filled * self.trainer.replay_bytes))
@@ -190,7 +193,7 @@ class Session:
     def begin(
         self, interrupted: Signals, callbacks: Sequence[Callback], clock: CompileClock
     ) -> None:
-        """Start the clocks, and make the folder agree with this state and config.
+        """Begin a fit with these callbacks and clocks, and make the folder agree with this state.
 
         It deletes the summary and any later log rows, sets later checkpoints aside, and writes the
         config and provenance.
@@ -211,7 +214,10 @@ class Session:
         self.envs.note_changes()
 
     def _record_provenance(self) -> bool:
-        """Record the code that trains from here on. Return whether the environment's changed."""
+        """Append a provenance record if the code, libraries or simulator differ from the last.
+
+        Return whether the environment's code has changed.
+        """
         steps, now = self.progress.steps, provenance.make_record(self.config)
         now["simulator"] = self.envs.train.simulator
         records = self.folder.read_provenance() if steps else []
@@ -294,7 +300,10 @@ class Session:
         progress.eval_limit, progress.best_by = rules
 
     def _choose_between_best_and_latest(self) -> None:
-        """Rescore the best state, as a callback may have changed the task, and keep the better."""
+        """Rescore an earlier best state, and replace it with the latest if that is as good.
+
+        A callback may have changed the task since it was scored.
+        """
         if self.best and int(self.best.state.steps) != self.progress.steps:
             self.best_is_in_doubt = True
             self._rescore_best()
@@ -356,7 +365,7 @@ class Session:
         return self.envs.evaluate(self.config, state, final, self.folder, each_step, snapshots)
 
     def save(self, with_replay: bool = True) -> None:
-        """Write a checkpoint.
+        """Write a checkpoint, with the replay buffer if `with_replay` and the config both say so.
 
         If that fails and the run has none yet, it saves one without the replay buffer before
         raising.

@@ -82,7 +82,7 @@ class Signals(threading.Event):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Signals]:
-    """Make Ctrl-C, SIGTERM and the like only set a flag, and take effect when the block ends.
+    """Yield a flag that Ctrl-C, SIGTERM and the like set. They take effect when the block ends.
 
     Meanwhile a watchdog process ends a run that hangs. Off the main thread, the flag is never set.
     """
@@ -116,7 +116,10 @@ def _handled(number: int, handler: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _watched(signals: Signals, fatal: list[signal.Signals]) -> Iterator[None]:
-    """Run the watchdog process during the block, and forward each signal's number to it."""
+    """Run the watchdog process during the block, and forward each signal's number to it.
+
+    After a signal it breaks off a hung environment call, and may kill this process if `fatal`.
+    """
     # In a notebook or at a prompt, Ctrl-C only interrupts a command. The process has to live on.
     interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
     numbers = _SECONDS_TO_BREAK_OFF, _SECONDS_TO_KILL, int(interactive), *map(int, fatal)

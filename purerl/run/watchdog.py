@@ -20,8 +20,9 @@ _TICK = 0.1  # seconds
 def watch(run: int, break_off: float, kill: float, interactive: bool, fatal: set[int]) -> None:
     """Wait for a signal to the process `run`, and interrupt it if it lives `break_off` seconds on.
 
-    Kill it after `kill` seconds if the signal is `fatal`, or is a second Ctrl-C outside an
-    `interactive` session.
+    The signals' numbers come on standard input, and it returns when that closes. It kills `run`
+    after `kill` seconds if the signal is `fatal`, or is a second Ctrl-C outside an `interactive`
+    session. The timer pauses while the run saves, and then starts over.
     """
     for number in (signal.SIGINT, *fatal):  # a scheduler signals every process of a job
         signal.signal(number, signal.SIG_IGN)

@@ -82,7 +82,7 @@ class Checkpoint:
     def verified_path(self, part: str) -> Path:
         """Return the folder of one part, after checking the checksum of each of its files.
 
-        Without the check, Zarr would read a missing file as zeros.
+        A missing or changed file raises `DamagedError`. Zarr would read a missing one as zeros.
         """
         with parse_errors_as_damaged(self.path / "meta.json"):
             checksums = self.meta["files"][part].items()
@@ -158,7 +158,7 @@ def save(
     write_replay: Callable[[Path, PyTree], None] = trees.write_replay,
     config: Config | None = None,
 ) -> Path:
-    """Write a checkpoint, delete all but the newest two, and return the new one's path.
+    """Write a checkpoint atomically, delete all but the newest two, and return its path.
 
     Args:
         state: If its `replay` is None, no replay buffer is written.
@@ -219,7 +219,10 @@ def paths(folder: RunFolder) -> list[Path]:
 
 
 def open_newest(folder: RunFolder, use: Callable[[Checkpoint], T]) -> T:
-    """Return `use` of the newest intact checkpoint. Warn if one is skipped; raise if all are."""
+    """Return `use` of the newest checkpoint for which it raises no `DamagedError`.
+
+    It warns if it skips one, and raises if none is left.
+    """
     errors: list[DamagedError] = []
     for path in (listed := paths(folder)):
         try:
@@ -344,7 +347,8 @@ def saved_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 def refuse_other_units(trained_on: Spec, spec: Spec, source: object) -> None:
     """Raise if `spec` has other action bounds or observation units than a policy was trained on.
 
-    The policy's parameters might fit such an environment, but would mean something else there.
+    That includes an observation layout that differs, or standardising that the policy lacked. Its
+    parameters might fit such an environment, but would mean something else there.
     """
 
     def units(spec: Spec) -> tuple[Any, ...]:

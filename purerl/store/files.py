@@ -46,7 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def output(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Write to a user's `path` as `replacing` does, and raise `InputError` if that fails."""
+    """Yield a temporary path that atomically replaces `path`. An `OSError` becomes `InputError`."""
     try:
         with replacing(Path(path).expanduser().absolute()) as draft:
             yield draft
@@ -124,7 +124,7 @@ def check_format_version(data: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def read_text(file: Path, max_bytes: int | None = None) -> str:
-    """Return the text of a UTF-8 or UTF-16 file, with every line ending turned into `\\n`."""
+    """Return up to `max_bytes` of a UTF-8 or UTF-16 file as text, with `\\n` line endings."""
     data = file.read_bytes()[:max_bytes]
     return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
 

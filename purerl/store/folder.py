@@ -181,7 +181,10 @@ class RunFolder:
             )
 
     def create(self, config: "Config") -> None:
-        """Write `run.json` and `config.yaml`, and trust the code named. Raise if it is taken."""
+        """Make the folder, write `run.json` and `config.yaml`, and trust the code that it names.
+
+        It raises if a run is there, but clears the logs of one that failed before its first step.
+        """
         self.refuse_if_taken()
         with self._os_errors_as_input_errors():
             self.root.mkdir(parents=True, exist_ok=True)
@@ -224,7 +227,7 @@ class RunFolder:
         return not self.marker.exists() or read_json(self.marker).get("saved", False)
 
     def mark_saved(self) -> None:
-        """Record in `run.json` that the run has had a checkpoint."""
+        """Record in `run.json`, if there is one, that the run has had a checkpoint."""
         if self.marker.exists():
             old = read_json(self.marker)
             if (new := old | {"format": FORMAT, "saved": True}) != old:
@@ -242,7 +245,7 @@ class RunFolder:
         return self.read_config()
 
     def read_provenance(self) -> list[dict[str, Any]]:
-        """Return a record for each version of the code that trained the run. Format 1 has none."""
+        """Return a record for each version of the code that trained the run, or [] with no file."""
         if not self.provenance.exists():
             return []
         records = read_json(self.provenance).get("records")
@@ -291,7 +294,7 @@ class RunFolder:
             ) from error
 
     def rewind(self, position: LogPosition) -> None:
-        """Delete the log rows and videos from after a checkpoint, before resuming from it."""
+        """Delete the log rows and videos from after a checkpoint. Warn if earlier rows are lost."""
         for log, contents in self.logs_until(position).items():
             if len(contents.text) < position.sizes.get(log.name, 0):
                 warnings.warn(f"{log} has lost rows, and will have a gap.", stacklevel=2)
@@ -370,7 +373,7 @@ class RunFolder:
 
 
 def _inode_and_size(log: Path) -> tuple[int, int] | None:
-    """Return a file's inode and size, which show whether another program has saved it."""
+    """Return a file's inode and size, which show if another program saved it. None if absent."""
     try:
         return (stat := log.lstat()).st_ino, stat.st_size
     except FileNotFoundError:
@@ -401,9 +404,10 @@ def episodes_text(*columns: np.ndarray) -> str:
 
 
 def read_log_until(log: Path, last: float, size: int | None = None) -> LogContents:
-    """Return a log's rows up to the step or episode number `last`.
+    """Return a log's rows up to the step or episode number `last`. A missing log has none.
 
-    `size` is the log's size in bytes at that row. Damage after it is ignored.
+    `size` is the log's size in bytes at that row. Damage after it is ignored, and other damage
+    raises.
     """
     try:
         return _read_until(log, last, None) if log.exists() else _empty_log(log)
@@ -418,7 +422,7 @@ def read_log_until(log: Path, last: float, size: int | None = None) -> LogConten
 def rewrite_log(log: Path, contents: LogContents) -> None:
     """Replace a log with `contents`, after backing it up if the user has edited it.
 
-    A log that is a link becomes a regular file.
+    It warns if columns that the user added are dropped. A link becomes a regular file.
     """
     if log.exists():
         own_file = not log.is_symlink() and log.stat().st_nlink == 1

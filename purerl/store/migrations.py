@@ -33,7 +33,10 @@ _KEYS_OF_EVERY_RELEASE = {
 
 
 def missing_key(config: Mapping[str, Any]) -> str | None:
-    """Return the first key that every release stores but `config` lacks, or None."""
+    """Return the first dotted key that every release stores but `config` lacks, or None.
+
+    An agent's keys are checked only if its class is built in.
+    """
     from purerl.agents.base import algorithms
 
     kind = algorithms().get(str(config.get("algorithm")))
@@ -97,8 +100,8 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
 def migrate_arrays(arrays: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored train state's arrays, with defaults for the fields that were added later.
 
-    An agent that stored no `seed` drew nothing from one, so any value will do. In format 1 only
-    steps moved the target network, so no update counts toward its next sync.
+    Those are a zero `seed`, from which such an agent drew nothing, and a target network clock with
+    no update counted. Observation moments are moved to the names that are `wanted`.
     """
     clock = {"seen_at": arrays.get("steps"), "unearned": np.float32(0)}
     return {"seed": np.zeros(2, np.uint32), **clock, **migrate_obs_moments(arrays, wanted)}
@@ -124,7 +127,8 @@ def migrate_obs_moments(arrays: Mapping[str, Any], wanted: Mapping[str, Any]) ->
 def migrate_loop(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
     """Return a stored loop state's arrays, with defaults for the ones that were added later.
 
-    Those are `is_success`, the unclipped reward, and the entries of `faults` for action masks.
+    Those are zeros for `is_success` and the unclipped reward, in the shapes that are `wanted`, and
+    "never" for the two entries of `faults` about action masks.
     """
     from purerl.types import MAX_STEPS
 

@@ -93,7 +93,10 @@ def _is_program(node: Any) -> bool:
 
 
 def _plain_form(step: Any) -> Any:
-    """Return a function of an operation's operands to take its place, or None to keep it."""
+    """Return a function that replaces the jaxpr equation `step` for ONNX, or None to keep it.
+
+    It replaces purerl's kernels, branches by platform, plain padding and undilated max pooling.
+    """
     name, params = step.primitive.name, step.params
     if step.primitive in PLAIN_FORMS:
         return functools.partial(PLAIN_FORMS[step.primitive], **params)
@@ -110,7 +113,7 @@ def _plain_form(step: Any) -> Any:
 
 
 def _padded(x: Array, value: Array, widths: Any) -> Array:
-    """Pad by concatenating, since jax2onnx 0.17 cannot pad a batch of any size."""
+    """Pad `x` with `value` by concatenating, since jax2onnx 0.17 cannot pad a batch of any size."""
     for axis, (before, after, _) in enumerate(widths):
         edge = jnp.zeros_like(jax.lax.slice_in_dim(x, 0, 1, axis=axis)) + value
         x = jnp.concatenate([*[edge] * before, x, *[edge] * after], axis)
@@ -118,7 +121,10 @@ def _padded(x: Array, value: Array, widths: Any) -> Array:
 
 
 def _max_pooled(x: Array, *windows: Any) -> Array:
-    """Pool by gathering, since ONNX pools no batch of two axes. A repeated edge is the padding."""
+    """Max-pool `x` by gathering, since ONNX pools no batch of two axes.
+
+    `windows` are the sizes, strides and paddings by axis. The padding repeats the edge.
+    """
     for axis, (size, stride, (before, after)) in enumerate(zip(*windows, strict=True)):
         if (size, stride) != (1, 1):
             starts = np.arange(-before, x.shape[axis] + after - size + 1, stride)
@@ -148,7 +154,7 @@ def _sample_inputs(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:
 
 
 def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[str, Array]:
-    """Compute the model's outputs in JAX: action, logits or values, and next recurrent state."""
+    """Return the greedy `action`, any discrete `logits` or `values`, and each `next_memory_N`."""
     spec, arrays = state.spec, list(inputs.values())
     obs = arrays[0]
     if spec.seen.parts:

@@ -141,8 +141,8 @@ def _definitions(value: Any) -> Iterator[tuple[str, Any]]:
 def _digests(defined: list[tuple[str, Any]], task_only: bool = False) -> dict[str, str]:
     """Return a hash of each module in `defined`, and of the user's modules that these import.
 
-    A script counts only by its classes and functions, since the rest of it changes with each
-    experiment. With `task_only`, imports and classes that cannot affect a score are left out.
+    Comments do not count. A script counts only by its classes and functions, since the rest changes
+    with each experiment. `task_only` leaves out imports, and classes that cannot affect a score.
     """
     found = dict(_name_and_source(each) for module, each in defined if module == "__main__")
     found = {name: _digest(text.encode()) for name, text in found.items()}
@@ -200,7 +200,7 @@ def _imports(tree: ast.AST, module: str, file: str) -> list[str]:
 
 
 def _name_and_source(value: Any) -> tuple[str, str]:
-    """Return the `module:name` of a class or function, and its source if it is the user's.
+    """Return the `module:name` of a class or function, and its source, or "" if not the user's.
 
     The rest of its module is not stored, because that may hold secrets and runs are shared.
     """

@@ -85,8 +85,8 @@ def parse_numbers(
 ) -> tuple[dict[str, pd.Series], str]:
     """Return the `wanted` columns as floats, and a message about cells that are not numbers.
 
-    The message is empty if every cell is a number. `count_columns` hold whole numbers, which helps
-    to tell the decimal mark from the thousands separator.
+    Such cells are left out, and the message is empty if there are none. `count_columns` hold whole
+    numbers, which helps to find the decimal mark. An ambiguous mark raises.
     """
     texts = {
         name: column.astype(str).str.replace(r"[\s'’]", "", regex=True).str.replace("−", "-")
@@ -120,7 +120,8 @@ def _decimal_mark(
 ) -> str:
     """Return the decimal mark of the `wanted` columns, or raise if their cells are ambiguous.
 
-    If those cells could have either mark, as `1,500` could, the file's other `columns` decide.
+    If those cells could have either mark, as `1,500` could, the file's other `columns` decide, and
+    then the whole numbers in `count_columns`. With no evidence or doubt, it is a point.
     """
     if len(found := _decimal_mark_evidence(wanted, count_columns)) > 1:
         raise InputError(

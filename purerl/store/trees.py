@@ -75,7 +75,7 @@ def check_shape(name: str, found: Any, wanted: tuple[int, ...], source: object) 
 
 
 def write_tree(path: Path, tree: PyTree) -> None:
-    """Write the leaves of a pytree to the folder `path` with Orbax."""
+    """Write a pytree's non-empty leaves to the folder `path` with Orbax, or raise `OSError`."""
     arrays = {name: x for name, x in to_host(tree).items() if np.size(x)}  # Orbax refuses size 0
     try:
         # After one write has failed, TensorStore's threads print that their event loop is gone.
@@ -89,7 +89,7 @@ def write_tree(path: Path, tree: PyTree) -> None:
 
 
 def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    """Filter out the log records that Orbax's leftover tasks emit after a failed save."""
+    """Return False for a log record that mentions Orbax, as its tasks do after a failed save."""
     return "orbax" not in record.getMessage()
 
 
@@ -111,7 +111,7 @@ def _checkpointer() -> Iterator[Any]:
     ocp = importlib.import_module("orbax.checkpoint")  # slow, and a policy file does not need it
 
     def wanted(record: logging.LogRecord) -> bool:
-        """Filter out a notice about OCDBT, and threads' errors, which are also raised here."""
+        """Return False for a notice about OCDBT, and for threads' errors, which are raised too."""
         return not any(each in record.getMessage() for each in ("merge of OCDBT", "raised an exc"))
 
     logger = logging.getLogger("absl")
@@ -170,10 +170,11 @@ def _lists_to_tuples(value: Any) -> Any:
 def restore_train_state(
     arrays: Mapping[str, Any], agent: Agent, spec: Spec, source: object, exported: bool = False
 ) -> TrainState:
-    """Build the train state of `agent` from stored arrays.
+    """Build the train state of `agent` from stored arrays. Raise, naming `source`, on a misfit.
 
     Its `opt_state` is None if the arrays are an `exported` policy, or if the optimiser was a Python
-    object that the config could not store.
+    object that the config could not store. An exported policy's target networks become copies of
+    its parameters.
     """
     # A user's own optimiser is not needed to act, so its absence costs only its state.
     trainers: list[Any] = [agent, *(agent.param_groups or {}).values()]
@@ -232,7 +233,7 @@ def write_replay(folder: Path, tree: PyTree) -> None:
 
 
 def read_replay(folder: Path, empty: PyTree) -> PyTree:
-    """Read a replay buffer from `folder` into the memory of `empty`, which is donated."""
+    """Return the replay buffer in `folder`, shaped like `empty`, whose large arrays are donated."""
     leaves = []
     for name, leaf in by_name({"replay": empty}).items():
         if name == "replay-goal_rewards" and not (folder / f"{name}.npy").exists():

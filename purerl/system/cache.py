@@ -44,7 +44,7 @@ def make_private(folder: Path) -> bool:
 
 
 def trim(folder: Path) -> None:
-    """Remove the files that have been unused for longest, until the rest fit in `MOST_BYTES`."""
+    """Delete the least recently used files in `folder`, until the rest fit in `MOST_BYTES`."""
     with contextlib.suppress(OSError):  # another command may be doing the same
         files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.is_file()]
         files.sort(key=lambda file: max(file[0].st_atime, file[0].st_mtime))
@@ -68,7 +68,10 @@ _open: _Open | None = None
 
 
 def enable_for_command() -> None:
-    """Turn on and trim JAX's compilation cache, and open the store. JAX's own variables win."""
+    """Point JAX's compilation cache at a private folder, trim it, and open purerl's store in it.
+
+    It sets environment variables, and leaves alone those that are set already.
+    """
     own, variable = home() / "jax", "JAX_COMPILATION_CACHE_DIR"
     if variable not in os.environ and make_private(own):
         os.environ[variable] = str(own)
@@ -146,7 +149,7 @@ def _files() -> dict[str, str]:
 
 @functools.cache
 def _stamp(path: str) -> tuple[str, int, int, int] | None:
-    """Return a file's path, size and times, or None if it changed after the store opened."""
+    """Return a file's path, size and times, or None if missing or newer than the open store."""
     assert _open
     try:
         facts = os.stat(path)  # noqa: PTH116  (there are thousands, and a Path is slow to make)

@@ -60,7 +60,7 @@ def native_threads_muted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def outliving_the_terminal() -> Iterator[None]:
-    """Keep the process running if its terminal or output pipe closes during the block."""
+    """Ignore SIGHUP and failed writes to stdout and stderr in the block, if on the main thread."""
     if threading.current_thread() is not threading.main_thread():  # all threads share the streams
         yield
         return
