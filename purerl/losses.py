@@ -159,7 +159,10 @@ def quantile_huber_error(quantiles: Array, levels: Array, targets: Array) -> Arr
 
 
 def _huber_and_slope(quantiles: Array, levels: Array, targets: Array) -> tuple[Array, Array]:
-    """Return each estimate's mean loss `[..., N]` and its derivative, without storing all pairs."""
+    """Return each estimate's quantile Huber loss `[..., N]`, and its derivative by that estimate.
+
+    Both are means over `targets [..., M]`, summed in a loop so that no array holds all pairs.
+    """
 
     def add(sums: tuple[Array, Array], target: Array) -> tuple[tuple[Array, Array], None]:
         error = target[..., None] - quantiles
@@ -215,7 +218,7 @@ def soft_quantiles(quantiles: Array, q: Array, temperature: Array | float) -> Ar
 
 
 def squared_loss(error: Array, weight: Array | None = None, valid: Array | None = None) -> Array:
-    """Return the scalar mean of `weight * error² / 2`. All arrays have one shape.
+    """Return the mean of `weight * error² / 2` over the `valid` rows. All arrays have one shape.
 
     Examples:
         >>> float(purerl.losses.squared_loss(np.array([1.0, 3.0])))
@@ -230,7 +233,7 @@ def huber_loss(
     valid: Array | None = None,
     delta: Array | float = 1.0,
 ) -> Array:
-    """Return the weighted mean Huber loss of errors `[B]`: `error² / 2` within ±`delta`.
+    """Return the weighted mean Huber loss over `valid` rows: `error² / 2` within ±`delta`.
 
     The loss is linear beyond, so its gradient is the error clipped to ±`delta`, as in Nature DQN.
 
@@ -243,7 +246,7 @@ def huber_loss(
 
 
 def policy_gradient_loss(log_prob: Array, advantage: Array, valid: Array | None = None) -> Array:
-    """Return the scalar mean of `−log_prob * advantage` (Williams, 1992). Shapes are all equal.
+    """Return the mean of `−log_prob * advantage` over the `valid` rows (Williams, 1992).
 
     Examples:
         >>> float(purerl.losses.policy_gradient_loss(np.array([-1.0, -2.0]), np.array([3.0, 1.0])))
@@ -259,9 +262,10 @@ def clipped_surrogate_loss(
     clip_range: Array | float,
     valid: Array | None = None,
 ) -> Array:
-    """Return PPO's clipped objective, negated, as a scalar (Schulman et al., 2017, equation 7).
+    """Return PPO's clipped objective, negated and averaged over the `valid` rows.
 
-    `old_log_prob` comes from the policy that took the action. All arrays have one shape.
+    It is `−min(r * A, clip(r, 1 ± clip_range) * A)` with `r = exp(log_prob − old_log_prob)`
+    (Schulman et al., 2017, equation 7). All arrays have one shape.
 
     Examples:
         >>> new, old = np.log([0.8]), np.log([0.4])  # a ratio of 2, which is clipped to 1.25
@@ -284,7 +288,7 @@ def value_loss(
     clip_range: Array | float | None = None,
     valid: Array | None = None,
 ) -> Array:
-    """Return the scalar mean of `(value − target)²`. All arrays have one shape.
+    """Return the mean of `(value − target)²` over the `valid` rows. All arrays have one shape.
 
     With `clip_range`, each row takes the larger of that and the loss of the value clipped to within
     ±`clip_range` of `old_value`, so nothing is gained by moving further.
@@ -307,7 +311,7 @@ def value_loss(
 
 
 def entropy_loss(entropy: Array, valid: Array | None = None) -> Array:
-    """Return the scalar mean of `−entropy`, which rewards a policy for staying random.
+    """Return the mean of `−entropy` over the `valid` rows, which rewards a random policy.
 
     Examples:
         >>> float(purerl.losses.entropy_loss(np.array([0.5, 1.0])))

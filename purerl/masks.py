@@ -86,7 +86,7 @@ def rule_out(spec: Spec, obs: Array, scores: Array) -> Array:
 
 
 def by_component(spec: Spec, legal: Any) -> Any:
-    """Reshape a mask `[..., sum(choices)]` to `[..., K, max(choices)]`, padded with False."""
+    """Split a flat mask by action component, into `[..., K, max(choices)]` padded with False."""
     choices = np.array(spec.choices)
     if len(set(spec.choices)) == 1:
         return legal.reshape(*legal.shape[:-1], len(choices), -1)

@@ -36,7 +36,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, rows: Array, valid: Array | None = None, axis: str | None = None) -> Self:
-        """Return the moments of `rows [N, ...]` where `valid [N]`, over all devices of `axis`."""
+        """Return the mean, variance and count of the valid `rows [N, ...]` on `axis`'s devices."""
         valid = jnp.ones(len(rows), bool) if valid is None else valid
         chex.assert_shape(valid, rows.shape[:1])
         count = total(jnp.sum(valid, dtype=jnp.float32), axis)
@@ -50,7 +50,10 @@ class Moments(NamedTuple):
         return cls(center, mean(jnp.square(rows - center)), count)
 
     def update(self, rows: Array, valid: Array | None = None, axis: str | None = None) -> Self:
-        """Return the moments updated with `rows [N, ...]` (Chan, Golub and LeVeque, 1979)."""
+        """Return the running mean, variance and count with the valid `rows [N, ...]` added.
+
+        The rows are pooled over the devices of `axis` (Chan, Golub and LeVeque, 1979).
+        """
         chex.assert_shape(rows, (None, *self.mean.shape))
         new = self.of(rows, valid, axis)
         count, shift = self.rows + new.rows, new.mean - self.mean
@@ -86,14 +89,18 @@ class RewardRange(NamedTuple):
 
     @classmethod
     def create(cls) -> Self:
-        """Return statistics that have seen no reward."""
+        """Return a record of reward magnitudes that has seen no reward: all zeros."""
         zeros = jnp.zeros(2, jnp.float32)
         return cls(zeros, zeros, zeros, jnp.zeros((), jnp.float32))
 
     def update(
         self, reward: Array, valid: Array | None, axis: str | None, steps: Array | float = 1
     ) -> Self:
-        """Return the statistics updated with `reward [N]`, each a sum over `steps` steps."""
+        """Add `reward [N]` to the peak and mean magnitudes of negative and of positive rewards.
+
+        Only `valid` rows count, over all devices of `axis`. Each reward is a sum over `steps`
+        steps, and the moving mean is per step. The largest such mean is tracked too.
+        """
         sizes = jnp.maximum(reward[:, None] * jnp.array([-1, 1], jnp.float32), 0)
         new = Moments.of(sizes, valid, axis)
         peak = (sizes if valid is None else jnp.where(valid[:, None], sizes, 0)).max(axis=0)
@@ -116,7 +123,7 @@ class RewardRange(NamedTuple):
 
 
 def normalize_observations(moments: Moments, obs: Array) -> Array:
-    """Standardise observations `[B, ...]` by their running moments. This is `normalize_obs`.
+    """Standardise observations `[B, ...]` by their running moments, and clip them to ±10.
 
     Until the moments have seen a row, the observations are only converted to floats.
     """

@@ -29,7 +29,8 @@ def n_step_returns(
 ) -> Array:
     """Return the n-step return of every row, `[T, ...]` (Sutton and Barto, 2018, section 7.1).
 
-    `n` is static.
+    A sum stops early at an episode's `last` row or the array's end, and bootstraps from
+    `next_values` where it stops. `discounts` include γ, and `n` is static.
 
     Examples:
         >>> ones, last = np.ones(3), np.zeros(3, bool)
@@ -79,7 +80,8 @@ def gae(
     """Return generalised advantage estimates `[T, ...]` (Schulman et al., 2016, equation 16).
 
     `values[t]` is the value of the observation that row t acts on, and `lam` is the scalar λ.
-    Adding `values` to the result gives the λ-returns.
+    Adding `values` to the result gives the λ-returns. `discounts` include γ, and sums stop at an
+    episode's `last` row.
 
     Examples:
         >>> ones, zeros, last = np.ones(3), np.zeros(3), np.array([False, True, False])
@@ -106,7 +108,8 @@ def lambda_returns(
 ) -> Array:
     """Return the λ-return of every row, `[T, ...]` (Sutton and Barto, 2018, equation 12.18).
 
-    With the greatest action values as `next_values`, it is the target of Peng's Q(λ).
+    With the greatest action values as `next_values`, it is the target of Peng's Q(λ). `discounts`
+    include γ, and a return bootstraps in full at an episode's `last` row.
 
     Examples:
         >>> ones, last = np.ones(2), np.zeros(2, bool)

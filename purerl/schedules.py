@@ -85,7 +85,7 @@ class Schedule(Settings):
         return self
 
     def extremes(self) -> tuple[float, ...]:
-        """Return values that include the schedule's minimum and maximum, or `()` if unknown."""
+        """Return values that include the schedule's minimum and maximum; by default none."""
         return ()
 
     def _lengths(self) -> tuple[float, ...]:

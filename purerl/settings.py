@@ -121,11 +121,11 @@ class Settings:
         return tuple(getattr(self, name) for name in (*_hints(type(self)), *self._extra_attributes))
 
     def _decided(self) -> dict[str, Any]:
-        """Return the settings by name. An agent leaves out those that await a task's default."""
+        """Return all settings by name. An agent's override omits those that await a default."""
         return dict(self.items())
 
     def _as_layer(self) -> dict[str, Any]:
-        """Return the settings that override earlier layers when this object is part of a config."""
+        """Return by name the settings that override earlier layers of a config; by default all."""
         return self._decided()
 
     def validate(self) -> None:

@@ -213,7 +213,8 @@ class Spec:
     def push_frame(self, obs: Array, frame: Array, restart: Array) -> Array:
         """Return the frame stacks `obs [B, ...]` with the oldest frame dropped and `frame` added.
 
-        Where `restart [B]` marks a new episode, the whole stack is filled with `frame`.
+        Where `restart [B]` marks a new episode, the whole stack is filled with `frame`. If frames
+        are not stacked, the result is just `frame`.
         """
         return frame if self.frames == 1 else push_frames(obs, frame, restart)
 

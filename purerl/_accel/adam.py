@@ -85,7 +85,9 @@ def _is_adam(node: Any) -> bool:
 
 
 def _step(scalars: Sequence[Any], *lists: Sequence[Array]) -> list[list[Array]]:
-    """Return new parameters, means and variances, given lists of the old ones and the gradients.
+    """Take one Adam step, and return three lists: the new parameters, means and variances.
+
+    `lists` holds the old ones in that order, and then the gradients.
 
     Args:
         scalars: Whether to take the step at all, a factor for the gradients, the learning rate,

@@ -72,7 +72,7 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def with_kernels(x: Array, kernel: Array, stride: int) -> Array:
-    """Convolve images `[B, H, W, C]` with the primitive that lowers to purerl's CPU kernels."""
+    """Convolve images `[B, H, W, C]` without padding, by the primitive for purerl's CPU kernels."""
     _, height, width, channels = x.shape
     size, features = len(kernel), kernel.shape[-1]
     geometry = Geometry(height, width, channels, size, stride, features, x.dtype == jnp.uint8)
@@ -80,7 +80,10 @@ def with_kernels(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def as_convolution(x: Array, kernel: Array, stride: int) -> Array:
-    """Convolve images `[B, H, W, C]` with XLA's own convolution, without padding."""
+    """Convolve images `[B, H, W, C]` with XLA's own convolution, without padding.
+
+    With under 8 channels, the stride is first folded into them, which is faster on a GPU.
+    """
     if x.shape[-1] < 8:  # a GPU's kernels waste most of their width on so few channels
         x, kernel, stride = _fold_stride(x, kernel, stride)
     return _plain(x, kernel, stride)
@@ -170,7 +173,10 @@ def _transpose(cotangent: Any, *operands: Any, wanted: str, **parameters: Any) -
 
 
 def _batch(operands: Any, axes: Any, *, wanted: str, **parameters: Any) -> tuple[Array, int]:
-    """Batch the primitive: merge the images if they share a kernel, and otherwise loop."""
+    """The convolution's `vmap` rule: return the batched result and its batch axis, 0.
+
+    Images that share a kernel are merged into one call. Otherwise it loops over the batch.
+    """
     bind = functools.partial(_convolution.bind, wanted=wanted, **parameters)
     mapped = {i: jnp.moveaxis(operands[i], ax, 0) for i, ax in enumerate(axes) if ax is not None}
 

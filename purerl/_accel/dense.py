@@ -82,7 +82,11 @@ def _transpose(cotangent: Any, a: Any, b: Any, transposed: Flags) -> list[Any]:
 
 
 def _batch(primitive: Any, operands: Any, axes: Any, **given: Any) -> tuple[Array, int]:
-    """Batch a matmul: stack the rows of A if B is shared, and otherwise add a leading axis."""
+    """A matmul's `vmap` rule: return the batched result and its batch axis.
+
+    If only an untransposed A is batched, its rows are stacked. Otherwise all operands get a leading
+    axis.
+    """
     if set(axes[1:]) == {None} and not given.get("transposed", _UNTRANSPOSED)[0]:
         a = jnp.moveaxis(operands[0], axes[0], -3)
         product = primitive.bind(jax.lax.collapse(a, -3, -1), *operands[1:], **given)

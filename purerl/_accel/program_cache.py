@@ -56,7 +56,7 @@ class CachedProgram(Program):
         return self._call if _cache_enabled() else super().jitted(deterministic)
 
     def eval_shape(self, *arguments: Any) -> Any:
-        """Return the shapes and dtypes of the function's results, from the cache if possible."""
+        """Return the results' shapes and dtypes, from the disk cache, or else traced and cached."""
         if not (_cache_enabled() and (key := self._key("shapes", arguments))):
             return self.usual.eval_shape(*arguments)
         if found := cache.get(key.data):

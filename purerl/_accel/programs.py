@@ -40,7 +40,7 @@ def compiler_options(backend: str, deterministic: bool = False) -> dict[str, Any
 
 @functools.cache
 def _accepts(backend: str, *options: tuple[str, Any]) -> bool:
-    """Return whether a small loop runs correctly with these options. On a GPU, warn if not."""
+    """Return whether a test loop runs correctly with these XLA options. On a GPU, warn if not."""
 
     def count() -> jax.Array:
         return jax.lax.fori_loop(0, 3, lambda _, total: total + 1, 0)

@@ -87,5 +87,5 @@ class A2C(ActorCriticAgent):
     def policy_loss(
         self, state: OnPolicyState, batch: PolicyBatch, log_prob: Array
     ) -> tuple[Array, Metrics]:
-        """Return the policy-gradient loss, given the actions' current log-probabilities `[N]`."""
+        """Return the mean of `−log_prob [N] * advantage` over valid rows, and no metrics."""
         return losses.policy_gradient_loss(log_prob, batch.advantage, batch.valid), {}

@@ -141,6 +141,7 @@ class A3C(A2C):
         """Apply one worker's gradient on a batch `[N, ...]` to the shared parameters.
 
         Outside `learn` it takes A2C's step, and then copies the new parameters to every worker.
+        Returns the new state and metrics.
         """
         new, metrics = gradient_step(self, state, batch, at=state.pushing)
         return (new.with_params(new.params) if state.pushing is None else new), metrics

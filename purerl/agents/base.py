@@ -129,7 +129,7 @@ class Agent(TaskSettings):
     def init_replay(self, state: Any, num_envs: int) -> PyTree:
         """Return an empty replay buffer, or whatever else `learn` keeps; by default None.
 
-        The loops donate it.
+        The loops donate it, so it is updated in place.
         """
         return None
 
@@ -184,9 +184,9 @@ class Agent(TaskSettings):
         raise NotImplementedError
 
     def refresh_rollout(self, state: Any, rollout: Rollout) -> Rollout:
-        """Recompute the extras of a rollout `[T, B, ...]` that older parameters collected.
+        """Return a lagged rollout `[T, B, ...]` unchanged. Subclasses recompute its extras here.
 
-        A loop in which acting lags learning calls it before `learn`. By default it changes nothing.
+        A loop in which acting lags learning calls it before `learn`.
         """
         return rollout
 
@@ -220,7 +220,10 @@ class Agent(TaskSettings):
         return {name: value for name, value in self.items() if isinstance(value, Schedule)}
 
     def absolute(self, steps: int) -> Self:
-        """Return this agent with its schedules' fractions of the run turned into steps."""
+        """Return this agent with its schedules' fractions converted for a run of `steps` steps.
+
+        That covers parameter groups, and task defaults that are filled in later.
+        """
         changes: Any = {name: s.absolute(steps) for name, s in self.schedules().items()}
         if groups := self.param_groups:
             changes["param_groups"] = {k: group.absolute(steps) for k, group in groups.items()}
@@ -292,7 +295,10 @@ class Agent(TaskSettings):
 
     @classmethod
     def _replaced_by_modules(cls, whole: bool) -> set[str]:
-        """Return the task defaults to drop if the user gives a torso, or a `whole` network."""
+        """Return the names of the task defaults to drop if the user gives modules of their own.
+
+        A `whole` network drops those for layers and heads. A torso alone drops none.
+        """
         layers = {"widths", "critic_widths", "activation", "layer_norm", "weight_init"}
         return {*layers, "dueling", "initial_std"} if whole else set()
 
@@ -326,7 +332,10 @@ class Agent(TaskSettings):
     def _learn(
         self, state: Any, replay: PyTree, rollout: Rollout, key: Array
     ) -> tuple[Any, PyTree, Metrics]:
-        """Call `learn` for a loop, and then update any normaliser that an override skipped."""
+        """Call `learn` with `in_learn` set, then update any normaliser that an override skipped.
+
+        Returns the new state, the replay buffer and metrics.
+        """
         new, later, metrics = self.learn(state.replace(in_learn=True), replay, rollout, key)
         if overrides(self, "learn"):
             new, later = self._track_if_skipped(state, new, later, rollout)
@@ -335,7 +344,10 @@ class Agent(TaskSettings):
     def _track_if_skipped(
         self, old: Any, new: Any, replay: PyTree, rollout: Rollout
     ) -> tuple[Any, PyTree]:
-        """Add the rollout to each normaliser of the `new` state that `learn` has not updated."""
+        """Add the rollout to the observation moments, if `learn` left them the same as in `old`.
+
+        Returns the `new` state so updated, and `replay` unchanged.
+        """
         if obs_moments(old) is not None:
             each = map(obs_moments, (old, new, track_observations(old, rollout)))
             new = new.replace_obs_moments(unless_updated(*each))
@@ -351,11 +363,11 @@ class Agent(TaskSettings):
 
     @property
     def _delays(self) -> dict[str, int]:
-        """For each named group of parameters, the number of updates between its steps."""
+        """The number of updates between steps of each named parameter group; by default none."""
         return {}
 
     def _switches(self) -> dict[str, str]:
-        """Map each setting that depends on a boolean setting to the name of that boolean."""
+        """Map each setting that needs a boolean setting to that boolean's name; by default none."""
         return {}
 
     def _unused(self, spec: Spec) -> dict[str, str]:

@@ -25,7 +25,7 @@ from purerl.types import Array, Batch, PyTree, Spec
 
 
 def _refuse_duplicates(critics: Any) -> Any:
-    """Raise if one NNX module is listed twice, since both critics could get the same weights."""
+    """Return `critics`, or raise if one NNX module is listed twice, as its weights would repeat."""
     listed = critics if isinstance(critics, tuple | list) else ()
     with_weights = [id(critic) for critic in listed if as_linen(critic) is not critic]
     if len(set(with_weights)) < len(with_weights):
@@ -137,7 +137,10 @@ class ActionCriticAgent(OffPolicyAgent):
         return self.state_with_target(params, spec, noise_key, state_collections=collections)
 
     def _after_warmup(self, state: TrainState, action: Array, key: Array) -> Array:
-        """Return `action [B, D]`, or in the warm-up uniform noise correlated over `warmup_span`."""
+        """Return `action [B, D]`, or in the warm-up random actions that are uniform in [−1, 1].
+
+        Those are correlated over `warmup_span` steps.
+        """
         noise = pink_noise(state, key, action.shape, self.warmup_span)
         return jnp.where(self.warming_up(state), jax.lax.erf(noise / 2**0.5), action)
 

@@ -100,10 +100,11 @@ class CrossQ(SAC):
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
     ) -> tuple[Array, Array]:
-        """Return the squared TD loss and each row's error `[N]`, using no target network.
+        """Return the critics' loss, and each row's absolute TD error `[N]`, averaged over critics.
 
-        One pass of the critics covers current and next pairs. The target is their minimum plus
-        `bonus`.
+        The loss is half the squared TD error, summed over critics, as a weighted mean over valid
+        rows. It bootstraps from the online critics' minimum at `next_action`, plus the entropy
+        `bonus`. One pass covers current and next pairs, so that they share batch statistics.
         """
         obs = jnp.concatenate([batch.obs, batch.next_obs])
         action = jnp.concatenate([batch.action.reshape(next_action.shape), next_action])

@@ -127,7 +127,10 @@ class TaskSettings(Settings):
         return self._copy(vars(self)["_unset"], self._given_names, changes)
 
     def _with_run_length(self, steps: int, changes: Mapping[str, Any]) -> Self:
-        """Return a copy with `changes` applied, whose task-default schedules will span `steps`."""
+        """Return a copy with `changes` applied, whose task-default schedules will span `steps`.
+
+        Changes to settings that still await a default are dropped, and an earlier length is kept.
+        """
         unset = vars(self)["_unset"]
         changes = {name: value for name, value in changes.items() if name not in unset.names}
         return self._copy(unset._replace(steps=unset.steps or steps), self._given_names, changes)

@@ -119,9 +119,10 @@ class DQN(ActionValueAgent, OffPolicyAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Array
     ) -> tuple[Array, Metrics]:
-        """Return the scalar TD loss of a batch `[N, ...]`, and metrics with `td_error [N]`.
+        """Return the weighted mean TD loss over valid rows, and metrics `td_error [N]` and `q_max`.
 
-        It is Huber or squared, as `td_loss` says. With `double_q`, `params` picks the next action.
+        It is Huber or half the square, as `td_loss` says. `targets [N, A]` are the target network's
+        next values. With `double_q`, `params` picks the next action.
         """
         q = self.outputs(params, state.spec, batch.obs)
         chooser = targets

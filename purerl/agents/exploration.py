@@ -43,7 +43,10 @@ def persistent_keys(state: TrainState, key: Array, envs: int, span: int) -> Arra
 
 
 def _held_keys(state: TrainState, envs: int, span: int) -> Array:
-    """Return keys that change every 2, 4, 8 and so on steps of each environment, up to `span`."""
+    """Return one key for each period of 2, 4, 8 and so on steps up to `span`, fixed within it.
+
+    Time is counted in steps of one environment, of which this device has `envs`.
+    """
     time, octaves = (
         state.steps // (envs * device_count(state.axis)),
         jnp.arange(1, span.bit_length()),

@@ -108,9 +108,10 @@ class IQN(NoisyAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
-        """Return the quantile Huber loss of a batch `[N, ...]`, summed over levels, and metrics.
+        """Return the quantile Huber loss at random levels, and metrics `td_error [N]` and `q_max`.
 
-        `td_error [N]` is the mean distance between a row's quantiles and its targets.
+        The loss is summed over levels, and is a weighted mean over valid rows. `td_error` is the
+        mean distance between a row's quantiles and its TD targets. `targets` is unused.
         """
         keys = jax.random.split(state.noise_key(), 3)
         levels, next_levels = jax.random.uniform(keys[0], (2, len(batch.obs), self.quantiles))

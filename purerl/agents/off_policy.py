@@ -144,7 +144,10 @@ class OffPolicyAgent(Agent):
     def state_with_target(
         self, params: PyTree, spec: Spec, noise_key: Array | None = None, **fields: Any
     ) -> OffPolicyState:
-        """Return a new train state, whose target network is a copy of `params`."""
+        """Return a new train state, whose target network is a copy of `params`.
+
+        `noise_key` gives the state's seed, and `fields` are further fields of the state.
+        """
         zero = jnp.zeros((), jnp.int32)
         seed = None if noise_key is None else jax.random.bits(noise_key, (2,), jnp.uint32)
         fields |= {"synced_at": zero, "syncs": zero, "owed": jnp.float32(0), "seed": seed}
@@ -214,7 +217,8 @@ class OffPolicyAgent(Agent):
         """Sync the target network if due, store a rollout `[T, B, ...]`, and train from the buffer.
 
         It makes `updates_per_step` updates for each step after the warm-up. Each update calls
-        `sample`, `update` and `reprioritize`. The rollout also updates the normalisers.
+        `sample`, `update` and `reprioritize`. The rollout also updates the normalisers. Returns the
+        state, the buffer and mean metrics.
         """
         state = sync_target(self, self._track(state, rollout))
         replay = self.store(state, replay, rollout)

@@ -118,15 +118,15 @@ class ActorCriticAgent(Agent):
         return jnp.zeros(num_envs) if self.normalize_rewards else None
 
     def end_episodes(self, replay: Array | None) -> Array | None:
-        """Reset the running returns `[B]` to 0."""
+        """Return zeros in place of `replay`, the running returns `[B]` that scale rewards."""
         return jax.tree.map(jnp.zeros_like, replay)
 
     def policy(
         self, state: OnPolicyState, obs: Array, memory: PyTree = None, valid: Array | None = None
     ) -> tuple[Distribution, Array]:
-        """Return the distribution over flat actions, and values `[N]`, for raw `obs [N, ...]`.
+        """Return the distribution over flat, legal actions, and values `[N]`, for `obs [N, ...]`.
 
-        `memory` and `valid` are those of a `PolicyBatch`.
+        A recurrent network starts from `memory`, and resets it after each row that is not `valid`.
         """
         return self._forward(state, obs, memory, valid)[:2]
 
@@ -216,7 +216,7 @@ class ActorCriticAgent(Agent):
         raise NotImplementedError
 
     def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
-        """Return the mean squared error of the current values `[N]` against their targets."""
+        """Return the mean over valid rows of `(value [N] − batch.target)²`."""
         return losses.value_loss(value, batch.target, valid=batch.valid)
 
     def _policy_step(self, state: OnPolicyState, obs: Array, memory: PyTree) -> PolicyOutput:
@@ -261,9 +261,10 @@ class ActorCriticAgent(Agent):
 def track_returns(
     state: OnPolicyState, running: Any, rollout: Rollout, gamma: float
 ) -> tuple[OnPolicyState, Any]:
-    """Advance each environment's `running [B]` return over a rollout, and update their moments.
+    """Advance each environment's discounted return so far, `running [B]`, over a rollout.
 
-    Without `normalize_rewards` nothing changes.
+    Returns the state with those returns added to its moments, and the new `running`. Without
+    `normalize_rewards` nothing changes.
     """
     if state.return_moments is None:
         return state, running
@@ -282,7 +283,7 @@ def track_returns(
 
 
 def scale_rewards(state: OnPolicyState, reward: Array) -> Array:
-    """Divide rewards by the std of the return and clip them, if `normalize_rewards` is on."""
+    """Divide rewards by the return's running std and clip to ±10, if `normalize_rewards` is on."""
     if state.return_moments is None:
         return reward
     limit = jnp.where(state.return_moments.rows > 0, LIMIT, jnp.inf)
@@ -292,7 +293,7 @@ def scale_rewards(state: OnPolicyState, reward: Array) -> Array:
 def next_values(agent: ActorCriticAgent, state: OnPolicyState, rollout: Rollout) -> Array:
     """Return the value `[T, B]` of each transition's next observation.
 
-    The reset step acts on an episode's final observation, so only the newest values are missing.
+    It shifts the values that were stored in acting by one step, and runs the network for the last.
     """
     steps = rollout.timesteps
     if rollout.memory is None:
@@ -320,8 +321,9 @@ def log_prob_of_batch(state: OnPolicyState, policy: Distribution, batch: Any) ->
 
 
 def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[Any, Metrics]:
-    """Return the squared excess of a Gaussian's mean over the action bounds, and a std metric.
+    """Return a penalty on a Gaussian's mean beyond ±1, and the policy's mean std as a metric.
 
+    The penalty is the squared excess, summed over bounded components and averaged over valid rows.
     For any other distribution it returns 0 and no metrics.
     """
     if not isinstance(policy, Gaussian):

@@ -100,7 +100,8 @@ class PPO(ActorCriticAgent):
     ) -> tuple[OnPolicyState, Metrics]:
         """Run `epochs` passes of `update` over shuffled minibatches of a batch `[N, ...]`.
 
-        With `max_kl`, the first update that exceeds it and all later ones are discarded.
+        With `max_kl`, the first update that exceeds it and all later ones are discarded. Returns
+        the new state and mean metrics.
         """
 
         def within_kl_limit(metrics: Metrics, count: Array) -> Array:
@@ -132,7 +133,11 @@ class PPO(ActorCriticAgent):
         }
 
     def value_loss(self, state: OnPolicyState, batch: PolicyBatch, value: Array) -> Array:
-        """Return the mean squared error of values `[N]`, clipped if `value_clip_range` is set."""
+        """Return the mean over valid rows of `(value [N] − batch.target)²`.
+
+        With `value_clip_range`, each row takes the larger of that and the squared error of the
+        value clipped to within that range of `batch.value`.
+        """
         clip_range = self.value_clip_range
         return losses.value_loss(value, batch.target, batch.value, clip_range, batch.valid)
 

@@ -90,7 +90,7 @@ class PQN(ActionValueAgent):
         return self.new_state(TrainState, params, spec, **fields)
 
     def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
-        """Return action values `[B, A]`, and as extras their maxima `[B]` for bootstrapping."""
+        """Return action values `[B, A]`, and as the extra `value` their legal maxima `[B]`."""
         q = self.values(state, obs)
         return q, {"value": masks.rule_out(state.spec, obs, q).max(axis=-1)}
 
@@ -99,7 +99,8 @@ class PQN(ActionValueAgent):
     ) -> tuple[TrainState, None, Metrics]:
         """Compute λ-returns for a rollout `[T, B, ...]`, and run epochs of minibatch updates.
 
-        The rollout then updates the observation moments.
+        The rollout then updates the observation moments. Returns the state, `replay` unchanged and
+        mean metrics.
         """
         batch = self.batch(state, rollout)
         state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
@@ -116,7 +117,10 @@ class PQN(ActionValueAgent):
         return flatten_time(TargetBatch(steps.obs, steps.action, target, steps.valid))
 
     def loss(self, params: PyTree, state: TrainState, batch: TargetBatch) -> tuple[Array, Metrics]:
-        """Return half the mean squared error of the taken actions' values `[N]`, and metrics."""
+        """Return half the squared error of the taken actions' values, and the metric `q_max`.
+
+        The error is from `batch.target`, and the loss is a mean over valid rows.
+        """
         q = self.outputs(params, state.spec, batch.obs)
         loss = losses.value_loss(pick(q, batch.action), batch.target, valid=batch.valid) / 2
         return loss, self.value_metrics(masks.rule_out(state.spec, batch.obs, q), batch.valid)

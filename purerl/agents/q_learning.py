@@ -74,7 +74,10 @@ class ActionValueAgent(Agent):
         return with_obs_moments(params, spec, self.normalize_obs)
 
     def outputs(self, params: PyTree, spec: Spec, obs: Array, *more: Any) -> Array:
-        """Apply the network with `params` to raw observations `[B, ...]`, giving `[B, A, ...]`."""
+        """Apply the network with `params` to raw observations `[B, ...]`, giving `[B, A, ...]`.
+
+        Any action mask is removed from `obs` and not applied. `more` are further network inputs.
+        """
         chex.assert_shape(obs, (None, *spec.obs_shape))
         obs, _ = masks.split(spec, obs)
         return jnp.asarray(modes.apply(self.make_network(spec.seen), params, obs, *more))
@@ -93,7 +96,7 @@ class ActionValueAgent(Agent):
         return {"q_max": masked_mean(q.max(axis=-1), valid)}
 
     def explore(self, state: TrainState, obs: Array, key: Array) -> tuple[Array, PyTree]:
-        """Return the action values `[B, A]` to act on in training, and extras for `learn`."""
+        """Return the action values `[B, A]` to act on in training, and extras; by default None."""
         return self.values(state, obs), None
 
     def act(

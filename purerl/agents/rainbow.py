@@ -152,7 +152,11 @@ class Rainbow(NoisyAgent):
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
     ) -> tuple[Array, Metrics]:
-        """Return the mean KL loss of a batch `[N, ...]`, and metrics with each KL as `td_error`."""
+        """Return C51's KL loss as a weighted mean over valid rows, and metrics.
+
+        `td_error [N]` is each row's KL from the target network's projected distribution. With
+        `double_q`, `params` picks the next action. `targets` is unused.
+        """
         keys = jax.random.split(state.noise_key(), 3)
         logits = self.outputs(params, state.spec, batch.obs, keys[0])
         chooser = next_logits = self.outputs(

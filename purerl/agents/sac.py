@@ -95,7 +95,8 @@ class SAC(ActionCriticAgent):
     ) -> tuple[Array, PyTree, PyTree]:
         """Return actions `[B, ...]` in [−1, 1]: sampled in training, and else deterministic.
 
-        During the warm-up, training actions are uniformly random.
+        During the warm-up, training actions are uniformly random. It also returns `memory`
+        unchanged, and no extras.
         """
         policy = self.policy(state.params, state.spec, obs)
         action = policy.mode()
@@ -141,10 +142,11 @@ class SAC(ActionCriticAgent):
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
     ) -> tuple[Array, Array]:
-        """Return the critics' scalar loss, and each row's absolute TD error `[N]`.
+        """Return the critics' loss, and each row's absolute TD error `[N]`, averaged over critics.
 
-        `next_action [N, D]` is sampled from the policy, and `bonus [N]` is its entropy bonus. The
-        target uses the minimum of the target critics.
+        The loss is half the squared TD error, summed over critics, as a weighted mean over valid
+        rows. It bootstraps from the target critics' minimum at `next_action`, plus the entropy
+        `bonus [N]`.
         """
         next_q = self.q(state.target_params, state.spec, batch.next_obs, next_action).min(axis=0)
         q = self.q(params, state.spec, batch.obs, batch.action)

@@ -60,7 +60,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     )
 
     def replace_obs_moments(self, moments: Moments) -> Self:
-        """Return this state with new moments for `normalize_obs`, except in a target network."""
+        """Return this state with new `normalize_obs` moments. A target network keeps its own."""
         return self.replace(params=put_obs_moments(self.params, moments))
 
     def with_params(self, params: PyTree) -> Self:
@@ -149,7 +149,10 @@ def track_observations(state: State, steps: Any) -> State:
 
 
 def unless_updated(old: Any, new: Any, tracked: Any) -> Any:
-    """Return the running moments `new` if they differ from `old`, and otherwise `tracked`."""
+    """Return the running moments `new` if they differ from `old`, and otherwise `tracked`.
+
+    So a rollout is counted once, whether or not `learn` did it. If `old` is None, it is `new`.
+    """
     if old is None:
         return new
     return where_rows(jnp.all(new.mean == old.mean) & (new.rows == old.rows), tracked, new)

@@ -95,7 +95,8 @@ class TD3(ActionCriticAgent):
     ) -> tuple[Array, PyTree, PyTree]:
         """Return the policy's actions `[B, ...]` in [−1, 1], with Gaussian noise in training.
 
-        During the warm-up, training actions are uniformly random.
+        During the warm-up, training actions are uniformly random. It also returns `memory`
+        unchanged, and no extras.
         """
         action = self.policy(state.params, state.spec, obs)
         if mode == "train":

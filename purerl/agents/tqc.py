@@ -52,7 +52,10 @@ class TQC(SAC):
         return QuantileActorCritic(self.make_torso(spec), PolicyHead(spec, "state"), critics)
 
     def return_quantiles(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
-        """Return the critics' quantiles `[critics, B, quantiles]` for observations and actions."""
+        """Return the critics' quantiles `[critics, B, quantiles]` for observations and actions.
+
+        Any other shape raises an `InputError`.
+        """
         quantiles = self._apply(params, spec, "q", obs, action)
         if quantiles.shape[1:] != (wanted := (len(obs), self.quantiles)):
             raise InputError(f"A critic should give shape {wanted}, not {quantiles.shape[1:]}.")
@@ -67,7 +70,9 @@ class TQC(SAC):
     ) -> tuple[Array, Array]:
         """Return the quantile Huber loss, and the absolute TD error `[N]` of each row's mean.
 
-        The targets are the target critics' pooled quantiles, without the highest ones.
+        The loss is a weighted mean over valid rows. It bootstraps from the target critics' pooled
+        quantiles at `next_action`, without the `dropped_quantiles` highest per critic, plus the
+        entropy `bonus`.
         """
         following = self.return_quantiles(
             state.target_params, state.spec, batch.next_obs, next_action

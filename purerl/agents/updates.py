@@ -78,7 +78,8 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
 def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[State, Array]:
     """Average `grads` over devices, clip and apply them. Return the new state and their norm.
 
-    The norm is from before clipping. If `count` is 0 the state is unchanged.
+    `count` is this device's number of valid rows, and weights the average. With no valid row at all
+    the state is unchanged. The norm is from before clipping.
     """
     grads, params = weights(state, grads), weights(state)
     if state.axis is not None:  # a single all-reduce, since each one has a fixed cost
@@ -100,7 +101,12 @@ def descend(agent: "Agent", state: State, grads: PyTree, count: Array) -> tuple[
 def _fused_adam(
     agent: "Agent", state: TrainState, grads: PyTree, scale: Array | None, moving: Array
 ) -> tuple[PyTree, PyTree] | None:
-    """Return new weights and optimiser state from the fused Adam kernel, or None if unusable."""
+    """Take an Adam step with the fused CPU kernel, and return the new weights and optimiser state.
+
+    `scale` is the clipping factor for `grads`, if any. Nothing changes unless `moving` is true.
+    Unit kernels are renormalised. It returns None for another optimiser, with parameter groups, or
+    if the kernel does not apply.
+    """
     if type(adam := agent.optimizer) is not Adam or agent.param_groups:
         return None
     rate = agent.now(agent.learning_rate, state)
@@ -121,8 +127,8 @@ def gradient_step(
 ) -> tuple[State, Metrics]:
     """Take one gradient step on `batch`, and return the new state and metrics.
 
-    The gradient is computed at the parameters `at`, by default the state's. Outside `learn`, the
-    batch also updates the normalisers.
+    The gradient is computed at the parameters `at`, by default the state's, and `given` are further
+    arguments of `loss`. Outside `learn`, the batch also updates the normalisers.
     """
     grads, metrics = agent.gradient(state.params if at is None else at, state, batch, *given)
     new, norm = agent.descend(state, grads, valid_count(batch))

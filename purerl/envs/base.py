@@ -109,7 +109,7 @@ class Env:
     def render(self, state: PyTree) -> np.ndarray:
         """Draw the first environment as uint8 `[H, W, 3]`. It needs `make(..., render=True)`.
 
-        By default it raises an `InputError`.
+        Subclasses implement it. The base always raises an `InputError`.
         """
         raise InputError(f"{self.name} cannot be drawn.")
 
@@ -131,9 +131,10 @@ class Env:
             raise InputError(f"{self.name} has {now}, but the run was trained on {then}.")
 
     def adopt_spec(self, trained_on: Spec) -> None:
-        """Format observations as a policy trained on that spec expects, or raise `InputError`.
+        """Replace `self.spec` with the spec that a policy was trained on, keeping this one's goals.
 
-        Call it before `reset`.
+        Call it before `reset`. It takes over the order of parts and standardisation, and raises an
+        `InputError` if the spaces differ otherwise.
         """
         if trained_on.standardized and not self.spec.unmasked:  # the policy does that itself
             self.spec = dataclasses.replace(self.spec, standardized=True)

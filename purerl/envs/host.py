@@ -172,7 +172,10 @@ class HostEnv(Env):
         return names if self.spec.choices == (len(names),) else super().action_names()
 
     def relay(self, simulator: Simulator) -> Relay:
-        """Return the simulator's relay, which is reused as long as anything refers to it."""
+        """Return the traceable step through which programs call `simulator`, creating it if needed.
+
+        It is reused as long as anything refers to it.
+        """
         return _relays.get(id(simulator)) or _relays.setdefault(
             id(simulator), self._new_relay(simulator)
         )
@@ -245,7 +248,11 @@ class HostEnv(Env):
             raise InputError(f"{self.name} takes actions of shape {shape}, not {action.shape}.")
 
     def _checked(self, action: np.ndarray, groups: int = 1) -> np.ndarray:
-        """Clip continuous actions. Raise for a wrong shape, NaN or a discrete one out of range."""
+        """Return the actions for one of `groups` parts of the batch, continuous ones clipped.
+
+        A wrong shape, a value that is not finite or a discrete one out of range raises
+        `InputError`.
+        """
         self._check_shape(action, groups)
         low, high = self._action_bounds
         safe = np.minimum(np.maximum(action, low), high)

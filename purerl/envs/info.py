@@ -38,7 +38,8 @@ class InfoRequest(NamedTuple):
         """Check the requested keys against one environment's `info`, and return their entries.
 
         `is_success` is included whenever `given` has it. It raises for a key that is missing, is
-        not numeric, or is an array that would be logged.
+        not numeric, or is an array that would be logged. `given` is that `info`, and `name` names
+        the environment in errors.
         """
         found = {SUCCESS: Entry("last")} if _shape(given.get(SUCCESS)) == () else {}
         for key, how in self.keys.items():

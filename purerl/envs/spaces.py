@@ -281,7 +281,10 @@ def with_grids(spec: Spec) -> Spec:
 
 
 def guessed_images(declared: Spec, spec: Spec, choice: Uint8) -> list[Part]:
-    """Return the images that `classify_uint8` took for codes, but that may just have been dark."""
+    """Return the image parts that are pixels in `declared` but codes in `spec`.
+
+    They may just have been dark. The list is empty unless `choice` is `"auto"`.
+    """
     pairs = zip(declared.layout, spec.layout, strict=True) if choice == "auto" else ()
     return [old for old, new in pairs if old.pixels and old.is_image and not new.pixels]
 
@@ -297,7 +300,7 @@ def refuse_bright(parts: Iterable[Part], obs: Any) -> None:
 
 
 def _as_codes(part: Part) -> Part:
-    """Mark a part as codes, not pixels, while keeping its image axes."""
+    """Return the part with `pixels` off, so it is not divided by 255, keeping its image axes."""
     plain = part._replace(pixels=False)
     return plain._replace(
         height_axis=None if plain.image_axis == part.image_axis else part.image_axis

@@ -36,7 +36,7 @@ class Transform:
     spec: Spec
 
     def blank(self, count: int) -> PyTree:
-        """Return the transform's initial state for `count` environments."""
+        """Return the transform's initial state for `count` environments; by default None."""
         return None
 
     def __call__(self, stack: PyTree, timestep: TimeStep, restart: Array) -> tuple[Any, TimeStep]:

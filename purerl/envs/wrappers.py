@@ -150,7 +150,7 @@ def _may_apply(func: Any) -> bool:
 
 
 def _named(value: Any, allowed: Callable[[Any], bool]) -> Any:
-    """Return `module:Name` if importing that gives `value` and it is allowed, or else `value`."""
+    """Return `module:Name` if importing that gives `value` and `allowed(value)`; else `value`."""
     module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
     module = stock.__name__ if getattr(stock, name, None) is value else module
     found = callable(value) and getattr(sys.modules.get(module), name, None) is value

@@ -322,7 +322,8 @@ def streams(
     """Add one MLP to the calling module for each output size in `ends`, and apply each to `x`.
 
     `x` is `[B, ..., F]`, and each output `[B, ..., end]`. The hidden layers copy the settings of
-    `like`. All layers are noisy unless `sigma` is None.
+    `like`. All layers are noisy unless `sigma` is None. `key` draws their noise `draws` times, 1 or
+    B, and without it they use the mean weights.
     """
     each = [(x.shape[-1], *like.widths, end) for end in ends]
     sizes = [sum(pair) for widths in each for pair in itertools.pairwise(widths)]

@@ -73,7 +73,10 @@ class LossTape:
             self._written |= {id(leaf): value.astype(leaf.dtype) for leaf, value in pairs}
 
     def when(self, due: Array, compute: Callable[[], Array]) -> Array:
-        """Return `compute()` if `due` and else 0, and record the state that it writes."""
+        """Return the scalar `compute()` if `due` and else 0, by `lax.cond`.
+
+        Any network state that `compute` writes is recorded, and takes effect only if `due`.
+        """
         level, before, reached = self._level, self._written, set[int]()
 
         def taken() -> tuple[Array, PyTree]:
@@ -99,7 +102,10 @@ _tape: contextvars.ContextVar[LossTape | None] = contextvars.ContextVar("loss", 
 
 @contextlib.contextmanager
 def recording_loss(weights: PyTree, state: PyTree, key: Callable[[], Array]) -> Iterator[LossTape]:
-    """Within the block, `apply` on these `weights` is in training mode, with keys from `key()`."""
+    """Within the block, `apply` on these `weights` is in training mode, with keys from `key()`.
+
+    It yields the `LossTape` that records updates to the networks' non-trainable `state`.
+    """
     token = _tape.set(current := LossTape(weights, state, key))
     try:
         yield current

@@ -90,7 +90,11 @@ class FromNNX(nn.Module):
 
     @nn.nowrap
     def _build(self, train: bool) -> Any:
-        """Rebuild the NNX module from this module's variables, in training or evaluation mode."""
+        """Rebuild the NNX module from this module's variables, in training or evaluation mode.
+
+        During `init` it first creates those variables from the snapshot, with untrained weights
+        redrawn. In training it also reseeds the module's random streams.
+        """
         states, rngs = [], self.snapshot.rngs
         for collection, first in zip(_COLLECTIONS, self.snapshot.states, strict=True):
             if self.is_initializing():
@@ -146,8 +150,8 @@ def _split(module: Any) -> tuple[Any, ...]:
 def _untrained(weights: dict[tuple[str, ...], Array]) -> dict[tuple[str, ...], bool]:
     """Find the weight matrices that look untrained, and map each path to whether it is orthogonal.
 
-    Training moves biases. So a layer is untrained if its bias is constant, and one without a bias
-    if all the module's biases are.
+    A matrix has to look randomly drawn. Training moves biases, so its layer's bias has to be
+    constant too, or without one, all the module's biases.
     """
     arrays = {k: np.asarray(v) for k, v in weights.items() if not isinstance(v, jax.core.Tracer)}
     constant = {path[:-1]: np.ptp(x) == 0 for path, x in arrays.items() if path[-1] == "bias"}

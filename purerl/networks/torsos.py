@@ -144,7 +144,7 @@ class SmallCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """Convolve images `[B, H, W, C]` to feature maps `[B, H − 2, W − 2, 16]`."""
+        """Apply one activated 3×3 convolution, from `[B, H, W, C]` to `[B, H − 2, W − 2, 16]`."""
         return self.activate(Conv(16, 3, 1, self.kernel_init, self.dtype)(x))
 
 
@@ -169,7 +169,10 @@ class CompactCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """Convolve images `[B, H, W, C]` to feature maps `[B, H', W', 32]`."""
+        """Apply three convolutions with activations, from `[B, H, W, C]` to `[B, H', W', 32]`.
+
+        With `motion`, the first one amplifies the differences between stacked frames.
+        """
         first = MotionConv if self.motion else Conv
         x = self.activate(first(16, 4, 4, self.kernel_init, self.dtype)(x))
         x = self.activate(Conv(32, 4, 2, self.kernel_init, self.dtype)(x))
@@ -190,7 +193,7 @@ class NatureCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """Convolve images `[B, H, W, C]` to `[B, H', W', 64]`; 84 × 84 becomes 7 × 7."""
+        """Apply Nature DQN's three activated convolutions: `[B, H, W, C]` to `[B, H', W', 64]`."""
         for features, size, stride in ((32, 8, 4), (64, 4, 2), (64, 3, 1)):
             x = self.activate(Conv(features, size, stride, self.kernel_init, self.dtype)(x))
         return x
@@ -211,7 +214,10 @@ class ImpalaCNN(CNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """Convolve images `[B, H, W, C]` to feature maps `[B, H / 8, W / 8, channels[-1]]`."""
+        """Apply IMPALA's stages, from `[B, H, W, C]` to `[B, H / 8, W / 8, channels[-1]]`.
+
+        Each is a convolution, a max pool and two residual blocks. An activation follows the last.
+        """
 
         def padded(kind: type[Conv], x: Array, features: int) -> Array:
             x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
@@ -243,12 +249,15 @@ class SpectralImpalaCNN(ImpalaCNN):
 
     @nn.nowrap
     def convolve(self, x: Array) -> Array:
-        """Convolve images `[B, H, W, C]` to `[B, 6, 6, 64]`, or less for images under 48 × 48."""
+        """Apply IMPALA's stages to `[B, H, W, C]`, and max-pool to at most `[B, 6, 6, 64]`."""
         return pool_to(super().convolve(x), 6)
 
 
 def _as_image(obs: Array, height_axis: int, smallest_side: int) -> Array:
-    """Rearrange observations to `[B, H, W, C]`, and average-pool any with a side above 256."""
+    """Rearrange observations to `[B, H, W, C]`, and average-pool any with a side above 256.
+
+    Stacked frames join the channels. Pooling never takes a side below `smallest_side`.
+    """
     x = jnp.moveaxis(obs, (height_axis + 1, height_axis + 2), (1, 2))
     x = x.reshape(*x.shape[:3], -1)
     block = min(math.ceil(max(x.shape[1:3]) / _LARGEST_SIDE), min(x.shape[1:3]) // smallest_side)

@@ -16,7 +16,10 @@ _SEARCH_CHUNK = 64
 
 
 def with_goal_tracking(replay: Replay) -> Replay:
-    """Make an empty buffer infer whether goals end episodes, unless the task itself tells."""
+    """Return the buffer with `goal_rewards` started at −∞, to infer whether goals end episodes.
+
+    It is unchanged if the task has no goals, or reports their terminations itself.
+    """
     says = getattr(replay.spec.goals, "terminated", True) is not None
     return replay if says else replay.replace(goal_rewards=jnp.full(2, -jnp.inf, jnp.float32))
 

@@ -68,7 +68,7 @@ class Priorities(struct.PyTreeNode):
         return self.replace(raw=raw, sums=tuple(sums), largest=largest.astype(jnp.float32))
 
     def with_alpha(self, alpha: Array | float) -> Self:
-        """Rebuild the tree for `alpha`, in O(rows), if `alpha` has changed by 0.01 or more."""
+        """Return the tree rebuilt for the exponent `alpha`, unless that has moved under 0.01."""
         alpha = jnp.asarray(alpha, jnp.float32)
         moved = jnp.abs(alpha - self.alpha) >= ALPHA_TOLERANCE - 1e-6
         sums = jax.lax.cond(moved, lambda _: _build(self.raw, alpha), lambda sums: sums, self.sums)

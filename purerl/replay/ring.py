@@ -48,7 +48,10 @@ class Replay(struct.PyTreeNode):
 
     @classmethod
     def create(cls, spec: Spec, capacity: int, num_envs: int, alpha: Array | float = 0.0) -> Self:
-        """Return an empty buffer for `capacity` steps in all. `alpha=0` samples uniformly."""
+        """Return an empty buffer for `capacity` steps in all, shared among `num_envs` environments.
+
+        `alpha` is the priorities' exponent, and 0 samples uniformly.
+        """
         shape = (math.ceil(capacity / num_envs) + spec.frames, num_envs)
         return cls(
             frame=jnp.zeros((*shape, math.prod(spec.frame_shape)), spec.obs_dtype),

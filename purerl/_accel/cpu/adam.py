@@ -33,7 +33,7 @@ def self_test() -> tuple[Any, Any]:
 
 
 def sum_of_squares(leaves: Sequence[Array], lead: tuple[int, ...]) -> Array:
-    """Return the sum of the squares of all the arrays, keeping only the leading axes `lead`."""
+    """Sum the squares of all the arrays by a CPU kernel, keeping leading axes of shape `lead`."""
     ffi.register_variadic(SQUARES, _write_squares)
     return jax.ffi.ffi_call(SQUARES, jax.ShapeDtypeStruct(lead, jnp.float32))(*leaves)
 
@@ -51,7 +51,7 @@ def adam(scalars: Array, *arrays: Array) -> Sequence[Array]:
 
 
 def _each_entry(code: Builder, size: Int, write: Callable[[Int, ir.Type], None]) -> None:
-    """Emit a loop over `size` floats: whole vectors first, and then the remainder singly."""
+    """Emit `write(index, type)` over `size` floats: in vectors of 32, and then the rest singly."""
     wide = size // _VECTOR.count * _VECTOR.count
     for start, stop, step, kind in ((0, wide, _VECTOR.count, _VECTOR), (wide, size, 1, FLOAT)):
         with code.steps(start, stop, step) as index:

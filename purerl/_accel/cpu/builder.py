@@ -92,7 +92,7 @@ class Builder(ir.IRBuilder):
     """An LLVM IR builder for one function, with helpers for loops, variables and vectors."""
 
     def at(self, array: ir.Value, offset: Any, kind: ir.Type = FLOAT) -> ir.Value:
-        """Return the address of `array[offset]`."""
+        """Emit and return the address of `array[offset]`, for elements of type `kind`."""
         return self.gep(array, [raw(offset)], inbounds=True, source_etype=kind)
 
     def either(self, condition: ir.Value, first: Any, second: Any) -> Any:
@@ -109,7 +109,7 @@ class Builder(ir.IRBuilder):
         return self.shuffle_vector(lanes, lanes, ir.VectorType(INT32, width)(None))
 
     def multiply_add(self, total: ir.Value, value: ir.Value, vector: ir.Value) -> None:
-        """Add `value * vector` to the variable `total`."""
+        """Emit `total += value * vector`, for a scalar `value` and the vector variable `total`."""
         name, lanes = f"llvm.fmuladd.v{vector.type.count}f32", self.spread(value, vector.type.count)
         self.store(self.call_named(name, vector.type, lanes, vector, self.load(total)), total)
 
@@ -120,7 +120,7 @@ class Builder(ir.IRBuilder):
             yield Int(self, index)
 
     def call_named(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        """Emit a call to an LLVM intrinsic or a C library function."""
+        """Emit a call to an LLVM intrinsic or C function, declared if new, and return its value."""
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return self.call(function, arguments)
@@ -134,7 +134,7 @@ class Builder(ir.IRBuilder):
 
     @contextlib.contextmanager
     def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[ir.Value]:
-        """Emit a counted loop like `steps`, but yield the index as a raw LLVM value."""
+        """Emit `for index in range(start, stop, step)` around the block; yield the LLVM index."""
         start, stop = raw(start), raw(stop)
         counter = self.variable(start)
         test, body, after = (self.append_basic_block() for _ in range(3))
@@ -212,7 +212,10 @@ class Builder(ir.IRBuilder):
     def _tile(
         self, layout: MatmulLayout, a_rows: list[ir.Value], a_columns: ir.Value, b: ir.Value
     ) -> list[ir.Value]:
-        """Return, for each row of A, the vector of its dot products with a block of B's columns."""
+        """Emit the dot products of each of A's rows with a block of B; return a vector per row.
+
+        `a_rows` are the rows' addresses, and `a_columns` is the table of offsets within a row.
+        """
         vector = ir.VectorType(FLOAT, layout.tile.columns)
         sums = [self.variable(vector(None)) for _ in a_rows]
         run = _run_length(layout.a_columns)
@@ -230,7 +233,10 @@ class Builder(ir.IRBuilder):
 
 
 def _run_length(offsets: np.ndarray) -> int:
-    """Return the unroll factor: the length, up to 4, of a pattern that `offsets` repeats."""
+    """Return the unroll factor: the largest of 4, 3 and 2 that cuts `offsets` into alike runs.
+
+    Runs are alike if they differ only by a shift. If no such length fits, it is 1.
+    """
     for length in (4, 3, 2):
         if len(offsets) % length == 0:
             runs = offsets.reshape(-1, length)

@@ -45,7 +45,11 @@ def _write_part(
     start: ir.Value,
     stop: ir.Value,
 ) -> None:
-    """Emit the code for images `start` to `stop`. Each part sums its own kernel gradient."""
+    """Emit one thread's share of a convolution's `wanted` array, for images `start` to `stop`.
+
+    `buffers` are the two operands, the result and scratch memory for converting uint8 images. For
+    the kernel's gradient, each `part` sums its images into a slice of its own.
+    """
     a, b, result, scratch = buffers
     sizes = {role: math.prod(geometry.shape(role, 1)) for role in ROLES}
 
@@ -72,7 +76,11 @@ def _write_part(
 
 
 def call(wanted: str, geometry: Geometry, *operands: Array) -> Array:
-    """Compute the `wanted` array (images, kernel or outputs) from the other two, in that order."""
+    """Run a CPU kernel for a convolution's `"outputs"`, or its `"images"` or `"kernel"` gradient.
+
+    `wanted` says which. `operands` are the other two, in the order images, kernel, outputs. The CPU
+    kernel is compiled on first use.
+    """
     name = "_".join(map(str, ["purerl_convolution", wanted, *geometry]))
     ffi.register(name, 2, 2, functools.partial(_write_part, wanted, geometry))
     a, b = operands[::-1] if wanted == "images" else operands

@@ -58,7 +58,7 @@ def _features() -> binding.FeatureMap:
 
 
 def tile_for(columns: int) -> Tile:
-    """Return the largest tile that fits the registers and whose width divides `columns`."""
+    """Return the matmul tile that suits this CPU's registers and whose width divides `columns`."""
     if _features().get("avx512f"):  # 32 registers of 16 floats
         width = math.gcd(columns, 64)
         return Tile(6 if width == 64 else 10, width)
@@ -237,7 +237,7 @@ def _define_handler(module: ir.Module, inputs: int, outputs: int, work: ir.Funct
 
 
 def _answer_version_query(code: Builder, frame: ir.Value) -> None:
-    """Emit the reply to XLA's query, at registration, of which FFI version the handler targets."""
+    """Emit code that, if XLA only asks for the handler's FFI version, writes it and returns."""
     extension = _field(code, frame, "CallFrame.extension_start")
     with code.if_then(code.icmp_unsigned("!=", extension, POINTER(None))):
         kind = _field(code, extension, "Metadata_Extension.extension_base.type", INT32)
@@ -254,7 +254,10 @@ def _field(code: Builder, structure: ir.Value, name: str, kind: ir.Type = POINTE
 
 
 def _call_api(code: Builder, api: ir.Value, name: str, *fields: ir.Value) -> None:
-    """Emit a call to XLA's C API, whose argument is a struct: size, no extension, `fields`."""
+    """Emit a call to the function `name` of XLA's C API, with `fields` packed into its struct.
+
+    Any error that it returns is freed and ignored.
+    """
 
     def call(name: str, result: ir.Type, *fields: ir.Value) -> ir.Value:
         values = [INT(8 * (2 + len(fields))), POINTER(None), *fields]

@@ -109,7 +109,8 @@ def multiply(
 ) -> Array:
     """Return `a [..., M, K] @ b [..., K, N]`, plus any `bias [..., N]`, then a ReLU if `relu`.
 
-    `transposed` says, for each operand, whether it is stored transposed. `relu` needs a `bias`.
+    `transposed` says, for each operand, whether it is stored transposed. `relu` needs a `bias`. A
+    multithreaded CPU kernel computes it, and skips an operand's zeros if that pays.
     """
     ffi.register(NAME, 4, 2, _write_part)
     rows, depth = a.shape[:-3:-1] if transposed[0] else a.shape[-2:]
@@ -141,10 +142,10 @@ def multiply(
 
 
 def _sparse_below(rows: int, columns: int, depth: int, turning: bool, swapped: bool) -> int:
-    """Return the count of non-zero samples below which the sparse loop beats the dense one.
+    """Return the number of non-zeros in 128 samples below which skipping an operand's zeros pays.
 
-    Costs are for each entry of that operand, in the dense loop's time for one entry and panel. It
-    is 0, for never, if `columns` or `depth` is under 64.
+    The cost model charges extra if the operand (`turning`) or the result (`swapped`) has to be
+    transposed. It is 0, for never, if `columns` or `depth` is under 64.
     """
     if columns < PANEL or depth < PANEL:
         return 0
@@ -154,7 +155,7 @@ def _sparse_below(rows: int, columns: int, depth: int, turning: bool, swapped: b
 
 
 def _write_part(code: Builder, buffers: list[ir.Value], part: ir.Value, *rows: ir.Value) -> None:
-    """Emit one thread's share: whole groups, or a piece of one. The split changes no sum.
+    """Emit thread `part`'s share of a batched matmul: whole matrices, or pieces of one.
 
     For each it chooses dot products, or dense or sparse blocks, and then adds any bias and ReLU.
     """
@@ -205,7 +206,7 @@ def _write_part(code: Builder, buffers: list[ir.Value], part: ir.Value, *rows: i
 
 
 def _nonzeros(code: Builder, array: ir.Value, size: Int, limit: Int) -> Int:
-    """Emit a count of the non-zeros among 128 spread-out entries. A `limit` of 0 skips it."""
+    """Emit a count of the non-zeros in 128 spread-out entries of `array`; 0 if `limit` is 0."""
     count = code.variable(INT(0))
     with code.steps(0, code.either(limit > 0, _SAMPLES, 0)) as i:
         value = code.load(code.at(array, i * 40_503 % 2**16 * size // 2**16), typ=FLOAT)
@@ -241,7 +242,8 @@ def _panel(
 ) -> None:
     """Emit `c = a @ b`, or `+=`, for one panel of columns, via scratch memory where needed.
 
-    It uses the sparse loop if told to skip zeros, and otherwise dense tiles.
+    `how` is (add to c, skip zeros, scratch memory, a's lists of non-zeros). It uses the sparse loop
+    to skip zeros, and otherwise dense tiles.
     """
     add, skip, scratch, lists = how
     narrow, half = (code.and_(columns < n + 1, skip < 1) for n in (16, PANEL // 2))
@@ -440,7 +442,7 @@ def list_nonzeros(code: Builder, a: View, memory: ir.Value, rows: Int, depth: In
 def panel(
     code: Builder, memory: ir.Value, b: View, c: View, rows: Int, add: Int, chains: int
 ) -> None:
-    """Emit one panel of a sparse `c = a @ b`, or `+=`, from the lists of a's non-zeros.
+    """Emit 64 columns of `c = a @ b`, or `+=` if `add`, from a's non-zeros listed in `memory`.
 
     b and c are row-major. Two `chains` of sums run independently, but take twice the registers.
     """

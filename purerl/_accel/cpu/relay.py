@@ -99,7 +99,10 @@ def _viewer(offset: int, shapes: Sequence[Any]) -> Callable[[int], list[np.ndarr
 
 
 def _write(code: Builder, frame: ffi.Frame) -> None:
-    """Emit a call to the slot's handler, on a copy of the frame with the slot's attribute."""
+    """Emit the relay, which looks up the slot that a call names and forwards to its handler.
+
+    The handler gets a copy of the call frame, with the slot's attribute in place of its number.
+    """
 
     def copy_with(structure: ir.Value, size: int, offset: int, value: ir.Value) -> ir.Value:
         words = code.load(structure, typ=ir.ArrayType(INT, size // 8))

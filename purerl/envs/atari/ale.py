@@ -72,7 +72,7 @@ def _resize_weights(length: int, resize: Resize) -> Any:
 
 
 def _shrink(screen: np.ndarray, resize: Resize) -> np.ndarray:
-    """Resize a screen `[H, W]` to `[84, 84]` as OpenCV does. Pillow weights pixels differently."""
+    """Resize a screen `[H, W]` to uint8 `[84, 84]`, by area or bilinearly, as OpenCV does."""
     for _ in range(2):
         screen = _resize_weights(screen.shape[1], resize) @ screen.T
     return np.rint(screen).astype(np.uint8)

@@ -44,7 +44,7 @@ class Game(NamedTuple):
         return reward.clip(-1, 1) if self.rewards == "clipped" else reward
 
     def settings(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the protocol's settings, under envpool's names, with `options` overriding them.
+        """Return the Atari protocol's no-op and sticky-action settings, overridden by `options`.
 
         It raises an `InputError` for a `noop_max` below 1.
         """

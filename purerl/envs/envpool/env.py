@@ -137,9 +137,10 @@ class Pool:
         return timestep
 
     def _repeated(self, timestep: TimeStep, under_way: np.ndarray) -> TimeStep:
-        """Repeat the last action in each environment whose episode has not just begun or ended.
+        """Repeat the last action in the rows that are `under_way [B]`, until their episodes end.
 
-        It takes up to `repeats − 1` more steps, and sums the rewards.
+        It takes up to `repeats − 1` more steps, and returns the latest time step with summed
+        rewards.
         """
         for _ in range(self._repeats - 1):
             if not len(rows := np.flatnonzero(under_way & ~timestep.last).astype(np.int32)):
@@ -279,7 +280,10 @@ class EnvPool(HostEnv):
         return self.cheap and self._repeats == 1 and not self._limit
 
     def _new_relay(self, simulator: Any) -> Relay:
-        """Wrap envpool's XLA step in a relay, so that no address is compiled into the program."""
+        """Wrap envpool's XLA step in a relay, so that no address is compiled into the program.
+
+        If that step cannot be used, it returns the base class's relay through Python.
+        """
         if not self._through_xla:
             return super()._new_relay(simulator)
         relay, pool, slots, shapes = _accel.load_kernel("relay"), simulator.pool, {}, {}

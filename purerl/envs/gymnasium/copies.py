@@ -52,7 +52,11 @@ class Copies:
         return env
 
     def __getstate__(self) -> tuple[str, gymnasium.Env, dict[str, Any]]:
-        """Also save an `EzPickle`'s attributes, since copying one only reruns its constructor."""
+        """Return the state to pickle: the name, the environment and an `EzPickle`'s attributes.
+
+        Copying an `EzPickle` only reruns its constructor. An attribute that cannot be copied raises
+        a `TypeError`, or is left out for Gymnasium's and ale-py's own classes.
+        """
         core, attributes = self._env.unwrapped, {}
         for name, value in vars(core).items() if isinstance(core, EzPickle) else ():
             try:
@@ -74,7 +78,10 @@ class Copies:
 
 
 def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
-    """Pickle the plain-data attributes of objects, classes or modules, to detect later changes."""
+    """Pickle the plain-data attributes of objects, classes or modules, to detect later changes.
+
+    It returns the bytes by attribute name, joined where several holders have that name.
+    """
     found: dict[str, bytes] = {}
     for holder in holders:
         for name, value in _plain_values(holder).items():
@@ -83,10 +90,10 @@ def snapshot(holders: Iterable[Any]) -> dict[str, bytes]:
 
 
 def attributes_changed_by_play(env: Any, holders: list[Any]) -> set[str]:
-    """Return the names of the attributes that change during a short random play of a copy.
+    """Return the names of the attributes that change during 200 random steps of a copy of `env`.
 
-    It plays 200 steps, and adds Gymnasium's own flags. Unless `env` is a `Copies`, the set is
-    empty.
+    It watches the copy's layers, and the classes and modules among `holders`, and adds Gymnasium's
+    own flags. Unless `env` is a `Copies`, the set is empty.
     """
     if not isinstance(env, Copies):
         return set()
@@ -115,7 +122,10 @@ def user_classes_and_modules(classes: Iterable[type]) -> list[Any]:
 
 
 def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
-    """Copy a function so that it refers to the copied objects, which `deepcopy` does not do."""
+    """Copy a function so that its closure, globals and defaults refer to copied objects.
+
+    `copies` maps each original's id to its copy. `deepcopy` leaves functions as they are.
+    """
     cells = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # an empty cell

@@ -121,7 +121,7 @@ class Gymnasium(HostEnv):
         return bool(self._groups and self._groups.draws_from_globals())
 
     def reset_alike(self, seed: int) -> tuple[HostState, TimeStep]:
-        """Reset every environment with the same seed."""
+        """Reset every environment with the same seed, and return the state and first time step."""
         return self._start([seed] * self.num_envs)
 
     def _start(self, seeds: list[int]) -> tuple[HostState, TimeStep]:
@@ -171,7 +171,7 @@ def find_info_entries(
 
 
 def _random_observations(env: gymnasium.Env, spec: Spec) -> Iterator[Any]:
-    """Yield observations `[1, ...]` from a short random play. Errors are left for training."""
+    """Yield 32 observations `[1, ...]` from random play, stopping silently at any error."""
     random = np.random.default_rng(0)
     with contextlib.suppress(Exception):
         obs, over = env.reset(seed=0)[0], False

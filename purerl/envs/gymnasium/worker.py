@@ -40,7 +40,7 @@ class BrokenContract(Exception):
 
 @contextlib.contextmanager
 def silenced(active: bool = True) -> Iterator[None]:
-    """Discard standard output and error in the block, including what C code writes."""
+    """If `active`, discard standard output and error in the block, including what C code writes."""
     if not active:
         yield
         return
@@ -143,6 +143,7 @@ class Group:
         """Create the environments, from `setup = (factory, count, quiet, reader, seed)`.
 
         `quiet` silences their output, and `seed` seeds the global generators for the constructors.
+        `reader` extracts `info` in later steps. It returns True.
         """
         factory, count, self._quiet, self._read, seed = setup
         factory = factory if callable(factory) else factory.unpack()
@@ -337,9 +338,11 @@ class Reader:
     def __call__(
         self, envs: Sequence[Any], infos: Sequence[Any], began: np.ndarray, ended: np.ndarray
     ) -> dict[str, np.ndarray] | str:
-        """Return arrays `[B, ...]` by key, or an error message.
+        """Gather the wanted `info` values and action masks of a step, as arrays `[B, ...]` by key.
 
-        `began [B]` and `ended [B]` mark the first and last steps of episodes.
+        `began [B]` and `ended [B]` mark the first and last steps of episodes. A missing value gets
+        its default, or for some keys the episode's latest. For a malformed value or mask it returns
+        an error message instead.
         """
         found = {
             GIVEN + key: np.array([info.get(key) is not None for info in infos])
@@ -437,10 +440,10 @@ def serve() -> None:
 
 @contextlib.contextmanager
 def _dying_with_parent(lifeline: int, *pipes: int) -> Iterator[None]:
-    """Kill this process a few seconds after its parent has closed the `lifeline` pipe.
+    """Within the block, kill this process 3 s after its parent has closed the `lifeline` pipe.
 
     A forked child does it, since a thread could not while an environment hangs in C. SIGURG makes
-    this process print its stack.
+    this process print its stack. The child closes its copies of `pipes`. It works only on POSIX.
     """
     if os.name != "posix":
         yield

@@ -95,7 +95,10 @@ class _Tap(gymnasium.Wrapper):
 
 
 def prepared(factory: Callable[[], Any]) -> Any:
-    """Return `factory()` with any observation normaliser bypassed and its raw rewards exposed."""
+    """Return `factory()` with any observation normaliser bypassed, for the agent to take over.
+
+    If wrappers clip or normalise rewards or split games at lives, it is wrapped in `RawScore`.
+    """
     if not isinstance(env := factory(), gymnasium.Wrapper):
         return env
     outer = [env]

@@ -267,7 +267,10 @@ def _make(gymnax: Any, name: str, options: Mapping[str, Any]) -> tuple[Any, Any]
 
 
 def _space(space: Any, sample: Any = None) -> Any:
-    """Convert a gymnax space to Gymnasium's. A `sample`'s shape overrides the declared one."""
+    """Convert a gymnax space to Gymnasium's, or return it unchanged if its kind is unknown.
+
+    A `sample` array gives a `Box` of its own shape, which is unbounded unless it is uint8.
+    """
     kind = type(space).__name__
     if kind == "Discrete" and not getattr(sample, "shape", ()):
         return spaces.Discrete(int(space.n))
@@ -297,7 +300,10 @@ SUITES: dict[str, Callable[[str, Mapping[str, Any]], Task]] = {
 
 
 def suite_task(name: str, options: Mapping[str, Any]) -> Task:
-    """Return the `Task` for an id such as `brax/ant`, cached so that a run's batches share it."""
+    """Return the `Task` for an id such as `brax/ant`, or raise an `InputError`.
+
+    If all `options` are numbers or strings it is cached, so that a run's batches share it.
+    """
     plain = all(isinstance(value, str | int | float) for value in options.values())
     return (_remembered if plain else _made)(name, **options)
 
