@@ -9,8 +9,6 @@ import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from purerl._accel import programs
-
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,7 +22,7 @@ gc.set_threshold(50_000)  # as the command does
 
 
 def quicker_compiling():
-    """Compiling takes most of the time here, but for the long tests' training loops."""
+    """Compiling takes most of the time here."""
     flags = ["--xla_backend_optimization_level=0", "--xla_cpu_use_fusion_emitters=false"]
     trial = [sys.executable, "-c", "import jax; jax.devices('cpu')"]  # an unknown flag aborts
     known = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": flags[1]}, capture_output=True)
@@ -49,13 +47,6 @@ def _room_for_more_programs():
     if psutil.LINUX and len(psutil.Process().memory_maps(grouped=False)) > 35_000:
         jax.clear_caches()
         gc.collect()
-
-
-@pytest.fixture(autouse=True)
-def _optimised_loops_for_long_tests(request, monkeypatch):
-    if request.node.get_closest_marker("long"):
-        usual, level = programs.compiler_options, {"xla_backend_optimization_level": 1}
-        monkeypatch.setattr(programs, "compiler_options", lambda *given: usual(*given) | level)
 
 
 @pytest.fixture(autouse=True)

@@ -250,8 +250,8 @@ _LARGEST_BLOCK = 32
 def sync_target(agent: Any, state: Any, updates: int = 0) -> Any:
     """Move any target network by `tau` toward the parameters, for each `target_period` passed.
 
-    `updates` counts gradient steps outside `learn`. Each stands for `1 / updates_per_step` steps,
-    which count toward a sync once they exceed the steps really taken.
+    `updates` counts gradient steps outside `learn`, each worth `1 / updates_per_step` steps. So
+    that nothing counts twice, they first use up the steps really taken since the last call.
     """
     if state.target_params is None:
         return state

@@ -157,6 +157,8 @@ class Monitor:
 
         `counter` is the current time and `period` the time between syncs, in any one unit.
         """
+        if not period > 0:
+            raise InputError(f"period should be a positive number, not {period!r}.")
         self._target.add(params, counter, period, learning=self._updates > 0)
 
     def diagnose(self) -> Diagnosis:

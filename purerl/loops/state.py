@@ -121,7 +121,7 @@ class EpisodeLog(NamedTuple):
 
 
 def step_counts(rollout: Rollout, steps: Array) -> Array:
-    """Return the run's step count `[T, B]` after each step of a rollout that began at `steps`."""
+    """Return `steps + B * (t + 1)` as `[T, B]`: the step count after each row of a rollout."""
     length, envs = rollout.action.shape[:2]
     rows = jnp.arange(1, length + 1, dtype=jnp.int32)[:, None]
     return jnp.broadcast_to(steps + envs * rows, (length, envs))

@@ -402,7 +402,7 @@ def build_torso(
 
 
 def split_torso(torso: nn.Module, layers: int | None = None) -> tuple[nn.Module, MLP]:
-    """Split off a torso's last dense `layers` (by default all), and return the rest and those.
+    """Split a torso into two modules: its front, and its last dense `layers` (by default all).
 
     A user's own module stays whole, and is returned with one new layer of 256. So is Simba if
     `layers` is given, since a head would rebuild its blocks as plain layers.

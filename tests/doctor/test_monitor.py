@@ -91,3 +91,8 @@ def test_twin_critics_values_beside_a_gaussians_means_are_no_discrete_actions():
         monitor.update(values=random.normal(size=(8, 2)))
         monitor.update(mean=0.1 * random.normal(size=(8, 3)))
     assert ids(monitor) == []
+
+
+def test_a_target_period_of_zero_is_refused():
+    with pytest.raises(InputError, match="period should be a positive"):
+        check.Monitor().target({"w": np.zeros(1)}, 0, period=0)

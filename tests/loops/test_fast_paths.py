@@ -83,7 +83,9 @@ def test_learning_beside_a_long_rollout_gives_what_learning_at_once_does(
     agent, trained, monkeypatch
 ):
     calls, scan_slice = [], overlap.scan_slice
-    monkeypatch.setattr(overlap, "scan_slice", lambda *x: calls.append(1) or scan_slice(*x))
+    monkeypatch.setattr(
+        overlap, "scan_slice", lambda *x, **how: calls.append(1) or scan_slice(*x, **how)
+    )
     plain = trained(agent, "learner_thread,slices")
     assert plain[0].updates == 4 * 8
     chex.assert_trees_all_close(trained(agent), plain, rtol=0)

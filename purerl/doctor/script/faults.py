@@ -113,7 +113,7 @@ class Reports:
         ]
 
     def topics(self) -> tuple[list[str], list[str]]:
-        """Return the voted topics where no fault has a majority, and unvoted ones that apply."""
+        """Return two lists of topics: those that passed, and relevant ones never checked."""
         judged = {load_faults()[name].topic for name in self.votes}
         failed = {
             load_faults()[name].topic
