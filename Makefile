@@ -7,15 +7,15 @@ NEWEST_PYTHON ?= PYENV_VERSION=3.13 python3.13
 NEWEST := .venv/newest
 PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: run test test-long test-newest lint docs notebooks install
+.PHONY: run test test-long test-newest lint docs notebooks install bytecode
 
 run: $(PLAIN)
 	$(BIN)/purerl train dqn-cartpole-per
 
-test: $(READY)
+test: bytecode
 	$(PYTEST) -m "not long"
 
-test-long: $(READY)
+test-long: bytecode
 	$(PYTEST) -m long
 
 test-newest: $(NEWEST)/.installed
@@ -35,6 +35,10 @@ notebooks: $(READY)
 	$(BIN)/python notebooks/refresh.py
 
 install: $(READY)
+
+# The tests start hundreds of processes, and where Python may write no bytecode, each would compile.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q purerl
 
 $(PLAIN): pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
