@@ -49,7 +49,7 @@ class Paying(Counter):
 
 
 def paying(function):
-    return type("Mine", (Paying,), {"pay": function})
+    return type("Mine", (Paying,), {"pay": function, "__module__": function.__module__})
 
 
 class Rebuilt(Paying, EzPickle):

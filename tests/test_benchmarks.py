@@ -56,6 +56,7 @@ def result(path):
     return json.loads(Path(path).read_text())
 
 
+@pytest.mark.long
 def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(monkeypatch):
     here = Path.cwd()
     Path("fake_rows.py").write_text(ROWS)
@@ -72,6 +73,7 @@ def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(m
     assert Path("calls").read_text().split() == ["broken", "slow", "sound", "slow", "broken"]
 
 
+@pytest.mark.long
 def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results():
     measured = gpu.run_row("priorities", Path.cwd(), 300, rehearse=True)
     assert measured["status"] == "done"

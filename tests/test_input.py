@@ -157,6 +157,7 @@ def a_result_or_a_message():
         yield
 
 
+@pytest.mark.long
 @fuzzed
 @given(st.sampled_from(sorted(algorithms())), st.dictionaries(KEYS, TEXTS, min_size=1, max_size=2))
 def test_any_override_gives_a_config_that_reads_back_or_a_message(algorithm, overrides):
@@ -184,6 +185,7 @@ TAGS = st.sampled_from([*LOGGED.split(), "learning_rate", "grad_norm", "episodic
 ROWS = st.lists(st.dictionaries(TAGS, st.integers(0, 9) | st.floats() | VALUES), max_size=6)
 
 
+@pytest.mark.long
 @fuzzed
 @given(ROWS, st.booleans(), st.sampled_from([b"", b"[" * 9999]) | st.binary(max_size=9))
 def test_any_log_gives_a_diagnosis_or_a_message(rows, with_steps, tail):

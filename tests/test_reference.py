@@ -75,6 +75,7 @@ def build(config):
     return subprocess.run([*line, config.parent / "site"], capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_the_reference_has_every_public_name_and_a_broken_link_fails_it(tmp_path):
     shutil.copy(ROOT / "mkdocs.yml", tmp_path)
     shutil.copytree(ROOT / "docs/reference", tmp_path / "docs/reference")

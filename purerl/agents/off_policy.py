@@ -225,7 +225,7 @@ class OffPolicyAgent(Agent):
         return learn_from_replay(self, state, replay, rollout.steps, key)
 
     def vitals(self, state: OffPolicyState, replay: Replay, obs: Array) -> Metrics:
-        """Return `Agent.vitals`, `replay_diversity` and (if prioritised) `priority_evenness`."""
+        """Return scalars: `Agent.vitals`, `replay_diversity`, and any `priority_evenness`."""
         metrics = super().vitals(state, replay, obs)
         metrics["replay_diversity"] = vitals.unique_fraction(replay.spread(len(obs)))
         if self.prioritized:

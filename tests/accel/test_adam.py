@@ -53,6 +53,7 @@ def test_the_parameters_and_the_whole_optimiser_state_are_optaxs(monkeypatch, ag
     assert adam.ADAM in both_ways(monkeypatch, descended, agent, state)
 
 
+@pytest.mark.long
 def test_under_vmap_and_when_differentiated(monkeypatch):
     agent = DQN(widths=[33], optimizer=Adam(eps=0.1))
     state = agent.init(KEY, SPEC)

@@ -55,6 +55,7 @@ def test_a_failed_check_turns_every_kernel_off_in_one_line(cause, nothing_loaded
     assert len(caught) == 1
 
 
+@pytest.mark.long
 def test_without_kernels_a_run_learns_the_same(monkeypatch):
     def trained():
         jax.clear_caches()

@@ -131,6 +131,7 @@ def test_a_program_is_loaded_on_the_cpu_whichever_backend_is_the_default(new_com
         assert run() == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "simulator"),
     [("CartPole-v1", "envpool"), ("CartPole-v1", "gymnasium"), ("purerl/CartPole-v1", "auto")],

@@ -19,6 +19,7 @@ from tests.helpers import KEY
 SMALL = {"widths": [8], "warmup": 8, "capacity": 400, "rollout_length": 2, "batch_size": 8}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("agent", "name", "simulator"),
     [(DQN(**SMALL), "CartPole-v1", "envpool"), (TD3(**SMALL), "Pendulum-v1", "gymnasium")],

@@ -123,6 +123,7 @@ def test_the_log_probability_is_that_of_the_unclipped_action():
     np.testing.assert_allclose(rollout.extras["log_prob"][:, 0], policy.log_prob(action), 1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("space", "best"),
     [
@@ -156,6 +157,7 @@ def test_a3c_with_one_worker_is_a2c():
     chex.assert_trees_all_close((a2c.params, a2c.opt_state), (a3c.params, a3c.opt_state), atol=1e-5)
 
 
+@pytest.mark.long
 def test_a3c_follows_the_papers_rule_worker_by_worker():
     settings = {"network": Table(), "optimizer": Adam(), "learning_rate": 0.1, "n_step": 4}
     agent, single = plain(A3C)(workers=3, **settings), plain(A2C)(**settings)

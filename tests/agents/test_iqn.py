@@ -50,6 +50,7 @@ def test_values_are_mean_returns():
     np.testing.assert_allclose(values, [[0.5, 0.5 + np.log(3)]], rtol=1e-6)
 
 
+@pytest.mark.long
 def test_the_quantile_loss_and_its_gradient_are_those_of_the_formula():
     def formula(quantiles, levels, targets):
         u = targets[:, None] - quantiles[..., None]

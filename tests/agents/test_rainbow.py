@@ -47,6 +47,7 @@ def test_a_noisy_layer_is_a_dense_one_with_the_papers_weights():
     np.testing.assert_allclose(y, x @ weights + mean["bias"] + sigma * after, rtol=1e-5)
 
 
+@pytest.mark.long
 def test_noise_differs_between_environments_and_updates_and_is_off_in_evaluation():
     agent = Rainbow(widths=[8], warmup=0)
     state, obs = jax.jit(agent.init, static_argnums=1)(KEY, SPEC), jnp.ones((200, 1))
@@ -69,6 +70,7 @@ def test_without_noisy_layers_the_streams_share_the_torso_and_only_epsilon_explo
     assert np.ptp(jax.jit(agent.act)(state, obs, KEY)[0]) == 0
 
 
+@pytest.mark.long
 def test_evaluation_has_the_layers_noise_only_if_asked():
     agent, obs = Rainbow(widths=[8], atoms=3, initial_noise=5), jnp.ones((50, 1))
     state = agent.init(KEY, SPEC)

@@ -88,6 +88,7 @@ def test_the_moments_are_the_observations_own_and_no_update_moves_them():
     np.testing.assert_allclose(agent.values(train, seen), wanted, rtol=1e-5)
 
 
+@pytest.mark.long
 def test_a_run_from_before_normalize_obs_resumes():
     agent = {"widths": [4], "capacity": 99, "normalize_obs": False}
     tiny("Pendulum-v1", algorithm="sac", agent=agent, out="run").close()

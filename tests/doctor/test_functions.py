@@ -38,6 +38,7 @@ def test_each_formula_is_right_without_a_mistake_and_wrong_with_any(formula):
         assert not all(same), name
 
 
+@pytest.mark.long
 def test_the_projects_own_functions_pass_with_nothing_left_unchecked():
     def sample(priorities, old_alpha, alpha, beta, size):
         tree = Priorities.create(priorities, old_alpha).with_alpha(alpha)

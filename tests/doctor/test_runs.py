@@ -52,6 +52,7 @@ def test_a_failing_run_prints_each_finding_once_and_its_folder_and_report_agree(
     assert "The network has collapsed" in Path("run/report.html").read_text()
 
 
+@pytest.mark.long
 def test_a_run_that_ended_in_a_nan_says_so():
     with pytest.raises(purerl.RunError):
         small(Counter, env_options={"fault": "reward", "at": 50}, out="run")
@@ -59,6 +60,7 @@ def test_a_run_that_ended_in_a_nan_says_so():
     assert finding.evidence == "Counter gave a NaN or infinite reward at step 472."
 
 
+@pytest.mark.long
 def test_the_doctor_changes_no_parameter_and_can_be_turned_off():
     on, off = small(), small(doctor=False)
     jax.tree.map(np.testing.assert_array_equal, on.state, off.state)

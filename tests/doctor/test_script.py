@@ -166,6 +166,7 @@ def test_without_protection_a_script_runs_only_if_the_user_allows_it(project, mo
     assert contents(project) == before
 
 
+@pytest.mark.long
 def test_no_process_is_left():
     text = "import os\nos.system('setsid sleep 987 &')\n"
     assert check(text + LOOP.format(steps=10**9, resets=True), seconds=3)

@@ -133,6 +133,7 @@ def test_a_subprocess_has_what_the_program_has_set_and_registered(monkeypatch):
         assert play(env, 1).reward[1].tolist() == [12, 12]
 
 
+@pytest.mark.long
 def test_a_subprocess_is_given_time_to_close(tmp_path):
     class Slow(Counter):
         def close(self):
@@ -169,6 +170,7 @@ class Robot(Counter):
         Robot.busy = False
 
 
+@pytest.mark.long
 def test_a_simulator_that_exists_once_takes_turns():
     with pytest.raises(RunError, match=r"(?s)in use.*num_envs=1"):
         tiny(Robot, num_envs=2)
@@ -208,6 +210,7 @@ def test_a_change_to_a_tasks_attribute_raises():
         tiny(task, callbacks=lambda _: setattr(task, "gravity", 1.6))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("processes", [0, 1])
 def test_a_seed_fixes_what_is_drawn_from_global_generators(processes):
     class Dice(Paying):
@@ -241,6 +244,7 @@ def test_a_time_limit_for_evaluation_alone_is_no_change():
     tiny(Counter, eval={"every": 0, "final_episodes": 1, "max_episode_steps": 3})
 
 
+@pytest.mark.long
 def test_a_change_to_a_class_reaches_the_subprocesses():
     kind = paying(Paying.pay)
     run = tiny(kind, steps=200, processes=1, callbacks=lambda _: setattr(kind, "wage", 9))

@@ -121,6 +121,7 @@ def test_a_key_that_cannot_be_kept_is_named_before_training(env, info, message):
     assert not Path("runs").exists()
 
 
+@pytest.mark.long
 def test_a_key_that_never_comes_is_null():
     run = tiny(functools.partial(Counter, 10**9), info=["cost"], max_episode_steps=6_000)
     assert run.summary["info_cost"] is None

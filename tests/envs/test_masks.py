@@ -113,6 +113,7 @@ class Pairs(gymnasium.Env):
         return self.reset()[0], 0.0, True, False, {}
 
 
+@pytest.mark.long
 def test_several_choices_have_a_mask_each_and_pixels_stay_bytes():
     run = tiny(Pairs, action_mask=True)
     assert (run.state.spec.obs_dtype, run.state.spec.has_images) == ("uint8", True)

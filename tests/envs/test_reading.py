@@ -46,6 +46,7 @@ def test_an_images_channels_are_found_wherever_they_are(shape, image):
     assert plot_observations({0: np.zeros(shape, np.uint8)}, spec).axes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "shape", "value"),
     [("stack", (2, 6, 6, 3), -0.5708573), ("board", (6, 6, 9), 0.00908801)],

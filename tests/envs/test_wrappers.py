@@ -177,6 +177,7 @@ def test_wrappers_are_saved_with_the_run(name, wrappers):
     assert policy.play(max_steps=2).obs[0].shape == (3, 4)
 
 
+@pytest.mark.long
 def test_a_wrapper_with_no_name_has_to_be_given_again():
     wrappers = [lambda env: Noise(env)]
     tiny("CartPole-v1", wrappers=wrappers, out="run")

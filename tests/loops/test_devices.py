@@ -83,6 +83,7 @@ def test_masks_info_and_wrappers_are_shared_among_devices():
     assert lengths.min() > 10  # an item that is packed twice ends the episode
 
 
+@pytest.mark.long
 def test_a_network_whose_seeds_lie_on_several_devices_leaves_them_there():
     script = """if True:
         import chex, jax, numpy as np

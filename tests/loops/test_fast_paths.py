@@ -69,6 +69,7 @@ def test_packing_changes_no_result(trained):
     chex.assert_trees_all_close(trained(DQN_), trained(DQN_, "packing"), atol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("groups", [1, 2])
 def test_finishing_and_beginning_in_one_call_changes_no_result(groups, trained):
     joined, apart = (trained(DQN_, "", chunks, env_groups=groups) for chunks in ([5], [1] * 5))
@@ -122,6 +123,7 @@ def test_groups_that_take_turns_step_the_same_environments(trained):
     chex.assert_trees_all_close(trained(greedy, env_groups=2), trained(greedy), atol=1e-6)
 
 
+@pytest.mark.long
 def test_each_group_draws_its_own_actions(trained):
     actions = trained(DQN_.replace(epsilon=1, warmup=0), env_groups=2)[1].action[:16]
     assert (actions[:, :2] != actions[:, 2:]).any()
@@ -136,6 +138,7 @@ def test_groups_are_refused_where_they_could_not_take_turns():
         Trainer(DQN_, envs.make("CartPole-v1", 4, env_groups=2), loop="fused")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_static_counts_make_the_updates_that_traced_ones_do(prioritized, monkeypatch):
     agent = DQN_.replace(warmup=25, prioritized=prioritized)  # it ends within the second round
@@ -175,6 +178,7 @@ def test_options_that_xla_refuses_are_left_out_with_a_warning(monkeypatch):
         assert programs.compiler_options("gpu") == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loop", [{}, {"loop": "pipelined", "lag": 1}], ids=["fused", "sliced"])
 def test_deterministic_reaches_every_program_that_runs_a_network(monkeypatch, loop):
     asked, jitted = {}, programs.Program.jitted

@@ -24,6 +24,7 @@ def run(trainer, *chunks, key=KEY):
     return state, metrics
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("env", "loop"), LOOPS)
 def test_a_seed_fixes_every_bit_whatever_the_chunks(env, loop):
     trainer = Trainer(AGENT, envs.make(env, 4), loop=loop, lag=int(loop == "pipelined"))

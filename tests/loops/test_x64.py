@@ -9,9 +9,10 @@ from tests.agents.small import each_agent, env_for
 from tests.helpers import KEY
 
 
+@pytest.mark.long
 @each_agent
 @pytest.mark.filterwarnings("error::FutureWarning")
-@pytest.mark.parametrize("loop", ["fused", pytest.param("pipelined", marks=pytest.mark.long)])
+@pytest.mark.parametrize("loop", ["fused", "pipelined"])
 def test_an_agent_trains(agent, loop):
     with jax.enable_x64():
         trainer = Trainer(agent, env_for(agent), loop=loop)

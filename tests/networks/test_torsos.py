@@ -26,6 +26,7 @@ def test_simba_embeds_on_a_sphere_and_moves_half_way_to_its_blocks_output():
         Simba((2, 3)).init(KEY, obs)
 
 
+@pytest.mark.long
 def test_an_update_moves_simbas_kernels_along_the_sphere():
     agent = purerl.SAC(torso="simba", widths=[4], learning_rate=0.3)
     state = agent.init(KEY, BOX)

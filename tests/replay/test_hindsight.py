@@ -74,6 +74,7 @@ def test_goals_are_drawn_evenly_from_the_rest_of_the_episode(batches):
     assert (batch.discount == 0.5).all()
 
 
+@pytest.mark.long
 def test_the_final_goal_of_a_long_episode():
     env = envs.make("purerl/BitFlip-v0", 2, options={"bits": 150})
     batch, episodes = sampled(env, 140, hindsight_goal="final", hindsight_share=1)
@@ -140,6 +141,7 @@ class Corridor(gymnasium.Env):
         return float(achieved[0] == desired[0]) - info.get("penalty", 0.0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("goal_ends", [False, True])
 def test_relabelled_rows_keep_a_penalty_and_end_as_the_task_does(goal_ends):
     settings = {"n_step": 1, "rollout_length": 200, "batch_size": 500, "hindsight_share": 1}

@@ -77,6 +77,7 @@ def test_nothing_to_draw_gives_weight_zero():
     assert importance_weights(probability, 0.5).tolist() == [0] * 4
 
 
+@pytest.mark.long
 def test_vmap_and_grad():
     def first_probability(raw):
         return Priorities.create(raw).update(jnp.array([1]), raw[:1]).sample(KEY, 1)[1][0]

@@ -31,6 +31,7 @@ def test_tensorboard_has_each_row_once_after_a_resume_with_videos_and_the_config
     assert b"steps: 640" in events.Tensors("config")[-1].tensor_proto.string_val[0]
 
 
+@pytest.mark.long
 def test_wandb_offline_has_the_rows_the_videos_and_the_config(offline_wandb):
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
@@ -58,6 +59,7 @@ def test_wandb_offline_has_the_rows_the_videos_and_the_config(offline_wandb):
     assert (config["env"], config["agent"]["widths"]) == ("CartPole-v1", [8])
 
 
+@pytest.mark.long
 def test_a_logger_that_fails_warns_once_and_the_run_goes_on(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setattr(loggers.TensorBoard, "scalars", lambda *_: 1 / 0)

@@ -119,6 +119,7 @@ def test_a_long_wait_is_a_warning_that_says_where(monkeypatch):
         play(purerl.envs.make(Slow), 1)
 
 
+@pytest.mark.long
 def test_an_endless_episode_is_named_and_its_evaluation_shows_progress(monkeypatch, capsys):
     class Endless(Counter):
         def step(self, action):
@@ -160,6 +161,7 @@ def test_a_schedulers_signal_saves_first():
     assert saved_steps() == RunFolder("run").read_summary()["steps"] > 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("loop", ["pipelined", "fused"])
 def test_an_environment_that_exits_is_an_error_and_the_replay_is_saved(loop):
     class Quits(Counter):
@@ -281,6 +283,7 @@ def test_a_disk_that_fills_during_a_save_gives_the_message_alone():
     assert "File too large" in result.stderr
 
 
+@pytest.mark.long
 def test_a_signal_that_the_programs_own_new_handler_takes_ends_nothing(monkeypatch):
     monkeypatch.setattr(signals, "_SECONDS_TO_BREAK_OFF", 0.1)
     monkeypatch.setattr(signals, "_SECONDS_TO_KILL", 1.5)  # a failure kills this process

@@ -39,6 +39,7 @@ def test_fits_add_up_whatever_interrupts_them(env, compilations):
     )
 
 
+@pytest.mark.long
 def test_reset_starts_over_and_keeps_the_old_folder():
     run = new(out="run").fit(128, reset=True)
     first, before = latest(run), contents("run")
@@ -86,6 +87,7 @@ def test_a_callback_that_fails_costs_nothing():
     assert run.fit().history["steps"].tolist() == [64, 128, 192, 256]
 
 
+@pytest.mark.long
 def test_a_fit_goes_on_from_what_another_has_trained_in_the_folder():
     run = new().fit(64)
     purerl.resume(run.path, steps=128, agent=AGENT.replace(learning_rate=0.25), progress=False)

@@ -61,6 +61,7 @@ def test_a_preset_with_more_steps_learns_in_them_and_a_spent_function_is_refused
         with_total_steps(config, 10**6, 500_000)
 
 
+@pytest.mark.long
 def test_each_fit_past_the_plan_learns_and_can_be_resumed():
     run = tiny(ENV, steps=64, out="run")
     for length in ({"steps": 64}, {"steps": 16}, {"episodes": 3}):
@@ -70,6 +71,7 @@ def test_each_fit_past_the_plan_learns_and_can_be_resumed():
     assert purerl.resume("run", steps=2_000, progress=False).history["update_norm"][-2] > 0
 
 
+@pytest.mark.long
 def test_init_from_goes_on_with_the_loaded_policy():
     settings = {"widths": [8], "activation": "tanh", "min_return": 0, "max_return": 9, "atoms": 5}
     old = tiny(ENV, algorithm="rainbow", agent=settings)
@@ -238,6 +240,7 @@ def test_too_many_environments_for_evaluation_are_refused():
         tiny(ENV, eval={"num_envs": 10**9, "final_episodes": 10**9})
 
 
+@pytest.mark.long
 def test_a_nan_is_an_error_in_acting_and_beneath_a_dead_unit():
     agent = purerl.DQN(widths=[8, 8], layer_norm=False, warmup=0, capacity=99)
     run = tiny(ENV, algorithm=agent, agent={}, out="run")

@@ -197,6 +197,7 @@ def room_for_files_of(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fails", ["log", "checkpoint"])
 def test_a_full_disk_is_a_message_and_the_run_can_go_on(copy, unbroken, fails):
     shutil.rmtree(copy / "checkpoints/0000002048")

@@ -26,6 +26,7 @@ def test_it_gives_the_values_that_it_gave(path, values):
     np.testing.assert_allclose(run.values(obs), values, rtol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("path", "steps", "updates"), [("dqn", 640, 144), ("ppo", 384, 48)])
 def test_a_run_resumes_with_its_replay_and_logs(path, steps, updates):
     history = purerl.resume(
