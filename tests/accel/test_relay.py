@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import threading
 
 import chex
 import gymnasium
@@ -90,16 +91,18 @@ def test_a_slot_serves_its_own_function_and_is_used_again_once_that_is_gone():
     assert run(third) == [31, 32]
 
 
-def test_each_call_sees_its_own_buffers():
-    shape = jax.ShapeDtypeStruct((2,), np.int32)
+def test_each_call_sees_its_own_buffers_and_the_state_that_its_thread_had_before():
+    shape, local, calls = jax.ShapeDtypeStruct((2,), np.int32), threading.local(), []
 
     def double(operands, results):
-        results[0][...] = 2 * operands[0]
+        calls.append((threading.get_ident(), hasattr(local, "seen")))
+        local.seen, results[0][...] = True, 2 * operands[0]
 
     slot = relay.for_function(double, [shape], [shape])
     run = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda _, x: slot([shape], x)[0], x))
     results = [run(np.int32([i, 1])) for i in range(3)]  # all are alive, so none shares a buffer
     assert np.array(results).tolist() == [[0, 256], [256, 256], [512, 256]]
+    assert sum(not seen for _, seen in calls) == len({thread for thread, _ in calls})
 
 
 @pytest.mark.long

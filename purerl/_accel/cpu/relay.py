@@ -25,7 +25,7 @@ NAME = "purerl_simulator"
 _Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _slots = np.zeros((1 << 16, 2), np.uint64)  # a handler's address, and the value of its attribute
 binding.add_symbol("purerl_slots", _slots.ctypes.data)
-_claiming = threading.Lock()
+_claiming, _thread = threading.Lock(), threading.local()
 
 
 class Slot:
@@ -62,6 +62,9 @@ def for_function(function: Callable[..., None], operands: Sequence[Any], results
 
     @_Handler
     def handler(frame: int) -> None:
+        if not vars(_thread):
+            # Keep the thread state, which Python would otherwise allocate in every call.
+            _thread.state = ctypes.pythonapi.PyGILState_Ensure()
         function(given(frame), wanted(frame))
 
     return Slot(handler, ctypes.cast(handler, ctypes.c_void_p).value or 0)
