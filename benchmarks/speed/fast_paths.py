@@ -22,14 +22,17 @@ from typing import Any
 from benchmarks.common import add_result
 
 Timer = Callable[[], float]  # takes one turn, and returns its cost: less is better
-TURNS = {"training": 30, "repeated command": 8, "first command": 6}
+TURNS = {"training": 30, "repeated command": 8, "first command": 14}
 # For each fast path: what is timed, and the arguments of `purerl train`.
 ROWS = {
     "matmul_kernel": ("training", "dqn-cartpole-per"),
     "convolution_kernel": ("training", "pong-cpu agent.warmup=500 agent.capacity=10000"),
     "adam_kernel": ("training", "sac env=Pendulum-v1"),
     "relay": ("training", "dqn-cartpole-per"),
-    "in_place_callbacks": ("training", "sac-swingup wrappers=[gymnasium.wrappers:ClipAction]"),
+    "in_place_callbacks": (
+        "training",
+        "sac-swingup wrappers=[gymnasium.wrappers:FlattenObservation]",
+    ),
     "packing": ("training", "dqn env=CartPole-v1 simulator=gymnasium loop=pipelined"),
     "learner_thread": ("training", "ppo-halfcheetah lag=1"),
     "polling": ("training", "ppo-swingup"),
