@@ -220,6 +220,7 @@ def test_the_pixel_task_is_learnt_through_the_pipelined_loop():
     agent = DQN(
         gamma=0.9,
         widths=[128],
+        layer_norm=True,  # without it, an occasional seed misses one of the 18 starts for good
         learning_rate=1e-3,
         batch_size=32,
         updates_per_step=0.125,
