@@ -37,7 +37,7 @@ ROWS = {
     "learner_thread": ("training", "ppo-halfcheetah lag=1"),
     "polling": ("training", "ppo-swingup"),
     "sorted_shuffle": ("training", "ppo-cartpole env=purerl/CartPole-v1"),
-    "quick_emitters": ("first command", "ppo-cartpole"),
+    "quick_emitters": ("first command", "dqn-cartpole-per"),
     "kept_programs": ("repeated command", "dqn-cartpole-per"),
     "gc_freeze": ("repeated command", "dqn-cartpole-per"),
 }
