@@ -40,9 +40,8 @@ def missing_key(config: Mapping[str, Any]) -> str | None:
     from purerl.agents.base import algorithms
 
     kind = algorithms().get(str(config.get("algorithm")))
-    built_in = kind is not None and kind.__module__.startswith(
-        "purerl."
-    )  # a user's class can change
+    # A user's class may have gained settings since the run was stored.
+    built_in = kind is not None and kind.__module__.startswith("purerl.")
     fields = {field.name for field in dataclasses.fields(kind)} if kind and built_in else set()
     if "normalize_rewards" not in fields:  # all but the actor-critics got this one later
         fields.discard("normalize_obs")
