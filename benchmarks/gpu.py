@@ -1,6 +1,6 @@
 """Run the GPU benchmarks, the most important first, within a time budget.
 
-    python benchmarks/gpu.py [--minutes 30] [--out DIR] [--rehearse]
+    python benchmarks/gpu.py [ROW...] [--minutes 30] [--out DIR] [--rehearse]
 
 Each benchmark (a row) runs in its own process under a time limit, and writes `DIR/ROW.json` as it
 goes. A second call continues where the first stopped. To measure a row again, delete its file and
@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -96,10 +97,12 @@ def archive(out: Path) -> None:
                 tar.add(path, path.name)
 
 
-def measure(out: Path, minutes: float, rehearse: bool, at_once: int = 1) -> list[str]:
-    """Run the rows that are not done yet, and return the names of the rows that failed."""
+def measure(
+    rows: Iterable[str], out: Path, minutes: float, rehearse: bool, at_once: int = 1
+) -> list[str]:
+    """Run those of `rows` that are not done yet, and return the names of the rows that failed."""
     deadline = time.monotonic() + 60 * minutes
-    before = {name: read(out / f"{name}.json").get("status") for name in ROWS}
+    before = {name: read(out / f"{name}.json").get("status") for name in rows}
 
     def failed(name: str) -> bool:
         start = time.monotonic()
@@ -113,7 +116,7 @@ def measure(out: Path, minutes: float, rehearse: bool, at_once: int = 1) -> list
         return result["status"] == "failed"
 
     # What failed before may well fail again, so it comes last.
-    names = sorted(ROWS, key=lambda name: before[name] == "failed")
+    names = sorted(before, key=lambda name: before[name] == "failed")
     threads = ThreadPoolExecutor(at_once)
     try:
         return list(itertools.compress(names, threads.map(failed, names)))
@@ -127,12 +130,15 @@ def measure(out: Path, minutes: float, rehearse: bool, at_once: int = 1) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("rows", nargs="*", help=f"by default all: {', '.join(ROWS)}")
     parser.add_argument("--minutes", type=float, default=30, help="for the whole call")
     parser.add_argument("--out", type=Path, help="by default benchmarks/results/gpu")
     parser.add_argument("--rehearse", action="store_true", help="a tiny dry run, on a CPU")
     options = parser.parse_args()
     if not options.minutes >= 1:
         parser.error("--minutes should be at least 1")
+    if unknown := set(options.rows) - ROWS.keys():
+        parser.error(f"there is no row {min(unknown)}. The rows are: {', '.join(ROWS)}")
     usual = ROOT / ("runs/gpu-rehearsal" if options.rehearse else "benchmarks/results/gpu")
     out = (options.out or usual).absolute()
     kinds = {read(out / f"{name}.json").get("rehearsal", options.rehearse) for name in ROWS}
@@ -145,7 +151,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     at_once = (os.cpu_count() or 1) if options.rehearse else 1  # a dry run is not timed
     minutes = options.minutes - (time.monotonic() - start) / 60
-    failed = measure(out, minutes, options.rehearse, at_once)
+    failed = measure(options.rows or ROWS, out, minutes, options.rehearse, at_once)
     print(f"The results are in {out}")
     sys.exit(f"These failed, and have their logs there: {', '.join(failed)}" if failed else 0)
 

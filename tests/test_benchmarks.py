@@ -63,13 +63,13 @@ def test_a_row_that_fails_or_hangs_costs_only_itself_and_a_second_call_goes_on(m
     monkeypatch.setattr(gpu, "ROOT", here)
     monkeypatch.setattr(gpu, "ROWS_MODULE", "fake_rows")
     monkeypatch.setattr(gpu, "ROWS", {"broken": 1, "slow": 3 / 60, "sound": 1})
-    assert gpu.measure(here, minutes=5, rehearse=True) == ["broken"]
+    assert gpu.measure(gpu.ROWS, here, minutes=5, rehearse=True) == ["broken"]
     assert "RuntimeError: out of memory" in result("broken.json")["note"]
     assert (result("slow.json")["status"], result("slow.json")["loop"]) == ("unfinished", 7)
     with tarfile.open("results.tar.gz") as tar:
         assert {"sound.json", "broken.log"} <= set(tar.getnames())
-    gpu.measure(here, minutes=0.1, rehearse=True)  # too little to begin a row
-    gpu.measure(here, minutes=5, rehearse=True)
+    gpu.measure(gpu.ROWS, here, minutes=0.1, rehearse=True)  # too little to begin a row
+    gpu.measure(gpu.ROWS, here, minutes=5, rehearse=True)
     assert Path("calls").read_text().split() == ["broken", "slow", "sound", "slow", "broken"]
 
 

@@ -23,11 +23,9 @@ from benchmarks.common import read, write
 from benchmarks.libraries.workloads import LARGE_WORKLOADS
 from benchmarks.speed import kernels, peers, throughput
 from purerl._accel import programs
-from purerl.agents.base import agent_class
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
-from purerl.config.yaml_io import read as read_config
 from purerl.run.devices import choose_device
 from purerl.system import fast_paths
 
@@ -60,11 +58,7 @@ _DISABLED_AT_START = os.environ.get(fast_paths.VARIABLE, "")
 
 def family(preset: str) -> str:
     """Return "dqn" for an off-policy preset and "ppo" for any other, as a key of `CHOICES`."""
-    return (
-        "dqn"
-        if issubclass(agent_class(read_config(preset)["algorithm"]), OffPolicyAgent)
-        else "ppo"
-    )
+    return "dqn" if isinstance(resolve(preset, {}).agent, OffPolicyAgent) else "ppo"
 
 
 def disable_fast_paths(names: list[str]) -> None:
@@ -136,7 +130,8 @@ def agreement(session: Session) -> Results:
         config = resolve(preset, own | {"agent.widths": [16]} if session.rehearsal else own)
         disable_fast_paths([])
         fast = change(config)
-        disable_fast_paths(list(get_args(fast_paths.Name)))
+        # The plain shuffle draws other minibatches, so both sides keep the sorted one.
+        disable_fast_paths([name for name in get_args(fast_paths.Name) if name != "sorted_shuffle"])
         with jax.default_device(jax.devices("cpu")[0]):
             plain = change(config)
         differences[name] = float(jnp.linalg.norm(fast - plain) / jnp.linalg.norm(plain))
