@@ -32,7 +32,8 @@ ROWS = {
     "priorities": 2,
     "in-jax": 4,
     "pong": 5,
-    "breakout": 20,
+    "breakout": 10,
+    "atari-5": 25,
     "nature": 25,
 }
 SECONDS_TO_SAVE = 30  # between the request to stop and the kill; a replay buffer can be 7 GB
@@ -132,14 +133,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("rows", nargs="*", help=f"by default all: {', '.join(ROWS)}")
     parser.add_argument("--minutes", type=float, default=30, help="for the whole call")
-    parser.add_argument("--out", type=Path, help="by default benchmarks/results/gpu")
+    parser.add_argument("--out", type=Path, help="by default runs/gpu")
     parser.add_argument("--rehearse", action="store_true", help="a tiny dry run, on a CPU")
     options = parser.parse_args()
     if not options.minutes >= 1:
         parser.error("--minutes should be at least 1")
     if unknown := set(options.rows) - ROWS.keys():
         parser.error(f"there is no row {min(unknown)}. The rows are: {', '.join(ROWS)}")
-    usual = ROOT / ("runs/gpu-rehearsal" if options.rehearse else "benchmarks/results/gpu")
+    usual = ROOT / ("runs/gpu-rehearsal" if options.rehearse else "runs/gpu")
     out = (options.out or usual).absolute()
     kinds = {read(out / f"{name}.json").get("rehearsal", options.rehearse) for name in ROWS}
     if kinds != {options.rehearse}:

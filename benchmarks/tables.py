@@ -154,6 +154,13 @@ def _score(result: Result) -> str:
     return f"{score}, after {run['steps']:,} steps and {run['seconds']:,.0f} s (1 seed)"
 
 
+def _atari_5(result: Result) -> str:
+    runs = {env.removesuffix("-v5"): game["summary"] for env, game in result["games"].items()}
+    scores = ", ".join(f"{name} {format_score(run['return_mean'])}" for name, run in runs.items())
+    seconds = sum(run["seconds"] for run in runs.values())
+    return f"{result['atari_5']:.0f} ({scores}), after {seconds:,.0f} s in all (1 seed)"
+
+
 # For each row of `gpu.py`: its title, and the function that formats its result.
 GPU_ROWS: dict[str, tuple[str, Callable[[Result], str]]] = {
     "agreement": ("Agreement with the CPU", _agreement),
@@ -169,6 +176,7 @@ GPU_ROWS: dict[str, tuple[str, Callable[[Result], str]]] = {
     ),
     "pong": ("`pong-gpu`", _score),
     "breakout": ("`breakout-gpu`", _score),
+    "atari-5": ("`atari-gpu` on Atari-5", _atari_5),
     "nature": ("`dqn-breakout-nature`, 10 million steps", _score),
 }
 
@@ -183,14 +191,6 @@ def gpu(folder: Path = RESULTS / "gpu") -> Rows:
             yield title, describe(result) + "; {device}, {cores} cores".format(**result["machine"])
         else:
             yield title, "**failed**" if status == "failed" else "not measured"
-
-
-def launches() -> Rows:
-    yield "Preset", "Updates", "Launches to learn", "Without `cuda_graphs`", "Launches to act", "GB"
-    for preset, row in sorted(load("speed/launches")["presets"].items()):
-        parts = "learning", "learning_without_graphs", "acting"
-        counts = (f"{row[part]['launches']:,}" for part in parts)
-        yield f"`{preset}`", row["updates"], *counts, f"{row['megabytes'] / 1000:.1f}"
 
 
 def host_time() -> Rows:
@@ -385,7 +385,6 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "batch": batch,
     "masks": masks,
     "gpu": gpu,
-    "launches": launches,
     "host time": host_time,
     "overlap": overlap,
     "scores": scores,

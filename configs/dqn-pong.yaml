@@ -6,6 +6,7 @@ steps: 3_000_000
 num_envs: 128
 log_every: 10_000
 agent:
+  torso: nature
   learning_rate: 1e-4
   optimizer: {type: adam, eps: 1.5e-4}
   rollout_length: 1

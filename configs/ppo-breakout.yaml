@@ -5,6 +5,7 @@ atari: nature
 steps: 10_000_000
 num_envs: 8
 agent:
+  torso: nature
   learning_rate: {type: linear, start: 2.5e-4, end: 0, over: 1, unit: run}
   entropy_weight: 0.01
   rollout_length: 128

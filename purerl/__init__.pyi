@@ -18,6 +18,7 @@ from .agents import DQN as DQN
 from .agents import IQN as IQN
 from .agents import PPO as PPO
 from .agents import PQN as PQN
+from .agents import QRDQN as QRDQN
 from .agents import SAC as SAC
 from .agents import TD3 as TD3
 from .agents import TQC as TQC

@@ -15,6 +15,7 @@ from purerl.jax_utils import masked_mean, pick
 from purerl.types import Array
 
 __all__ = [
+    "action_gap_penalty",
     "categorical_projection",
     "categorical_q_learning_error",
     "clipped_surrogate_loss",
@@ -186,6 +187,20 @@ def _quantile_huber_jvp(
 ) -> tuple[Array, Array]:
     loss, slope = _huber_and_slope(*primals)
     return loss, slope * tangents[0]
+
+
+def action_gap_penalty(q: Array, action: Array) -> Array:
+    """Return `max(q[action] − max q, −1)`, shaped `[...]`, with no gradient.
+
+    Adding α times this to the reward is advantage learning (Bellemare et al., 2016). It keeps the
+    best action's value, and widens its lead over the others up to 1 / (1 − α) times, so that noise
+    in the values changes the policy less. A value of −∞ in `q [..., A]` masks an action.
+
+    Examples:
+        >>> purerl.losses.action_gap_penalty(np.array([[2.0, 1.75]]), np.array([1])).tolist()
+        [-0.25]
+    """
+    return stop_gradient(jnp.maximum(pick(q, action) - q.max(axis=-1), -1))
 
 
 def munchausen_bonus(q: Array, action: Array, temperature: Array | float) -> Array:

@@ -15,7 +15,7 @@ PUBLIC = {
     "purerl": """
         train resume load Run plot write_report play_random load_snapshot
         sweep parse_grid tune compare connect_hosts Trainer evaluate
-        DQN Rainbow IQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ Agent TrainState
+        DQN Rainbow IQN QRDQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ Agent TrainState
         Spec TimeStep Rollout Batch PolicyBatch InputError RunError
     """,
     "purerl.agents": "track_observations",
@@ -32,7 +32,7 @@ PUBLIC = {
     "purerl.losses": """
         q_learning_error double_q_learning_error categorical_projection
         categorical_q_learning_error quantile_huber_error soft_quantiles munchausen_bonus
-        weighted_mean huber_loss squared_loss
+        action_gap_penalty weighted_mean huber_loss squared_loss
         policy_gradient_loss clipped_surrogate_loss value_loss entropy_loss
     """,
     "purerl.masks": "join split rule_out",

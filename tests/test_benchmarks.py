@@ -1,4 +1,4 @@
-"""The benchmarks' own logic: scheduling the GPU rows, and counting launches and FLOPs."""
+"""The benchmarks' own logic: scheduling the GPU rows, and counting FLOPs."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ import pytest
 from benchmarks import gpu, tables
 from benchmarks.common import ROOT
 from benchmarks.reliability.mutations import FAULTS
-from benchmarks.speed import gpu_rows, launches, throughput
+from benchmarks.speed import gpu_rows, throughput
 from purerl._accel.dense import affine
 
 FOLDER = Path(__file__).parent.parent / "benchmarks"
@@ -30,25 +30,6 @@ if name == "slow" and not path.exists():
     path.write_text(json.dumps({"rehearsal": True, "status": "unfinished", "loop": 7}))
     time.sleep(600)
 path.write_text(json.dumps({"rehearsal": True, "status": "done"}))
-"""
-LISTING = """
-001: kCopy         [source       | next=002 (1)] kCopy
-002: kWhile        [prev=001 (1) | next=012 (1)]
-condition:
-    003: kCustomKernel [source | sink] kernel=compare
-  body:
-    004: kConvolution [source | sink]
-    005: kCommandBuffer [source | sink]
-        006: kCustomKernel [source | sink] kernel=add
-        007: kConditional [source | sink]
-          true_branch:
-            008: kCopy [source | sink]
-012: kConditional  [prev=002 (1) | sink]
-  false_branch:
-    009: kCopy [source | sink]
-  true_branch:
-    010: kCopy [source | sink]
-    011: kCopy [source | sink]
 """
 
 
@@ -92,15 +73,6 @@ def test_a_rehearsed_row_enters_no_table_and_no_folder_of_real_results():
 def test_every_row_has_its_code_and_its_line_in_the_table():
     rows = list(gpu.ROWS)
     assert rows == list(gpu_rows.ROWS) == list(tables.GPU_ROWS)
-
-
-def test_launches_and_waits_are_counted_through_loops_branches_and_graphs():
-    tree = launches.parse(LISTING)
-    metadata = 'thunk_info {\n  profile_annotation: "while.4"\n  thunk_id: 2\n}'
-    program = '%while.4 = (s32[]) while(%t), backend_config={"known_trip_count":{"n":"7"}}'
-    turns = launches.known_trip_counts(metadata, program)
-    assert launches.count(tree, turns) == {"launches": 1 + 7 * 2 + 2, "waits": 1}
-    assert launches.count(tree, {}) == {"launches": 1 + (2 + 2) + 2, "waits": 2 + 1}
 
 
 @pytest.mark.parametrize("layer", [affine, lambda x, weights, bias: x @ weights + bias])

@@ -26,6 +26,7 @@ from purerl._accel import programs
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
+from purerl.experiments import grid
 from purerl.run.devices import choose_device
 from purerl.system import fast_paths
 
@@ -50,8 +51,8 @@ _TINY = {
 # The alternatives to the defaults that the throughput rows try.
 _FOR_BOTH = "two groups", "twice the environments", "two cores reserved", "bfloat16"
 CHOICES = {
-    "dqn": ("no cuda_graphs", "no static_counts", "no packing", *_FOR_BOTH),
-    "ppo": ("no cuda_graphs", "no slices", "no lag", *_FOR_BOTH),
+    "dqn": ("no static_counts", "no packing", *_FOR_BOTH),
+    "ppo": ("no slices", "no lag", *_FOR_BOTH),
 }
 _DISABLED_AT_START = os.environ.get(fast_paths.VARIABLE, "")
 
@@ -231,6 +232,17 @@ def learning(name: str, preset: str, own: dict[str, Any], session: Session) -> R
     yield {"summary": run.summary, "curve": curve}
 
 
+def atari_5(session: Session) -> Results:
+    """Train one seed of `atari-gpu` on each game of Atari-5, and give that estimate."""
+    games = session.earlier("atari-5").get("games", {})
+    yield {"games": games}
+    for env in [env for env in grid.atari_suite("atari-5") if env not in games]:
+        name = env.removesuffix("-v5")
+        *_, games[env] = learning(name, "atari-gpu", {"env": f"ALE/{env}"}, session)
+        yield {"games": games}
+    yield {"atari_5": grid.atari_5({env: x["summary"]["return_mean"] for env, x in games.items()})}
+
+
 ROWS: dict[str, Callable[[Session], Results]] = {
     "agreement": agreement,
     "dqn-throughput": functools.partial(breakout_throughput, "dqn"),
@@ -239,6 +251,7 @@ ROWS: dict[str, Callable[[Session], Results]] = {
     "in-jax": in_jax,
     "pong": functools.partial(learning, "pong", "pong-gpu", {}),
     "breakout": functools.partial(learning, "breakout", "breakout-gpu", {}),
+    "atari-5": atari_5,
     "nature": functools.partial(
         learning, "nature", "dqn-breakout-nature", {"steps": 10**7, "eval.every": 10**6}
     ),

@@ -8,6 +8,7 @@ from purerl.agents.dqn import DQN
 from purerl.agents.iqn import IQN
 from purerl.agents.ppo import PPO
 from purerl.agents.pqn import PQN
+from purerl.agents.qrdqn import QRDQN
 from purerl.agents.rainbow import Rainbow
 from purerl.agents.recurrent_ppo import RecurrentPPO
 from purerl.agents.sac import SAC
@@ -22,6 +23,7 @@ __all__ = [
     "IQN",
     "PPO",
     "PQN",
+    "QRDQN",
     "SAC",
     "TD3",
     "TQC",

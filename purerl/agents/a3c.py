@@ -71,10 +71,11 @@ class A3C(A2C):
             },
         },
         "pixels": {
-            "steps": 10_000_000,
+            "steps": 5_000_000,
             "num_envs": 16,
             "log_every": 10_000,
             "agent": {
+                "torso": "compact",
                 "learning_rate": Linear(2e-4, 0, over=1, unit="run"),
                 "entropy_weight": 0.01,
                 "value_weight": 0.25,

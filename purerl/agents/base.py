@@ -26,7 +26,7 @@ from purerl.errors import InputError, Unsaved, suggest
 from purerl.networks.layers import FAN_IN_UNIFORM, INITIALIZERS, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
-from purerl.networks.torsos import Activation, TorsoName, build_torso
+from purerl.networks.torsos import Activation, CompactCNN, TorsoName, build_torso
 from purerl.optimizers import Adam, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static
@@ -288,6 +288,9 @@ class Agent(TaskSettings):
         config = super()._task_config(spec, given, steps)
         if steps and config["agent"].get("warmup", 0) >= steps:  # or it would never learn
             config["agent"]["warmup"] = max(steps // 2, _MIN_WARMUP)
+        sides = [part.side for part in spec.layout if part.is_image]
+        if config["agent"].get("torso") == "compact" and min(sides) < CompactCNN.smallest_side:
+            del config["agent"]["torso"]
         network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
         own_modules = network is not None or not isinstance(torso, str)
         replaced = cls._replaced_by_modules(whole=network is not None) if own_modules else ()
@@ -299,7 +302,7 @@ class Agent(TaskSettings):
 
         A `whole` network drops those for layers and heads. A torso alone drops none.
         """
-        layers = {"widths", "critic_widths", "activation", "layer_norm", "weight_init"}
+        layers = {"torso", "widths", "critic_widths", "activation", "layer_norm", "weight_init"}
         return {*layers, "dueling", "initial_std"} if whole else set()
 
     def _adapted_to(self, spec: Spec) -> Self:

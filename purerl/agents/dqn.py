@@ -9,13 +9,11 @@ from purerl import losses, masks
 from purerl.agents.contract import overrides
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
-from purerl.agents.q_learning import ActionValueAgent
+from purerl.agents.q_learning import ActionValueAgent, pixel_defaults, vector_defaults
 from purerl.agents.state import seed_from
 from purerl.networks import QNetwork, modes
-from purerl.networks.layers import with_uniform_biases
-from purerl.optimizers import Adam
-from purerl.schedules import Linear
-from purerl.settings import SettingError
+from purerl.networks.layers import INITIALIZERS, with_uniform_biases
+from purerl.settings import Fraction, SettingError
 from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
@@ -28,6 +26,7 @@ class DQN(ActionValueAgent, OffPolicyAgent):
         double_q: The online network picks the next action (van Hasselt et al., 2016).
         dueling: Separate state value and advantages (Wang et al., 2016).
         td_loss: `"huber"` clips each error's gradient to ±1, as the paper does.
+        action_gap: The weight α of advantage learning (Bellemare et al., 2016), or 0 for none.
 
     Examples:
         >>> agent = purerl.DQN(widths=[8], double_q=True)
@@ -39,46 +38,11 @@ class DQN(ActionValueAgent, OffPolicyAgent):
     double_q: bool = False
     dueling: bool = False
     td_loss: Literal["huber", "squared"] = "huber"
+    action_gap: Fraction = 0.0
 
     task_defaults: ClassVar[TaskDefaults] = {
-        "vector": {
-            "steps": 200_000,
-            "num_envs": 8,
-            "agent": {
-                "gamma": 0.995,
-                "learning_rate": Linear(2e-3, 5e-5, over=1, unit="run"),
-                "rollout_length": 4,
-                "widths": (128, 128),
-                "layer_norm": True,
-                "normalize_obs": True,
-                "warmup": 5_000,
-                "target_period": 100,
-                "n_step": 3,
-                "double_q": True,
-                "dueling": True,
-                "td_loss": "squared",
-                "epsilon": Linear(1, 0.03, over=0.3, unit="run"),
-                "noise_span": 64,
-            },
-        },
-        "pixels": {
-            "steps": 10_000_000,
-            "num_envs": 64,
-            "log_every": 10_000,
-            "agent": {
-                "learning_rate": 1e-4,
-                "optimizer": Adam(eps=1.5e-4),
-                "capacity": 300_000,
-                "warmup": 20_000,
-                "batch_size": 32,
-                "n_step": 3,
-                "target_period": 4_000,
-                "double_q": True,
-                "epsilon": Linear(1, 0.01, over=250_000),
-                "eval_epsilon": 1e-3,
-            },
-            "eval": {"final_episodes": 30},
-        },
+        "vector": vector_defaults(td_loss="squared"),
+        "pixels": pixel_defaults(),
     }
 
     def validate(self) -> None:
@@ -90,7 +54,9 @@ class DQN(ActionValueAgent, OffPolicyAgent):
 
     def make_network(self, spec: Spec) -> nn.Module:
         """Build the `QNetwork`, which gives values `[B, A]`, or return your own `network`."""
-        return self.network or QNetwork(self.make_torso(spec), spec.choices[0], self.dueling)
+        # Glorot's rule is Dopamine's, which has it in the output layer too.
+        head = INITIALIZERS["glorot" if self.weight_init == "glorot" else "uniform"]
+        return self.network or QNetwork(self.make_torso(spec), spec.choices[0], self.dueling, head)
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
         """Return a new train state, whose target network is a copy of the initial parameters.
@@ -129,9 +95,11 @@ class DQN(ActionValueAgent, OffPolicyAgent):
         if self.double_q:
             chooser = self.outputs(jax.lax.stop_gradient(params), state.spec, batch.next_obs)
         chooser = masks.rule_out(state.spec, batch.next_obs, chooser)
+        legal_q = masks.rule_out(state.spec, batch.obs, q)
+        reward = batch.reward + self.action_gap * losses.action_gap_penalty(legal_q, batch.action)
         error = losses.double_q_learning_error(
-            q, batch.action, batch.reward, batch.discount, targets, chooser
+            q, batch.action, reward, batch.discount, targets, chooser
         )
         penalty = losses.huber_loss if self.td_loss == "huber" else losses.squared_loss
-        metrics = self.value_metrics(masks.rule_out(state.spec, batch.obs, q), batch.valid)
+        metrics = self.value_metrics(legal_q, batch.valid)
         return penalty(error, batch.weight, batch.valid), {"td_error": error, **metrics}

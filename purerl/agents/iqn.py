@@ -10,9 +10,8 @@ import numpy as np
 from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.q_learning import NoisyAgent
+from purerl.agents.q_learning import NoisyAgent, pixel_defaults, quantiles_of
 from purerl.agents.state import TrainState
-from purerl.jax_utils import pick
 from purerl.networks import QuantileNetwork, modes
 from purerl.networks.torsos import split_torso
 from purerl.optimizers import Adam, OptimizerFactory
@@ -72,21 +71,7 @@ class IQN(NoisyAgent):
                 "noise_span": 64,
             },
         },
-        "pixels": {  # the values of Dabney et al. (2018)
-            "steps": 50_000_000,
-            "num_envs": 64,
-            "log_every": 10_000,
-            "agent": {
-                "capacity": 1_000_000,
-                "warmup": 50_000,
-                "batch_size": 32,
-                "target_period": 10_000,
-                "quantiles": 64,
-                "epsilon": Linear(1, 0.01, over=1_000_000),
-                "eval_epsilon": 1e-3,
-            },
-            "eval": {"final_episodes": 30},
-        },
+        "pixels": pixel_defaults(acting_quantiles=8),
     }
 
     def make_network(self, spec: Spec) -> nn.Module:
@@ -116,7 +101,7 @@ class IQN(NoisyAgent):
         keys = jax.random.split(state.noise_key(), 3)
         levels, next_levels = jax.random.uniform(keys[0], (2, len(batch.obs), self.quantiles))
         quantiles = self.outputs(params, state.spec, batch.obs, levels, keys[1])
-        taken = _of_action(quantiles, batch.action)
+        taken = quantiles_of(quantiles, batch.action)
         returns = jax.lax.stop_gradient(self.returns(params, state, batch, next_levels, keys[2]))
         error = self.quantiles * losses.quantile_huber_error(taken, levels, returns)
         q = masks.rule_out(state.spec, batch.obs, quantiles.mean(axis=-1))
@@ -151,7 +136,7 @@ class IQN(NoisyAgent):
             reward += self.munchausen_weight * losses.munchausen_bonus(q, batch.action, temperature)
             following = losses.soft_quantiles(following, next_q, temperature)
         else:
-            following = _of_action(following, jnp.argmax(next_q, axis=-1))
+            following = quantiles_of(following, jnp.argmax(next_q, axis=-1))
         return reward[:, None] + batch.discount[:, None] * following
 
     def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:
@@ -161,9 +146,3 @@ class IQN(NoisyAgent):
     def _switches(self) -> dict[str, str]:
         names = "munchausen_weight", "munchausen_temperature"
         return super()._switches() | dict.fromkeys(names, "munchausen")
-
-
-def _of_action(quantiles: Array, action: Array) -> Array:
-    """Return the quantiles `[N, M]` of each row's `action [N]`, from `quantiles [N, A, M]`."""
-    index = jnp.broadcast_to(action[:, None], (len(action), quantiles.shape[-1]))
-    return pick(quantiles.swapaxes(1, 2), index)

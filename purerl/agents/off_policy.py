@@ -59,6 +59,7 @@ class OffPolicyAgent(Agent):
         max_batch_size: The rows drawn when `batch_size` is a schedule; those past its present
             value are masked. Needed for a Python function, whose largest value is unknown.
         updates_per_step: Gradient steps for each step of one environment; 0.25 in Nature's DQN.
+        n_step: Rewards that are summed before bootstrapping. A schedule's value is rounded.
         target_period: Steps between syncs of the target network.
         tau: How far each sync moves the target: 1 copies, less is Polyak averaging.
         prioritized: Whether to sample by TD error (Schaul et al., 2016), not uniformly.
@@ -84,7 +85,7 @@ class OffPolicyAgent(Agent):
     batch_size: Static[Scheduled[Count]] = 64
     max_batch_size: Static[Count | None] = None
     updates_per_step: Static[Scheduled[NonNegative]] = 0.25
-    n_step: Static[Count] = 1
+    n_step: Static[Scheduled[Count]] = 1
     target_period: Scheduled[Count] = 500
     tau: Annotated[Fraction, pydantic.Field(gt=0)] = 1.0
     prioritized: bool = False
@@ -111,8 +112,10 @@ class OffPolicyAgent(Agent):
         raise NotImplementedError
 
     def validate(self) -> None:
-        """Raise a `SettingError` if the largest `batch_size` is unknown or too large."""
-        sizes = self._batch_sizes()
+        """Raise a `SettingError` if `n_step` or `batch_size` has no known and allowed maximum."""
+        if not _extremes(self.n_step):
+            raise SettingError("n_step", "should be a number, or a schedule that is no function.")
+        sizes = _extremes(self.batch_size)
         if self.max_batch_size is None and not sizes:
             raise SettingError("max_batch_size", "is needed when batch_size is a function.")
         if self.max_batch_size is not None and max(sizes, default=0) > self.max_batch_size:
@@ -133,8 +136,8 @@ class OffPolicyAgent(Agent):
         if self.capacity < (steps := self.rollout_length * num_envs):
             problem = f"{self.capacity} is less than the {steps} steps of one round."
             raise SettingError("agent.capacity", problem)
-        if self.n_step > self.capacity:
-            problem = f"{self.n_step:,} is more than the {self.capacity:,} steps of agent.capacity."
+        if (longest := self._longest_window) > self.capacity:
+            problem = f"{longest:,} is more than the {self.capacity:,} steps of agent.capacity."
             raise SettingError("agent.n_step", problem)
 
     def warming_up(self, state: TrainState) -> Array:
@@ -173,7 +176,8 @@ class OffPolicyAgent(Agent):
         """
         replay = hindsight.record_goal_rewards(replay.add(rollout), rollout)
         if self.prioritized and self.new_priority == "td_error":
-            batch = replay.get(replay.newest(len(rollout.action)), self.gamma, self.n_step)
+            newest = replay.newest(len(rollout.action))
+            batch = replay.get(newest, self.gamma, self._longest_window, self._horizon(state))
             _, metrics = self.loss(state.params, state, batch, self.targets(state, batch))
             replay = self.reprioritize(replay, batch, metrics["td_error"])
         if self.prioritized:
@@ -187,13 +191,14 @@ class OffPolicyAgent(Agent):
         It is this device's share, and rows past the current `batch_size` are marked invalid. With
         `hindsight`, some rows get new goals.
         """
-        rows = self.max_batch_size or int(max(self._batch_sizes()))
+        rows = self.max_batch_size or int(max(_extremes(self.batch_size)))
         rows = math.ceil(rows / device_count(state.axis))
         used = device_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
-        batch = replay.sample(key, rows, self.gamma, self.n_step, self.now(self.beta, state), used)
+        n, horizon, beta = self._longest_window, self._horizon(state), self.now(self.beta, state)
+        batch = replay.sample(key, rows, self.gamma, n, beta, used, horizon)
         if not self.hindsight:
             return batch
-        how = self.gamma, self.n_step, self.hindsight_share, self.hindsight_goal
+        how = self.gamma, n, self.hindsight_share, self.hindsight_goal, horizon
         return relabel(replay, batch, jax.random.fold_in(key, 1), *how)
 
     def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
@@ -239,9 +244,19 @@ class OffPolicyAgent(Agent):
         goals = dict.fromkeys(("hindsight_share", "hindsight_goal"), "hindsight")
         return super()._switches() | priorities | goals
 
-    def _batch_sizes(self) -> tuple[Any, ...]:
-        size = self.batch_size
-        return size.extremes() if isinstance(size, Schedule) else (size,)
+    @property
+    def _longest_window(self) -> int:
+        return round(max(_extremes(self.n_step)))
+
+    def _horizon(self, state: TrainState) -> Array | None:
+        """Return the present value of `n_step` if it is a schedule, and otherwise None."""
+        scheduled = isinstance(self.n_step, Schedule)
+        return jnp.round(self.now(self.n_step, state)) if scheduled else None
+
+
+def _extremes(setting: Any) -> tuple[Any, ...]:
+    """Return values that bound a number or a schedule, or none for a function."""
+    return setting.extremes() if isinstance(setting, Schedule) else (setting,)
 
 
 _LARGEST_BLOCK = 32

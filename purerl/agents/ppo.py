@@ -78,16 +78,16 @@ class PPO(ActorCriticAgent):
             },
         },
         "pixels": {
-            "steps": 10_000_000,
-            "num_envs": 64,
+            "steps": 5_000_000,
+            "num_envs": 32,
             "log_every": 10_000,
             "agent": {
-                "learning_rate": Linear(5e-4, 0, over=1, unit="run"),
+                "torso": "compact",
+                "learning_rate": Linear(6e-4, 0, over=1, unit="run"),
                 "entropy_weight": 0.01,
-                "rollout_length": 32,
-                "epochs": 4,
-                "batch_size": 512,
-                "clip_range": 0.1,
+                "rollout_length": 64,
+                "epochs": 2,
+                "batch_size": 256,
                 # A greedy policy can fail to serve, and wait out the time limit.
                 "eval_policy": "sampled",
             },

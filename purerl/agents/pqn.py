@@ -11,7 +11,7 @@ from purerl.agents.state import TrainState, seed_from
 from purerl.agents.updates import run_epochs
 from purerl.jax_utils import flatten_time, pick
 from purerl.networks import modes
-from purerl.optimizers import OptimizerFactory, RAdam
+from purerl.optimizers import Muon, OptimizerFactory, RAdam
 from purerl.returns import lambda_returns
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
@@ -70,13 +70,16 @@ class PQN(ActionValueAgent):
                 "batch_size": 128,
             },
         },
-        "pixels": {  # the values of Gallici et al. (2025)
-            "steps": 50_000_000,
-            "num_envs": 128,
+        "pixels": {
+            "steps": 5_000_000,
+            "num_envs": 32,
             "log_every": 10_000,
             "agent": {
+                "torso": "compact",
                 "weight_init": "he",
-                "epsilon": Linear(1, 1e-3, over=5_000_000),  # whatever the run's length
+                "optimizer": Muon(eps=1e-5),
+                "learning_rate": Linear(8e-4, 0, over=1, unit="run"),
+                "epsilon": Linear(1, 0.01, over=0.05, unit="run"),
                 "eval_epsilon": 1e-3,
             },
             "eval": {"final_episodes": 30},

@@ -15,11 +15,57 @@ from purerl.agents.off_policy import OffPolicyAgent
 from purerl.agents.state import TrainState, with_obs_moments
 from purerl.distributions import epsilon_greedy
 from purerl.errors import InputError
-from purerl.jax_utils import masked_mean
+from purerl.jax_utils import masked_mean, pick
 from purerl.networks import QNetwork, modes
-from purerl.schedules import Linear, Scheduled
+from purerl.optimizers import Muon
+from purerl.schedules import Linear, Piecewise, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Static
 from purerl.types import Array, Metrics, PyTree, Spec
+
+
+def vector_defaults(**own: Any) -> dict[str, Any]:
+    """Return DQN's and QR-DQN's task defaults without images, with an agent's `own` settings."""
+    agent = {
+        "gamma": 0.995,
+        "learning_rate": Linear(2e-3, 5e-5, over=1, unit="run"),
+        "rollout_length": 4,
+        "widths": (128, 128),
+        "layer_norm": True,
+        "normalize_obs": True,
+        "warmup": 5_000,
+        "target_period": 100,
+        "n_step": 3,
+        "double_q": True,
+        "dueling": True,
+        "epsilon": Linear(1, 0.03, over=0.3, unit="run"),
+        "noise_span": 64,
+    }
+    return {"steps": 200_000, "num_envs": 8, "agent": agent | own}
+
+
+def pixel_defaults(**own: Any) -> dict[str, Any]:
+    """Return the task defaults for images, which are `atari-cpu`'s, with an agent's `own`."""
+    agent = {
+        "torso": "compact",
+        "optimizer": Muon(eps=1e-5),
+        "learning_rate": Linear(8e-4, 0, over=1, unit="run"),
+        "capacity": 300_000,
+        "warmup": 10_000,
+        "batch_size": 192,
+        "updates_per_step": 1 / 64,
+        "target_period": 1_000,
+        "n_step": Linear(10, 3, over=0.3, unit="run"),
+        "epsilon": Piecewise([(0, 1), (0.024, 0.03), (0.24, 0.005)], unit="run"),
+        "eval_epsilon": 1e-3,
+    }
+    run = {"steps": 2_500_000, "num_envs": 64, "log_every": 10_000}
+    return run | {"agent": agent | own, "eval": {"final_episodes": 30}}
+
+
+def quantiles_of(quantiles: Array, action: Array) -> Array:
+    """Return the quantiles `[N, M]` of each row's `action [N]`, from `quantiles [N, A, M]`."""
+    index = jnp.broadcast_to(action[:, None], (len(action), quantiles.shape[-1]))
+    return pick(quantiles.swapaxes(1, 2), index)
 
 
 class ActionValueAgent(Agent):

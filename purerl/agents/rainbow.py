@@ -10,7 +10,7 @@ import pydantic
 from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.q_learning import NoisyAgent
+from purerl.agents.q_learning import NoisyAgent, pixel_defaults
 from purerl.agents.state import TrainState, unless_updated
 from purerl.jax_utils import flatten_time
 from purerl.networks import DistributionalQNetwork, modes
@@ -50,7 +50,7 @@ class Rainbow(NoisyAgent):
     learning_rate: Scheduled[NonNegative] = 6.25e-5
     optimizer: OptimizerFactory = Adam(eps=1.5e-4)
     epsilon: Scheduled[Fraction] = 0.0
-    n_step: Static[Count] = 3
+    n_step: Static[Scheduled[Count]] = 3
     prioritized: bool = True
     alpha: Scheduled[Fraction] = 0.5
     atoms: Static[Annotated[Count, pydantic.Field(ge=2)]] = 51
@@ -81,23 +81,11 @@ class Rainbow(NoisyAgent):
                 "beta": Linear(0.4, 1, over=1, unit="run"),
             },
         },
-        "pixels": {  # the values of Hessel et al. (2018)
-            "steps": 50_000_000,
-            "num_envs": 64,
-            "log_every": 10_000,
-            "agent": {
-                "max_grad_norm": 10,
-                "capacity": 1_000_000,
-                "warmup": 20_000,
-                "batch_size": 32,
-                "target_period": 8_000,
-                "beta": Linear(0.4, 1, over=1, unit="run"),
-                "initial_noise": 0.1,  # this and the next as in DeepMind's dqn_zoo
-                "eval_noise": True,
-                "eval_epsilon": 1e-3,
-            },
-            "eval": {"final_episodes": 30},
-        },
+        "pixels": pixel_defaults(
+            beta=Linear(0.4, 1, over=1, unit="run"),
+            initial_noise=0.1,  # this and the next as in DeepMind's dqn_zoo
+            eval_noise=True,
+        ),
     }
 
     def validate(self) -> None:
@@ -197,6 +185,7 @@ class Rainbow(NoisyAgent):
         if state.reward_moments is None:
             return state
         is_rollout = isinstance(steps, Rollout)  # a batch's rewards are n-step sums
-        rows, n = (flatten_time(steps.transitions()), 1) if is_rollout else (steps, self.n_step)
+        rows = flatten_time(steps.transitions()) if is_rollout else steps
+        n = 1 if is_rollout else self.now(self.n_step, state)
         moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, n)
         return state.replace(reward_moments=moments)

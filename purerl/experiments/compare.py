@@ -35,6 +35,7 @@ from purerl.store.files import output
 PathLike = str | os.PathLike[str]
 Rows = list[list[str]]
 _INTERVAL = f"{CONFIDENCE:.0%} interval"
+_ATARI_5 = "estimated median of 57 games, % of human"
 _NO_WRAP_WIDTH = 1_000_000
 _MAX_PANELS = 8
 _MAX_POINTS = 50
@@ -105,7 +106,7 @@ def as_markdown(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """Return a comparison as CSV, with a row for each IQM and each probability of improvement."""
+    """Return a comparison as CSV, with a row for each IQM, Atari-5 estimate and improvement."""
 
     def text(cell: str) -> str:
         """Return `cell`, with `'` in front if a spreadsheet would run it as a formula."""
@@ -120,6 +121,8 @@ def as_csv(comparison: Comparison) -> str:
         for name, iqm in panel.iqm.items():
             labels = map(text, (panel.title, f"IQM of {panel.unit}", name, ""))
             writer.writerow([*labels, min(panel.seeds(name)), *numbers(iqm)])
+    for name, (value, seeds) in comparison.atari_5.items():
+        writer.writerow(["Atari-5", _ATARI_5, text(name), "", seeds, f"{value:.6g}", "", ""])
     for each in comparison.improvements:
         labels = map(text, (each.title, "probability of improvement", each.new, each.old))
         writer.writerow([*labels, each.seeds, *numbers(each.probability)])
@@ -132,6 +135,9 @@ def _tables(comparison: Comparison) -> list[Rows]:
     for panel in comparison.panels:
         heading = ["Task", "Group", "Seeds", f"IQM of {panel.unit}", _INTERVAL]
         by_unit.setdefault(panel.unit, [heading]).extend(_score_rows(panel))
+    for name, (value, seeds) in comparison.atari_5.items():
+        rows = by_unit.setdefault(_ATARI_5, [["Task", "Group", "Seeds", _ATARI_5.capitalize()]])
+        rows.append(["Atari-5", name, str(seeds), f"{value:.1f}"])
     improvements = [
         [each.title, each.new, each.old, *_estimate_cells(each.probability, 2), each.verdict]
         for each in comparison.improvements

@@ -274,10 +274,20 @@ class Improvement(NamedTuple):
         return "worse" if self.probability.high < 0.5 else "no clear difference"
 
 
+class Atari5(NamedTuple):
+    """An Atari-5 estimate in per cent, and the fewest seeds that any of its games has."""
+
+    value: float
+    seeds: int
+
+
 class Comparison(NamedTuple):
+    """The results of `compare`. `atari_5` has the estimate of each group that has those games."""
+
     panels: list[Panel]
     improvements: list[Improvement]
     notes: list[str]
+    atari_5: dict[str, Atari5]
 
 
 def metric_curve(folder: RunFolder, name: str = _EVAL_RETURN) -> dict[int, float]:
@@ -428,7 +438,7 @@ def compare_groups(
         iqm = {name: interquartile_mean(_scores(runs)) for name, runs in results.items()}
         return Panel(title, f"human-normalised {unit}" if normalized else unit, results, iqm)
 
-    games = [env for env in envs if grid.atari_baselines(env) and unit.split()[0] == "return"]
+    games = [env for env in envs if grid.atari_reference(env) and unit.split()[0] == "return"]
     panels = [panel(env, [env], False) for env in envs if env not in games]
     played = [ids for runs in groups.values() if (ids := {run.env for run in runs} & set(games))]
     common = [game for game in games if all(game in ids for ids in played)]
@@ -453,7 +463,18 @@ def compare_groups(
         notes.append(
             f"Among {len(improvements)} verdicts, some may be chance: confirm on new seeds."
         )
-    return Comparison(panels, improvements, notes)
+    estimates = {name: _atari_5(runs) for name, runs in groups.items() if unit == "return"}
+    return Comparison(panels, improvements, notes, {k: v for k, v in estimates.items() if v})
+
+
+def _atari_5(runs: Sequence[Result]) -> Atari5 | None:
+    """Return the Atari-5 estimate from each game's mean score, or None without those five games."""
+    scores = collections.defaultdict(list)
+    for run in runs:
+        if (game := grid.atari_reference(run.env)) and game.atari_5:
+            scores[run.env].append(run.score)
+    value = grid.atari_5({env: float(np.mean(each)) for env, each in scores.items()})
+    return None if value is None else Atari5(value, min(map(len, scores.values())))
 
 
 def _improvements(panel: Panel) -> list[Improvement]:
@@ -502,6 +523,6 @@ def _scores(tasks: list[list[Result]]) -> list[np.ndarray]:
 
 def _normalize(run: Result) -> Result:
     """Return an Atari result rescaled so that a random policy scores 0 and a human scores 1."""
-    random, human = grid.atari_baselines(run.env) or (0, 1)
-    curve = {steps: (value - random) / (human - random) for steps, value in run.curve.items()}
-    return run._replace(score=(run.score - random) / (human - random), curve=curve)
+    game: Any = grid.atari_reference(run.env)
+    curve = {steps: game.normalize(value) for steps, value in run.curve.items()}
+    return run._replace(score=game.normalize(run.score), curve=curve)

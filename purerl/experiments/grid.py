@@ -2,7 +2,8 @@
 
 `atari.csv` defines the Atari suites: the 57 games of DeepMind's DQN Zoo, the 49 of Mnih et al.
 (2015), and the five of Aitchison et al. (2023). It also has DQN Zoo's returns of a random policy
-and of a professional tester, from up to 30 no-ops and in games of at most 30 minutes.
+and of a professional tester, from up to 30 no-ops and in games of at most 30 minutes, and
+the weights of the Atari-5 estimate.
 """
 
 import collections
@@ -15,7 +16,7 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from purerl.config import yaml_io
 from purerl.errors import InputError, printable
@@ -122,12 +123,42 @@ def atari_suite(name: str) -> list[str]:
     return [row["game"] for row in _atari_games() if name.lower() in row["suites"].split()]
 
 
-def atari_baselines(env: str) -> tuple[float, float] | None:
-    """Return the random and the human score of an Atari game, or None if `env` is not one."""
+class AtariGame(NamedTuple):
+    """A game's `random` and `human` scores, and its weight in Atari-5, which is 0 outside it."""
+
+    name: str
+    random: float
+    human: float
+    atari_5: float
+
+    def normalize(self, score: float) -> float:
+        """Rescale a score so that a random policy has 0 and a human has 1."""
+        return (score - self.random) / (self.human - self.random)
+
+
+def atari_reference(env: str) -> AtariGame | None:
+    """Return the reference figures of the Atari game with this id, or None if it has none."""
     if not any(row["game"].removesuffix("-v5") in env for row in _atari_games()):
         return None
     from purerl.envs.atari.games import find_game
 
     game = find_game(env)
     row = next((row for row in _atari_games() if game and row["game"] == game.task), None)
-    return (float(row["random"]), float(row["human"])) if row else None
+    if row is None:
+        return None
+    figures = (float(row[key] or 0) for key in ("random", "human", "atari_5"))
+    return AtariGame(row["game"].removesuffix("-v5"), *figures)
+
+
+def atari_5(scores: Mapping[str, float]) -> float | None:
+    """Estimate the median human-normalised score of the 57 games, in per cent, from five of them.
+
+    `scores` are raw, by environment id. The estimate is the log-linear one of Aitchison et al.
+    (2023). It is None unless each of the five games is there exactly once.
+    """
+    games = [
+        (game, x) for env, x in scores.items() if (game := atari_reference(env)) and game.atari_5
+    ]
+    if sorted(f"{game.name}-v5" for game, _ in games) != sorted(atari_suite("atari-5")):
+        return None
+    return math.prod((1 + 100 * max(game.normalize(x), 0)) ** game.atari_5 for game, x in games) - 1

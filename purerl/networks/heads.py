@@ -43,14 +43,15 @@ class QNetwork(Container):
     torso: nn.Module
     actions: int
     dueling: bool = False
+    kernel_init: nn.initializers.Initializer = FAN_IN_UNIFORM
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
         features = self.torso(obs)
-        q = dense(self.actions, name="actions")(features)
+        q = dense(self.actions, self.kernel_init, name="actions")(features)
         if not self.dueling:
             return q
-        value = dense(1, name="value")(features)
+        value = dense(1, self.kernel_init, name="value")(features)
         return dueling_sum(q, value)
 
 
@@ -58,7 +59,7 @@ class CategoricalQNetwork(Container):
     """C51's network, from observations `[B, ...]` to logits `[B, actions, atoms]` of returns.
 
     It has no noisy layers (Bellemare et al., 2017). It ignores `key` and `draws`, which it takes
-    only to match `DistributionalQNetwork`.
+    only to match `DistributionalQNetwork`. QR-DQN reads the same outputs as quantiles.
     """
 
     torso: nn.Module

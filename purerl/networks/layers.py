@@ -50,10 +50,11 @@ def with_uniform_biases(weights: dict[str, Any], key: Array) -> dict[str, Any]:
     }
 
 
-WeightInit = Literal["uniform", "lecun", "he", "orthogonal"]
+WeightInit = Literal["uniform", "lecun", "glorot", "he", "orthogonal"]
 INITIALIZERS = {
     "uniform": FAN_IN_UNIFORM,
     "lecun": nn.initializers.lecun_normal(),
+    "glorot": nn.initializers.glorot_uniform(),
     "he": nn.initializers.he_normal(),
     "orthogonal": orthogonal(math.sqrt(2)),
 }

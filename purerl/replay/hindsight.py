@@ -47,12 +47,14 @@ def relabel(
     n_step: int,
     share: Array | float,
     strategy: Strategy,
+    horizon: Array | None = None,
 ) -> Batch:
     """Give a random `share` of the rows of a batch `[N, ...]` from `replay` a hindsight goal.
 
     The new goal is what the episode achieved at a random `"future"` step, or at its `"final"` one
     so far. `spec.goals` recomputes the rewards and terminations of each row's n steps. Any reward
-    that does not depend on the goal, such as a penalty for a crash, is kept.
+    that does not depend on the goal, such as a penalty for a crash, is kept. `horizon` is as in
+    `Replay.get`.
     """
     spec, (rows, envs) = replay.spec, replay.last.shape
     if spec.goals is None or batch.indices is None:
@@ -65,7 +67,7 @@ def relabel(
         later = 1 + (draw * later).astype(jnp.int32)
     goal = replay.frame[(row + later) % rows, env][:, achieved]
 
-    ahead = (row + jnp.arange(1, n_step + 1)[:, None]) % rows
+    ahead, cut = replay.window(batch.indices, n_step, horizon)
     frames = replay.frame[ahead, env]
     reached, meant = frames[..., achieved], frames[..., desired]
     both = jnp.stack([jnp.broadcast_to(goal, meant.shape), meant])
@@ -77,7 +79,6 @@ def relabel(
     reward += replay.reward[ahead, env] - own_reward
     # Termination at the original goal is undone. Any other termination holds for every goal.
     goes_on = jnp.where(ended, 1, replay.discount[ahead, env]) * ~ends
-    cut = replay.last[ahead, env] | (ahead == replay.head)
     reward, discount, length = n_step_window(reward, gamma * goes_on, cut | ends)
     next_obs = replay.frame[(row + length) % rows, env]
 

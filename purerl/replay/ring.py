@@ -130,20 +130,34 @@ class Replay(struct.PyTreeNode):
         row, env = jnp.divmod(back, self.last.shape[1])
         return self.frame[(self.head - row) % len(self.last), env]
 
-    def get(self, index: Array, gamma: Array | float, n_step: int = 1) -> Batch:
+    def window(
+        self, index: Array, n_step: int, horizon: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return the rows `[n_step, N]` after each of `index [N]`, and where a window has to end.
+
+        It ends with its episode, at the newest row, and after any `horizon` steps.
+        """
+        row, env = jnp.divmod(index, self.last.shape[1])
+        later = jnp.arange(1, n_step + 1)[:, None]
+        ahead = (row + later) % len(self.last)
+        cut = self.last[ahead, env] | (ahead == self.head)
+        return ahead, cut if horizon is None else cut | (later >= horizon)
+
+    def get(
+        self, index: Array, gamma: Array | float, n_step: int = 1, horizon: Array | None = None
+    ) -> Batch:
         """Return the batch of n-step transitions that start at `index [N]`.
 
         A window is cut short where its episode ends and at the newest row; it then bootstraps
-        from there, so every transition can be learnt from as soon as it is stored.
+        from there, so every transition can be learnt from as soon as it is stored. `horizon`,
+        which may be traced, lowers n from the static `n_step`.
         """
         chex.assert_rank(index, 1)
         rows, envs = self.last.shape
         row, env = jnp.divmod(index, envs)
-        ahead = (row + jnp.arange(1, n_step + 1)[:, None]) % rows
+        ahead, cut = self.window(index, n_step, horizon)
         reward, discount, length = n_step_window(
-            self.reward[ahead, env],
-            gamma * self.discount[ahead, env],
-            self.last[ahead, env] | (ahead == self.head),
+            self.reward[ahead, env], gamma * self.discount[ahead, env], cut
         )
         return Batch(
             obs=self._observation(row, env),
@@ -163,15 +177,17 @@ class Replay(struct.PyTreeNode):
         n_step: int = 1,
         beta: Array | float = 1.0,
         used: Array | None = None,
+        horizon: Array | None = None,
     ) -> Batch:
         """Draw `size` transitions by priority, with importance weights for the exponent `beta`.
 
-        With `used`, which may be traced, only that many leading rows are valid.
+        With `used`, which may be traced, only that many leading rows are valid. `horizon` is as
+        in `get`.
         """
         index, probability = self.priorities.sample(key, size)
         if used is not None:
             probability = jnp.where(jnp.arange(size) < used, probability, 0)
-        batch = self.get(index, gamma, n_step)
+        batch = self.get(index, gamma, n_step, horizon)
         return batch._replace(weight=importance_weights(probability, beta), valid=probability > 0)
 
     def set_priorities(self, batch: Batch, priority: Array) -> Self:

@@ -24,6 +24,13 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
+def _roughly(minutes: float) -> str:
+    """Return a duration in minutes, hours or days, whichever gives a small whole number."""
+    units = ("day", 24 * 60), ("hour", 60), ("minute", 1)
+    unit, size = next((each for each in units if minutes >= 2 * each[1]), units[-1])
+    return f"{(count := round(minutes / size)):,} {unit}{'s' * (count > 1)}"
+
+
 class NotebookOutput:
     """An output of the running notebook cell. Each `show` replaces what it displayed before."""
 
@@ -97,15 +104,28 @@ class Display:
         if not self._cell:  # a notebook has the live curve
             self.say(f"{steps:,} steps: evaluation {mean:,.1f} ± {std:,.1f}")
 
-    def update(self, steps: int, steps_per_second: float, recent_return: float) -> None:
-        """Show the step, speed, recent return and time left. Plain lines are 5 s or more apart."""
+    def forecast(self, steps: int, steps_per_second: float) -> None:
+        """Say about how long the steps after `steps` will take, if that is over a minute."""
+        left = (self._total or 0) - steps
+        if (minutes := left / steps_per_second / 60) > 1:
+            self.say(
+                f"At {steps_per_second:,.0f} steps/s, the remaining {left:,} steps take about "
+                f"{_roughly(minutes)}, without evaluations."
+            )
+
+    def update(
+        self, steps: int, steps_per_second: float, recent_return: float, steady: bool = True
+    ) -> None:
+        """Show the step, speed and recent return, and if the speed is `steady` the time left.
+
+        Plain lines are 5 s or more apart.
+        """
         score = "-" if math.isnan(recent_return) else f"{recent_return:,.1f}"
         line = f" steps  {steps_per_second:,.0f} steps/s  return {score}"
-        if self._total is None:
-            line = f"{steps:,}{line}"
-        else:
+        line = f"{steps:,}{line}" if self._total is None else f"{steps:,}/{self._total:,}{line}"
+        if self._total is not None and steady:
             left = datetime.timedelta(seconds=round(max(self._total - steps, 0) / steps_per_second))
-            line = f"{steps:,}/{self._total:,}{line}  {left} left"
+            line += f"  {left} left"
         self.begin(f"{steps:,} steps, and training")
         self._updated = time.monotonic()
         if self._bar:

@@ -24,6 +24,8 @@ from purerl.store.files import write_bytes
 from purerl.store.folder import RunFolder
 from purerl.types import TimeStep
 
+_SECONDS_TO_FORECAST = 5.0
+
 
 class Hook:
     """The base of a session's observers, which are told of each event and never change training."""
@@ -66,7 +68,8 @@ class ProgressLine(Hook):
 
     def __init__(self, session: Session, end: contextlib.ExitStack, visible: bool) -> None:
         config, env, steps = session.config, session.envs.train, session.progress.steps
-        self._session = session
+        self._session, self._has_forecast = session, False
+        self._learning_since: tuple[int, float] | None = None  # steps, and seconds of training
         self.display = Display(None if config.steps == config.most_steps else config.steps, visible)
         end.callback(self._close)
         end.enter_context(self.display)
@@ -82,8 +85,21 @@ class ProgressLine(Hook):
             self.display.say(note)
 
     def after_rounds(self) -> None:
+        """Show the progress, and once forecast the run's time from its speed while it learns.
+
+        A warm-up has no updates, so its speed can be many times that of the rest.
+        """
         now = self._session.progress
-        self.display.update(now.steps, now.steps_per_second, now.latest["return_mean"])
+        if self._learning_since is None:
+            self.display.update(now.steps, now.steps_per_second, now.latest["return_mean"], False)
+            if now.latest["updates"]:
+                self._learning_since = now.steps, now.training_seconds
+            return
+        steps, seconds = np.subtract((now.steps, now.training_seconds), self._learning_since)
+        if seconds >= _SECONDS_TO_FORECAST and not self._has_forecast:
+            self._has_forecast = True
+            self.display.forecast(now.steps, steps / seconds)
+        self.display.update(now.steps, steps / seconds, now.latest["return_mean"])
 
     def before_evaluation(self) -> None:
         self.display.begin_evaluation()

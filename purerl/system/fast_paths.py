@@ -1,6 +1,6 @@
 """The switches of the fast paths. This module must not import JAX.
 
-`PURERL_DISABLE=cuda_graphs,packing` turns those fast paths off in a process, so that each can be
+`PURERL_DISABLE=relay,packing` turns those fast paths off in a process, so that each can be
 timed, or ruled out as the cause of a fault. `docs/architecture.md` describes them.
 """
 
@@ -24,7 +24,6 @@ Name = Literal[
     "quick_emitters",
     "kept_programs",
     "gc_freeze",
-    "cuda_graphs",
     "static_counts",
     "slices",
 ]

@@ -85,4 +85,4 @@ def test_the_callers_debug_modes_fail_no_check(mode, nothing_loaded):
     programs._accepts.cache_clear()
     with mode():
         assert loading.load_kernel("relay")
-        assert programs._accepts("cpu", ("xla_backend_optimization_level", 0))
+        assert programs._accepts(("xla_backend_optimization_level", 0))

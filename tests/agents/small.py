@@ -2,7 +2,22 @@
 
 import pytest
 
-from purerl import A2C, A3C, DQN, IQN, PPO, PQN, SAC, TD3, TQC, CrossQ, Rainbow, RecurrentPPO, envs
+from purerl import (
+    A2C,
+    A3C,
+    DQN,
+    IQN,
+    PPO,
+    PQN,
+    QRDQN,
+    SAC,
+    TD3,
+    TQC,
+    CrossQ,
+    Rainbow,
+    RecurrentPPO,
+    envs,
+)
 from purerl.envs.jax.tasks import TASKS
 
 ENVS = [envs.make(TASKS["purerl/ProbeAction-v0"](continuous), 4) for continuous in (False, True)]
@@ -17,6 +32,7 @@ AGENTS = [
     TD3(**REPLAY, prioritized=True),
     TQC(**REPLAY, prioritized=True, quantiles=5),
     CrossQ(**REPLAY, prioritized=True, critic_widths=[4]),
+    QRDQN(**REPLAY, prioritized=True, quantiles=2, action_gap=0.5),
     PQN(widths=[4], **EPOCHS),
     PPO(**NORMALIZED, **EPOCHS),
     RecurrentPPO(**NORMALIZED, **EPOCHS, memory_size=2),
@@ -28,4 +44,4 @@ each_agent = pytest.mark.parametrize("agent", AGENTS, ids=lambda agent: type(age
 
 
 def env_for(agent):
-    return ENVS[not isinstance(agent, DQN | Rainbow | IQN | PQN)]
+    return ENVS[not isinstance(agent, DQN | Rainbow | IQN | QRDQN | PQN)]

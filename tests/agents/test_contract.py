@@ -16,6 +16,7 @@ from purerl import (
     IQN,
     PPO,
     PQN,
+    QRDQN,
     SAC,
     TD3,
     TQC,
@@ -27,6 +28,7 @@ from purerl import (
 )
 from purerl.agents.base import algorithms
 from purerl.agents.state import weights
+from purerl.schedules import Linear
 from purerl.envs.jax.tasks import TASKS
 from purerl.schedules import Piecewise
 from tests.helpers import KEY, logs
@@ -56,6 +58,7 @@ AGENTS = [
         CrossQ(**REPLAY | {"target_period": 1}, critic_widths=[16], batch_size=64, **COOL),
         True,
     ),
+    (QRDQN(**REPLAY, n_step=Linear(4, 2, over=999), quantiles=4, double_q=True), False),
     (PQN(rollout_length=4), False),
     (PPO(rollout_length=4, normalize_obs=True, normalize_rewards=True), True),
     (RecurrentPPO(rollout_length=4, memory_size=8, shared_torso=True), False),

@@ -16,7 +16,7 @@ from purerl.config.resolve import resolve
 from tests.helpers import KEY, SPEC
 
 NAMES = ["a2c", "a3c", "crossq", "dqn", "iqn", "ppo", "pqn", "rainbow", "recurrentppo", "sac"]
-NAMES += ["td3", "tqc"]
+NAMES += ["qrdqn", "td3", "tqc"]
 CARTPOLE = envs.make("purerl/CartPole-v1", 8)
 PIXELS = Spec.with_choices(2, obs_shape=(4, 84, 84), obs_dtype="uint8")
 
@@ -51,6 +51,18 @@ def test_a_given_setting_wins_even_if_it_is_the_fields_own_default():
 def test_the_kind_of_task_decides():
     assert DQN().for_task(SPEC).td_loss == "squared"
     assert [PPO().for_task(spec).eval_policy for spec in (SPEC, PIXELS)] == ["greedy", "sampled"]
+
+
+@pytest.mark.parametrize("name", ["a2c", "a3c", "dqn", "iqn", "ppo", "pqn", "qrdqn", "rainbow"])
+def test_images_get_the_compact_torso_where_it_fits_and_a_run_that_a_laptop_can_finish(name):
+    kind = algorithms()[name]
+    small = Spec.with_choices(2, obs_shape=(4, 10, 10), obs_dtype="uint8")
+    assert [kind().for_task(spec).torso for spec in (PIXELS, small)] == ["compact", "auto"]
+    assert kind.task_defaults["pixels"]["steps"] <= 5_000_000
+
+
+def test_qr_dqns_defaults_for_images_are_the_atari_preset():
+    assert resolve("qrdqn", {"env": "Pong-v5"}).agent == resolve("atari-cpu", {}).agent
 
 
 def test_an_object_overrides_only_what_it_was_given_of_a_preset():

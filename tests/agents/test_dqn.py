@@ -52,6 +52,35 @@ def test_the_target_network_values_the_next_action(double_q, error):
     assert agent.update(state, batch_of([0], discount=0.5))[1]["td_error"] == error
 
 
+@pytest.mark.parametrize(("values", "penalty"), [((2, 1), 0), ((2, 2.5), 0.5), ((2, 9), 1)])
+def test_the_action_gap_lowers_only_a_worse_actions_target_and_has_no_gradient(values, penalty):
+    agent = plain(DQN)(
+        network=Table(), action_gap=0.5, td_loss="squared", optimizer=SGD(), learning_rate=1
+    )
+    state, _ = agent.update(agent.init(KEY, SPEC).replace(params=table(*values)), batch_of([3]))
+    chex.assert_trees_all_close(state.params, table(3 - 0.5 * penalty, values[1]))
+
+
+def test_a_scheduled_n_sets_each_windows_length():
+    agent = plain(DQN)(network=Table(), gamma=0.5, n_step=Linear(4, 1, over=30), capacity=20)
+    state = agent.init(KEY, SPEC)
+    replay = agent.store(state, agent.init_replay(state, 1), rollout_of([1] * 9))
+    for steps, n in ((0, 4), (9, 3), (22, 2), (99, 1)):
+        batch = jax.jit(agent.sample)(state.replace(steps=jnp.int32(steps)), replay, KEY)
+        length = np.minimum(n, 9 - batch.obs[:, 0])
+        np.testing.assert_array_equal(batch.next_obs[:, 0] - batch.obs[:, 0], length)
+        np.testing.assert_allclose(
+            [batch.discount, batch.reward], [0.5**length, 2 - 2 * 0.5**length]
+        )
+    with pytest.raises(InputError, match="n_step: should be a number"):
+        DQN(n_step=lambda step: 3)
+
+
+def test_glorots_weights_reach_the_output_layer():
+    state = plain(DQN)(widths=[600], weight_init="glorot").init(KEY, SPEC)
+    assert np.abs(state.params["params"]["actions"]["kernel"]).max() == pytest.approx(0.1, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("settings", "step"),
     [({}, 0.5), ({"td_loss": "squared"}, 5), ({"td_loss": "squared", "max_grad_norm": 2}, 2)],

@@ -59,6 +59,7 @@ SETTINGS = {
         "max_return": 1,
     },
     "iqn": REPLAY,
+    "qrdqn": REPLAY | {"quantiles": 3},
     "sac": SOFT,
     # At this rate, a policy that moved often would saturate before its critic knew anything.
     "td3": REPLAY | {"exploration_noise": 0.5, "updates_per_step": 0.25, "policy_delay": 16},

@@ -19,6 +19,7 @@ OFF_POLICY = {"widths": [4], "warmup": 8, "batch_size": 8, "capacity": 64, "eval
 AGENTS = {
     "dqn": purerl.DQN(double_q=True, n_step=2, prioritized=True, **OFF_POLICY),
     "rainbow": purerl.Rainbow(atoms=5, **OFF_POLICY),
+    "qrdqn": purerl.QRDQN(quantiles=2, action_gap=0.9, double_q=True, **OFF_POLICY),
     "iqn": purerl.IQN(munchausen=True, noise_span=4, normalize_obs=True, **OFF_POLICY),
     "pqn": purerl.PQN(widths=[4], rollout_length=8),
     "ppo": purerl.PPO(widths=[4], rollout_length=8, normalize_obs=True, eval_policy="sampled"),

@@ -1,4 +1,5 @@
 import csv
+import re
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import scipy.stats
 from PIL import Image
 
 from benchmarks.reliability.intervals import SHAPES
-from purerl import InputError
+from purerl import InputError, compare
 from purerl.experiments import comparison
 from purerl.experiments.comparison import compare_folders
 from purerl.store.folder import RunFolder
@@ -119,6 +120,19 @@ def test_atari_games_are_normalised_and_pooled():
     total, breakout, pong = compare_folders(OUT).panels
     values = [panel.iqm["algorithm=dqn"].value for panel in (total, breakout, pong)]
     assert (total.title, values) == ("Atari, 2 games", [0.5, 0, 1])
+
+
+def test_a_group_with_the_five_games_gets_the_atari_5_estimate():
+    # Dopamine's Rainbow after 2.5 million steps, which is below random on DoubleDunk.
+    games = {"BattleZone": 20_209, "DoubleDunk": -18.9, "NameThisGame": 8_604, "Phoenix": 4_830}
+    for game, score in (games | {"Qbert": 5_354}).items():
+        runs("all", [score - 1, score + 1], f"ALE/{game}-v5", algorithm="rainbow")
+    for game, score in (games | {"Pong": 21}).items():
+        runs("four", [score], f"ALE/{game}-v5")
+    assert compare_folders(OUT).atari_5 == {"algorithm=rainbow": (pytest.approx(43, abs=0.5), 2)}
+    assert not compare_folders(OUT, "curve").atari_5
+    assert re.search(r"Atari-5 +algorithm=rainbow +2 +42\.\d", compare("out", csv="t.csv"))
+    assert ",algorithm=rainbow,,2,42." in Path("t.csv").read_text()
 
 
 def test_exports_keep_users_text_as_text():

@@ -31,13 +31,10 @@ def test_each_run_has_a_folder_name_of_its_own():
 def test_the_suites_are_games_that_envpool_has():
     games = [grid.parse([f"env={name}"])["env"] for name in ("Atari-5", "nature-49", "atari-57")]
     assert [len(suite) for suite in games] == [5, 49, 57]
-    assert all(envpool_tasks()[game] == "atari" and grid.atari_baselines(game) for game in games[2])
-    assert (
-        grid.atari_baselines("ALE/Pong-v5")
-        == grid.atari_baselines("PongNoFrameskip-v4")
-        == (-20.7, 14.6)
-    )
-    assert grid.atari_baselines("CartPole-v0") is None
+    assert all(envpool_tasks()[game] == "atari" and grid.atari_reference(game) for game in games[2])
+    for name in ("ALE/Pong-v5", "PongNoFrameskip-v4"):
+        assert grid.atari_reference(name) == ("Pong", -20.7, 14.6, 0)
+    assert grid.atari_reference("CartPole-v0") is None
 
 
 @pytest.mark.parametrize(

@@ -160,22 +160,22 @@ def test_static_counts_make_the_updates_that_traced_ones_do(prioritized, monkeyp
     chex.assert_trees_all_close(static, traced, atol=1e-6)
 
 
-def test_a_gpus_options_are_known_to_this_xla_and_follow_the_switches(monkeypatch):
-    options = programs.compiler_options("gpu", deterministic=True)
-    assert options["xla_gpu_deterministic_ops"]
-    assert "WHILE" in options["xla_gpu_enable_command_buffer"]
-    assert jax.jit(jnp.sin, compiler_options=options)(0.0) == 0  # an unknown one is an error
-    monkeypatch.setenv(fast_paths.VARIABLE, "packing, cuda_graphs")
+def test_a_gpu_keeps_xlas_defaults_unless_it_is_to_be_deterministic():
     assert programs.compiler_options("gpu") == {}
-    monkeypatch.setenv(fast_paths.VARIABLE, "graphs")
-    with pytest.raises(InputError, match="no fast path 'graphs'"):
-        programs.compiler_options("gpu")
+    options = programs.compiler_options("gpu", deterministic=True)
+    assert options == {"xla_gpu_deterministic_ops": True}
+    assert jax.jit(jnp.sin, compiler_options=options)(0.0) == 0  # an unknown one is an error
 
 
-def test_options_that_xla_refuses_are_left_out_with_a_warning(monkeypatch):
-    monkeypatch.setattr(programs, "_CUDA_GRAPHS", {"xla_gpu_no_such_option": 1})
-    with pytest.warns(UserWarning, match="refuses purerl's options for CUDA graphs"):
-        assert programs.compiler_options("gpu") == {}
+def test_an_unknown_fast_path_is_refused(monkeypatch):
+    monkeypatch.setenv(fast_paths.VARIABLE, "packing, emitters")
+    with pytest.raises(InputError, match="no fast path 'emitters'"):
+        programs.compiler_options("cpu")
+
+
+def test_options_that_xla_refuses_are_left_out(monkeypatch):
+    monkeypatch.setattr(programs, "_QUICK_EMITTERS", {"xla_cpu_no_such_option": 1})
+    assert programs.compiler_options("cpu") == {}
 
 
 @pytest.mark.long

@@ -8,6 +8,7 @@ import pytest
 import purerl
 from purerl import InputError, Trainer, envs
 from purerl.envs.spaces import unpack
+from purerl.schedules import Linear
 from tests.helpers import KEY, play, tiny
 from tests.tasks import Line
 
@@ -42,10 +43,10 @@ def sampled(env, length=30, **settings):
     return batch, list(map(rest, batch.indices))
 
 
-@pytest.mark.parametrize("n_step", [1, 3])
-def test_a_made_over_row_is_what_the_environment_would_have_given(n_step):
+@pytest.mark.parametrize(("setting", "n_step"), [(1, 1), (Linear(3, 5, over=10**6), 3)])
+def test_a_made_over_row_is_what_the_environment_would_have_given(setting, n_step):
     env = envs.make("purerl/BitFlip-v0", 2, options={"bits": 4})
-    batch, episodes = sampled(env, n_step=n_step, hindsight_share=1)
+    batch, episodes = sampled(env, n_step=setting, hindsight_share=1)
     now, later = unpack(env.spec, batch.obs), unpack(env.spec, batch.next_obs)
     np.testing.assert_array_equal(now["desired_goal"], later["desired_goal"])
     for i, episode in enumerate(episodes):

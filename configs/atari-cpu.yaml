@@ -1,0 +1,30 @@
+# Any Atari game on a CPU, with sticky actions: QR-DQN with the compact torso, Muon and wider action gaps
+algorithm: qrdqn
+env: ALE/Breakout-v5
+atari: machado
+steps: 2_500_000
+num_envs: 64
+log_every: 20_000
+agent:
+  torso: compact
+  optimizer: {type: muon, eps: 1e-5}
+  learning_rate: {type: linear, start: 8e-4, end: 0, over: 1, unit: run}
+  gamma: 0.997
+  capacity: 300_000
+  warmup: 10_000
+  rollout_length: 1
+  batch_size: 192
+  updates_per_step: 0.015625
+  n_step: {type: linear, start: 10, end: 3, over: 750_000}
+  target_period: 1_000
+  quantiles: 32
+  kappa: 0.25
+  dueling: true
+  action_gap: 0.9
+  epsilon: {type: piecewise, points: [[0, 1], [60_000, 0.03], [600_000, 0.005]]}
+  eval_epsilon: 0.001
+eval:
+  every: 0
+  final_episodes: 30
+  num_envs: 6
+  checkpoint: latest
