@@ -13,18 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.common import POLICIES, RESULTS, ROOT, load, read
+from benchmarks.scores import dopamine
 from benchmarks.scores.defaults import APART, PUBLISHED, Pair
 from benchmarks.scores.published import ROWS
 from purerl.config import list_presets
+from purerl.experiments import grid
 from purerl.experiments.comparison import interquartile_mean
 from purerl.report.plots import new_plot
 
 Result = dict[str, Any]
 Rows = Iterator[Iterable[Any]]
 DOCS = ROOT / "docs"
-PAGES = DOCS / "performance.md", DOCS / "baselines.md"
+PAGES = DOCS / "performance.md", DOCS / "baselines.md", DOCS / "atari.md"
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -32,6 +35,7 @@ PEERS = {
     "sb3-gymnasium": "Stable-Baselines3, not on envpool",
 }
 REPORTED_SEEDS = "0", "1", "2"
+GAMES = "BattleZone", "DoubleDunk", "NameThisGame", "Phoenix", "Qbert", "Breakout"
 
 
 def mean(runs: list[Result], key: str, digits: int = 1) -> str:
@@ -247,43 +251,61 @@ def lag() -> Rows:
         yield f"`{row['preset']}`", f"{row['steps']:,}", row["lag"], len(row["runs"]), *cells
 
 
-def atari_results() -> dict[str, Result]:
-    """Return what `atari.py` recorded in `benchmarks/policies`, keyed by the policy's name."""
-    return {path.stem: read(path) for path in sorted(POLICIES.glob("*.json"))}
+def atari_results(folder: Path = POLICIES) -> dict[str, Result]:
+    """Return what `atari.py` recorded in a folder of policies, keyed by the policy's name."""
+    return {path.stem: read(path) for path in sorted(folder.glob("*.json"))}
 
 
-def atari_runs() -> Rows:
-    yield "Preset", "Steps", "Seeds", "Scores", "Mean", "Minutes", "Cores", "envpool alone, steps/s"
-    for result in atari_results().values():
-        each = result["runs"]
-        scores = [run["return_mean"] for run in each]
-        minutes = ", ".join(f"{run['seconds'] / 60:.1f}" for run in each)
-        yield (
-            f"`{result['preset']}`",
-            f"{each[0]['steps']:,}",
-            len(each),
-            ", ".join(f"{score:.1f}" for score in scores),
-            f"**{statistics.mean(scores):.1f}**",
-            "not timed" if result.get("untimed") else minutes,
-            result["cores"],
-            f"{result['envpool_steps_per_second']:,}",
-        )
+def _spread(result: Result, way: str) -> str:
+    score = result["scores"].get(way)
+    return " ± ".join(map(format_score, score.values())) if score else ""
 
 
-def atari_policies() -> Rows:
+def _minutes(result: Result) -> str:
+    minutes = ", ".join(f"{run['seconds'] / 60:.0f}" for run in result["runs"])
+    cores = f"{result['cores']} core{'s' * (result['cores'] > 1)}"
+    return "not timed" if result.get("untimed") else f"{minutes} on {cores}"
+
+
+def atari_beside_published() -> Rows:
+    """Yield the published agents' scores with sticky actions and `atari-cpu`'s, the best first."""
+
+    def row(name: str, steps: int, hours: str, scores: Any) -> tuple[float, list[str]]:
+        estimate = grid.atari_5({f"{game}-v5": scores[game] for game in GAMES if game in scores})
+        cells = [format_score(scores[game]) if game in scores else "not measured" for game in GAMES]
+        cells.insert(5, "not measured" if estimate is None else f"**{estimate:.0f}**")
+        return estimate or 0, [name, f"{steps / 1e6:.1f}", hours, *cells]
+
+    yield "Agent", "Million steps", "Hours", *GAMES[:5], "Atari-5", GAMES[5]
+    published = pd.read_csv(ROOT / "benchmarks/scores/atari_published.csv", dtype={"hours": str})
+    rows = [row(x.agent, x.steps, x.hours, x) for _, x in published.fillna("").iterrows()]
+    kept = {game: x for game, x in atari_results(POLICIES / "sticky").items() if game in GAMES}
+    scores = {game: x["scores"]["purerl"]["return_mean"] for game, x in kept.items()}
+    longest = max((x["runs"][0] for x in kept.values()), key=lambda run: run["seconds"])
+    rows.append(row("**`atari-cpu`**", longest["steps"], f"{longest['seconds'] / 3600:.1f}", scores))
+    yield from (cells for _, cells in sorted(rows, reverse=True))
+
+
+def atari_sticky() -> Rows:
+    yield "Game", "Steps", "Minutes", "`purerl eval`", "Plain Gymnasium", "The doctor's findings"
+    for game, result in atari_results(POLICIES / "sticky").items():
+        (run,) = result["runs"]
+        scores = _spread(result, "purerl"), _spread(result, "gymnasium")
+        findings = ", ".join(run["findings"]) or "none"
+        yield game, f"{run['steps']:,}", _minutes(result), *scores, findings
+
+
+def atari_not_sticky() -> Rows:
     ways = {
         "purerl": "`purerl eval`",
         "gymnasium": "Plain Gymnasium",
         "sticky": "Sticky actions",
         "epsilon": "ε = 0.05",
     }
-    yield "Policy", "Actions", *ways.values()
+    yield "Preset", "Policy", "Steps", "Minutes", *ways.values()
     for name, result in atari_results().items():
-        if "scores" not in result:  # only its curve is kept
-            continue
-        scores = [result["scores"].get(way) for way in ways]
-        cells = ("{return_mean} ± {return_std}".format(**s) if s else "" for s in scores)
-        yield f"`{name}.npz`", result["evaluation_policy"], *cells
+        run = f"`{result['preset']}`", f"`{name}.npz`", f"{result['runs'][0]['steps']:,}"
+        yield *run, _minutes(result), *(_spread(result, way) for way in ways)
 
 
 def reproduced_runs(name: str) -> list[Result]:
@@ -390,8 +412,9 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "scores": scores,
     "own tasks": own_tasks,
     "lag": lag,
-    "atari runs": atari_runs,
-    "atari policies": atari_policies,
+    "atari beside published": atari_beside_published,
+    "atari sticky": atari_sticky,
+    "atari not sticky": atari_not_sticky,
     "reproduced": reproduced,
     "defaults published": defaults_published,
     "defaults held out": defaults_held_out,
@@ -455,18 +478,31 @@ def draw_time_to_score(path: Path) -> None:
 
 
 def draw_atari(path: Path) -> None:
-    """Save a chart of the Atari runs' training returns against steps."""
-    results = list(atari_results().values())
-    rows = -(-len(results) // 2)
-    with new_plot(8.7, 0.4 + 2.6 * rows) as plot:
-        for number, result in enumerate(results, 1):
-            axes = plot.add_subplot(rows, 2, number)
-            for run in result["runs"]:
-                millions = [steps / 1e6 for steps in run["curve"]["steps"]]
-                axes.plot(millions, run["curve"]["return_mean"], lw=1)
-            axes.set(title=result["preset"], xlim=(0, None))
-        plot.supxlabel("millions of steps; a line for each seed", size=10)
-        plot.supylabel("mean of the last 100 training games", size=10)
+    """Save a chart of `atari-cpu`'s training returns against steps, for each game."""
+    results = atari_results(POLICIES / "sticky")
+    columns = min(len(results), 4)
+    rows = -(-len(results) // columns)
+    with new_plot(0.6 + 2.5 * columns, 0.5 + 2.2 * rows) as plot:
+        for number, (game, result) in enumerate(results.items(), 1):
+            axes, curve = plot.add_subplot(rows, columns, number), result["runs"][0]["curve"]
+            axes.plot(np.divide(curve["steps"], 1e6), curve["return_mean"], lw=1.2)
+            axes.set(title=game, xlim=(0, None))
+        plot.supxlabel("millions of steps", size=10)
+        plot.supylabel("mean of the last 100 games", size=10)
+    plot.save(path)
+
+
+def draw_dopamine(path: Path) -> None:
+    """Save a chart of Nature's DQN on Breakout with sticky actions, beside Dopamine's seeds."""
+    millions = np.arange(1, len(dopamine.PUBLISHED[0]) + 1) * dopamine.ITERATION / 1e6
+    with new_plot(6, 3.4) as plot:
+        axes = plot.subplots()
+        theirs = axes.plot(millions, np.transpose(dopamine.PUBLISHED), color="0.6", lw=1)
+        scores = [run["scores"] for run in load("scores/dopamine")["runs"]]
+        ours = axes.plot(millions, np.transpose(scores), "o-", color="C0", ms=4)
+        axes.legend([theirs[0], ours[0]], ["Dopamine's five seeds", "purerl"], loc="upper left")
+        axes.set(xlabel="millions of steps", ylabel="mean training return")
+        axes.set(title="Nature's DQN on Breakout, with sticky actions", xlim=(0, None), ylim=(0, None))
     plot.save(path)
 
 
@@ -495,4 +531,5 @@ if __name__ == "__main__":
     draw_ratios(DOCS / "images/peers.png")
     draw_time_to_score(DOCS / "images/time-to-score.png")
     draw_atari(DOCS / "images/atari.png")
+    draw_dopamine(DOCS / "images/dopamine.png")
     draw_reproduced(DOCS / "images/reproduced.png")

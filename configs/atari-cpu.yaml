@@ -8,14 +8,14 @@ log_every: 20_000
 agent:
   torso: compact
   optimizer: {type: muon, eps: 1e-5}
-  learning_rate: {type: linear, start: 8e-4, end: 0, over: 1, unit: run}
+  learning_rate: {type: linear, start: 5e-4, end: 0, over: 1, unit: run}
   gamma: 0.997
   capacity: 300_000
   warmup: 10_000
   rollout_length: 1
   batch_size: 192
   updates_per_step: 0.015625
-  n_step: {type: linear, start: 10, end: 3, over: 750_000}
+  n_step: {type: linear, start: 10, end: 2, over: 300_000}
   target_period: 1_000
   quantiles: 32
   kappa: 0.25

@@ -1,8 +1,8 @@
 """Store a trained Atari policy with its config and curves, and score it under several protocols.
 
-    python -m benchmarks.scores.atari keep pong pong-cpu runs/pong-0 runs/pong-1 --cores 1
-    python -m benchmarks.scores.atari score pong
-    python -m benchmarks.scores.atari rate pong
+    python -m benchmarks.scores.atari keep sticky/Qbert atari-cpu runs/qbert --cores 1 --half
+    python -m benchmarks.scores.atari score sticky/Qbert --ways purerl gymnasium
+    python -m benchmarks.scores.atari rate sticky/Qbert
 
 All three add to `benchmarks/policies/NAME.json`. `rate` times envpool alone: run it on the machine
 that trained the policy, while that machine is idle.
@@ -23,14 +23,15 @@ import numpy as np
 import purerl
 from benchmarks.common import POLICIES, read, write
 from benchmarks.scores import plain_gymnasium
+from purerl.envs.atari.games import find_game
 
 GAMES, POINTS = 30, 100
 
 
-def keep(policy: Path, preset: str, folders: list[Path], cores: int) -> dict[str, Any]:
+def keep(policy: Path, preset: str, folders: list[Path], cores: int, half: bool) -> dict[str, Any]:
     """Export the policy of the lowest seed, and return every run's result and learning curve."""
     runs = sorted(map(purerl.load, folders), key=lambda run: run.config["seed"])
-    runs[0].export(policy)
+    runs[0].export(policy, half=half)
     shutil.copy(runs[0].path / "config.yaml", policy.with_suffix(".yaml"))
 
     def record(run: purerl.Run) -> dict[str, Any]:
@@ -51,17 +52,24 @@ def keep(policy: Path, preset: str, folders: list[Path], cores: int) -> dict[str
     return facts | {"runs": list(map(record, runs))}
 
 
+def play_on_gymnasium(run: purerl.Run, games: int, steps: int | None = None) -> np.ndarray:
+    """Return a policy's scores `[games]` on Gymnasium's wrappers, under its run's protocol."""
+    game: Any = find_game(run.config["env"])
+    sticky = run.config["atari"] == "machado"
+    how = game.task.removesuffix("-v5"), games, steps or (27_000 if sticky else 4_500), sticky
+    return plain_gymnasium.play(lambda obs: run.act(obs, mode="eval"), *how)
+
+
 def score(policy: Path, way: str) -> dict[str, Any]:
     """Return a policy's score over 30 games, under the evaluation protocol that `way` names."""
     run = purerl.load(policy)
-    game = run.config["env"].removesuffix("-v5")
     if way == "gymnasium":
-        scores = plain_gymnasium.play(lambda obs: run.act(obs, mode="eval"), game, GAMES)
+        scores = play_on_gymnasium(run, GAMES)
         result = {"return_mean": scores.mean(), "return_std": scores.std()}
     elif way == "epsilon":  # for an agent that has one
         result = purerl.load(policy, agent=run.agent.replace(eval_epsilon=0.05)).evaluate(GAMES)
     else:
-        result = run.evaluate(GAMES, env=f"ALE/{game}-v5" if way == "sticky" else None)
+        result = run.evaluate(GAMES, env=f"ALE/{run.config['env']}" if way == "sticky" else None)
     return {way: {key: round(float(result[key]), 1) for key in ("return_mean", "return_std")}}
 
 
@@ -89,17 +97,15 @@ def main() -> None:
     keeping.add_argument("runs", nargs="+", type=Path)
     keeping.add_argument("--cores", type=int, default=os.cpu_count(), help="that each run had")
     keeping.add_argument("--untimed", action="store_true", help="if other work held the runs up")
-    keeping.add_argument("--curves-only", action="store_true", help="keep no policy")
+    keeping.add_argument("--half", action="store_true", help="store the weights as float16")
     ways = ["purerl", "gymnasium", "sticky", "epsilon"]
     scoring.add_argument("--ways", nargs="+", choices=ways, default=ways)
     options = parser.parse_args()
     policy, path = (POLICIES / f"{options.name}.{suffix}" for suffix in ("npz", "json"))
     if options.command == "keep":
-        POLICIES.mkdir(exist_ok=True)
-        kept = keep(policy, options.preset, options.runs, options.cores)
+        policy.parent.mkdir(exist_ok=True)
+        kept = keep(policy, options.preset, options.runs, options.cores, options.half)
         write(path, "atari.py", kept | {"untimed": options.untimed})
-        for suffix in (".npz", ".yaml") if options.curves_only else ():
-            policy.with_suffix(suffix).unlink()
     elif options.command == "rate":
         rate = simulator_rate()
         write(path, "atari.py", read(path) | {"envpool_steps_per_second": rate})

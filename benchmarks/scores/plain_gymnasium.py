@@ -18,16 +18,21 @@ gymnasium.register_envs(ale_py)
 
 
 def play(
-    act: Callable[[np.ndarray], np.ndarray], game: str, games: int, steps: int = 4_500
+    act: Callable[[np.ndarray], np.ndarray],
+    game: str,
+    games: int,
+    steps: int = 4_500,
+    sticky: bool = False,
 ) -> np.ndarray:
-    """Play games under the Nature DQN protocol, and return their scores `[games]`.
+    """Play games under Nature's protocol, or Machado's if `sticky`. Return their scores `[games]`.
 
     `act` maps frame stacks `[B, 4, 84, 84]` to actions. Each game lasts at most `steps`.
     """
 
     def make() -> gymnasium.Env:
-        env = gymnasium.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=0.0)
-        return wrappers.FrameStackObservation(wrappers.AtariPreprocessing(env, noop_max=30), 4)
+        env = gymnasium.make(f"ALE/{game}-v5", frameskip=1, repeat_action_probability=0.25 * sticky)
+        env = wrappers.AtariPreprocessing(env, noop_max=0 if sticky else 30)
+        return wrappers.FrameStackObservation(env, 4)
 
     envs, scores = {number: make() for number in range(games)}, np.zeros(games)
     obs = np.stack([env.reset(seed=number)[0] for number, env in envs.items()])

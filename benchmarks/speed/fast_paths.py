@@ -34,6 +34,7 @@ ROWS = {
         "sac-swingup wrappers=[gymnasium.wrappers:FlattenObservation]",
     ),
     "packing": ("training", "dqn env=CartPole-v1 simulator=gymnasium loop=pipelined"),
+    "kept_memory": ("training", "atari-cpu agent.warmup=500 agent.capacity=10000"),
     "learner_thread": ("training", "ppo-halfcheetah lag=1"),
     "polling": ("training", "ppo-swingup"),
     "sorted_shuffle": ("training", "ppo-cartpole env=purerl/CartPole-v1"),

@@ -39,6 +39,7 @@ from purerl.loops.state import (
     dispatch_learn,
     restart_key,
 )
+from purerl.system.memory import keep_freed_memory
 from purerl.types import Array, Metrics, PyTree, Rollout, Spec
 
 LoopName = Literal["auto", "fused", "pipelined"]
@@ -254,6 +255,8 @@ class Trainer:
         self.steps_per_round = agent.rollout_length * self.env.num_envs
         self.max_episodes_per_round, self.max_rounds = episodes, sizes[2] // episodes
         self.replay_bytes = size_in_bytes(shapes[1])
+        if self.env.spec.has_images and on_cpu():
+            keep_freed_memory()
         if self.loop == "pipelined":
             self._loop = Pipelined(self.env, self.lag, self.devices, self.deterministic)
 

@@ -18,6 +18,7 @@ Name = Literal[
     "relay",
     "in_place_callbacks",
     "packing",
+    "kept_memory",
     "learner_thread",
     "polling",
     "sorted_shuffle",
