@@ -282,7 +282,9 @@ def atari_beside_published() -> Rows:
     kept = {game: x for game, x in atari_results(POLICIES / "sticky").items() if game in GAMES}
     scores = {game: x["scores"]["purerl"]["return_mean"] for game, x in kept.items()}
     longest = max((x["runs"][0] for x in kept.values()), key=lambda run: run["seconds"])
-    rows.append(row("**`atari-cpu`**", longest["steps"], f"{longest['seconds'] / 3600:.1f}", scores))
+    rows.append(
+        row("**`atari-cpu`**", longest["steps"], f"{longest['seconds'] / 3600:.1f}", scores)
+    )
     yield from (cells for _, cells in sorted(rows, reverse=True))
 
 
@@ -502,7 +504,9 @@ def draw_dopamine(path: Path) -> None:
         ours = axes.plot(millions, np.transpose(scores), "o-", color="C0", ms=4)
         axes.legend([theirs[0], ours[0]], ["Dopamine's five seeds", "purerl"], loc="upper left")
         axes.set(xlabel="millions of steps", ylabel="mean training return")
-        axes.set(title="Nature's DQN on Breakout, with sticky actions", xlim=(0, None), ylim=(0, None))
+        axes.set(
+            title="Nature's DQN on Breakout, with sticky actions", xlim=(0, None), ylim=(0, None)
+        )
     plot.save(path)
 
 
@@ -530,6 +534,7 @@ if __name__ == "__main__":
         page.write_text(with_tables(page.read_text(encoding="utf-8")), encoding="utf-8")
     draw_ratios(DOCS / "images/peers.png")
     draw_time_to_score(DOCS / "images/time-to-score.png")
-    draw_atari(DOCS / "images/atari.png")
+    if atari_results(POLICIES / "sticky"):
+        draw_atari(DOCS / "images/atari.png")
     draw_dopamine(DOCS / "images/dopamine.png")
     draw_reproduced(DOCS / "images/reproduced.png")

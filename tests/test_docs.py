@@ -170,10 +170,10 @@ def test_every_key_and_preset_is_documented():
         for field in dataclasses.fields(kind) if kind.__module__.startswith("purerl") else ():
             assert f"`{field.name}`" in page("docs/algorithms.md"), field.name
     for preset in list_presets():
-        assert f"`{preset}`" in page("docs/performance.md"), preset
+        assert f"`{preset}`" in page("docs/performance.md") + page("docs/atari.md"), preset
 
 
-@pytest.mark.parametrize("name", ["docs/performance.md", "docs/baselines.md"])
+@pytest.mark.parametrize("name", ["docs/performance.md", "docs/baselines.md", "docs/atari.md"])
 def test_the_tables_match_the_stored_results(name):
     text = page(name)
     emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", text)

@@ -55,7 +55,7 @@ def pixel_defaults(**own: Any) -> dict[str, Any]:
         "updates_per_step": 1 / 64,
         "target_period": 1_000,
         "n_step": Linear(10, 2, over=0.12, unit="run"),
-        "epsilon": Piecewise([(0, 1), (0.024, 0.03), (0.24, 0.005)], unit="run"),
+        "epsilon": Piecewise([(0, 1), (0.04, 0.25), (0.12, 0.03), (0.4, 0.005)], unit="run"),
         "eval_epsilon": 1e-3,
     }
     run = {"steps": 2_500_000, "num_envs": 64, "log_every": 10_000}

@@ -51,7 +51,7 @@ class QRDQN(ActionValueAgent, OffPolicyAgent):
     task_defaults: ClassVar[TaskDefaults] = {
         "vector": vector_defaults(optimizer=Adam(), quantiles=16),
         "pixels": pixel_defaults(
-            gamma=0.997, quantiles=32, kappa=0.25, dueling=True, action_gap=0.9
+            gamma=0.995, quantiles=32, dueling=True, action_gap=0.9, noise_span=8
         ),
     }
 

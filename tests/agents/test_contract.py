@@ -28,9 +28,8 @@ from purerl import (
 )
 from purerl.agents.base import algorithms
 from purerl.agents.state import weights
-from purerl.schedules import Linear
 from purerl.envs.jax.tasks import TASKS
-from purerl.schedules import Piecewise
+from purerl.schedules import Linear, Piecewise
 from tests.helpers import KEY, logs
 
 STEPS, ENVS = 96_000, 32
