@@ -19,6 +19,7 @@ from benchmarks.common import POLICIES, RESULTS, ROOT, load, read
 from benchmarks.scores import dopamine
 from benchmarks.scores.defaults import APART, PUBLISHED, Pair
 from benchmarks.scores.published import ROWS
+from benchmarks.speed.gpu_rows import CHOICES
 from purerl.config import list_presets
 from purerl.experiments import grid
 from purerl.experiments.comparison import interquartile_mean
@@ -141,7 +142,8 @@ def _agreement(result: Result) -> str:
 
 
 def _throughput(result: Result) -> str:
-    share, choices = result["loop"] / result["simulator"], ", ".join(result["chosen"])
+    offered = [name for name in result["chosen"] if any(name in each for each in CHOICES.values())]
+    share, choices = result["loop"] / result["simulator"], ", ".join(offered)
     rate = f"{result['loop']:,} steps/s, {share:.0%} of the simulator alone"
     return f"{rate}, with {choices or 'the defaults'}"
 
@@ -258,7 +260,8 @@ def atari_results(folder: Path = POLICIES) -> dict[str, Result]:
 
 def _spread(result: Result, way: str) -> str:
     score = result["scores"].get(way)
-    return " ± ".join(map(format_score, score.values())) if score else ""
+    digits = int(abs(score["return_mean"]) < 1000) if score else 0
+    return " ± ".join(f"{x:,.{digits}f}" for x in score.values()) if score else ""
 
 
 def _minutes(result: Result) -> str:

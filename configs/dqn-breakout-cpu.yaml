@@ -10,7 +10,6 @@ agent:
   torso: compact
   optimizer: {type: muon, eps: 1e-5}
   learning_rate: {type: linear, start: 7e-4, end: 0, over: 5_600_000}
-  max_grad_norm: 10
   gamma: 0.995
   capacity: 300_000
   warmup: 10_000

@@ -10,7 +10,6 @@ agent:
   widths: [128]
   optimizer: {type: muon, eps: 1e-5}
   learning_rate: {type: linear, start: 1.5e-3, end: 0, over: 1, unit: run}
-  max_grad_norm: 10
   gamma: 0.98
   capacity: 100_000
   warmup: 5_000

@@ -8,7 +8,6 @@ agent:
   torso: nature
   optimizer: {type: adam, eps: 1.5e-4}
   learning_rate: 6.25e-5
-  max_grad_norm: 10
   capacity: 1_000_000
   warmup: 20_000
   batch_size: 32

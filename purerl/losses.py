@@ -200,7 +200,8 @@ def action_gap_penalty(q: Array, action: Array) -> Array:
         >>> purerl.losses.action_gap_penalty(np.array([[2.0, 1.75]]), np.array([1])).tolist()
         [-0.25]
     """
-    return stop_gradient(jnp.maximum(pick(q, action) - q.max(axis=-1), -1))
+    # With every action masked the difference is NaN, which `fmax` ignores.
+    return stop_gradient(jnp.fmax(pick(q, action) - q.max(axis=-1), -1))
 
 
 def munchausen_bonus(q: Array, action: Array, temperature: Array | float) -> Array:

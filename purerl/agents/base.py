@@ -27,7 +27,7 @@ from purerl.networks.layers import FAN_IN_UNIFORM, INITIALIZERS, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
 from purerl.networks.torsos import Activation, CompactCNN, TorsoName, build_torso
-from purerl.optimizers import Adam, OptimizerFactory, ParamGroup
+from purerl.optimizers import Adam, Muon, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static
 from purerl.system.user_modules import import_own
@@ -292,6 +292,8 @@ class Agent(TaskSettings):
         if config["agent"].get("torso") == "compact" and min(sides) < CompactCNN.smallest_side:
             del config["agent"]["torso"]
         network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
+        if network is not None and isinstance(config["agent"].get("optimizer"), Muon):
+            config["agent"]["optimizer"] = Adam(eps=1.5e-4)  # Muon cannot tell its output layer
         own_modules = network is not None or not isinstance(torso, str)
         replaced = cls._replaced_by_modules(whole=network is not None) if own_modules else ()
         return config | {"agent": {k: v for k, v in config["agent"].items() if k not in replaced}}

@@ -42,7 +42,7 @@ class DQN(ActionValueAgent, OffPolicyAgent):
 
     task_defaults: ClassVar[TaskDefaults] = {
         "vector": vector_defaults(td_loss="squared"),
-        "pixels": pixel_defaults(),
+        "pixels": pixel_defaults(double_q=True),
     }
 
     def validate(self) -> None:

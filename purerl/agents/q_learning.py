@@ -18,7 +18,7 @@ from purerl.errors import InputError
 from purerl.jax_utils import masked_mean, pick
 from purerl.networks import QNetwork, modes
 from purerl.optimizers import Muon
-from purerl.schedules import Linear, Piecewise, Scheduled
+from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Static
 from purerl.types import Array, Metrics, PyTree, Spec
 
@@ -44,7 +44,7 @@ def vector_defaults(**own: Any) -> dict[str, Any]:
 
 
 def pixel_defaults(**own: Any) -> dict[str, Any]:
-    """Return the task defaults for images, which are `atari-cpu`'s, with an agent's `own`."""
+    """Return the task defaults for images, which follow `atari-cpu`, with an agent's `own`."""
     agent = {
         "torso": "compact",
         "optimizer": Muon(eps=1e-5),
@@ -55,7 +55,7 @@ def pixel_defaults(**own: Any) -> dict[str, Any]:
         "updates_per_step": 1 / 64,
         "target_period": 1_000,
         "n_step": Linear(10, 2, over=0.12, unit="run"),
-        "epsilon": Piecewise([(0, 1), (0.04, 0.25), (0.12, 0.03), (0.4, 0.005)], unit="run"),
+        "epsilon": Linear(1, 0.01, over=0.1, unit="run"),
         "eval_epsilon": 1e-3,
     }
     run = {"steps": 2_500_000, "num_envs": 64, "log_every": 10_000}

@@ -5,7 +5,6 @@ from typing import ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
@@ -15,7 +14,7 @@ from purerl.agents.state import TrainState
 from purerl.networks import modes
 from purerl.networks.heads import CategoricalQNetwork
 from purerl.optimizers import Adam, OptimizerFactory
-from purerl.schedules import Scheduled
+from purerl.schedules import Piecewise, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
@@ -51,7 +50,12 @@ class QRDQN(ActionValueAgent, OffPolicyAgent):
     task_defaults: ClassVar[TaskDefaults] = {
         "vector": vector_defaults(optimizer=Adam(), quantiles=16),
         "pixels": pixel_defaults(
-            gamma=0.995, quantiles=32, dueling=True, action_gap=0.9, noise_span=8
+            gamma=0.995,
+            quantiles=32,
+            dueling=True,
+            action_gap=0.9,
+            epsilon=Piecewise(((0, 1), (0.04, 0.25), (0.12, 0.03), (0.4, 0.005)), unit="run"),
+            noise_span=8,
         ),
     }
 
@@ -94,7 +98,7 @@ class QRDQN(ActionValueAgent, OffPolicyAgent):
         reward = batch.reward + self.action_gap * losses.action_gap_penalty(q, batch.action)
         returns = reward[:, None] + batch.discount[:, None] * quantiles_of(targets, best)
         taken = quantiles_of(quantiles, batch.action)
-        levels = (np.arange(self.quantiles, dtype=np.float32) + 0.5) / self.quantiles
+        levels = (jnp.arange(self.quantiles, dtype=jnp.float32) + 0.5) / self.quantiles
         error = losses.quantile_huber_error(taken / self.kappa, levels, returns / self.kappa)
         loss = losses.weighted_mean(self.quantiles * self.kappa * error, batch.weight, batch.valid)
         metrics = {"td_error": (returns - taken).mean(axis=-1)}

@@ -82,6 +82,7 @@ class Rainbow(NoisyAgent):
             },
         },
         "pixels": pixel_defaults(
+            max_grad_norm=10,
             beta=Linear(0.4, 1, over=1, unit="run"),
             initial_noise=0.1,  # this and the next as in DeepMind's dqn_zoo
             eval_noise=True,
@@ -186,6 +187,6 @@ class Rainbow(NoisyAgent):
             return state
         is_rollout = isinstance(steps, Rollout)  # a batch's rewards are n-step sums
         rows = flatten_time(steps.transitions()) if is_rollout else steps
-        n = 1 if is_rollout else self.now(self.n_step, state)
+        n = 1 if is_rollout else jnp.round(self.now(self.n_step, state))
         moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, n)
         return state.replace(reward_moments=moments)

@@ -92,7 +92,7 @@ class ProgressLine(Hook):
         now = self._session.progress
         if self._learning_since is None:
             self.display.update(now.steps, now.steps_per_second, now.latest["return_mean"], False)
-            if now.latest["updates"]:
+            if now.steps > getattr(self._session.config.agent, "warmup", 0):
                 self._learning_since = now.steps, now.training_seconds
             return
         steps, seconds = np.subtract((now.steps, now.training_seconds), self._learning_since)

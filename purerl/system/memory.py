@@ -17,5 +17,7 @@ def keep_freed_memory() -> None:
     """
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned and fast_paths.enabled("kept_memory"):
-        for option, megabytes in ((_TRIM_THRESHOLD, 256), (_TOP_PAD, 64), (_MMAP_THRESHOLD, 64)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+        mallopt = ctypes.CDLL(None).mallopt
+        if mallopt(_MMAP_THRESHOLD, 64 << 20):  # where this is refused, the others would do harm
+            mallopt(_TRIM_THRESHOLD, 256 << 20)
+            mallopt(_TOP_PAD, 64 << 20)

@@ -61,6 +61,12 @@ def test_images_get_the_compact_torso_where_it_fits_and_a_run_that_a_laptop_can_
     assert kind.task_defaults["pixels"]["steps"] <= 5_000_000
 
 
+def test_only_a_built_in_network_defaults_to_muon():
+    own = DQN(network=purerl.networks.QNetwork(purerl.networks.MLP(), 2))
+    optimizers = [agent.for_task(PIXELS).optimizer.config_name() for agent in (DQN(), own)]
+    assert optimizers == ["muon", "adam"]
+
+
 def test_qr_dqns_defaults_for_images_are_the_atari_preset():
     assert resolve("qrdqn", {"env": "Pong-v5"}).agent == resolve("atari-cpu", {}).agent
 

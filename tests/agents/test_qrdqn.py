@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from purerl import QRDQN, Batch
+from purerl import QRDQN, Batch, losses
 from purerl.optimizers import Adam
 from tests.helpers import KEY, SPEC, plain
 
@@ -41,6 +41,10 @@ def test_double_q_lets_the_online_network_choose_and_the_action_gap_lowers_a_wor
     target = [[0, 4], [6, 6]]
     assert loss([[1, 1], [0, 0]], target, double_q=True)[1]["td_error"] == 1 + 2 / 2 - 1
     assert loss([[1, 1], [1, 2]], target, action_gap=0.5)[1]["td_error"] == 1 - 0.25 + 6 / 2 - 1
+
+
+def test_an_observation_with_no_legal_action_has_a_finite_penalty():
+    assert losses.action_gap_penalty(jnp.full((1, 2), -jnp.inf), jnp.array([0])) == -1
 
 
 def test_it_learns_the_quantiles_of_a_reward():
