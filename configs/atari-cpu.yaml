@@ -8,7 +8,7 @@ log_every: 20_000
 agent:
   torso: compact
   optimizer: {type: muon, eps: 1e-5}
-  learning_rate: {type: linear, start: 5e-4, end: 0, over: 1, unit: run}
+  learning_rate: {type: piecewise, points: [[0.08, 1e-3], [0.36, 2.5e-4], [1, 0]], unit: run}
   gamma: 0.995
   capacity: 300_000
   warmup: 10_000
@@ -16,13 +16,13 @@ agent:
   batch_size: 192
   updates_per_step: 0.015625
   # With n at 5 or even 3, Breakout's score grows far more slowly.
-  n_step: {type: linear, start: 10, end: 2, over: 300_000}
+  n_step: {type: linear, start: 10, end: 2, over: 500_000}
   target_period: 1_000
   quantiles: 32
   dueling: true
   action_gap: 0.9
   # With less exploration, some seeds never leave a corner in Breakout, which scores about 12.
-  epsilon: {type: piecewise, points: [[0, 1], [100_000, 0.25], [300_000, 0.03], [1_000_000, 0.005]]}
+  epsilon: {type: piecewise, points: [[0, 1], [60_000, 0.15], [300_000, 0.02], [800_000, 0.005]]}
   noise_span: 8
   eval_epsilon: 0.001
 eval:

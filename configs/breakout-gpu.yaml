@@ -8,7 +8,7 @@ num_envs: 128
 log_every: 20_000
 agent:
   widths: [512]
-  learning_rate: {type: linear, start: 3.5e-4, end: 0, over: 1, unit: run}
+  learning_rate: {type: linear, start: 5e-4, end: 0, over: 1, unit: run}
   batch_size: 256
   updates_per_step: 0.03125
 eval:

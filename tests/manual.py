@@ -29,8 +29,11 @@ SHORTER = {
     "tune": [*BRIEF, "--trials", "1", "--seeds", "1", "--confirm", "0"],
     "play": ["--max-steps", "5"],
 }
-# These need a cluster, GPUs or a trained Atari agent. Other tests run the like of each.
-ONLY_PARSED = "--scheduler", "--coordinator", "devices=", "-gpu", "runs/breakout", "/policies/"
+# These need a cluster, GPUs, 7 GB or a trained Atari agent. Other tests run the like of each.
+ONLY_PARSED = (
+    *("--scheduler", "--coordinator", "devices=", "-gpu"),
+    *("runs/dopamine", "runs/breakout", "/policies/"),
+)
 OTHER_PROGRAMS = "tensorboard --logdir", "python -m venv"
 
 

@@ -48,13 +48,13 @@ def pixel_defaults(**own: Any) -> dict[str, Any]:
     agent = {
         "torso": "compact",
         "optimizer": Muon(eps=1e-5),
-        "learning_rate": Linear(5e-4, 0, over=1, unit="run"),
+        "learning_rate": Linear(8e-4, 0, over=1, unit="run"),
         "capacity": 300_000,
         "warmup": 10_000,
         "batch_size": 192,
         "updates_per_step": 1 / 64,
         "target_period": 1_000,
-        "n_step": Linear(10, 2, over=0.12, unit="run"),
+        "n_step": Linear(10, 2, over=0.2, unit="run"),
         "epsilon": Linear(1, 0.01, over=0.1, unit="run"),
         "eval_epsilon": 1e-3,
     }

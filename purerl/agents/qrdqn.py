@@ -51,10 +51,11 @@ class QRDQN(ActionValueAgent, OffPolicyAgent):
         "vector": vector_defaults(optimizer=Adam(), quantiles=16),
         "pixels": pixel_defaults(
             gamma=0.995,
+            learning_rate=Piecewise(((0.08, 1e-3), (0.36, 2.5e-4), (1, 0)), unit="run"),
             quantiles=32,
             dueling=True,
             action_gap=0.9,
-            epsilon=Piecewise(((0, 1), (0.04, 0.25), (0.12, 0.03), (0.4, 0.005)), unit="run"),
+            epsilon=Piecewise(((0, 1), (0.024, 0.15), (0.12, 0.02), (0.32, 0.005)), unit="run"),
             noise_span=8,
         ),
     }

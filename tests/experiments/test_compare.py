@@ -131,8 +131,8 @@ def test_a_group_with_the_five_games_gets_the_atari_5_estimate():
         runs("four", [score], f"ALE/{game}-v5")
     assert compare_folders(OUT).atari_5 == {"algorithm=rainbow": (pytest.approx(43, abs=0.5), 2)}
     assert not compare_folders(OUT, "curve").atari_5
-    assert re.search(r"Atari-5 +algorithm=rainbow +2 +42\.\d", compare("out", csv="t.csv"))
-    assert ",algorithm=rainbow,,2,42." in Path("t.csv").read_text()
+    assert re.search(r"Atari-5 +algorithm=rainbow +2 +43\.1", compare("out", csv="t.csv"))
+    assert ",algorithm=rainbow,,2,43.1" in Path("t.csv").read_text()
 
 
 def test_exports_keep_users_text_as_text():

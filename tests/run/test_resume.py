@@ -14,6 +14,7 @@ import pytest
 import purerl
 from purerl.config import yaml_io
 from purerl.store import checkpoints
+from purerl.store.files import FORMAT
 from purerl.store.folder import RunFolder
 from tests.counters import Counter
 from tests.helpers import command_line, contents, invoke, logs, small
@@ -165,10 +166,10 @@ def test_where_the_replay_never_fits_the_parameters_are_saved_without_it():
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/0000002048/meta.json"])
 def test_a_newer_format_is_named_and_left_alone(copy, file):
-    (copy / file).write_text(json.dumps({"format": 4}))
+    (copy / file).write_text(json.dumps({"format": FORMAT + 1}))
     before = contents(copy)
     for use in (purerl.load, lambda path: resume(path, steps=3000)):
-        with pytest.raises(purerl.InputError, match=r"has format 4.*Upgrade purerl"):
+        with pytest.raises(purerl.InputError, match=rf"has format {FORMAT + 1}.*Upgrade purerl"):
             use(copy)
     assert contents(copy) == before
 
