@@ -65,6 +65,12 @@ def repeat(
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), step, (carry, totals))
 
 
+def pick_vector(vectors: Array, action: Array) -> Array:
+    """Return the vector `[..., N]` of each `action [...]`, from `vectors [..., A, N]`."""
+    index = jnp.broadcast_to(action[..., None], (*action.shape, vectors.shape[-1]))
+    return pick(vectors.swapaxes(-1, -2), index)
+
+
 def permutation(key: Array, count: int) -> Array:
     """Return a random permutation of the integers below `count`.
 

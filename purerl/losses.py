@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from purerl.jax_utils import masked_mean, pick
+from purerl.jax_utils import masked_mean, pick, pick_vector
 from purerl.types import Array
 
 __all__ = [
@@ -128,15 +128,10 @@ def categorical_q_learning_error(
     chex.assert_equal_shape([logits, next_logits])
     chex.assert_shape(next_q, logits.shape[:-1])
     chex.assert_shape([reward, discount], logits.shape[:-2])
-
-    def of_action(logits: Array, action: Array) -> Array:
-        index = jnp.broadcast_to(action[..., None], (*action.shape, len(support)))
-        return pick(logits.swapaxes(-1, -2), index)
-
-    following = jax.nn.softmax(of_action(next_logits, jnp.argmax(next_q, axis=-1)))
+    following = jax.nn.softmax(pick_vector(next_logits, jnp.argmax(next_q, axis=-1)))
     returns = reward[..., None] + discount[..., None] * support
     target = stop_gradient(categorical_projection(returns, following, support))
-    return optax.kl_divergence(jax.nn.log_softmax(of_action(logits, action)), target)
+    return optax.kl_divergence(jax.nn.log_softmax(pick_vector(logits, action)), target)
 
 
 def quantile_huber_error(quantiles: Array, levels: Array, targets: Array) -> Array:

@@ -22,7 +22,7 @@ def compiler_options(backend: str, deterministic: bool = False) -> dict[str, Any
     if backend == "cpu":
         quick = enabled("quick_emitters") and _accepts(*_QUICK_EMITTERS.items())
         return dict(_QUICK_EMITTERS) if quick else {}
-    # CUDA graphs keep XLA's defaults: with convolutions in them, cuDNN failed on an H100.
+    # CUDA graphs keep XLA's defaults: with convolutions in them, cuDNN can fail.
     return {"xla_gpu_deterministic_ops": True} if deterministic else {}
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
-from purerl.agents.q_learning import NoisyAgent, pixel_defaults, quantiles_of
+from purerl.agents.q_learning import NoisyAgent, pixel_defaults
 from purerl.agents.state import TrainState
+from purerl.jax_utils import pick_vector
 from purerl.networks import QuantileNetwork, modes
 from purerl.networks.torsos import split_torso
 from purerl.optimizers import Adam, OptimizerFactory
@@ -101,7 +102,7 @@ class IQN(NoisyAgent):
         keys = jax.random.split(state.noise_key(), 3)
         levels, next_levels = jax.random.uniform(keys[0], (2, len(batch.obs), self.quantiles))
         quantiles = self.outputs(params, state.spec, batch.obs, levels, keys[1])
-        taken = quantiles_of(quantiles, batch.action)
+        taken = pick_vector(quantiles, batch.action)
         returns = jax.lax.stop_gradient(self.returns(params, state, batch, next_levels, keys[2]))
         error = self.quantiles * losses.quantile_huber_error(taken, levels, returns)
         q = masks.rule_out(state.spec, batch.obs, quantiles.mean(axis=-1))
@@ -136,7 +137,7 @@ class IQN(NoisyAgent):
             reward += self.munchausen_weight * losses.munchausen_bonus(q, batch.action, temperature)
             following = losses.soft_quantiles(following, next_q, temperature)
         else:
-            following = quantiles_of(following, jnp.argmax(next_q, axis=-1))
+            following = pick_vector(following, jnp.argmax(next_q, axis=-1))
         return reward[:, None] + batch.discount[:, None] * following
 
     def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:

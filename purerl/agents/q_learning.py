@@ -15,7 +15,7 @@ from purerl.agents.off_policy import OffPolicyAgent
 from purerl.agents.state import TrainState, with_obs_moments
 from purerl.distributions import epsilon_greedy
 from purerl.errors import InputError
-from purerl.jax_utils import masked_mean, pick
+from purerl.jax_utils import masked_mean
 from purerl.networks import QNetwork, modes
 from purerl.optimizers import Muon
 from purerl.schedules import Linear, Scheduled
@@ -60,12 +60,6 @@ def pixel_defaults(**own: Any) -> dict[str, Any]:
     }
     run = {"steps": 2_500_000, "num_envs": 64, "log_every": 10_000}
     return run | {"agent": agent | own, "eval": {"final_episodes": 30}}
-
-
-def quantiles_of(quantiles: Array, action: Array) -> Array:
-    """Return the quantiles `[N, M]` of each row's `action [N]`, from `quantiles [N, A, M]`."""
-    index = jnp.broadcast_to(action[:, None], (len(action), quantiles.shape[-1]))
-    return pick(quantiles.swapaxes(1, 2), index)
 
 
 class ActionValueAgent(Agent):

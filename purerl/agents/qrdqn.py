@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
-from purerl.agents.q_learning import ActionValueAgent, pixel_defaults, quantiles_of, vector_defaults
+from purerl.agents.q_learning import ActionValueAgent, pixel_defaults, vector_defaults
 from purerl.agents.state import TrainState
+from purerl.jax_utils import pick_vector
 from purerl.networks import modes
 from purerl.networks.heads import CategoricalQNetwork
 from purerl.optimizers import Adam, OptimizerFactory
@@ -97,8 +98,8 @@ class QRDQN(ActionValueAgent, OffPolicyAgent):
             chooser = self.outputs(jax.lax.stop_gradient(params), state.spec, batch.next_obs)
         best = jnp.argmax(masks.rule_out(state.spec, batch.next_obs, chooser.mean(axis=-1)), -1)
         reward = batch.reward + self.action_gap * losses.action_gap_penalty(q, batch.action)
-        returns = reward[:, None] + batch.discount[:, None] * quantiles_of(targets, best)
-        taken = quantiles_of(quantiles, batch.action)
+        returns = reward[:, None] + batch.discount[:, None] * pick_vector(targets, best)
+        taken = pick_vector(quantiles, batch.action)
         levels = (jnp.arange(self.quantiles, dtype=jnp.float32) + 0.5) / self.quantiles
         error = losses.quantile_huber_error(taken / self.kappa, levels, returns / self.kappa)
         loss = losses.weighted_mean(self.quantiles * self.kappa * error, batch.weight, batch.valid)

@@ -85,7 +85,7 @@ class ProgressLine(Hook):
             self.display.say(note)
 
     def after_rounds(self) -> None:
-        """Show the progress, and once forecast the run's time from its speed while it learns.
+        """Show the progress. Soon after the warm-up, also say how long the run will take.
 
         A warm-up has no updates, so its speed can be many times that of the rest.
         """
