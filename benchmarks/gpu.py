@@ -38,9 +38,9 @@ ROWS = {
 }
 SECONDS_TO_SAVE = 30  # between the request to stop and the kill; a replay buffer can be 7 GB
 _FIND_GPU = """
-import sys, purerl.run.devices
+import sys, purerl.config.devices
 try:
-    purerl.run.devices.choose_device("gpu")
+    purerl.config.devices.choose_device("gpu")
 except purerl.InputError as error:
     sys.exit(f"{error}\\nTo try every row on a CPU, add --rehearse.")
 """

@@ -26,6 +26,7 @@ from .agents import Agent as Agent
 from .agents import CrossQ as CrossQ
 from .agents import Rainbow as Rainbow
 from .agents import RecurrentPPO as RecurrentPPO
+from .agents import SimbaV2 as SimbaV2
 from .agents import TrainState as TrainState
 from .errors import InputError as InputError
 from .errors import RunError as RunError
@@ -40,7 +41,7 @@ from .run import Run as Run
 from .run import load as load
 from .run import resume as resume
 from .run import train as train
-from .run.devices import connect_hosts as connect_hosts
+from .run.hosts import connect_hosts as connect_hosts
 from .run.run import play_random as play_random
 from .run.run import write_report as write_report
 from .store.archives import load_snapshot as load_snapshot

@@ -12,7 +12,7 @@ from hatchling.builders.wheel import WheelBuilder
 
 from purerl import DQN, Trainer, envs
 from purerl.config import list_presets
-from purerl.run.devices import device_note
+from purerl.config.devices import device_note
 from tests.helpers import KEY
 
 ROOT = Path(__file__).parent.parent

@@ -24,10 +24,10 @@ from benchmarks.libraries.workloads import LARGE_WORKLOADS
 from benchmarks.speed import kernels, peers, throughput
 from purerl._accel import programs
 from purerl.agents.off_policy import OffPolicyAgent
+from purerl.config.devices import choose_device
 from purerl.config.resolve import resolve
 from purerl.config.schema import Config
 from purerl.experiments import grid
-from purerl.run.devices import choose_device
 from purerl.system import fast_paths
 
 Results = Iterator[dict[str, Any]]

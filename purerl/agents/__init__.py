@@ -12,6 +12,7 @@ from purerl.agents.qrdqn import QRDQN
 from purerl.agents.rainbow import Rainbow
 from purerl.agents.recurrent_ppo import RecurrentPPO
 from purerl.agents.sac import SAC
+from purerl.agents.simbav2 import SimbaV2
 from purerl.agents.state import TrainState, track_observations
 from purerl.agents.td3 import TD3
 from purerl.agents.tqc import TQC
@@ -31,6 +32,7 @@ __all__ = [
     "CrossQ",
     "Rainbow",
     "RecurrentPPO",
+    "SimbaV2",
     "TrainState",
     "track_observations",
 ]

@@ -23,10 +23,12 @@ from purerl.agents.state import (
     weights,
 )
 from purerl.errors import InputError, Unsaved, suggest
+from purerl.jax_utils import flatten_time
 from purerl.networks.layers import FAN_IN_UNIFORM, INITIALIZERS, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
 from purerl.networks.torsos import Activation, CompactCNN, TorsoName, build_torso
+from purerl.novelty import VisitCounts
 from purerl.optimizers import Adam, Muon, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static
@@ -78,6 +80,8 @@ class Agent(TaskSettings):
         compute_dtype: The type in which the torso computes. Parameters, the optimiser, the
             output layers and the losses stay float32.
         network: A Flax module that replaces torso and head together.
+        exploration_bonus: Training adds this, over the root of the visits to observations like the
+            next one, to each reward (Tang et al., 2017). Scores never include it.
 
     Examples:
         >>> agent: purerl.Agent = purerl.DQN(gamma=0.9)
@@ -106,6 +110,7 @@ class Agent(TaskSettings):
     weight_init: WeightInit | None = None
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     network: Network | None = None
+    exploration_bonus: Scheduled[NonNegative] | None = None
 
     def __post_init__(self, _unset: Any = None) -> None:
         super().__post_init__()
@@ -248,6 +253,8 @@ class Agent(TaskSettings):
         fields |= dict.fromkeys(("steps", "episodes", "updates"), jnp.zeros((), jnp.int32))
         if fields.get("seed") is None:
             fields["seed"] = seed_of(params)
+        if self.exploration_bonus is not None:
+            fields["visits"] = VisitCounts.create(spec.seen.obs_shape)
         state = kind(params=params, opt_state=None, spec=spec, **fields)
         return Agent.reset_optimizer(self, state)
 
@@ -292,6 +299,8 @@ class Agent(TaskSettings):
         if config["agent"].get("torso") == "compact" and min(sides) < CompactCNN.smallest_side:
             del config["agent"]["torso"]
         network, torso = given.get("network", cls.network), given.get("torso", cls.torso)
+        if torso == "cells" and hasattr(cls, "normalize_obs"):
+            config["agent"]["normalize_obs"] = False
         if network is not None and isinstance(config["agent"].get("optimizer"), Muon):
             config["agent"]["optimizer"] = Adam(eps=1.5e-4)  # Muon cannot tell its output layer
         own_modules = network is not None or not isinstance(torso, str)
@@ -318,6 +327,9 @@ class Agent(TaskSettings):
         if needed and hasattr(self, "normalize_obs"):
             agent = self._with_defaults(normalize_obs=True)
         wanted = works = getattr(agent, "normalize_obs", False)
+        if wanted and agent.torso == "cells":
+            problem = "cells needs whole numbers, so observations cannot be normalised."
+            raise SettingError("agent.torso", problem)
         if wanted and agent._builds_normalizer and overrides(agent, "init"):
             fresh = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
             works = obs_moments(fresh) is not None
@@ -341,10 +353,25 @@ class Agent(TaskSettings):
 
         Returns the new state, the replay buffer and metrics.
         """
+        state, rollout = self._with_bonus(state, rollout)
         new, later, metrics = self.learn(state.replace(in_learn=True), replay, rollout, key)
         if overrides(self, "learn"):
             new, later = self._track_if_skipped(state, new, later, rollout)
         return new.replace(in_learn=False), later, metrics
+
+    def _with_bonus(self, state: State, rollout: Rollout) -> tuple[State, Rollout]:
+        """Count a rollout's visits, and add any `exploration_bonus` to its rewards `[T + 1, B]`.
+
+        It changes nothing in a `learn` that a loop has called, since the loop has done so already.
+        """
+        if state.in_learn or state.visits is None or self.exploration_bonus is None:
+            return state, rollout
+        rows, steps = flatten_time(rollout.transitions()._replace(extras=None)), rollout.timesteps
+        obs = masks.split(state.spec, rows.next_obs)[0]
+        visits, novelty = state.visits.visit(obs, rows.valid, state.axis)
+        bonus = self.now(self.exploration_bonus, state) * novelty.reshape(steps.reward[1:].shape)
+        steps = steps._replace(reward=jnp.asarray(steps.reward).at[1:].add(bonus))
+        return state.replace(visits=visits), rollout._replace(timesteps=steps)
 
     def _track_if_skipped(
         self, old: Any, new: Any, replay: PyTree, rollout: Rollout

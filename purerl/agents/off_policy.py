@@ -229,6 +229,7 @@ class OffPolicyAgent(Agent):
         `sample`, `update` and `reprioritize`. The rollout also updates the normalisers. Returns the
         state, the buffer and mean metrics.
         """
+        state, rollout = self._with_bonus(state, rollout)
         state = sync_target(self, self._track(state, rollout))
         replay = self.store(state, replay, rollout)
         return learn_from_replay(self, state, replay, rollout.steps, key)

@@ -166,6 +166,7 @@ class ActorCriticAgent(Agent):
         There is no replay buffer: `replay` holds the running returns `[B]` that scale the rewards.
         It also updates both normalisers, and adds the metric `explained_variance`.
         """
+        state, rollout = self._with_bonus(state, rollout)
         state, replay = track_returns(state, replay, rollout, self.gamma)
         batch = self.batch(state, rollout)
         state, metrics = self.improve(state, batch, key)

@@ -105,6 +105,7 @@ class PQN(ActionValueAgent):
         The rollout then updates the observation moments. Returns the state, `replay` unchanged and
         mean metrics.
         """
+        state, rollout = self._with_bonus(state, rollout)
         batch = self.batch(state, rollout)
         state, metrics = run_epochs(self, state, batch, key, self.epochs, self.batch_size)
         return self._track(state, rollout), replay, metrics

@@ -11,8 +11,8 @@ from purerl import losses, masks
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.q_learning import NoisyAgent, pixel_defaults
-from purerl.agents.state import TrainState, unless_updated
-from purerl.jax_utils import flatten_time
+from purerl.agents.reward_range import RewardRangeAgent, RewardRangeState
+from purerl.agents.state import TrainState
 from purerl.networks import DistributionalQNetwork, modes
 from purerl.networks.heads import CategoricalQNetwork
 from purerl.networks.torsos import split_torso
@@ -20,16 +20,10 @@ from purerl.normalizers import RewardRange
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Real, SettingError, Static
-from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
-class RainbowState(OffPolicyState, kw_only=True):
-    """Rainbow's train state. `reward_moments` sets the support; None if both ends are fixed."""
-
-    reward_moments: RewardRange | None
-
-
-class Rainbow(NoisyAgent):
+class Rainbow(NoisyAgent, RewardRangeAgent):
     """Categorical Q-learning (Bellemare et al., 2017), with n-step returns and priorities.
 
     It also has every setting of `Agent`, `ActionValueAgent`, `OffPolicyAgent` and `NoisyAgent`.
@@ -136,7 +130,8 @@ class Rainbow(NoisyAgent):
         collections = modes.state_collections(params)
         state = self.state_with_target(params, spec, noise_key, state_collections=collections)
         follows = self.min_return is None or self.max_return is None
-        return RainbowState(**vars(state), reward_moments=RewardRange.create() if follows else None)
+        moments = RewardRange.create() if follows else None
+        return RewardRangeState(**vars(state), reward_moments=moments)
 
     def loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, targets: Any
@@ -173,20 +168,3 @@ class Rainbow(NoisyAgent):
 
     def _means(self, state: TrainState, logits: Array) -> Array:
         return jnp.sum(jax.nn.softmax(logits) * self.support(state), axis=-1)
-
-    def _track_if_skipped(
-        self, old: Any, new: Any, replay: Any, rollout: Rollout
-    ) -> tuple[Any, PyTree]:
-        each = (x.reward_moments for x in (old, new, self._track(old, rollout)))
-        new = new.replace(reward_moments=unless_updated(*each))
-        return super()._track_if_skipped(old, new, replay, rollout)
-
-    def _track(self, state: Any, steps: Any) -> Any:
-        state = super()._track(state, steps)
-        if state.reward_moments is None:
-            return state
-        is_rollout = isinstance(steps, Rollout)  # a batch's rewards are n-step sums
-        rows = flatten_time(steps.transitions()) if is_rollout else steps
-        n = 1 if is_rollout else jnp.round(self.now(self.n_step, state))
-        moments = state.reward_moments.update(rows.reward, rows.valid, state.axis, n)
-        return state.replace(reward_moments=moments)

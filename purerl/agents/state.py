@@ -12,6 +12,7 @@ from purerl import masks
 from purerl.jax_utils import flatten_time
 from purerl.networks import modes
 from purerl.normalizers import OBS_MOMENTS, Moments
+from purerl.novelty import VisitCounts
 from purerl.types import Array, PyTree, Rollout, Spec, where_rows
 
 _SEEDS, _LOSSES, _HELD = range(2**31, 2**31 + 3)  # folded into keys; above any update count
@@ -29,6 +30,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         episodes: Finished episodes so far. The loop advances it.
         updates: Gradient steps so far.
         seed: A random key or its bits, from which `loss_key` draws.
+        visits: The counts behind `exploration_bonus`, or None if there is none.
         axis: The name of the device axis over which gradients are averaged, if there is one.
         in_learn: Whether `learn` is running. Outside it, `update` also updates the normalisers.
         update_scan: Runs the loop over a round's minibatches in place of `jax.lax.scan`. On a GPU
@@ -51,6 +53,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     episodes: Array
     updates: Array
     seed: Array | None = None
+    visits: VisitCounts | None = None
     spec: Spec = struct.field(pytree_node=False)
     axis: str | None = struct.field(pytree_node=False, default=None)
     in_learn: bool = struct.field(pytree_node=False, default=False)

@@ -21,7 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ConfigName = Annotated[str, typer.Argument(help="A preset, a YAML file or an algorithm's name.")]
+ConfigName = Annotated[str, typer.Argument(help="A preset, a YAML file, an algorithm or auto.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="As in steps=1e6 seed=1.")
 ]

@@ -28,6 +28,7 @@ from purerl.settings import SettingError, Settings
 
 Source = str | Path | Mapping[str, Any] | Agent
 ConfigOf = Callable[[Any], Mapping[str, Any]]
+AUTO = "auto"  # in place of an algorithm or a discount: to be chosen by measuring the task
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8")
 # The settings that change what a network's outputs mean, though not its parameters' shapes.
 _OUTPUT_KEYS = "activation", "initial_std", "min_return", "max_return"
@@ -66,6 +67,8 @@ def resolve(
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
     own, layer = nest(_agent_as_mapping(data)), nest(_agent_as_mapping(overrides))
     own.pop("search", None)  # the ranges of `purerl tune`
+    _refuse_unmeasured(merge(own, layer))
+    own, layer = ({k: v for k, v in each.items() if k != "minutes"} for each in (own, layer))
     is_preset = isinstance(source, str) and source in yaml_io.list_presets()
     repeats_a_run = _is_run_config(own) and "algorithm" not in layer and not agents
     try:
@@ -96,6 +99,31 @@ def resolve(
     return config
 
 
+def _refuse_unmeasured(given: Mapping[str, Any]) -> None:
+    """Raise for what only a single run's measurements turn into settings."""
+    asked = {
+        "minutes": given.get("minutes") is not None,
+        "algorithm": given.get("algorithm") == AUTO,
+        "agent.gamma": _agent_section(given).get("gamma") == AUTO,
+    }
+    for key in (key for key in asked if asked[key]):
+        problem = "would be measured anew for each run. Train one, and go on from its config.yaml."
+        raise SettingError(key, problem)
+
+
+def environment_config(given: Mapping[str, Any]) -> Config:
+    """Return a config that has all of the nested keys but the agent's, to make the environments."""
+    keys = {key: value for key, value in given.items() if key not in ("agent", "minutes")}
+    Config.refuse_unknown(keys)
+    _refuse_without_env(keys)
+    return Config.from_config({"num_envs": 16, **keys, "algorithm": "uniform", "agent": Uniform()})
+
+
+def _refuse_without_env(given: Mapping[str, Any]) -> None:
+    if "env" not in given:
+        raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
+
+
 def _agent_as_mapping(data: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return `data` with an agent object replaced by the settings that the object was given."""
     agent = data.get("agent")
@@ -119,8 +147,7 @@ def _resolve(
     Config.refuse_unknown(given)
     refuse_unsaved(given)
     kind = type(given_agent) if given_agent else agent_class(given.get("algorithm"))
-    if "env" not in given:
-        raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
+    _refuse_without_env(given)
     path, earlier = given.get("init_from"), dict[str, Any]()
     if for_task and config_of and isinstance(path, str | os.PathLike):
         earlier = dict(config_of(path))
@@ -212,7 +239,7 @@ def read_source(source: Source) -> Mapping[str, Any]:
         )
     if source in yaml_io.list_presets():
         return yaml_io.read(yaml_io.list_presets()[str(source)])
-    if source in algorithms():
+    if source == AUTO or source in algorithms():
         return {"algorithm": source}
     path = Path(source).expanduser()
     if path.exists():
@@ -224,7 +251,7 @@ def read_source(source: Source) -> Mapping[str, Any]:
         return {"algorithm": source}
     if path.suffix in (".yaml", ".yml"):
         raise InputError(f"There is no file {path}.")
-    known = [*yaml_io.list_presets(), *algorithms()]
+    known = [*yaml_io.list_presets(), *algorithms(), AUTO]
     raise InputError(f"'{source}' is not a preset, an algorithm or a file.{suggest(source, known)}")
 
 

@@ -35,7 +35,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the presets inside the package, and a checkout beside it.
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_AGENT_NAMES = "A2C A3C CrossQ DQN IQN PPO PQN QRDQN Rainbow RecurrentPPO SAC TD3 TQC"
+_AGENT_NAMES = "A2C A3C CrossQ DQN IQN PPO PQN QRDQN Rainbow RecurrentPPO SAC SimbaV2 TD3 TQC"
 
 
 class _Resolver(VersionedResolver):

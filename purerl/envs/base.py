@@ -29,6 +29,7 @@ class Env:
             The fused loop is then the best choice wherever it can use the relay.
         is_twin: Whether this is a copy in JAX of a simulator, on which scores are not taken.
         time_limited: Whether every episode is known to end.
+        time_limit: The most steps in an episode, if that is known.
         groups: The number of equal parts of the batch that `send_group` can step separately.
         rows: The environments that this process runs, if other hosts run the rest.
         fps: The steps per second at which a video plays at natural speed.
@@ -56,6 +57,7 @@ class Env:
     in_python: bool = False
     is_twin: bool = False
     time_limited: bool = True
+    time_limit: int | None = None
     groups: int = 1
     rows: range | None = None
     fps: float = 30

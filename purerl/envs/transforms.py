@@ -153,7 +153,7 @@ class EnvWrapper(Env):
         self.inner = inner
         for name in ("name", "num_envs", "simulator", "pure", "cheap", "time_limited", "groups"):
             setattr(self, name, getattr(inner, name))
-        self.fps, self.info = inner.fps, inner.info
+        self.fps, self.info, self.time_limit = inner.fps, inner.info, inner.time_limit
 
     @property
     def core(self) -> Env:

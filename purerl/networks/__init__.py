@@ -17,6 +17,7 @@ from purerl.networks.layers import BatchRenorm, Conv, orthogonal
 from purerl.networks.modes import apply, init
 from purerl.networks.torsos import (
     MLP,
+    CellMLP,
     CompactCNN,
     ImpalaCNN,
     NatureCNN,
@@ -30,6 +31,7 @@ __all__ = [
     "ActionCritic",
     "ActorCritic",
     "BatchRenorm",
+    "CellMLP",
     "CompactCNN",
     "Conv",
     "DeterministicActorCritic",

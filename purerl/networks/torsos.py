@@ -333,8 +333,42 @@ class _Scale(nn.Module):
         return x * (scale * (self.start / stored))
 
 
+CATEGORIES = 15
+
+
+class CellMLP(MLP):
+    """An `MLP` that reads each whole number from 0 to 14 as a category, as for a grid's cell codes.
+
+    So a key's code is no nearer to a door's than to a wall's. Any other value stays a number, in an
+    input of its own.
+
+    Attributes:
+        parts: The parts of a packed observation. Pixels and one-hot parts are left as they are.
+
+    Examples:
+        >>> torso, grids = purerl.networks.CellMLP(widths=()), np.ones((5, 3, 3))
+        >>> jax.eval_shape(torso.init_with_output, jax.random.key(0), grids)[0].shape
+        (5, 144)
+    """
+
+    parts: tuple[Part, ...] = ()
+
+    @nn.nowrap
+    def flatten(self, obs: Array) -> Array:
+        """Encode observations `[B, ...]` as `[B, D]`, with 16 columns for each cell."""
+        x, columns, start = obs.reshape(len(obs), -1).astype(jnp.float32), [], 0
+        for part in self.parts or (Part((), x.shape[1:]),):
+            values, start = x[:, start : start + part.size], start + part.size
+            if not (part.pixels or part.choices):
+                code, category = values[..., None], jnp.arange(CATEGORIES + 1)
+                known = (code == jnp.round(code)) & (code >= 0) & (code < CATEGORIES)
+                values = jnp.where(category == CATEGORIES, code * ~known, code == category)
+            columns.append(values.reshape(len(obs), -1))
+        return jnp.concatenate(columns, axis=-1)
+
+
 Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
-TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala", "btr", "simba"]
+TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala", "btr", "simba", "cells"]
 
 
 class Mixed(MLP):
@@ -368,6 +402,7 @@ _KINDS = {
     "impala": ImpalaCNN,
     "btr": SpectralImpalaCNN,
     "simba": Simba,
+    "cells": CellMLP,
 }
 
 
@@ -385,17 +420,20 @@ def build_torso(
 
     `"auto"` picks `NatureCNN` for images that are large enough, `SmallCNN` for smaller ones, and
     otherwise an MLP. With no `activation`, an MLP uses the `usual` one, and other torsos ReLU. A
-    packed observation with images gets a `Mixed` torso, unless the name is `"mlp"` or `"simba"`.
+    packed observation with images gets a `Mixed` torso, unless the name is of a flat one.
     """
     fields: dict[str, Any] = {} if widths is None else {"widths": widths}
-    if name not in ("mlp", "simba") and spec.parts and spec.has_images:
-        kind: type[MLP] = Mixed
+    kind: type[MLP]
+    if name == "cells":
+        kind, fields = CellMLP, {"parts": spec.parts} | fields
+    elif name not in ("mlp", "simba") and spec.parts and spec.has_images:
+        kind = Mixed
         fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
     else:
         part = Part((), spec.obs_shape) if spec.parts else spec.layout[0]
         kind = _torso_class(name, part)
         fields |= _image_options(kind, part, spec.frames)
-    function = getattr(nn, activation or (usual if kind is MLP else "relu"))
+    function = getattr(nn, activation or (usual if kind in (MLP, CellMLP) else "relu"))
     return kind(
         activation=function, kernel_init=kernel_init, layer_norm=layer_norm, dtype=dtype, **fields
     )

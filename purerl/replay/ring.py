@@ -109,7 +109,8 @@ class Replay(struct.PyTreeNode):
         return self.replace(
             frame=self.frame.at[jnp.concatenate([behind, at])].set(frame, mode="drop"),
             action=self.action.at[at[:-1]].set(rollout.action.astype(self.action.dtype)),
-            reward=self.reward.at[at].set(steps.reward),
+            # The first time step's reward came with the last rollout, which may have had a bonus.
+            reward=self.reward.at[at[1:]].set(steps.reward[1:]),
             discount=self.discount.at[at].set(steps.discount),
             last=last,
             priorities=priorities,

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from purerl.config.devices import device_note
 from purerl.envs.info import format_info_metrics
 from purerl.envs.spaces import describe
 from purerl.errors import InputError
@@ -17,7 +18,6 @@ from purerl.report import playback
 from purerl.report.loggers import Loggers
 from purerl.report.progress import Display, NotebookOutput, in_notebook
 from purerl.run import seeds
-from purerl.run.devices import device_note
 from purerl.run.progress import Pacer
 from purerl.run.session import Session
 from purerl.store.files import write_bytes

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from purerl.config.devices import choose_device
 from purerl.config.schema import Config
 from purerl.loops import LoopState
 from purerl.loops.batch import BatchTrainer
-from purerl.run.devices import choose_device
 from purerl.run.hooks import open_hooks
 from purerl.run.progress import CompileClock, Pacer
 from purerl.run.session import Callback, Session

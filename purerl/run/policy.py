@@ -15,6 +15,7 @@ import numpy as np
 from purerl import masks
 from purerl.agents import Agent, TrainState
 from purerl.agents.exploration import Uniform
+from purerl.config.devices import choose_device
 from purerl.config.resolve import with_env
 from purerl.config.schema import Config
 from purerl.config.trust import refuse_untrusted_code
@@ -31,7 +32,6 @@ from purerl.report import playback
 from purerl.report.playback import Playback
 from purerl.report.progress import Display
 from purerl.run import seeds
-from purerl.run.devices import choose_device
 from purerl.settings import Count, Positive, Settings, Whole
 from purerl.store import archives, onnx, provenance
 from purerl.store.archives import MilestoneSnapshots, load_snapshot

@@ -11,13 +11,14 @@ import jax
 
 from purerl.agents import Agent, TrainState
 from purerl.agents.exploration import Uniform
+from purerl.auto.planning import plan
+from purerl.config.devices import training_device
 from purerl.config.resolve import (
     Source,
     apply_changes,
     nest,
     refuse_changes,
     reopen,
-    resolve,
     with_total_steps,
 )
 from purerl.config.schema import BestOrLatest, Config
@@ -27,14 +28,14 @@ from purerl.errors import InputError, RunError
 from purerl.report.playback import Playback
 from purerl.report.progress import Display
 from purerl.run import loop
-from purerl.run.devices import training_device
 from purerl.run.hooks import result_text
 from purerl.run.policy import PathLike, Policy
 from purerl.run.progress import Length, Progress
 from purerl.run.session import Callbacks, Session, as_callbacks
 from purerl.run.signals import Interrupted, Signals, deferred_signals
 from purerl.settings import SettingError
-from purerl.store.checkpoints import Saved, open_saved, saved_config
+from purerl.store.checkpoints import Saved, open_saved
+from purerl.store.files import write_text
 from purerl.store.folder import History, RunFolder, Table
 
 if TYPE_CHECKING:
@@ -63,12 +64,12 @@ class Run(Policy):
     """An agent with its environment and its run folder. A new run is untrained until `fit`.
 
     Args:
-        config: An agent object, a preset, a YAML file, an algorithm's name or a mapping.
+        config: An agent object, a preset, a YAML file, an algorithm's name, `"auto"` or a mapping.
         env: An id, a Gymnasium environment, a function that makes one, a `Task`, or the result
             of `purerl.envs.make`. The run steps copies of an object, never the object itself.
         out: The run folder; by default a new one under `runs/`.
         progress: Whether `fit` shows its progress and its result.
-        overrides: Config keys, such as `seed=1` or `agent={"n_step": 3}`.
+        overrides: Config keys, such as `seed=1`, `minutes=2` or `agent={"n_step": 3}`.
 
     Examples:
         >>> run = purerl.Run("ppo-lunarlander")  # doctest: +SKIP
@@ -98,18 +99,21 @@ class Run(Policy):
     def _open_new(
         self, config: Source, overrides: dict[str, Any], out: PathLike | None, progress: bool
     ) -> None:
-        resolved = resolve(config, overrides, saved_config)
-        # The device is chosen first, before JAX is asked how many hosts there are.
-        super().__init__(resolved, None, training_device(resolved), progress)
         if out is not None:
             RunFolder(out).refuse_if_taken()
-        elif jax.process_count() > 1:
+        resolved, reasons, most_seconds = plan(config, overrides, Display(None, progress).say)
+        # The device is chosen first, before JAX is asked how many hosts there are.
+        super().__init__(resolved, None, training_device(resolved), progress)
+        if out is None and jax.process_count() > 1:
             raise InputError("Several hosts need --out, a folder on storage that they share.")
         name = Path(config).stem if isinstance(config, str | Path) else resolved.algorithm
         new_folder = (
             functools.partial(RunFolder, out) if out else lambda: RunFolder.new_timestamped(name)
         )
-        self._start_session(resolved, RunFolder(out or "runs/new"), new_folder)
+        session = self._start_session(resolved, RunFolder(out or "runs/new"), new_folder)
+        session.most_seconds = most_seconds
+        if reasons:
+            write_text(session.folder.reasons, "".join(f"{line}\n" for line in reasons))
 
     def _open_stored(self, stored: _Stored, progress: bool) -> None:
         self._place, self._which = stored.place, stored.which
@@ -121,11 +125,12 @@ class Run(Policy):
 
     def _start_session(
         self, config: Config, near: RunFolder, new_folder: Callable[[], RunFolder]
-    ) -> None:
+    ) -> Session:
         with jax.default_device(self._device):
             self._session = session = Session(config, near, new_folder)
         self._config, self._place = session.config, session.folder
         self._on_disk = session.folder.read_config()
+        return session
 
     @property
     def _root(self) -> Path:
@@ -210,11 +215,11 @@ class Run(Policy):
 
     @contextlib.contextmanager
     def _training(
-        self, plan: Callable[[Config, Progress], Config] = lambda config, _: config
+        self, revise: Callable[[Config, Progress], Config] = lambda config, _: config
     ) -> Iterator[tuple[Session, Signals]]:
-        """Lock the folder, and yield a session with `plan`'s config and the interrupt flag.
+        """Lock the folder, and yield a session with `revise`'s config and the interrupt flag.
 
-        `plan` maps the current config and progress to the new config. Signals are deferred within
+        `revise` maps the current config and progress to the new config. Signals are deferred within
         the block. The session is closed after a failure, a fatal signal, or on several hosts.
         """
         folder = self._folder
@@ -223,7 +228,7 @@ class Run(Policy):
             session = self._current_session(folder)
             if not jax.process_index():
                 folder.logs_until(session.progress.mark)  # raises before anything changes
-            session.reconfigure(plan(session.config, session.progress))
+            session.reconfigure(revise(session.config, session.progress))
             session.refuse_small_disk()
             self._config, self._which, failed = session.config, "latest", True
             try:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,15 +13,15 @@ import jax
 import numpy as np
 
 from purerl.agents import TrainState
-from purerl.config.resolve import describe_edits
+from purerl.config.resolve import describe_edits, with_total_steps
 from purerl.config.schema import BestOrLatest, Config, refuse_unsaved
 from purerl.errors import InputError, NotFiniteError, RunError
 from purerl.jax_utils import current_device
 from purerl.loops import LoopState
 from purerl.loops.evaluation import held_out_states, vital_signs
 from purerl.run import metrics, seeds
-from purerl.run.devices import Hosts
 from purerl.run.environments import Environments
+from purerl.run.hosts import Hosts
 from purerl.run.progress import CompileClock, Progress
 from purerl.run.signals import Interrupted, Signals
 from purerl.store import checkpoints, provenance, trees
@@ -67,6 +68,8 @@ class Session:
         self.batched_replay: Callable[[], PyTree] | None = None  # copies it out of a batch
         self.error: Exception | None = None
         self.broken_off = False  # it ended within a chunk, so it must resume from a checkpoint
+        self.most_seconds = math.inf  # for a run of so many minutes, with its final evaluation
+        self._evaluation_seconds = 0.0  # of the latest periodic one
         # `begin` sets these anew for each fit.
         self.done, self.saved_at = True, 0
         self.hooks: list[Hook] = []
@@ -167,6 +170,8 @@ class Session:
         A new time limit rebuilds the environments and trainer, and restarts a host simulator's
         episodes.
         """
+        if config.steps != self.config.steps or config.stop != self.config.stop:
+            self.most_seconds = math.inf  # the user has asked for another length
         if config.max_episode_steps == self.config.max_episode_steps:
             if config.agent != self.config.agent:  # its schedules have been stretched
                 self.trainer.agent = config.agent
@@ -269,6 +274,7 @@ class Session:
         It first rescores the best state if that is in doubt. On an interrupt or an error before the
         final evaluation, it saves and raises again.
         """
+        self._shorten_if_late()
         config, progress = self.config, self.progress
         try:
             self.check_signals()
@@ -290,6 +296,18 @@ class Session:
             metrics.warn_if_unseen(config, self.envs.train, self.envs.eval)
             result = self._evaluate(state := self.train_state(config.eval.checkpoint), final=True)
             self._end(stopped_by=reason, checkpoint_steps=int(state.steps), **result)
+
+    def _shorten_if_late(self) -> None:
+        """Make this step the last, if the evaluations that end the run use up `most_seconds`.
+
+        The stored config gets that length and keeps its schedules, so it still repeats the run.
+        """
+        config, progress = self.config, self.progress
+        final = config.eval.final_episodes / max(config.eval.episodes, config.eval.num_envs)
+        is_late = progress.seconds + (1 + final) * self._evaluation_seconds > self.most_seconds
+        if is_late and 0 < progress.steps < config.steps:
+            self.config = with_total_steps(config, progress.steps)
+            self.folder.write_config(self.config)
 
     def _rescore_best(self) -> None:
         config, progress = self.config, self.progress
@@ -353,7 +371,9 @@ class Session:
     def _score_latest(self) -> dict[str, float]:
         if not (self.config.eval.every or self.best):  # an earlier best needs a comparison
             return {}
+        start = self._clock.now()
         result = self._evaluate(self.train_state())
+        self._evaluation_seconds = self._clock.now() - start
         self._tell_hooks("after_evaluation")
         return metrics.of_evaluation(result)
 

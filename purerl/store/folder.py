@@ -136,6 +136,7 @@ class RunFolder:
         self.summary = root / "summary.json"
         self.provenance = root / "provenance.json"
         self.curve = root / "curve.png"
+        self.reasons = root / "reasons.txt"
         self.checkpoints = root / "checkpoints"
         self.draft = self.checkpoints / "draft.tmp"
         self.videos = root / "videos"

@@ -212,8 +212,8 @@ def adopt_parameters(state: TrainState, arrays: Mapping[str, Any], source: objec
 
 
 def strip_for_acting(state: TrainState) -> TrainState:
-    """Return `state` without its optimiser state and target networks."""
-    return state.replace(**dict.fromkeys(("opt_state", *state.copies)))
+    """Return `state` without its optimiser state, visit counts and target networks."""
+    return state.replace(**dict.fromkeys(("opt_state", "visits", *state.copies)))
 
 
 def write_replay(folder: Path, tree: PyTree) -> None:

@@ -7,8 +7,8 @@ import jax
 import pytest
 
 from purerl import InputError
+from purerl.config import devices
 from purerl.config.resolve import resolve
-from purerl.run import devices
 
 
 @pytest.fixture

@@ -248,6 +248,7 @@ class EnvPool(HostEnv):
                 stacklevel=1,
             )
         self.time_limited = native.config.max_episode_steps < MAX_STEPS
+        self.time_limit = native.config.max_episode_steps if self.time_limited else None
 
     def _frames(self, config: Any) -> int:
         return 1

@@ -102,8 +102,9 @@ class Gymnasium(HostEnv):
             scored = isinstance(sample, wrapping.RawScore)
             self._reader = _make_reader(spec, self.info, wanted, self._awaited, scored)
             self._gave_success = SUCCESS in wanted.keys
-            limited = any(_LIMIT in vars(wrapper) for wrapper in outer)
-            self.time_limited = bool(limited or (sample.spec and sample.spec.max_episode_steps))
+            limits = [vars(wrapper)[_LIMIT] for wrapper in outer if _LIMIT in vars(wrapper)]
+            self.time_limit = min(limits, default=None)
+            self.time_limited = bool(limits or (sample.spec and sample.spec.max_episode_steps))
             self.classes = [kind for layer in inner for kind in type(layer).__mro__]
             self.stock = all(type(x).__module__.startswith(_STOCK) for x in inner)
             self.fps = sample.metadata.get("render_fps") or self.fps

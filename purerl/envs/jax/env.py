@@ -157,7 +157,7 @@ class JaxEnv(Env):
         self._compiled_with: dict[str, Any] | None = None
         self._set_by_tracing = set(_changed(before, task))
         self.recipe = {"env": task, "num_envs": num_envs, "max_episode_steps": max_episode_steps}
-        self._limit = max_episode_steps or task.max_episode_steps
+        self.time_limit = self._limit = max_episode_steps or task.max_episode_steps
         self._reset, self._step = Program(self._pure_reset), jax.jit(self._pure_step)
 
     def reset(self, key: Array) -> tuple[JaxState, TimeStep]:

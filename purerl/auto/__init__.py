@@ -1,0 +1,1 @@
+"""Settings that come from measurements: `auto`, `minutes` and `agent.gamma=auto`."""
