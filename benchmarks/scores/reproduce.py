@@ -7,7 +7,6 @@ is found under `--runs` is resumed, so a long row can be interrupted.
 """
 
 import argparse
-import importlib
 from pathlib import Path
 from typing import Any
 
@@ -51,23 +50,15 @@ def main() -> None:
     parser.add_argument("--seeds", type=seed_range, default="0-2", help="FIRST-LAST")
     parser.add_argument("--runs", type=Path, default="runs/reproduce", help="for the run folders")
     parser.add_argument("--results", type=Path, default=RESULTS / "scores/reproduce")
-    parser.add_argument("--sb3", action="store_true", help="run Stable-Baselines3 itself instead")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {min(unknown)}")
-    for name in options.rows or [name for name in ROWS if ROWS[name].in_sb3 or not options.sb3]:
+    for name in options.rows or ROWS:
         row, path = ROWS[name], options.results / f"{name}.json"
         for seed in options.seeds:
-            if options.sb3:
-                peer = importlib.import_module("benchmarks.libraries.with_sb3")
-                task = {"env": row.env, "steps": row.steps, "num_envs": row.num_envs, "seed": seed}
-                found: Any = round(peer.score(**task, **row.in_sb3), 2)
-            else:
-                found = scores(train(row, seed, options.runs / f"{name}-{seed}"), row)
-            add_result(
-                path, f"reproduce.py {name}", "sb3" if options.sb3 else "seeds", str(seed), found
-            )
-            score = found if options.sb3 else found[row.measure]
+            found = scores(train(row, seed, options.runs / f"{name}-{seed}"), row)
+            add_result(path, f"reproduce.py {name}", "seeds", str(seed), found)
+            score = found[row.measure]
             print(f"{row.title}, seed {seed}: {score}; published {row.score}", flush=True)
 
 

@@ -74,6 +74,8 @@ class OffPolicyAgent(Agent):
         hindsight_share: The fraction of each batch that is relabelled; 0.8 is the paper's k = 4.
         hindsight_goal: Relabel with the goal achieved at a random `"future"` step, or the `"final"`
             one.
+        goal_shaping: A reward for each unit by which the achieved goal nears the desired one. It is
+            added to sampled batches in a form that leaves the best policy as it is.
     """
 
     abstract = True
@@ -99,6 +101,7 @@ class OffPolicyAgent(Agent):
     hindsight: bool = False
     hindsight_share: Fraction = 0.8
     hindsight_goal: Strategy = "future"
+    goal_shaping: Positive | None = None
 
     def targets(self, state: OffPolicyState, batch: Batch) -> PyTree:
         """Precompute per-row inputs `[N, ...]` of `loss`, such as the target network's values.
@@ -125,13 +128,13 @@ class OffPolicyAgent(Agent):
             raise SettingError("batch_size", f"passes max_batch_size, {self.max_batch_size}.")
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Raise a `SettingError` if `capacity` is too small, or if hindsight has no goals.
+        """Raise a `SettingError` if `capacity` is too small, or if goals are needed and absent.
 
         `capacity` has to hold one round of all environments, and `n_step` steps.
         """
-        if self.hindsight and spec.goals is None:
+        if (self.hindsight or self.goal_shaping is not None) and spec.goals is None:
             raise SettingError(
-                "agent.hindsight",
+                "agent.hindsight" if self.hindsight else "agent.goal_shaping",
                 "needs observations with an achieved_goal and a desired_goal of one shape, and an "
                 "environment with compute_reward(achieved_goal, desired_goal, info). On envpool "
                 "only Fetch has that, and none has it after a frame stack or a function.",
@@ -182,6 +185,7 @@ class OffPolicyAgent(Agent):
             newest = replay.newest(len(rollout.action))
             horizon = self._horizon(state, replay)
             batch = replay.get(newest, self.gamma, self._longest_window, horizon)
+            batch = self._shaped(state.spec, batch)
             _, metrics = self.loss(state.params, state, batch, self.targets(state, batch))
             replay = self.reprioritize(replay, batch, metrics["td_error"])
         if self.prioritized:
@@ -193,17 +197,17 @@ class OffPolicyAgent(Agent):
         """Sample a batch `[N, ...]` of n-step transitions, with importance weights.
 
         It is this device's share, and rows past the current `batch_size` are marked invalid. With
-        `hindsight`, some rows get new goals.
+        `hindsight`, some rows get new goals. Rewards include any `goal_shaping`.
         """
         rows = self.max_batch_size or int(max(_extremes(self.batch_size)))
         rows = math.ceil(rows / device_count(state.axis))
         used = device_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
         n, horizon = self._longest_window, self._horizon(state, replay)
         batch = replay.sample(key, rows, self.gamma, n, self.now(self.beta, state), used, horizon)
-        if not self.hindsight:
-            return batch
-        how = self.gamma, n, self.hindsight_share, self.hindsight_goal, horizon
-        return relabel(replay, batch, jax.random.fold_in(key, 1), *how)
+        if self.hindsight:
+            how = self.gamma, n, self.hindsight_share, self.hindsight_goal, horizon
+            batch = relabel(replay, batch, jax.random.fold_in(key, 1), *how)
+        return self._shaped(state.spec, batch)
 
     def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
         """If `prioritized`, set a batch's priorities to `abs(td_error [N]) + priority_offset`."""
@@ -254,6 +258,10 @@ class OffPolicyAgent(Agent):
         )
         goals = dict.fromkeys(("hindsight_share", "hindsight_goal"), "hindsight")
         return super()._switches() | priorities | goals
+
+    def _shaped(self, spec: Spec, batch: Batch) -> Batch:
+        weight = self.goal_shaping
+        return batch if weight is None else hindsight.shaped(spec, batch, weight)
 
     @property
     def _longest_window(self) -> int:

@@ -13,6 +13,9 @@ from purerl import masks
 from purerl.envs import Env
 from purerl.envs.spaces import LARGEST_CODE, part_columns, random_actions
 from purerl.errors import NotFiniteError
+from purerl.jax_utils import on_cpu
+from purerl.replay.hindsight import goal_distance
+from purerl.system.hardware import core_quota, usable_cores
 from purerl.types import Spec
 
 _MOST_STEPS = 1_100  # of each environment; past the usual limit of 1,000
@@ -33,6 +36,7 @@ class Measurements:
         usual_reward: The median reward.
         unusual_share: The share of steps with any other reward.
         largest_reward: The largest magnitude of a reward.
+        goal_distance: The mean distance from the achieved to the desired goal; 0 with no goals.
         cells: How many numbers of the observation are a grid's cell codes; 0 if it has no grid.
         hidden_share: The share of the observation's components whose next change only the previous
             step predicts, as when a velocity is left out.
@@ -47,6 +51,7 @@ class Measurements:
     usual_reward: float
     unusual_share: float
     largest_reward: float
+    goal_distance: float
     cells: int
     hidden_share: float
 
@@ -80,6 +85,7 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
         usual_reward=usual,
         unusual_share=float(np.mean(rewards != usual)),
         largest_reward=float(np.abs(rewards).max()),
+        goal_distance=float(goal_distance(env.spec, play.obs).mean()) if env.spec.goals else 0.0,
         cells=_cells(env.spec.seen, play.obs),
         hidden_share=_hidden_share(env.spec.seen, play),
     )
@@ -154,10 +160,14 @@ def _hidden_share(spec: Spec, play: _Play) -> float:
 
 
 def matmul_speed() -> float:
-    """Return the floating-point operations per second of a matmul of 512 × 512, at its best."""
+    """Return the floating-point operations per second of a large matmul, for each core.
+
+    A small network gains little from more cores, so a GPU too counts as one fast core.
+    """
     x, times = jnp.ones((512, 512)), []
     for _ in range(20):
         start = time.perf_counter()
         (x @ x).block_until_ready()
         times.append(time.perf_counter() - start)
-    return 2 * 512**3 / min(times)
+    cores = min(len(usable_cores()), core_quota()) if on_cpu() else 1
+    return min(2 * 512**3 / min(times) / cores, 500e9)

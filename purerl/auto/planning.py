@@ -30,7 +30,7 @@ from purerl.store.checkpoints import saved_config
 
 _DEFAULT_MINUTES = 5.0
 # Shares of the run's time.
-_PLAY, _TIMING, _EACH_TRIAL, _EVALUATION, _UPKEEP, _OVERTIME = 0.02, 0.01, 0.04, 0.1, 0.03, 0.1
+_PLAY, _TIMING, _EACH_TRIAL, _EVALUATION, _UPKEEP, _OVERTIME = 0.02, 0.015, 0.04, 0.1, 0.03, 0.1
 _START_AND_END_SECONDS = 4.0  # for the imports, the last checkpoint and the curve
 _CALL_SECONDS = 200e-6  # what evaluation adds to a step of its batch
 

@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The run's `seconds`, and the floating-point operations per second that the machine has."""
+    """The run's `seconds`, and the floating-point operations per second that one core has."""
 
     seconds: float
     flops: float
@@ -124,7 +124,7 @@ def _dqn(task: Measurements, affordable: float) -> Choice:
 
 
 def _simbav2(task: Measurements, budget: Budget) -> Choice:
-    """Take the widest critic that gets 200,000 updates, and give learning most of the time."""
+    """Take the widest critic that gets 250,000 updates, and give learning most of the time."""
     # Where an episode can end early, the minimum of two critics keeps the policy off the brink.
     critics = 2 if task.terminations else 1
     inputs = math.prod(task.spec.obs_shape)
@@ -133,12 +133,12 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
         """Estimate them from the multiply-adds of Simba's layers, and how often each is run."""
         critic, actor = (w * (inputs + 8 * w) for w in (width, _actor_width(width)))
         operations = 2 * 128 * (5 * critics * critic + 2.5 * actor)
-        return 150e-6 + operations / min(budget.flops, 1e12)
+        return 250e-6 + 2 * operations / budget.flops  # small layers reach half the peak
 
-    fitting = (w for w in (192, 128, 96, 64, 48) if 200_000 * update_seconds(w) < budget.seconds)
+    fitting = (w for w in (192, 128, 96, 64, 48) if 250_000 * update_seconds(w) < budget.seconds)
     width = next(fitting, 32)
     update = update_seconds(width, inputs)
-    rate = _power_of_two(3 * task.step_seconds / update, 1 / 8, 2)
+    rate = _power_of_two(2 * task.step_seconds / update, 1 / 8, 2)
     steps = budget.seconds / (task.step_seconds + rate * update)
     gamma = min(discount(task), 0.99)
     keys = {
@@ -147,6 +147,8 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
         "agent.num_critics": critics,
         "agent.widths": [_actor_width(width)],
         "agent.critic_widths": [width],
+        "num_envs": 16 if rate <= 1 else 8,
+        "agent.rollout_length": round(max(1 / rate, 1)),  # 16 updates, over which a call is spread
         "agent.updates_per_step": rate,
         "agent.tau": 0.03 * rate,
         "agent.n_step": 3 if task.terminations else 1,
@@ -159,7 +161,7 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
             f"SimbaV2, for continuous actions. It scales the rewards, which reach "
             f"{task.largest_reward:.3g}.",
             f"Critics {width} wide and {rate:g} updates for each step, since a step takes "
-            f"{_duration(task.step_seconds)} and the machine has {budget.flops / 1e9:,.0f} GFLOPS.",
+            f"{_duration(task.step_seconds)} and a core has {budget.flops / 1e9:,.0f} GFLOPS.",
             "Two critics and 3-step returns, since episodes can end early."
             if task.terminations
             else "One critic, since no episode ended early.",
@@ -194,7 +196,14 @@ def _use_goals(choice: Choice, task: Measurements) -> Choice:
         return choice
     # Longer returns would follow actions that were meant for another goal.
     keys = {"agent.hindsight": True, "agent.n_step": 1}
-    return choice.then(keys, "Hindsight replay, since the observations have goals.")
+    choice = choice.then(keys, "Hindsight replay, since the observations have goals.")
+    if task.unusual_share > 0.3 or not task.goal_distance:
+        return choice
+    # The usual distance is worth two thirds of what never reaching the goal loses.
+    horizon = 1 / (1 - choice.keys["agent.gamma"])
+    at_stake = abs(task.usual_reward) * horizon or task.largest_reward or 1
+    keys = {"agent.goal_shaping": float(f"{2 / 3 * at_stake / task.goal_distance:.3g}")}
+    return choice.then(keys, "Rewards are shaped by the goal's distance, since they are sparse.")
 
 
 def _explore(choice: Choice, task: Measurements) -> Choice:

@@ -69,13 +69,22 @@ def score_training(config: Config) -> Score:
 def _train(
     trainer: Trainer, state: LoopState, seconds: float, until: int = MAX_STEPS
 ) -> tuple[LoopState, float]:
-    """Train for `seconds`, or `until` a step count. Return the state and the seconds per step."""
+    """Train for `seconds`, or `until` a step count. Return the state and the seconds per step.
+
+    Those are from the quicker half of the calls, since other programs can only slow a call down.
+    """
     left = (until - int(jnp.max(state.train.steps))) // trainer.steps_per_round
-    start, done, spent, rounds = time.perf_counter(), 0, 0.0, 1
+    calls: list[tuple[int, float]] = []
+    done, spent, rounds = 0, 0.0, 1
     while spent < seconds and done < left:
         rounds = min(rounds, left - done, trainer.max_rounds)
+        start = time.perf_counter()
         state = jax.block_until_ready(trainer.step(state, rounds)[0])
         trainer.check(state)
-        done, spent = done + rounds, time.perf_counter() - start
+        calls.append((rounds, time.perf_counter() - start))
+        done, spent = done + rounds, spent + calls[-1][1]
         rounds = max(1, min(4 * rounds, int(_CALL_SECONDS * done / spent)))
-    return state, spent / max(done * trainer.steps_per_round, 1)
+    calls.sort(key=lambda call: call[1] / call[0])
+    quicker = calls[: (len(calls) + 1) // 2]
+    steps = trainer.steps_per_round * sum(rounds for rounds, _ in quicker)
+    return state, sum(taken for _, taken in quicker) / max(steps, 1)

@@ -1,6 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), with goals relabelled at sampling."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,16 @@ import jax.numpy as jnp
 from purerl.errors import InputError
 from purerl.replay.ring import Replay
 from purerl.returns import n_step_window
-from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Array, Batch, Rollout, columns, where_rows
+from purerl.types import (
+    ACHIEVED_GOAL,
+    DESIRED_GOAL,
+    Array,
+    Batch,
+    Rollout,
+    Spec,
+    columns,
+    where_rows,
+)
 
 Strategy = Literal["future", "final"]
 
@@ -86,6 +95,22 @@ def relabel(
     old = batch.obs, batch.reward, batch.discount, batch.next_obs
     obs, reward, discount, next_obs = where_rows(coin < share, new, old)
     return batch._replace(obs=obs, reward=reward, discount=discount, next_obs=next_obs)
+
+
+def goal_distance(spec: Spec, obs: Any) -> Any:
+    """Return the Euclidean distance `[...]` from achieved to desired goal, in `obs [..., D]`."""
+    achieved, desired = (columns(spec.layout, name) for name in (ACHIEVED_GOAL, DESIRED_GOAL))
+    return ((obs[..., achieved] - obs[..., desired]) ** 2).sum(axis=-1) ** 0.5
+
+
+def shaped(spec: Spec, batch: Batch, weight: Array | float) -> Batch:
+    """Shape a batch's rewards `[N]` by the potential −`weight` × goal distance (Ng et al., 1999).
+
+    So a small push toward the goal pays at once. The best policy stays the same, and each value is
+    higher by `weight` times its observation's distance.
+    """
+    before, after = (goal_distance(spec, obs) for obs in (batch.obs, batch.next_obs))
+    return batch._replace(reward=batch.reward + weight * (before - batch.discount * after))
 
 
 def _steps_left(replay: Replay, row: Array, env: Array) -> Array:
