@@ -86,6 +86,7 @@ def parse(name, *arguments):
 def run(name, *arguments):
     """Run a shortened `purerl` command, and check its exit status and the files that it wrote."""
     shorter = SHORTER.get(name, [])
+    arguments = [word for word in arguments if not word.startswith("minutes=")]
     if name == "resume" and arguments[1:]:
         shorter = [f"steps={RunFolder(arguments[0]).read_summary()['steps'] + 1}"]
     arguments = [word for word in arguments if name != "sweep" or not word.startswith("seed=")]

@@ -15,8 +15,8 @@ PUBLIC = {
     "purerl": """
         train resume load Run plot write_report play_random load_snapshot
         sweep parse_grid tune compare connect_hosts Trainer evaluate
-        DQN Rainbow IQN QRDQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ Agent TrainState
-        Spec TimeStep Rollout Batch PolicyBatch InputError RunError
+        DQN Rainbow IQN QRDQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ SimbaV2
+        Agent TrainState Spec TimeStep Rollout Batch PolicyBatch InputError RunError
     """,
     "purerl.agents": "track_observations",
     "purerl.check": """
@@ -37,7 +37,7 @@ PUBLIC = {
     """,
     "purerl.masks": "join split rule_out",
     "purerl.networks": """
-        MLP SmallCNN CompactCNN NatureCNN ImpalaCNN SpectralImpalaCNN Simba
+        MLP SmallCNN CompactCNN NatureCNN ImpalaCNN SpectralImpalaCNN Simba CellMLP
         QNetwork DistributionalQNetwork QuantileNetwork ActorCritic RecurrentActorCritic
         SoftActorCritic DeterministicActorCritic QuantileActorCritic
         BatchRenorm PolicyHead ActionCritic NoisyDense Conv init apply orthogonal

@@ -30,7 +30,7 @@ class Measurements:
     Attributes:
         step_seconds: The time of one step of one environment, within a batch.
         time_limit: The most steps in an episode, if the environment says.
-        episode_length: The mean length of an episode, counting those that had not ended.
+        episode_length: The mean length of an episode.
         terminations: The share of episodes that ended before any time limit.
         random_return: The mean return of an episode.
         usual_reward: The median reward.
@@ -73,8 +73,10 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
     play = _random_play(env, seconds, seed)
     if not (np.isfinite(play.obs).all() and np.isfinite(play.reward).all()):
         raise NotFiniteError(f"{env.name} gave a NaN or infinite value under random actions.")
-    rewards, ended = play.reward[play.valid], int(play.last.sum())
-    episodes, usual = max(ended, env.num_envs), float(np.median(rewards))
+    # An environment's unfinished episode counts only if it has finished none.
+    ends = np.flip(np.cumsum(np.flip(play.last, 0), 0), 0)
+    rewards = play.reward[play.valid & ((ends > 0) | (ends[0] == 0))]
+    episodes, usual = int(np.maximum(ends[0], 1).sum()), float(np.median(rewards))
     return Measurements(
         spec=env.spec,
         step_seconds=play.seconds / env.num_envs,

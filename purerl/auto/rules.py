@@ -26,16 +26,17 @@ class Choice(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """The run's `seconds`, and the floating-point operations per second that one core has."""
+    """The run's `seconds`, a core's floating-point operations per second, and any given `steps`."""
 
     seconds: float
     flops: float
+    steps: float = math.inf
 
 
 def choose(task: Measurements, budget: Budget) -> list[Choice]:
     """Return the best guess for a task, and after it any others that deserve a short trial."""
     spec = task.spec
-    affordable = budget.seconds / task.step_seconds
+    affordable = min(budget.seconds / task.step_seconds, budget.steps)
     if spec.has_images and not _has_grid(task):
         first = _for_images(task)
     elif task.hidden_share >= 0.25 and not spec.goals:
@@ -97,7 +98,7 @@ def _ppo(task: Measurements, affordable: float) -> Choice:
     elif task.spec.discrete and task.spec.action_shape:
         why = "each step has several discrete choices"
     else:
-        why = f"a step takes {_duration(task.step_seconds)}, so there is time for many"
+        why = f"steps are plentiful, at {_duration(task.step_seconds)} each"
     return Choice(keys, (f"PPO, since {why}.", why_discount(task, discount(task))))
 
 
@@ -115,10 +116,10 @@ def _dqn(task: Measurements, affordable: float) -> Choice:
     keys = {
         "algorithm": "dqn",
         "agent.gamma": min(discount(task), 0.995),
-        "agent.updates_per_step": _power_of_two(task.step_seconds / 200e-6, 0.25, 2),
+        "agent.updates_per_step": _power_of_two(50_000 / affordable, 0.25, 2),
         "agent.warmup": int(np.clip(affordable / 40, 200, 5_000)),
     }
-    why = "it has goals" if task.spec.goals else f"a step takes {_duration(task.step_seconds)}"
+    why = "it has goals" if task.spec.goals else f"it gets at most {affordable:,.0f} steps"
     reasons = f"DQN with a replay buffer, since {why}.", why_discount(task, keys["agent.gamma"])
     return Choice(keys, reasons)
 
@@ -138,8 +139,9 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
     fitting = (w for w in (192, 128, 96, 64, 48) if 250_000 * update_seconds(w) < budget.seconds)
     width = next(fitting, 32)
     update = update_seconds(width, inputs)
-    rate = _power_of_two(2 * task.step_seconds / update, 1 / 8, 2)
-    steps = budget.seconds / (task.step_seconds + rate * update)
+    for_each_step = max(2 * task.step_seconds, budget.seconds / budget.steps)
+    rate = _power_of_two(for_each_step / update, 1 / 8, 2)
+    steps = min(budget.seconds / (task.step_seconds + rate * update), budget.steps)
     gamma = min(discount(task), 0.99)
     keys = {
         "algorithm": "simbav2",
@@ -223,7 +225,7 @@ def _look_further(first: Choice, task: Measurements, budget: Budget) -> list[Cho
     """A horizon of 100 steps learns soonest, but can miss a gait that only pays later."""
     longer = discount(task)
     in_doubt = first.keys["algorithm"] == "simbav2" and longer > 0.995 and not task.terminations
-    if not in_doubt or budget.seconds < 100:
+    if not in_doubt or budget.seconds < 100 or budget.steps < 250_000:
         return []
     return [first.then({"agent.gamma": longer, "agent.n_step": 5}, why_discount(task, longer))]
 

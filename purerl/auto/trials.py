@@ -47,11 +47,10 @@ def time_training(config: Config, seconds: float) -> Speed:
 
 
 class Score(NamedTuple):
-    """The mean return of an evaluation and its standard error, after a trial of `steps`."""
+    """The mean return of an evaluation and its standard error."""
 
     mean: float
     error: float
-    steps: int
 
 
 def score_training(config: Config) -> Score:
@@ -63,7 +62,7 @@ def score_training(config: Config) -> Score:
         train, key = trainer.devices.first_share(state.train), jax.random.key(config.seed + 1)
         result = scores(config.agent, train, env, key, config.num_envs)
     error = result["return_std"] / np.sqrt(config.num_envs)
-    return Score(result["return_mean"], error, int(train.steps))
+    return Score(result["return_mean"], error)
 
 
 def _train(

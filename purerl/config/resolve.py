@@ -70,7 +70,7 @@ def resolve(
     _refuse_unmeasured(merge(own, layer))
     own, layer = ({k: v for k, v in each.items() if k != "minutes"} for each in (own, layer))
     is_preset = isinstance(source, str) and source in yaml_io.list_presets()
-    repeats_a_run = _is_run_config(own) and "algorithm" not in layer and not agents
+    repeats_a_run = is_run_config(own) and "algorithm" not in layer and not agents
     try:
         if (
             agents
@@ -217,7 +217,7 @@ def _inherited_agent_settings(
     return found
 
 
-def _is_run_config(data: Mapping[str, Any]) -> bool:
+def is_run_config(data: Mapping[str, Any]) -> bool:
     """Return whether `data` has the keys that mark a run's full `config.yaml`."""
     return isinstance(data.get("agent"), Mapping) and all(
         key in data or key in data["agent"] for key in _KEYS_OF_A_RUN_CONFIG

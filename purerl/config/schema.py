@@ -1,6 +1,7 @@
 """The keys of a config, with their types and defaults. An agent's keys are its class's fields."""
 
 import dataclasses
+import difflib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -257,6 +258,9 @@ class Config(Settings):
         for key in data:
             if key in agents - own:
                 raise SettingError(key, f"unknown key. Did you mean 'agent.{key}'?")
+            if key not in own and difflib.get_close_matches(str(key), ["minutes"], cutoff=0.8):
+                meant = "unknown key. Did you mean 'minutes'?"
+                raise SettingError(key, "is only for a new run." if key == "minutes" else meant)
         super().refuse_unknown(data)
 
     @property

@@ -235,7 +235,8 @@ class Run(Policy):
                 yield session, interrupted
                 failed = False
             finally:
-                self._which, self._on_disk = None, folder.read_config()
+                self._config, self._which = session.config, None  # it may have been cut short
+                self._on_disk = folder.read_config()
                 # The session's train states are intact, but its replay buffer may be donated.
                 if failed or session.broken_off or interrupted.fatal:
                     with contextlib.suppress(Exception, Interrupted):  # report the first error

@@ -16,6 +16,7 @@ from purerl import (
     CrossQ,
     Rainbow,
     RecurrentPPO,
+    SimbaV2,
     envs,
 )
 from purerl.envs.jax.tasks import TASKS
@@ -32,6 +33,7 @@ AGENTS = [
     TD3(**REPLAY, prioritized=True),
     TQC(**REPLAY, prioritized=True, quantiles=5),
     CrossQ(**REPLAY, prioritized=True, critic_widths=[4]),
+    SimbaV2(**REPLAY, prioritized=True, critic_widths=[4], atoms=5, exploration_bonus=0.1),
     QRDQN(**REPLAY, prioritized=True, quantiles=2, action_gap=0.5),
     PQN(widths=[4], **EPOCHS),
     PPO(**NORMALIZED, **EPOCHS),

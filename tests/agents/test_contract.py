@@ -23,6 +23,7 @@ from purerl import (
     CrossQ,
     Rainbow,
     RecurrentPPO,
+    SimbaV2,
     Trainer,
     envs,
 )
@@ -57,6 +58,7 @@ AGENTS = [
         CrossQ(**REPLAY | {"target_period": 1}, critic_widths=[16], batch_size=64, **COOL),
         True,
     ),
+    (SimbaV2(**REPLAY | {"target_period": 1}, critic_widths=[16], batch_size=64, atoms=41), True),
     (QRDQN(**REPLAY, n_step=Linear(4, 2, over=999), quantiles=4, double_q=True), False),
     (PQN(rollout_length=4), False),
     (PPO(rollout_length=4, normalize_obs=True, normalize_rewards=True), True),

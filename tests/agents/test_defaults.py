@@ -16,7 +16,7 @@ from purerl.config.resolve import resolve
 from tests.helpers import KEY, SPEC
 
 NAMES = ["a2c", "a3c", "crossq", "dqn", "iqn", "ppo", "pqn", "rainbow", "recurrentppo", "sac"]
-NAMES += ["qrdqn", "td3", "tqc"]
+NAMES += ["qrdqn", "simbav2", "td3", "tqc"]
 CARTPOLE = envs.make("purerl/CartPole-v1", 8)
 PIXELS = Spec.with_choices(2, obs_shape=(4, 84, 84), obs_dtype="uint8")
 

@@ -65,6 +65,7 @@ SETTINGS = {
     "td3": REPLAY | {"exploration_noise": 0.5, "updates_per_step": 0.25, "policy_delay": 16},
     "tqc": SOFT,
     "crossq": SOFT | {"critic_widths": [16]},
+    "simbav2": SOFT | {"critic_widths": [16]},
     "pqn": {},
     "ppo": {},
     "recurrentppo": {"memory_size": 8, "shared_torso": True},
@@ -80,7 +81,7 @@ SETTINGS = {
 def test_every_agent_learns_an_awkward_one(name):
     length = {} if name in ("a2c", "a3c") else {"rollout_length": 8}
     agent = algorithms()[name](widths=[16], learning_rate=0.01, **length, **SETTINGS[name])
-    options = {"continuous": name in ("sac", "td3", "tqc", "crossq", "ppo", "a3c")}
+    options = {"continuous": name in ("sac", "td3", "tqc", "crossq", "simbav2", "ppo", "a3c")}
     trainer = purerl.Trainer(agent, envs.make(Awkward, 16, options=options))
     state, _ = trainer.step(trainer.init(KEY), 5000 // trainer.steps_per_round)
     env = envs.make(Awkward, 4, options=options)
