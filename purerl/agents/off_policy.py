@@ -76,6 +76,8 @@ class OffPolicyAgent(Agent):
             one.
         goal_shaping: A reward for each unit by which the achieved goal nears the desired one. It is
             added to sampled batches in a form that leaves the best policy as it is.
+        goal_motion_bonus: A reward in sampled batches for moving the achieved goal at all, so that
+            the agent seeks out an object that it seldom touches by chance. Let it fall to 0.
     """
 
     abstract = True
@@ -102,6 +104,7 @@ class OffPolicyAgent(Agent):
     hindsight_share: Fraction = 0.8
     hindsight_goal: Strategy = "future"
     goal_shaping: Positive | None = None
+    goal_motion_bonus: Scheduled[NonNegative] | None = None
 
     def targets(self, state: OffPolicyState, batch: Batch) -> PyTree:
         """Precompute per-row inputs `[N, ...]` of `loss`, such as the target network's values.
@@ -132,9 +135,9 @@ class OffPolicyAgent(Agent):
 
         `capacity` has to hold one round of all environments, and `n_step` steps.
         """
-        if (self.hindsight or self.goal_shaping is not None) and spec.goals is None:
+        if (names := ["hindsight"] * self.hindsight + self._goal_rewards) and spec.goals is None:
             raise SettingError(
-                "agent.hindsight" if self.hindsight else "agent.goal_shaping",
+                f"agent.{names[0]}",
                 "needs observations with an achieved_goal and a desired_goal of one shape, and an "
                 "environment with compute_reward(achieved_goal, desired_goal, info). On envpool "
                 "only Fetch has that, and none has it after a frame stack or a function.",
@@ -185,7 +188,7 @@ class OffPolicyAgent(Agent):
             newest = replay.newest(len(rollout.action))
             horizon = self._horizon(state, replay)
             batch = replay.get(newest, self.gamma, self._longest_window, horizon)
-            batch = self._shaped(state.spec, batch)
+            batch = self._shaped(state, batch)
             _, metrics = self.loss(state.params, state, batch, self.targets(state, batch))
             replay = self.reprioritize(replay, batch, metrics["td_error"])
         if self.prioritized:
@@ -197,7 +200,7 @@ class OffPolicyAgent(Agent):
         """Sample a batch `[N, ...]` of n-step transitions, with importance weights.
 
         It is this device's share, and rows past the current `batch_size` are marked invalid. With
-        `hindsight`, some rows get new goals. Rewards include any `goal_shaping`.
+        `hindsight`, some rows get new goals. Rewards include those for the goal's motion.
         """
         rows = self.max_batch_size or int(max(_extremes(self.batch_size)))
         rows = math.ceil(rows / device_count(state.axis))
@@ -207,7 +210,7 @@ class OffPolicyAgent(Agent):
         if self.hindsight:
             how = self.gamma, n, self.hindsight_share, self.hindsight_goal, horizon
             batch = relabel(replay, batch, jax.random.fold_in(key, 1), *how)
-        return self._shaped(state.spec, batch)
+        return self._shaped(state, batch)
 
     def reprioritize(self, replay: Replay, batch: Batch, td_error: Array) -> Replay:
         """If `prioritized`, set a batch's priorities to `abs(td_error [N]) + priority_offset`."""
@@ -259,9 +262,19 @@ class OffPolicyAgent(Agent):
         goals = dict.fromkeys(("hindsight_share", "hindsight_goal"), "hindsight")
         return super()._switches() | priorities | goals
 
-    def _shaped(self, spec: Spec, batch: Batch) -> Batch:
+    def _shaped(self, state: TrainState, batch: Batch) -> Batch:
+        """Add the rewards of `goal_shaping` and `goal_motion_bonus` to a batch."""
+        if self.goal_motion_bonus is not None:
+            motion = hindsight.goal_motion(state.spec, batch.obs, batch.next_obs)
+            bonus = self.now(self.goal_motion_bonus, state) * motion
+            batch = batch._replace(reward=batch.reward + bonus)
         weight = self.goal_shaping
-        return batch if weight is None else hindsight.shaped(spec, batch, weight)
+        return batch if weight is None else hindsight.shaped(state.spec, batch, weight)
+
+    @property
+    def _goal_rewards(self) -> list[str]:
+        """The names of the settings in use that add to the rewards of sampled batches."""
+        return [n for n in ("goal_shaping", "goal_motion_bonus") if getattr(self, n) is not None]
 
     @property
     def _longest_window(self) -> int:

@@ -129,8 +129,7 @@ class Rainbow(NoisyAgent, RewardRangeAgent):
         params = self.init_params(key, spec, self.atoms)
         collections = modes.state_collections(params)
         state = self.state_with_target(params, spec, noise_key, state_collections=collections)
-        follows = self.min_return is None or self.max_return is None
-        moments = RewardRange.create() if follows else None
+        moments = RewardRange.create() if self._estimates_support else None
         return RewardRangeState(**vars(state), reward_moments=moments)
 
     def loss(
@@ -165,6 +164,10 @@ class Rainbow(NoisyAgent, RewardRangeAgent):
 
     def _mean_returns(self, state: TrainState, obs: Array, *noise: Array | int) -> Array:
         return self._means(state, self.outputs(state.params, state.spec, obs, *noise))
+
+    @property
+    def _estimates_support(self) -> bool:
+        return self.min_return is None or self.max_return is None
 
     def _means(self, state: TrainState, logits: Array) -> Array:
         return jnp.sum(jax.nn.softmax(logits) * self.support(state), axis=-1)

@@ -8,7 +8,8 @@ from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
 from purerl.agents.state import unless_updated
 from purerl.jax_utils import flatten_time
 from purerl.normalizers import RewardRange
-from purerl.types import PyTree, Rollout
+from purerl.settings import SettingError
+from purerl.types import PyTree, Rollout, Spec
 
 
 class RewardRangeState(OffPolicyState, kw_only=True):
@@ -21,6 +22,18 @@ class RewardRangeAgent(OffPolicyAgent):
     """An off-policy agent whose state is a `RewardRangeState`, which it keeps up to date."""
 
     abstract = True
+
+    def check(self, spec: Spec, num_envs: int) -> None:
+        """Raise a `SettingError` for rewards that an estimated support would have no room for."""
+        super().check(spec, num_envs)
+        if self._goal_rewards and self._estimates_support:
+            problem = "adds rewards that the support, which follows the task's own, would clip."
+            raise SettingError(f"agent.{self._goal_rewards[0]}", problem)
+
+    @property
+    def _estimates_support(self) -> bool:
+        """Whether values are categorical, on returns that come from the rewards seen so far."""
+        raise NotImplementedError
 
     def _track_if_skipped(
         self, old: Any, new: Any, replay: Any, rollout: Rollout

@@ -180,6 +180,10 @@ class SimbaV2(SAC, RewardRangeAgent):
         return losses.weighted_mean(errors, batch.weight, batch.valid), distance
 
     @property
+    def _estimates_support(self) -> bool:
+        return self.atoms is not None
+
+    @property
     def _support(self) -> Array:
         return jnp.asarray(np.linspace(-1, 1, self.atoms or 0) * LARGEST_RETURN, jnp.float32)
 

@@ -14,7 +14,7 @@ from purerl.envs import Env
 from purerl.envs.spaces import LARGEST_CODE, part_columns, random_actions
 from purerl.errors import NotFiniteError
 from purerl.jax_utils import on_cpu
-from purerl.replay.hindsight import goal_distance
+from purerl.replay.hindsight import goal_distance, goal_motion
 from purerl.system.hardware import core_quota, usable_cores
 from purerl.types import Spec
 
@@ -37,6 +37,7 @@ class Measurements:
         unusual_share: The share of steps with any other reward.
         largest_reward: The largest magnitude of a reward.
         goal_distance: The mean distance from the achieved to the desired goal; 0 with no goals.
+        goal_motion: The share of steps that move the achieved goal; 0 with no goals.
         cells: How many numbers of the observation are a grid's cell codes; 0 if it has no grid.
         hidden_share: The share of the observation's components whose next change only the previous
             step predicts, as when a velocity is left out.
@@ -52,6 +53,7 @@ class Measurements:
     unusual_share: float
     largest_reward: float
     goal_distance: float
+    goal_motion: float
     cells: int
     hidden_share: float
 
@@ -88,6 +90,7 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
         unusual_share=float(np.mean(rewards != usual)),
         largest_reward=float(np.abs(rewards).max()),
         goal_distance=float(goal_distance(env.spec, play.obs).mean()) if env.spec.goals else 0.0,
+        goal_motion=_goal_motion(env.spec, play) if env.spec.goals else 0.0,
         cells=_cells(env.spec.seen, play.obs),
         hidden_share=_hidden_share(env.spec.seen, play),
     )
@@ -110,6 +113,11 @@ def _random_play(env: Env, seconds: float, seed: int) -> _Play:
         rows.append((action, np.array(step.reward), last & (step.discount == 0), last, valid))
     action, reward, terminal, last, valid = map(np.stack, zip(*rows, strict=True))
     return _Play(np.stack(kept), action, reward, terminal, last, valid, float(np.mean(times[2:])))
+
+
+def _goal_motion(spec: Spec, play: _Play) -> float:
+    valid = play.valid[: len(play.obs) - 1]
+    return float(goal_motion(spec, play.obs[:-1][valid], play.obs[1:][valid]).mean())
 
 
 def _cells(spec: Spec, obs: np.ndarray) -> int:

@@ -139,7 +139,9 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
     fitting = (w for w in (192, 128, 96, 64, 48) if 250_000 * update_seconds(w) < budget.seconds)
     width = next(fitting, 32)
     update = update_seconds(width, inputs)
-    for_each_step = max(2 * task.step_seconds, budget.seconds / budget.steps)
+    # Hindsight learns from the few steps that move something, so there steps count for more.
+    share = 0.6 if task.spec.goals else 2
+    for_each_step = max(share * task.step_seconds, budget.seconds / budget.steps)
     rate = _power_of_two(for_each_step / update, 1 / 8, 2)
     steps = min(budget.seconds / (task.step_seconds + rate * update), budget.steps)
     gamma = min(discount(task), 0.99)
@@ -205,7 +207,12 @@ def _use_goals(choice: Choice, task: Measurements) -> Choice:
     horizon = 1 / (1 - choice.keys["agent.gamma"])
     at_stake = abs(task.usual_reward) * horizon or task.largest_reward or 1
     keys = {"agent.goal_shaping": float(f"{2 / 3 * at_stake / task.goal_distance:.3g}")}
-    return choice.then(keys, "Rewards are shaped by the goal's distance, since they are sparse.")
+    choice = choice.then(keys, "Rewards are shaped by the goal's distance, since they are sparse.")
+    if task.goal_motion > 0.3:
+        return choice
+    bonus = Linear(round(3 * at_stake / horizon, 3), 0, over=0.3, unit="run")
+    why = f"A bonus for moving the achieved goal, since only {task.goal_motion:.0%} of steps did."
+    return choice.then({"agent.goal_motion_bonus": bonus}, why)
 
 
 def _explore(choice: Choice, task: Measurements) -> Choice:

@@ -103,6 +103,16 @@ def goal_distance(spec: Spec, obs: Any) -> Any:
     return ((obs[..., achieved] - obs[..., desired]) ** 2).sum(axis=-1) ** 0.5
 
 
+def goal_motion(spec: Spec, obs: Any, next_obs: Any) -> Any:
+    """Return how far each achieved goal moves from `obs [N, D]` to `next_obs`, `[N]` in [0, 1].
+
+    It is 1 from a 25th of the spread of the achieved goals in `obs` on, whatever their unit.
+    """
+    now, later = (each[:, columns(spec.layout, ACHIEVED_GOAL)] for each in (obs, next_obs))
+    spread = now.var(axis=0).sum() ** 0.5
+    return (25 * ((later - now) ** 2).sum(axis=-1) ** 0.5 / (spread + 1e-12)).clip(max=1)
+
+
 def shaped(spec: Spec, batch: Batch, weight: Array | float) -> Batch:
     """Shape a batch's rewards `[N]` by the potential −`weight` × goal distance (Ng et al., 1999).
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import purerl
-from purerl import A2C, DQN, PPO, PQN, InputError, Trainer, envs
+from purerl import A2C, DQN, PPO, PQN, SAC, Batch, InputError, SimbaV2, Trainer, envs
 from purerl.networks import CellMLP
 from purerl.novelty import VisitCounts
 from purerl.replay.hindsight import goal_distance
-from purerl.types import Part
+from purerl.types import Part, columns
 from tests.helpers import KEY, SPEC, plain, rollout_of
+from tests.tasks import Line
 
 
 def test_novelty_is_one_over_the_root_of_the_visits_to_like_observations():
@@ -84,6 +85,17 @@ def test_goal_shaping_adds_the_fall_of_a_potential_over_n_steps_after_relabellin
     np.testing.assert_allclose(shaped.reward, wanted, atol=1e-5)
     with pytest.raises(InputError, match=r"agent\.goal_shaping: needs observations with"):
         Trainer(DQN(goal_shaping=1.0), envs.make("purerl/CartPole-v1"))
+
+
+def test_the_bonus_for_motion_is_in_proportion_up_to_a_25th_of_the_goals_spread():
+    spec = envs.make(Line).spec
+    obs = np.zeros((4, 3), np.float32)
+    obs[:, columns(spec.layout, "achieved_goal")] = [[-50], [50], [-50], [50]]
+    batch = Batch(obs, obs[:, :1], np.ones(4), np.ones(4), obs + np.c_[[0, -1, 2, 30]])
+    agent = plain(SAC)(goal_motion_bonus=3.0, widths=[])
+    assert agent._shaped(agent.init(KEY, spec), batch).reward.tolist() == [1, 2.5, 4, 4]
+    with pytest.raises(InputError, match="goal_motion_bonus: adds rewards that the support"):
+        SimbaV2(goal_motion_bonus=3.0, atoms=11).check(spec, 1)
 
 
 def test_cells_are_one_hot_and_no_other_value_is_lost():

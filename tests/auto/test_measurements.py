@@ -46,6 +46,7 @@ def test_cells_and_goals_are_found():
     assert measured("MiniGrid-Empty-5x5-v0").cells == 7 * 7 * 3
     assert (measured("CartPole-v1").cells, measured("CartPole-v1").goal_distance) == (0, 0)
     assert measured("purerl/BitFlip-v0").goal_distance == pytest.approx(10**0.5, rel=0.05)
+    assert measured("purerl/BitFlip-v0").goal_motion == 1
 
 
 def test_a_nan_is_reported():

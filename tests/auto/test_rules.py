@@ -32,7 +32,8 @@ def task(obs=VECTOR, action=CHOICE, **changes):
         "spec": dataclasses.replace(spec, goals=Distance(0.1, True) if obs is GOALS else None),
         **{"step_seconds": 30e-6, "time_limit": 1_000, "episode_length": 50, "terminations": 1},
         **{"random_return": 0, "usual_reward": 0.3, "unusual_share": 1, "largest_reward": 2},
-        **{"goal_distance": 0.5 * (obs is GOALS), "cells": 50 * (obs is GRID), "hidden_share": 0},
+        **{"goal_distance": 0.5 * (obs is GOALS), "goal_motion": 0.01 * (obs is GOALS)},
+        **{"cells": 50 * (obs is GRID), "hidden_share": 0},
     }
     return Measurements(**usual | changes)
 
@@ -107,6 +108,8 @@ def test_only_a_reward_that_random_play_cannot_tell_apart_gets_a_bonus():
 def test_sparse_goals_are_shaped_in_proportion_to_what_is_at_stake():
     sparse = task(GOALS, FORCES, usual_reward=-1.0, unusual_share=0.05, time_limit=60)
     assert keys(sparse)["agent.goal_shaping"] == pytest.approx(2 / 3 * 30 / 0.5, rel=0.01)
+    assert keys(sparse)["agent.goal_motion_bonus"].extremes() == (3, 0)
+    assert "agent.goal_motion_bonus" not in keys(dataclasses.replace(sparse, goal_motion=0.9))
     assert "agent.goal_shaping" not in keys(task(GOALS, FORCES))
 
 
