@@ -16,19 +16,19 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import POLICIES, RESULTS, ROOT, load, read
-from benchmarks.scores import dopamine
+from benchmarks.scores import auto, dopamine
 from benchmarks.scores.defaults import APART, PUBLISHED, Pair
 from benchmarks.scores.published import ROWS
 from benchmarks.speed.gpu_rows import CHOICES
 from purerl.config import list_presets
 from purerl.experiments import grid
-from purerl.experiments.comparison import interquartile_mean
+from purerl.experiments.comparison import interquartile_mean, probability_of_improvement
 from purerl.report.plots import new_plot
 
 Result = dict[str, Any]
 Rows = Iterator[Iterable[Any]]
 DOCS = ROOT / "docs"
-PAGES = DOCS / "performance.md", DOCS / "baselines.md", DOCS / "atari.md"
+PAGES = DOCS / "performance.md", DOCS / "baselines.md", DOCS / "atari.md", DOCS / "auto.md"
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -379,6 +379,71 @@ def reproduced() -> Rows:
         yield *cells, format_scores(scores), f"**{format_score(mean)}**", reached
 
 
+def beside_sources() -> Rows:
+    """Yield purerl's scores beside those of the sources' own scripts, as `compare` judges them."""
+    yield "Task", "Seeds", "purerl", "The source's script", "P(purerl is better)", "They differ"
+    for name, row in ROWS.items():
+        result = read(RESULTS / f"scores/reproduce/{name.removesuffix('-limit')}.json")
+        if not (theirs := list(result.get("source", {}).values())):
+            continue
+        measure = "evaluation" if row.in_sb3 else "training"
+        runs = load(f"scores/reproduce/{name}")["seeds"].values()
+        both = np.array([run[measure] for run in runs]), np.array(theirs)
+        chance, low, high = probability_of_improvement([both[0]], [both[1]])
+        means = (f"{format_score(each.mean())} ± {each.std(ddof=1):.0f}" for each in both)
+        verdict = "too few seeds" if np.isnan(low) else "no" if low <= 0.5 <= high else "**yes**"
+        interval = "" if np.isnan(low) else f" [{low:.2f}, {high:.2f}]"
+        yield (
+            row.title,
+            f"{len(both[0])}, {len(theirs)}",
+            *means,
+            f"{chance:.2f}{interval}",
+            verdict,
+        )
+
+
+def auto_scores(task: auto.Task, algorithm: str = "auto") -> np.ndarray:
+    return np.array([run["score"] for run in auto.results_of(task).get(algorithm, {}).values()])
+
+
+def auto_zoo() -> Rows:
+    """Yield `auto`'s scores, each with its share of the way from random play to RL Zoo's best."""
+    yield "Task", "Minutes", "Took", "Agent", "Random", "RL Zoo's best", "Each seed", "Share"
+    shares = []
+    for task in auto.ZOO:
+        result, scores = auto.results_of(task), auto_scores(task)
+        name = task.name + " (held out)" * (not task.tuned)
+        if not len(scores):
+            yield name, task.minutes, "", "", "", f"{task.best:,}", "not measured", ""
+            continue
+        runs, random = result["auto"].values(), result["random"]["0"]
+        shares.append((scores.mean() - random) / (task.best - random))
+        took = "; ".join(f"{run['seconds'] / 60:.1f}" for run in runs)
+        agents = ", ".join(dict.fromkeys(re.split("[,.]| with", r["reasons"][0])[0] for r in runs))
+        each = "; ".join(f"{x:.3f}" if abs(x) < 1 else format_score(x) for x in scores)
+        cells = took, agents, format_score(random), f"{task.best:,}", each, f"**{shares[-1]:.2f}**"
+        yield name, task.minutes, *cells
+    if len(shares) == len(auto.ZOO):
+        middle = interquartile_mean([np.array(shares)]).value
+        yield "Interquartile mean", *[""] * 6, f"**{middle:.2f}**"
+
+
+def auto_apart() -> Rows:
+    """Yield `auto`'s scores beside each default's. One is ahead if its worst beats the best."""
+    yield "Task", "Minutes", "Random", "`auto`", "The defaults in the same time", "Ahead"
+    for task in auto.APART:
+        ours, theirs = auto_scores(task), {n: auto_scores(task, n) for n in task.defaults}
+        if not all(map(len, (ours, *theirs.values()))):
+            yield task.name, task.minutes, "", "not measured", "", ""
+            continue
+        best = max(theirs, key=lambda name: theirs[name].mean())
+        ahead = "`auto`" if ours.min() > theirs[best].max() else "neither"
+        ahead = f"**`{best}`**" if theirs[best].min() > ours.max() else ahead
+        others = ", ".join(f"`{name}` {format_scores(each)}" for name, each in theirs.items())
+        random = format_score(auto.results_of(task)["random"]["0"])
+        yield task.name, task.minutes, random, format_scores(ours), others, ahead
+
+
 def defaults_published() -> Rows:
     """Yield the default agents' scores, normalised so that random is 0% and published is 100%."""
     yield "Agent", "Task", "Steps", "Published", "Score", "Normalised"
@@ -461,7 +526,10 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "atari beside published": atari_beside_published,
     "atari sticky": atari_sticky,
     "atari not sticky": atari_not_sticky,
+    "auto zoo": auto_zoo,
+    "auto apart": auto_apart,
     "reproduced": reproduced,
+    "beside sources": beside_sources,
     "defaults published": defaults_published,
     "defaults held out": defaults_held_out,
     "to 5000": to_5000,
@@ -538,6 +606,26 @@ def draw_atari(path: Path) -> None:
     plot.save(path)
 
 
+def draw_auto(path: Path) -> None:
+    """Save a chart of `auto`'s evaluation returns against the command's time, for each task."""
+    measured = [task for task in auto.ZOO if len(auto_scores(task))]
+    rows = -(-len(measured) // 4)
+    with new_plot(10.4, 0.4 + 1.9 * rows) as plot:
+        for number, task in enumerate(measured, 1):
+            axes, result = plot.add_subplot(rows, 4, number), auto.results_of(task)
+            for run in result["auto"].values():
+                seconds, returns = np.transpose(run["curve"])
+                axes.plot(seconds / 60, returns, ".-", lw=1)
+            axes.axhline(task.best, color="0.2", lw=1, ls="--", zorder=1)
+            axes.axhline(result["random"]["0"], color="0.6", lw=1, ls=":", zorder=1)
+            axes.set_title(task.name, size=10)
+            axes.set(xlim=(0, 1.1 * task.minutes))
+        key = "a line for each seed, RL Zoo's best (dashed) and random play (dotted)"
+        plot.supxlabel(f"minutes since the command began; {key}", size=10)
+        plot.supylabel("evaluation return", size=10)
+    plot.save(path)
+
+
 def draw_dopamine(path: Path) -> None:
     """Save a chart of Nature's DQN on Breakout with sticky actions, beside Dopamine's seeds."""
     millions = np.arange(1, len(dopamine.PUBLISHED[0]) + 1) * dopamine.ITERATION / 1e6
@@ -579,5 +667,6 @@ if __name__ == "__main__":
     draw_ratios(DOCS / "images/peers.png")
     draw_time_to_score(DOCS / "images/time-to-score.png")
     draw_atari(DOCS / "images/atari.png")
+    draw_auto(DOCS / "images/auto.png")
     draw_dopamine(DOCS / "images/dopamine.png")
     draw_reproduced(DOCS / "images/reproduced.png")

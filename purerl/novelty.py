@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from purerl.normalizers import Moments
 from purerl.types import Array
 
-_PLANES, _SLOTS = 48, 2**16
+_PLANES, _SLOTS, _RECENT_ROWS = 48, 2**16, 5_000
 
 
 class VisitCounts(NamedTuple):
@@ -21,27 +21,35 @@ class VisitCounts(NamedTuple):
     Attributes:
         moments: The running moments `[D]` of the flattened observations.
         counts: The visits `[65536]` to each hash of those sides.
+        usual: The mean novelty of about the last 5,000 rows.
     """
 
     moments: Moments
     counts: Array
+    usual: Array
 
     @classmethod
     def create(cls, obs_shape: tuple[int, ...]) -> Self:
         """Return the counts before any visit, for observations of this shape."""
-        return cls(Moments.create((math.prod(obs_shape),)), jnp.zeros(_SLOTS, jnp.float32))
+        counts = jnp.zeros(_SLOTS, jnp.float32)
+        return cls(Moments.create((math.prod(obs_shape),)), counts, jnp.float32(0))
 
     def visit(self, obs: Array, valid: Array, axis: str | None = None) -> tuple[Self, Array]:
         """Count the `valid [N]` rows of `obs [N, ...]`, on all devices of `axis`.
 
-        Returns the new counts, and each row's novelty `[N]`: 1 / √visits, or 0 if it is not valid.
+        Returns the new counts, and each row's novelty `[N]`, 1 / √visits, less the `usual` one.
+        A novelty that is always positive would pay an agent not to end its episode at a goal.
         """
         rows = obs.reshape(len(obs), -1).astype(jnp.float32)
         moments = self.moments.update(rows, valid, axis)
         slots = _hash(moments.normalize(rows))
         seen = (slots, valid) if axis is None else jax.lax.all_gather((slots, valid), axis)
         counts = self.counts.at[seen[0]].add(seen[1].astype(jnp.float32))
-        return type(self)(moments, counts), jnp.where(valid, jax.lax.rsqrt(counts[slots]), 0)
+        novelty = jax.lax.rsqrt(jnp.maximum(counts[slots], 1))
+        new = Moments.of(novelty, valid, axis)
+        share = jnp.minimum(new.rows / jnp.clip(moments.rows, 1, _RECENT_ROWS), 1)
+        usual = self.usual + share * (new.mean - self.usual)
+        return type(self)(moments, counts, usual), jnp.where(valid, novelty - usual, 0)
 
 
 def _hash(rows: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import purerl
-from benchmarks.tables import with_tables
+from benchmarks import tables
 from purerl.agents.base import algorithms
 from purerl.config import list_presets, yaml_io
 from purerl.config.resolve import resolve
@@ -173,8 +173,8 @@ def test_every_key_and_preset_is_documented():
         assert f"`{preset}`" in page("docs/performance.md") + page("docs/atari.md"), preset
 
 
-@pytest.mark.parametrize("name", ["docs/performance.md", "docs/baselines.md", "docs/atari.md"])
+@pytest.mark.parametrize("name", [path.relative_to(ROOT).as_posix() for path in tables.PAGES])
 def test_the_tables_match_the_stored_results(name):
     text = page(name)
     emptied = re.sub(r"(?m)^\|.*\n(?=(\|.*\n)*<!-- end)", "", text)
-    assert emptied != text == with_tables(emptied)
+    assert emptied != text == tables.with_tables(emptied)

@@ -104,6 +104,11 @@ def train(task: Task, algorithm: str, seed: int, core: int) -> dict[str, Any]:
         }
 
 
+def results_of(task: Task) -> dict[str, Any]:
+    """Return a task's stored results: `random`, and each algorithm's runs by seed."""
+    return read(RESULTS / f"scores/auto/{task.name}.json")
+
+
 def main() -> None:
     tasks = {task.name: task for task in ZOO + APART}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

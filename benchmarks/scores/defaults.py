@@ -92,6 +92,8 @@ PUBLISHED = [
     Pair("tqc", "MountainCarContinuous-v0", 50 * K, 64),
     Pair("tqc", "LunarLanderContinuous-v2", 100 * K, 278, 500 * K),
     Pair("tqc", "HalfCheetah-v4", 100 * K, 6156, None, "SAC in SimbaV2's results"),
+    Pair("simbav2", "Pendulum-v1", 20 * K, -157, None, "RL Zoo's SAC"),
+    Pair("simbav2", "HalfCheetah-v4", 100 * K, 7328, None, "SimbaV2's results"),
     Pair("crossq", "Pendulum-v1", 20 * K, -146, 300 * K, "SLM Lab"),
     Pair("crossq", "LunarLanderContinuous-v3", 100 * K, 269, 300 * K, "SLM Lab"),
     Pair("crossq", "Pusher-v5", 100 * K, -37, 4 * M, "SLM Lab"),

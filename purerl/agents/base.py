@@ -80,8 +80,8 @@ class Agent(TaskSettings):
         compute_dtype: The type in which the torso computes. Parameters, the optimiser, the
             output layers and the losses stay float32.
         network: A Flax module that replaces torso and head together.
-        exploration_bonus: Training adds this, over the root of the visits to observations like the
-            next one, to each reward (Tang et al., 2017). Scores never include it.
+        exploration_bonus: The weight of a reward for novelty: 1 / √visits to observations like the
+            next one, less its recent mean (Tang et al., 2017). Scores never include it.
 
     Examples:
         >>> agent: purerl.Agent = purerl.DQN(gamma=0.9)

@@ -178,7 +178,7 @@ def _actor_width(critic_width: int) -> int:
 
 
 def _for_images(task: Measurements) -> Choice:
-    """The algorithms' defaults for images have been sized for two cores already."""
+    """The algorithms' defaults for images are sized for two cores already."""
     if _has_one_choice(task):
         return Choice({"algorithm": "qrdqn"}, ("QR-DQN, for images and one discrete action.",))
     return Choice({"algorithm": "ppo"}, ("PPO, for images and actions of several components.",))
@@ -189,8 +189,15 @@ def _read_cells(choice: Choice, task: Measurements) -> Choice:
         return choice
     keys: dict[str, Any] = {"agent.torso": "cells", "agent.widths": [64, 64]}
     if choice.keys["algorithm"] != "dqn":
-        keys |= {"agent.shared_torso": True, "agent.eval_policy": "greedy", "agent.epochs": 4}
-        keys |= {"agent.rollout_length": 32, "agent.batch_size": 256}
+        keys |= {
+            "agent.activation": "relu",
+            "agent.shared_torso": True,
+            "agent.rollout_length": 32,
+            "agent.batch_size": 256,
+            "agent.epochs": 4,
+            "agent.normalize_advantages": False,  # which amplifies noise until a reward is found
+            "agent.eval_policy": "sampled",  # a greedy policy can walk in a circle for ever
+        }
     keys["eval.final_episodes"] = 100  # a large grid would get the fewer episodes of images
     return choice.then(keys, f"The {task.cells} cells of its grid are read as categories.")
 
@@ -222,7 +229,7 @@ def _explore(choice: Choice, task: Measurements) -> Choice:
     is_pixels = task.spec.has_images and not _has_grid(task)
     if task.unusual_share > 0.005 or ends_tell or is_pixels or "agent.hindsight" in choice.keys:
         return choice
-    bonus = Linear(0.05 * (task.largest_reward or 1), 0, over=0.5, unit="run")
+    bonus = Linear(round(0.02 * (task.largest_reward or 1), 6), 0, over=0.5, unit="run")
     seen = f"only {task.unusual_share:.2%} of" if task.unusual_share else "none of the"
     why = f"An exploration bonus, since {seen} random steps had a reward other than the usual one."
     return choice.then({"agent.exploration_bonus": bonus}, why)

@@ -282,7 +282,8 @@ def _values_out_of_bounds(metrics: RunMetrics) -> Finding | None:
     rewards = metrics.finite("reward_min")[-1], metrics.finite("reward_max")[-1]
     if gamma is None:
         raise MissingMetricError("gamma")
-    if gamma >= 1:
+    added = "exploration_bonus", "goal_shaping", "goal_motion_bonus"  # which values count too
+    if gamma >= 1 or any(map(metrics.facts.get, added)):
         return None
     low, high = min(rewards[0], 0) / (1 - gamma), max(rewards[1], 0) / (1 - gamma)
     margin = high - low + 1

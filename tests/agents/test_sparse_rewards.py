@@ -15,22 +15,24 @@ from tests.helpers import KEY, SPEC, plain, rollout_of
 from tests.tasks import Line
 
 
-def test_novelty_is_one_over_the_root_of_the_visits_to_like_observations():
+def test_novelty_is_one_over_the_root_of_the_visits_to_like_observations_less_its_mean():
     obs = np.float32([[0, 0]] * 9 + [[3, -2]] * 4 + [[-5, 7], [9, 9]])
     visits, novelty = VisitCounts.create((2,)).visit(obs, np.arange(15) < 14)
-    np.testing.assert_allclose(novelty, [1 / 3] * 9 + [1 / 2] * 4 + [1, 0], rtol=1e-6)
-    again = visits.visit(obs[:14], np.ones(14, bool))[1]
-    np.testing.assert_allclose(again, novelty[:14] / 2**0.5, rtol=1e-6)
+    first = np.array([1 / 3] * 9 + [1 / 2] * 4 + [1])
+    np.testing.assert_allclose(novelty, [*(first - first.mean()), 0], atol=1e-6)
+    again, second = visits.visit(obs[:14], np.ones(14, bool))[1], first / 2**0.5
+    np.testing.assert_allclose(again, second - (first + second).mean() / 2, atol=1e-6)
 
 
 def test_the_replay_buffer_keeps_the_bonus_of_every_step_across_rollouts():
     agent = plain(DQN)(exploration_bonus=0.5, warmup=99, capacity=9, widths=[])
     state = agent.init(KEY, SPEC)
+    state = state.replace(visits=state.visits.visit(np.zeros((99, 1)), np.ones(99, bool))[0])
     replay = agent.init_replay(state, 1)
     for start in (0, 2):
         state, replay, _ = agent.learn(state, replay, rollout_of([1, 1], start=start), KEY)
     rewards = replay.get(np.arange(4), gamma=1.0).reward
-    assert ((rewards > 1.2) & (rewards <= 1.5)).all()
+    assert ((rewards > 1.1) & (rewards < 1.5)).all()
 
 
 @pytest.mark.parametrize("kind", [A2C, PQN, DQN])
