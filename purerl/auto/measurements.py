@@ -99,7 +99,7 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
 def _random_play(env: Env, seconds: float, seed: int) -> _Play:
     draws, (state, step) = np.random.default_rng(seed), env.reset(jax.random.key(seed))
     obs, legal = masks.split(env.spec, np.array(step.obs))
-    kept, rows, times, spent = [obs], [], list[float](), 0.0
+    kept, rows, times, spent = [obs], list[tuple[np.ndarray, ...]](), list[float](), 0.0
     while len(rows) < _MOST_STEPS and spent < seconds:
         action, valid = random_actions(env.spec, env.num_envs, draws, legal), ~np.array(step.last)
         start = time.perf_counter()

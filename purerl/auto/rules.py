@@ -206,7 +206,7 @@ def _use_goals(choice: Choice, task: Measurements) -> Choice:
     if not task.spec.goals or choice.keys["algorithm"] not in ("simbav2", "dqn"):
         return choice
     # Longer returns would follow actions that were meant for another goal.
-    keys = {"agent.hindsight": True, "agent.n_step": 1}
+    keys: dict[str, Any] = {"agent.hindsight": True, "agent.n_step": 1}
     choice = choice.then(keys, "Hindsight replay, since the observations have goals.")
     if task.unusual_share > 0.3 or not task.goal_distance:
         return choice
