@@ -107,7 +107,7 @@ def _random_play(env: Env, seconds: float, seed: int) -> _Play:
         times.append(time.perf_counter() - start)
         spent += times[-1] * (len(times) > 2)  # the first steps may compile
         obs, legal = masks.split(env.spec, np.array(step.obs))
-        if len(kept) * obs.size < _MOST_VALUES:
+        if (len(kept) - 1) * obs.size < _MOST_VALUES:
             kept.append(obs)
         last = np.array(step.last)
         rows.append((action, np.array(step.reward), last & (step.discount == 0), last, valid))

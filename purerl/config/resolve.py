@@ -55,22 +55,26 @@ _NEW_RUN_ADVICE = "To start a new run from this one's parameters, train with ini
 
 
 def resolve(
-    source: Source, overrides: Mapping[str, Any], config_of: ConfigOf | None = None
+    source: Source,
+    overrides: Mapping[str, Any],
+    config_of: ConfigOf | None = None,
+    as_preset: bool = False,
 ) -> Config:
     """Return the full config for a preset, YAML file, algorithm name, mapping or agent.
 
     The keys of `overrides` may be dotted. `config_of` reads the config of the run that `init_from`
     names, whose network settings then become the defaults. Raising the source's `steps` stretches
-    its schedules. It raises if one round is far longer than the run.
+    its schedules. It raises if one round is far longer than the run. With `as_preset`, the source's
+    keys are not the user's, so they yield to `init_from` and may go unused.
     """
     data = read_source(source)
     agents = [each["agent"] for each in (data, overrides) if isinstance(each.get("agent"), Agent)]
-    own, layer = nest(_agent_as_mapping(data)), nest(_agent_as_mapping(overrides))
+    own, layer = nest(agent_as_mapping(data)), nest(agent_as_mapping(overrides))
     own.pop("search", None)  # the ranges of `purerl tune`
     _refuse_unmeasured(merge(own, layer))
     own, layer = ({k: v for k, v in each.items() if k != "minutes"} for each in (own, layer))
-    is_preset = isinstance(source, str) and source in yaml_io.list_presets()
-    repeats_a_run = is_run_config(own) and "algorithm" not in layer and not agents
+    is_preset = as_preset or (isinstance(source, str) and source in yaml_io.list_presets())
+    repeats_a_run = _is_run_config(own) and "algorithm" not in layer and not agents
     try:
         if (
             agents
@@ -113,7 +117,7 @@ def _refuse_unmeasured(given: Mapping[str, Any]) -> None:
 
 def environment_config(given: Mapping[str, Any]) -> Config:
     """Return a config that has all of the nested keys but the agent's, to make the environments."""
-    keys = {key: value for key, value in given.items() if key not in ("agent", "minutes")}
+    keys = {k: value for k, value in given.items() if k not in ("agent", "minutes", "search")}
     Config.refuse_unknown(keys)
     _refuse_without_env(keys)
     return Config.from_config({"num_envs": 16, **keys, "algorithm": "uniform", "agent": Uniform()})
@@ -124,7 +128,7 @@ def _refuse_without_env(given: Mapping[str, Any]) -> None:
         raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
 
 
-def _agent_as_mapping(data: Mapping[str, Any]) -> Mapping[str, Any]:
+def agent_as_mapping(data: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return `data` with an agent object replaced by the settings that the object was given."""
     agent = data.get("agent")
     return {**data, "agent": agent._as_layer()} if isinstance(agent, Agent) else data
@@ -217,7 +221,7 @@ def _inherited_agent_settings(
     return found
 
 
-def is_run_config(data: Mapping[str, Any]) -> bool:
+def _is_run_config(data: Mapping[str, Any]) -> bool:
     """Return whether `data` has the keys that mark a run's full `config.yaml`."""
     return isinstance(data.get("agent"), Mapping) and all(
         key in data or key in data["agent"] for key in _KEYS_OF_A_RUN_CONFIG

@@ -26,7 +26,7 @@ from tests.helpers import KEY
 # These are for users to call, so a run does not.
 TOOLS = {"add_params", "features", "reset_optimizer", "without_task_defaults"}
 # test_hindsight.py shows what these do.
-NEED_GOALS = {"hindsight", "hindsight_share", "hindsight_goal"}
+NEED_GOALS = {"goal_shaping", "goal_motion_bonus", "hindsight", "hindsight_share", "hindsight_goal"}
 # These report on an agent, and are no part of what it learns.
 REPORTS = {"values", "vitals", "value_metrics", "refresh_rollout"}
 
@@ -145,7 +145,7 @@ OTHER = {
         "critic_widths": [5],
     },
     **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
-    **{"renorm_warmup": 5, "min_return": -3.0, "max_return": 3.0},
+    **{"renorm_warmup": 5, "min_return": -3.0, "max_return": 3.0, "exploration_bonus": 0.1},
 }
 
 
@@ -183,11 +183,13 @@ def test_every_other_setting_changes_a_program(agent):
     for name, value in agent.items():
         if name in (numbers(agent) | NEED_GOALS) - {"optimizer"}:
             continue
+        if name in ("layer_norm", "weight_init") and agent.torso == "simba":  # which refuses them
+            continue
         if name == "network":
             other = agent.replace(widths=[5]).make_network(env_for(agent).spec)
             changes = {"network": other}
         elif name == "critic_networks":
-            changes = {name: [Critic(getattr(agent, "quantiles", 1))]}
+            changes = {name: [Critic(getattr(agent, "quantiles", getattr(agent, "atoms", 1)))]}
         elif name == "n_step_rewards":  # it acts on a schedule, and test_dqn.py shows how
             continue
         else:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from purerl import RunError, envs
+from purerl.auto import measurements
 from purerl.auto.measurements import measure
 
 
@@ -47,6 +48,12 @@ def test_cells_and_goals_are_found():
     assert (measured("CartPole-v1").cells, measured("CartPole-v1").goal_distance) == (0, 0)
     assert measured("purerl/BitFlip-v0").goal_distance == pytest.approx(10**0.5, rel=0.05)
     assert measured("purerl/BitFlip-v0").goal_motion == 1
+
+
+def test_observations_too_large_to_keep_are_no_obstacle(monkeypatch):
+    monkeypatch.setattr(measurements, "_MOST_VALUES", 1)
+    with envs.make("purerl/BitFlip-v0", 2) as env:
+        assert measure(env, seconds=0.1, seed=0).goal_motion == 1
 
 
 def test_a_nan_is_reported():

@@ -24,7 +24,7 @@ def plan(source, **overrides):
 def thousand_a_second(monkeypatch):
     """Training at a known speed, on a clock that stands still."""
     monkeypatch.setattr(trials, "time_training", lambda *_: trials.Speed(1e-4, 1e-3, 0))
-    monkeypatch.setattr(planning._Request, "seconds_left", property(lambda self: self.seconds))
+    monkeypatch.setattr(planning.Request, "seconds_left", property(lambda self: self.seconds))
 
 
 def test_minutes_fix_the_steps_and_the_schedules(thousand_a_second):
@@ -38,8 +38,9 @@ def test_minutes_fix_the_steps_and_the_schedules(thousand_a_second):
 
 @pytest.mark.parametrize("minutes", [1, 60])
 def test_a_stored_configs_schedules_are_fitted_too(minutes, thousand_a_second):
-    stored = resolve("ppo", {"env": POLE}).to_config()
-    config = plan(stored, minutes=minutes).config
+    stored = resolve("pqn", {"env": POLE}).to_config()
+    config = plan(stored | {"search": {}}, minutes=minutes).config
+    assert config.agent.epsilon.length == pytest.approx(0.2 * config.steps, abs=1)
     assert config.agent.learning_rate.length == config.steps != stored["steps"]
     assert round(config.steps / config.eval.every) == 10
 
@@ -51,7 +52,22 @@ def test_costly_evaluations_are_cut_unless_the_user_has_set_them(thousand_a_seco
     assert config.steps / config.eval.every < 5
     assert plan("ppo", **keys, eval={"final_episodes": 50}).config.eval.final_episodes == 50
     with pytest.raises(InputError, match="minutes: is too short"):
-        plan("ppo", **keys, eval={"final_episodes": 5_000})
+        plan("ppo", **keys, eval={"final_episodes": 500_000})
+
+
+def test_a_warm_up_leaves_time_to_learn_or_is_refused(thousand_a_second):
+    preset = {"algorithm": "dqn", "env": POLE, "steps": 1e7, "agent": {"warmup": 1e6}}
+    config = plan(preset, minutes=1).config
+    assert config.agent.warmup == config.steps // 4
+    with pytest.raises(InputError, match=r"too few for an agent\.warmup of 1,000,000"):
+        plan(purerl.DQN(warmup=1_000_000), env=POLE, minutes=1)
+
+
+def test_what_auto_chose_yields_to_the_users_torso_and_says_so():
+    agent = {"torso": purerl.networks.MLP(), "gamma": 0.9}
+    config, reasons, _ = plan("auto", env="Pendulum-v1", steps=2_000, agent=agent)
+    assert (config.algorithm, config.agent.torso) == ("simbav2", agent["torso"])
+    assert reasons[-1] == "Your own values replace its choice of agent.gamma."
 
 
 def test_an_override_of_steps_replaces_a_files_minutes(thousand_a_second):
