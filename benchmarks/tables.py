@@ -384,7 +384,7 @@ def beside_sources() -> Rows:
     yield "Task", "Seeds", "purerl", "The source's script", "P(purerl is better)", "They differ"
     for name, row in ROWS.items():
         result = read(RESULTS / f"scores/reproduce/{name.removesuffix('-limit')}.json")
-        if not (theirs := list(result.get("source", {}).values())):
+        if len(theirs := list(result.get("source", {}).values())) < 2:
             continue
         measure = "evaluation" if row.in_sb3 else "training"
         runs = load(f"scores/reproduce/{name}")["seeds"].values()
