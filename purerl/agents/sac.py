@@ -130,12 +130,20 @@ class SAC(ActionCriticAgent):
         wanted = (
             -math.prod(spec.action_shape) if self.target_entropy is None else self.target_entropy
         )
-        return value_loss + policy_loss + params["log_temperature"] * (entropy - wanted), {
-            "td_error": error,
-            "value_loss": value_loss,
-            "policy_loss": self.policy_delay * policy_loss,  # offsets the zeros of skipped updates
-            "entropy": entropy,
-            "temperature": temperature,
+        parts = {"td_error": error, "value_loss": value_loss, "entropy": entropy}
+        return self._total_loss(params, batch, policy, policy_loss, wanted, parts)
+
+    def _total_loss(
+        self, params: PyTree, batch: Batch, policy: Any, loss: Array, wanted: Any, parts: Metrics
+    ) -> tuple[Array, Metrics]:
+        """Add the actor's `loss` and the temperature's to the critics'; return that and metrics.
+
+        `parts` has `td_error`, `value_loss` and `policy`'s `entropy`, whose target is `wanted`.
+        """
+        log_temperature = params["log_temperature"]
+        return parts["value_loss"] + loss + log_temperature * (parts["entropy"] - wanted), parts | {
+            "policy_loss": self.policy_delay * loss,  # offsets the zeros of skipped updates
+            "temperature": jnp.exp(jax.lax.stop_gradient(log_temperature)),
             "std": masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid),
         }
 

@@ -147,14 +147,8 @@ class SimbaV2(SAC, RewardRangeAgent):
         policy_loss = self._delayed_loss(state, actor_loss)
         # Taken at the next observations, so that an update which skips the actor needs no more.
         entropy = -masked_mean(next_log_prob, batch.valid)
-        return value_loss + policy_loss + params["log_temperature"] * (entropy - wanted), {
-            "td_error": error,
-            "value_loss": value_loss,
-            "policy_loss": self.policy_delay * policy_loss,  # offsets the zeros of skipped updates
-            "entropy": entropy,
-            "temperature": temperature,
-            "std": masked_mean(jnp.exp(following.log_std).mean(axis=-1), batch.valid),
-        }
+        parts = {"td_error": error, "value_loss": value_loss, "entropy": entropy}
+        return self._total_loss(params, batch, following, policy_loss, wanted, parts)
 
     def critic_loss(
         self, params: PyTree, state: OffPolicyState, batch: Batch, next_action: Array, bonus: Array
