@@ -200,7 +200,8 @@ class OffPolicyAgent(Agent):
         """Sample a batch `[N, ...]` of n-step transitions, with importance weights.
 
         It is this device's share, and rows past the current `batch_size` are marked invalid. With
-        `hindsight`, some rows get new goals. Rewards include those for the goal's motion.
+        `hindsight`, some rows get new goals. Rewards include any `goal_shaping` and
+        `goal_motion_bonus`.
         """
         rows = self.max_batch_size or int(max(_extremes(self.batch_size)))
         rows = math.ceil(rows / device_count(state.axis))

@@ -6,7 +6,7 @@ from typing import Any
 from purerl.agents import Agent
 from purerl.auto.measurements import Measurements
 from purerl.auto.request import Request
-from purerl.auto.rules import Choice
+from purerl.auto.rules import LONGEST_LIMIT, Choice
 from purerl.auto.trials import Speed
 from purerl.config.schema import Config
 from purerl.schedules import Schedule
@@ -14,7 +14,6 @@ from purerl.settings import SettingError
 
 _EVALUATION, _UPKEEP = 0.1, 0.03  # shares of the run's time
 _CALL_SECONDS = 200e-6  # what evaluation adds to a step of its batch
-_LONGEST_LIMIT = 10_000  # a time limit beyond this is only a safeguard
 
 
 def steps_in(seconds: float, config: Config, speed: Speed) -> int:
@@ -30,13 +29,12 @@ def steps_in(seconds: float, config: Config, speed: Speed) -> int:
 
 
 def fit(
-    request: Request, choice: Choice, task: Measurements, speed: Speed
+    request: Request, choice: Choice, config: Config, task: Measurements, speed: Speed
 ) -> tuple[Config, Choice]:
-    """Return the choice's config for the time that is left, and the choice with further reasons.
+    """Return the choice's `config` fitted to the time left, and the choice with more reasons.
 
     It raises if that time is too short to learn in, or for the user's own warm-up.
     """
-    config = request.config(choice.keys)
     left = request.seconds_left - speed.setup / 3 - _UPKEEP * request.seconds
     left, count, scoring = _after_evaluations(request, config, task, speed, left)
     steps = steps_in(left, config, speed)
@@ -70,7 +68,7 @@ def _after_evaluations(
     each, final = (math.ceil(n / size) for n in (scoring.episodes, scoring.final_episodes))
     # How long a trained policy's episodes are is not known yet.
     limit = config.eval_limit or task.time_limit or math.inf
-    longest = limit if limit <= _LONGEST_LIMIT else 4 * task.episode_length
+    longest = limit if limit <= LONGEST_LIMIT else 4 * task.episode_length
     step = size * task.step_seconds + _CALL_SECONDS
     share = min(_EVALUATION * request.seconds / (longest * step * (10 * each + final)), 1)
     if share < 1 and not request.sets("eval.final_episodes"):

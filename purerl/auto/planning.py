@@ -52,10 +52,10 @@ def plan(source: Source, overrides: Mapping[str, Any], say: Callable[[str], None
                 steps = minutes.steps_in(_EACH_TRIAL * request.seconds, config, speed)
                 say(f"Trying {1 + len(others)} candidates for {steps:,} steps each")
                 choice = _race(request, [choice, *others], steps, task)
-        config = request.config(choice.keys)
+                config = request.config(choice.keys)
     if request.minutes:
         most_seconds = request.seconds_left + _OVERTIME * request.seconds
-        config, choice = minutes.fit(request, choice, task, speed)
+        config, choice = minutes.fit(request, choice, config, task, speed)
     if replaced := [key for key in choice.keys if key != "algorithm" and request.sets(key)]:
         choice = choice.then({}, f"Your own values replace its choice of {', '.join(replaced)}.")
     say("\n  ".join(["Chosen by measurement:", *choice.reasons]))

@@ -13,6 +13,8 @@ from purerl.auto.measurements import Measurements
 from purerl.auto.trials import Score
 from purerl.schedules import Linear
 
+LONGEST_LIMIT = 10_000  # steps; a time limit beyond this is only a safeguard
+
 
 class Choice(NamedTuple):
     """Dotted config keys, and the reasons for them."""
@@ -37,7 +39,7 @@ def choose(task: Measurements, budget: Budget) -> list[Choice]:
     """Return the best guess for a task, and after it any others that deserve a short trial."""
     spec = task.spec
     affordable = min(budget.seconds / task.step_seconds, budget.steps)
-    if spec.has_images and not _has_grid(task):
+    if _needs_convolutions(task):
         first = _for_images(task)
     elif task.hidden_share >= 0.25 and not spec.goals:
         first = _with_memory(_ppo(task, affordable), task)
@@ -73,7 +75,7 @@ def episode_length(task: Measurements) -> float:
 
     Without one, and with one that is only a safeguard, it is guessed from random play.
     """
-    if task.time_limit and task.time_limit <= 10_000:
+    if task.time_limit and task.time_limit <= LONGEST_LIMIT:
         return task.time_limit
     return max(4 * task.episode_length, 200)
 
@@ -223,11 +225,11 @@ def _use_goals(choice: Choice, task: Measurements) -> Choice:
 
 
 def _explore(choice: Choice, task: Measurements) -> Choice:
-    """Add a bonus for novelty if random play finds next to nothing to tell episodes apart by."""
+    """Add an exploration bonus if rewards are sparse under random actions."""
     # With a constant reward for each step, the end of an episode is itself a signal.
     ends_tell = task.usual_reward != 0 and task.terminations > 0.2
-    is_pixels = task.spec.has_images and not _has_grid(task)
-    if task.unusual_share > 0.005 or ends_tell or is_pixels or "agent.hindsight" in choice.keys:
+    has_signal = task.unusual_share > 0.005 or ends_tell or "agent.hindsight" in choice.keys
+    if has_signal or _needs_convolutions(task):
         return choice
     bonus = Linear(round(0.02 * (task.largest_reward or 1), 6), 0, over=0.5, unit="run")
     seen = f"only {task.unusual_share:.2%} of" if task.unusual_share else "none of the"
@@ -236,7 +238,7 @@ def _explore(choice: Choice, task: Measurements) -> Choice:
 
 
 def _look_further(first: Choice, task: Measurements, budget: Budget) -> list[Choice]:
-    """A horizon of 100 steps learns soonest, but can miss a gait that only pays later."""
+    """Return a candidate with a higher γ, where γ = 0.99 may miss a reward that comes late."""
     longer = discount(task)
     in_doubt = first.keys["algorithm"] == "simbav2" and longer > 0.995 and not task.terminations
     if not in_doubt or budget.seconds < 100 or budget.steps < 250_000:
@@ -248,6 +250,10 @@ def _has_grid(task: Measurements) -> bool:
     """Whether there are cell codes, few enough for dense layers, and no pixels beside them."""
     pixels = any(part.pixels and part.is_image for part in task.spec.layout)
     return 0 < task.cells <= 500 and not pixels and not task.spec.seen.standardized
+
+
+def _needs_convolutions(task: Measurements) -> bool:
+    return task.spec.has_images and not _has_grid(task)
 
 
 def _has_one_choice(task: Measurements) -> bool:
