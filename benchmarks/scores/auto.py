@@ -4,7 +4,8 @@
 
 Each run is a whole command with an empty compilation cache, on one core, and as many go at once as
 there are cores. Its result is added to `benchmarks/results/scores/auto/TASK.json` as it ends. A run
-that is there already is skipped, so the same command goes on where it was stopped.
+that is there already is skipped, so the same command goes on where it was stopped. The minutes are
+for a core with a peak of about 240 GFLOPS, and `--scale` multiplies them for a slower one.
 """
 
 import argparse
@@ -53,14 +54,14 @@ ZOO = [
     Task("MiniGrid-DoorKey-5x5-v0", 2, 0.964, tuned=True),
     Task("MiniGrid-Unlock-v0", 2, 0.963),
     Task("MiniGrid-KeyCorridorS3R1-v0", 2, 0.949),
-    Task("BipedalWalker-v3", 10, 330),
-    Task("Swimmer-v3", 10, 366, tuned=True),
-    Task("Hopper-v3", 10, 3754, tuned=True),
-    Task("Walker2d-v3", 10, 4933),
-    Task("HalfCheetah-v3", 10, 12090, tuned=True),
-    Task("Ant-v3", 10, 5813),
-    Task("Humanoid-v3", 10, 7239, tuned=True),
-    Task("FetchPush-v4", 10, -8.8),
+    Task("BipedalWalker-v3", 5, 330),
+    Task("Swimmer-v3", 5, 366, tuned=True),
+    Task("Hopper-v3", 5, 3754, tuned=True),
+    Task("Walker2d-v3", 5, 4933),
+    Task("HalfCheetah-v3", 5, 12090, tuned=True),
+    Task("Ant-v3", 5, 5813),
+    Task("Humanoid-v3", 5, 7239, tuned=True),
+    Task("FetchPush-v4", 5, -8.8),
 ]
 _DISCRETE, _CONTINUOUS = ("ppo", "dqn"), ("ppo", "sac")
 APART = [
@@ -93,6 +94,7 @@ def train(task: Task, algorithm: str, seed: int, core: int) -> dict[str, Any]:
         return {
             "score": round(summary["return_mean"], 3),
             "episodes": summary["episodes"],
+            "minutes": task.minutes,
             "seconds": round(seconds, 1),
             "steps": summary["steps"],
             "reasons": (folder / "reasons.txt").read_text(encoding="utf-8").splitlines(),
@@ -115,10 +117,12 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"of {', '.join(tasks)}")
     parser.add_argument("--seeds", type=seed_range, default="0-1", help="FIRST-LAST")
     parser.add_argument("--results", type=Path, default=RESULTS / "scores/auto")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on every task's minutes")
     options = parser.parse_args()
     if unknown := set(options.tasks) - set(tasks):
         parser.error(f"there is no task {min(unknown)}")
     chosen = [tasks[name] for name in options.tasks or tasks]
+    chosen = [task._replace(minutes=task.minutes * options.scale) for task in chosen]
     cores, writing = queue.SimpleQueue[int](), threading.Lock()
 
     def has(task: Task, section: str, seed: int) -> bool:

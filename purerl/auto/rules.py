@@ -144,7 +144,7 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
     # Hindsight learns from the few steps that move something, so there steps count for more.
     share = 0.6 if task.spec.goals else 2
     for_each_step = max(share * task.step_seconds, budget.seconds / budget.steps)
-    rate = _power_of_two(for_each_step / update, 1 / 8, 2)
+    rate = _power_of_two(for_each_step / update, 1 / 4, 2)
     steps = min(budget.seconds / (task.step_seconds + rate * update), budget.steps)
     gamma = min(discount(task), 0.99)
     keys = {
@@ -156,7 +156,7 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
         "num_envs": 16 if rate <= 1 else 8,
         "agent.rollout_length": round(max(1 / rate, 1)),  # 16 updates, over which a call is spread
         "agent.updates_per_step": rate,
-        "agent.tau": 0.03 * rate,
+        "agent.tau": max(0.03 * rate, 0.015),  # a slower target left Hopper unsteady
         "agent.n_step": 3 if task.terminations else 1,
         "agent.warmup": int(np.clip(steps / 50, 500, 10_000)),
         "agent.capacity": int(min(1e6, 250e6 / inputs)),  # at most 1 GB
