@@ -27,7 +27,7 @@ from purerl.jax_utils import flatten_time
 from purerl.networks.layers import FAN_IN_UNIFORM, INITIALIZERS, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
-from purerl.networks.torsos import Activation, CompactCNN, TorsoName, build_torso
+from purerl.networks.torsos import FLAT_TORSOS, Activation, CompactCNN, TorsoName, build_torso
 from purerl.novelty import VisitCounts
 from purerl.optimizers import Adam, Muon, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
@@ -73,6 +73,8 @@ class Agent(TaskSettings):
         max_grad_norm: Gradients are scaled down to this global norm; None leaves them alone.
         torso: A name, or a Flax module from observations to features.
         widths: The torso's dense layers; by default (64, 64), or one after convolutions.
+        image_features: Each image's convolutions end in a dense layer this wide, all with ReLU.
+            `widths` and `activation` then describe only the layers that follow.
         activation: By default ReLU after convolutions, and the algorithm's usual one in an MLP.
         layer_norm: Whether the torso normalises each layer before its activation.
         weight_init: How the torso's weights are initialised; by default as is usual for the
@@ -105,6 +107,7 @@ class Agent(TaskSettings):
     max_grad_norm: Positive | None = None
     torso: Torso = "auto"
     widths: Static[tuple[Count, ...] | None] = None
+    image_features: Static[Count | None] = None
     activation: Activation | None = None
     layer_norm: bool = False
     weight_init: WeightInit | None = None
@@ -246,7 +249,7 @@ class Agent(TaskSettings):
         dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
         kernel_init = INITIALIZERS[self.weight_init] if self.weight_init else kernel_init
         layers = self.widths, self.activation, kernel_init, usual, self.layer_norm, dtype
-        return build_torso(self.torso, spec.seen, *layers)
+        return build_torso(self.torso, spec.seen, *layers, self.image_features)
 
     def new_state(self, kind: type[State], params: PyTree, spec: Spec, **fields: Any) -> State:
         """Build a train state of class `kind` from `params`, with a new optimiser and counters."""
@@ -321,8 +324,12 @@ class Agent(TaskSettings):
 
         It is turned on to replace a `NormalizeObservation` wrapper, and off if it is only a default
         and the user's `init` creates no moments. If it is needed or was given, and cannot work, an
-        `InputError` is raised.
+        `InputError` is raised. So it is for an `exploration_bonus` whose counts `init` leaves out.
         """
+        in_doubt = self.exploration_bonus is not None and overrides(self, "init")
+        if in_doubt and jax.eval_shape(lambda: self.init(jax.random.key(0), spec)).visits is None:
+            problem = "has no effect, since init does not make its state with new_state."
+            raise SettingError("agent.exploration_bonus", problem)
         agent, needed = self, spec.seen.standardized
         if needed and hasattr(self, "normalize_obs"):
             agent = self._with_defaults(normalize_obs=True)
@@ -404,14 +411,16 @@ class Agent(TaskSettings):
 
     def _unused(self, spec: Spec) -> dict[str, str]:
         """Map each setting or method that this configuration never uses to the reason why."""
-        layers = "widths", "activation", "layer_norm", "weight_init"
+        layers = "image_features", "widths", "activation", "layer_norm", "weight_init"
         if self.network is not None:
             names = "torso", "make_torso", *layers
             return dict.fromkeys(names, "agent.network replaces the torso and the head")
-        if self.torso == "simba":
-            return dict.fromkeys(layers[2:], "the torso simba normalises its own layers")
-        own_torso = not isinstance(self.torso, str)
-        return dict.fromkeys(layers if own_torso else (), "agent.torso is a module of your own")
+        if not isinstance(self.torso, str):
+            return dict.fromkeys(layers, "agent.torso is a module of your own")
+        flat = self.torso in FLAT_TORSOS or not spec.has_images
+        unused = {"image_features": "the torso has no convolutions"} if flat else {}
+        own = layers[3:] if self.torso == "simba" else ()
+        return unused | dict.fromkeys(own, "the torso simba normalises its own layers")
 
 
 def values_with(agent: Agent, state: TrainState, obs: Array, memory: PyTree) -> Array:

@@ -9,7 +9,7 @@ from purerl.agents.continuous import squared_critic_loss
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.sac import SAC
-from purerl.networks import PolicyHead, SoftActorCritic
+from purerl.networks import SoftActorCritic
 from purerl.networks.heads import Chain
 from purerl.networks.torsos import MLP, RenormMLP
 from purerl.optimizers import Adam, OptimizerFactory
@@ -91,7 +91,7 @@ class CrossQ(SAC):
         if self.network is not None:
             return self.network
         torso = Chain(*self._split_torso(spec, None))
-        return SoftActorCritic(torso, PolicyHead(spec, "state"), self._critics(spec))
+        return SoftActorCritic(torso, self._head(spec), self._critics(spec))
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
         """Return SAC's initial train state without a target network."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from purerl.agents.contract import differs
+from purerl.agents.sb3_names import refuse_sb3_names
 from purerl.schedules import Schedule
 from purerl.settings import Settings
 from purerl.types import Spec
@@ -40,6 +41,7 @@ class TaskSettings(Settings):
 
     def __new__(cls, **given: Any) -> Self:
         agent = super().__new__(cls)
+        refuse_sb3_names(cls, given)
         by_task = {
             name for kind in get_args(TaskKind) for name in class_defaults(cls, kind)["agent"]
         }
@@ -64,6 +66,12 @@ class TaskSettings(Settings):
         if inspect.ismethod(found) and name[0] != "_" and name != "for_task" and self._pending:
             return _with_task_defaults(self, name, found)
         return found
+
+    @classmethod
+    def refuse_unknown(cls, data: Mapping[str, Any]) -> None:
+        """Raise a `SettingError` for a key that is no setting, with the name that was meant."""
+        refuse_sb3_names(cls, data)
+        super().refuse_unknown(data)
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some settings changed. They then count as given."""

@@ -26,7 +26,7 @@ from purerl.networks.layers import orthogonal
 from purerl.normalizers import LIMIT, Moments, standardize
 from purerl.returns import gae
 from purerl.schedules import Scheduled
-from purerl.settings import Fraction, NonNegative, Positive, Static
+from purerl.settings import Count, Fraction, NonNegative, Positive, Static
 from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
 
 PolicyOutput = tuple[Distribution, Array, PyTree]
@@ -52,8 +52,10 @@ class ActorCriticAgent(Agent):
     Attributes:
         lam: λ of generalised advantage estimation; 1 gives returns to the rollout's end.
         shared_torso: Whether policy and value share a torso; by default, for images.
+        critic_widths: The dense layers of the value's own torso; by default `widths`.
         std: Whether a Gaussian's std is a free `"parameter"` or depends on the `"state"`.
         initial_std: The initial value of that std, for actions in [−1, 1].
+        squash_mean: Whether a Gaussian's mean passes through tanh, and so stays within the bounds.
         bound_weight: The weight of a penalty on a Gaussian's mean beyond the actions' bounds.
             Far out there every sample is clipped to one action, and no gradient leads back.
         normalize_obs: Standardise observations by their running moments.
@@ -70,8 +72,10 @@ class ActorCriticAgent(Agent):
     value_weight: NonNegative = 0.5
     entropy_weight: Scheduled[NonNegative] = 0.0
     shared_torso: bool | None = None
+    critic_widths: Static[tuple[Count, ...] | None] = None
     std: Literal["parameter", "state"] = "parameter"
     initial_std: Static[Annotated[Positive, pydantic.Field(ge=0.01, le=5)]] = 1.0
+    squash_mean: bool = False
     bound_weight: NonNegative = 0.0
     normalize_obs: bool = False
     normalize_rewards: bool = False
@@ -80,13 +84,16 @@ class ActorCriticAgent(Agent):
 
     def torso_count(self, spec: Spec) -> int:
         """Return 1 if the policy and the value function share a torso, and otherwise 2."""
-        return 1 if (spec.has_images if self.shared_torso is None else self.shared_torso) else 2
+        usual = spec.has_images and self.critic_widths is None
+        return 1 if (usual if self.shared_torso is None else self.shared_torso) else 2
 
     def make_parts(self, spec: Spec) -> tuple[tuple[nn.Module, ...], nn.Module]:
         """Build the torsos (the policy's, then the value's unless shared) and the policy head."""
         start = orthogonal(math.sqrt(2))
-        torsos = tuple(self.make_torso(spec, start, "tanh") for _ in range(self.torso_count(spec)))
-        return torsos, PolicyHead(spec, self.std, self.initial_std)
+        torsos = [self.make_torso(spec, start, "tanh") for _ in range(self.torso_count(spec))]
+        if self.critic_widths is not None and isinstance(self.torso, str):
+            torsos[1:] = [torso.clone(widths=self.critic_widths) for torso in torsos[1:]]
+        return tuple(torsos), PolicyHead(spec, self.std, self.initial_std, self.squash_mean)
 
     def make_network(self, spec: Spec) -> nn.Module:
         """Build the `ActorCritic`, for a policy and values `[B]`, or return your own `network`."""
@@ -251,11 +258,13 @@ class ActorCriticAgent(Agent):
 
     def _unused(self, spec: Spec) -> dict[str, str]:
         unused = super()._unused(spec) | {"warming_up": "an actor-critic has no warm-up"}
+        gaussian = "std", "initial_std", "squash_mean"
+        if self.shared_torso or "widths" in unused:
+            unused["critic_widths"] = unused.get("widths", "agent.shared_torso is true")
         if self.network is not None:
-            names = "shared_torso", "std", "initial_std", "make_parts"
-            unused |= dict.fromkeys(names, unused["torso"])
+            unused |= dict.fromkeys(("shared_torso", *gaussian, "make_parts"), unused["torso"])
         if spec.discrete:
-            unused |= dict.fromkeys(("std", "initial_std", "bound_weight"), "actions are discrete")
+            unused |= dict.fromkeys((*gaussian, "bound_weight"), "actions are discrete")
         return unused
 
 

@@ -14,7 +14,7 @@ from purerl.agents.state import TrainState
 from purerl.jax_utils import masked_mean
 from purerl.networks import PolicyHead, SoftActorCritic
 from purerl.schedules import Linear
-from purerl.settings import Positive, Real
+from purerl.settings import Positive, Real, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
@@ -28,6 +28,7 @@ class SAC(ActionCriticAgent):
         initial_temperature: The initial weight of the entropy bonus.
         target_entropy: The entropy that the temperature is tuned to reach, in nats, for actions in
             [−1, 1]. By default −1 for each component.
+        mean_limit: The Gaussian's mean is clipped to ± this before the tanh.
 
     Examples:
         >>> agent, spec = purerl.SAC(widths=[8]), purerl.envs.make("Pendulum-v1").spec
@@ -40,6 +41,7 @@ class SAC(ActionCriticAgent):
 
     initial_temperature: Positive = 1.0
     target_entropy: Real | None = None
+    mean_limit: Static[Positive | None] = None
 
     task_defaults: ClassVar[TaskDefaults] = {
         "continuous": {
@@ -76,9 +78,7 @@ class SAC(ActionCriticAgent):
         """Build the `SoftActorCritic`, or return your own `network`."""
         if self.network is not None:
             return self.network
-        return SoftActorCritic(
-            self.make_torso(spec), PolicyHead(spec, "state"), self._critics(spec)
-        )
+        return SoftActorCritic(self.make_torso(spec), self._head(spec), self._critics(spec))
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
         """Return a new train state, with networks, their target copies and the temperature."""
@@ -159,6 +159,13 @@ class SAC(ActionCriticAgent):
         next_q = self.q(state.target_params, state.spec, batch.next_obs, next_action).min(axis=0)
         q = self.q(params, state.spec, batch.obs, batch.action)
         return squared_critic_loss(q, batch, next_q + bonus)
+
+    def _head(self, spec: Spec) -> PolicyHead:
+        return PolicyHead(spec, "state", mean_limit=self.mean_limit)
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused = super()._unused(spec)
+        return unused if self.network is None else unused | {"mean_limit": unused["torso"]}
 
     def _combine_critics(self, q: Array) -> Array:
         """Return the minimum `[B]` of critics' values `[critics, B]`, which the actor maximises."""

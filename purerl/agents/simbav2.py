@@ -16,7 +16,7 @@ from purerl.agents.reward_range import RewardRangeAgent, RewardRangeState
 from purerl.agents.sac import SAC
 from purerl.errors import InputError
 from purerl.jax_utils import masked_mean
-from purerl.networks import PolicyHead, QuantileActorCritic
+from purerl.networks import QuantileActorCritic
 from purerl.normalizers import RewardRange
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, Positive, Static
@@ -98,7 +98,7 @@ class SimbaV2(SAC, RewardRangeAgent):
         if self.network is not None or self.atoms is None:
             return super().make_network(spec)
         critics = self._critics(spec, self.atoms)
-        return QuantileActorCritic(self.make_torso(spec), PolicyHead(spec, "state"), critics)
+        return QuantileActorCritic(self.make_torso(spec), self._head(spec), critics)
 
     def init(self, key: Array, spec: Spec) -> RewardRangeState:
         """Return SAC's initial train state, with statistics of the rewards that are still empty."""

@@ -10,7 +10,7 @@ from purerl import losses
 from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.sac import SAC
 from purerl.errors import InputError
-from purerl.networks import PolicyHead, QuantileActorCritic
+from purerl.networks import QuantileActorCritic
 from purerl.settings import Count, SettingError, Static, Whole
 from purerl.types import Array, Batch, PyTree, Spec
 
@@ -49,7 +49,7 @@ class TQC(SAC):
         if self.network is not None:
             return self.network
         critics = self._critics(spec, self.quantiles)
-        return QuantileActorCritic(self.make_torso(spec), PolicyHead(spec, "state"), critics)
+        return QuantileActorCritic(self.make_torso(spec), self._head(spec), critics)
 
     def return_quantiles(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
         """Return the critics' quantiles `[critics, B, quantiles]` for observations and actions.

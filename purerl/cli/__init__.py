@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from purerl import InputError, RunError
-from purerl.cli import experiments, runs
+from purerl.cli import experiments, runs, transfer
 from purerl.cli.shared import app, report
 from purerl.errors import printable
 from purerl.system import fast_paths, user_modules
@@ -27,6 +27,7 @@ _COMMANDS: dict[str, Any] = {
     "tune": experiments.tune,
     "compare": experiments.compare,
     "export": runs.export,
+    "import": transfer.import_file,
     "presets": runs.presets,
 }
 for _name, _function in _COMMANDS.items():

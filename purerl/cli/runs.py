@@ -16,7 +16,7 @@ import typer
 import purerl
 from purerl import InputError, RunError
 from purerl.cli import shared
-from purerl.config import list_presets, parse_overrides, read_preset
+from purerl.config import list_presets, read_preset
 from purerl.errors import printable
 
 _SECONDS_TO_LEAVE = 10
@@ -40,7 +40,7 @@ def train(
     host_id: HostId = None,
 ) -> None:
     """Train an agent."""
-    keys = _config_keys(overrides)
+    keys = shared.config_keys(overrides)
     shared.import_without_gc("purerl.run")
     with _among_hosts(coordinator, num_hosts, host_id):
         purerl.train(config, out=out, **keys)
@@ -54,17 +54,10 @@ def resume(
     host_id: HostId = None,
 ) -> None:
     """Continue a run from its latest checkpoint. steps=N sets a new total."""
-    keys = _config_keys(overrides)
+    keys = shared.config_keys(overrides)
     shared.import_without_gc("purerl.run")
     with _among_hosts(coordinator, num_hosts, host_id):
         purerl.resume(folder, **keys)
-
-
-def _config_keys(overrides: list[str] | None) -> dict[str, Any]:
-    keys = parse_overrides(overrides or [])
-    for name in keys.keys() & {"out", "progress", "callbacks"}:  # the functions' own arguments
-        raise InputError(f"{name}: unknown key.{' Did you mean --out?' if name == 'out' else ''}")
-    return keys
 
 
 @contextlib.contextmanager

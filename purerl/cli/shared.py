@@ -6,11 +6,12 @@ import itertools
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from purerl import InputError, RunError, __version__
+from purerl.config import parse_overrides
 from purerl.system import cache, fast_paths
 
 app = typer.Typer(
@@ -47,6 +48,14 @@ def report(error: InputError | RunError) -> int:
     """Print an error to standard error, and return its exit status: 2 for bad input, else 1."""
     print(f"purerl: {error}", file=sys.stderr, flush=True)
     return 2 if isinstance(error, InputError) else 1
+
+
+def config_keys(overrides: list[str] | None) -> dict[str, Any]:
+    """Parse `key=value` arguments, and refuse the names of the functions' own arguments."""
+    keys = parse_overrides(overrides or [])
+    for name in keys.keys() & {"out", "progress", "callbacks"}:
+        raise InputError(f"{name}: unknown key.{' Did you mean --out?' if name == 'out' else ''}")
+    return keys
 
 
 def import_without_gc(module: str) -> None:

@@ -31,11 +31,11 @@ ConfigOf = Callable[[Any], Mapping[str, Any]]
 AUTO = "auto"  # in place of an algorithm or a discount: to be chosen by measuring the task
 _ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8")
 # The settings that change what a network's outputs mean, though not its parameters' shapes.
-_OUTPUT_KEYS = "activation", "initial_std", "min_return", "max_return"
+_OUTPUT_KEYS = "activation", "initial_std", "squash_mean", "mean_limit", "min_return", "max_return"
 _NETWORK_KEYS = (
     *("torso", "widths", "critic_widths", "layer_norm", "weight_init", "dueling", "noisy", "atoms"),
     *("shared_torso", "std", "cell", "memory_size", "num_critics", "quantiles", "normalize_obs"),
-    *("normalize_rewards", *_OUTPUT_KEYS),
+    *("normalize_rewards", "image_features", *_OUTPUT_KEYS),
 )
 # These identify a copy of a run's config, even one whose seed or environment was removed.
 _KEYS_OF_A_RUN_CONFIG = (

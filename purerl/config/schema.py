@@ -15,6 +15,7 @@ from purerl import envs
 from purerl.agents import Agent
 from purerl.agents.base import agent_class, algorithms
 from purerl.agents.defaults import Unset
+from purerl.agents.sb3_names import SB3_NAMES, sb3_hint
 from purerl.config.yaml_io import title
 from purerl.envs.atari.games import Resize, Rewards
 from purerl.envs.gymnasium.copies import Copies
@@ -258,6 +259,9 @@ class Config(Settings):
         for key in data:
             if key in agents - own:
                 raise SettingError(key, f"unknown key. Did you mean 'agent.{key}'?")
+            if key not in own and key in SB3_NAMES:
+                kind = algorithms().get(str(data.get("algorithm")))
+                raise SettingError(key, sb3_hint(key, kind, "agent."))
             if key not in own and difflib.get_close_matches(str(key), ["minutes"], cutoff=0.8):
                 meant = "unknown key. Did you mean 'minutes'?"
                 raise SettingError(key, "is only for a new run." if key == "minutes" else meant)

@@ -13,7 +13,10 @@ from purerl.system import cache
 from purerl.system.user_modules import files_of
 
 VARIABLE = "PURERL_TRUST"
-_TRUSTED_LIBRARIES = "gymnasium.wrappers", "math", "numpy", "jax.numpy", "jax.nn", "ale_py"
+_TRUSTED_LIBRARIES = (
+    *("gymnasium.wrappers", "math", "numpy", "jax.numpy", "jax.nn", "ale_py"),
+    *("purerl.envs", "purerl.envs.gymnasium.time_feature"),
+)
 
 
 def code_names(config: Mapping[str, Any]) -> list[Any]:

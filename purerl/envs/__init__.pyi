@@ -1,4 +1,5 @@
 from .base import Env as Env
+from .gymnasium.time_feature import TimeFeature as TimeFeature
 from .jax.env import Task as Task
 from .jax.suites import Gymnax as Gymnax
 from .registry import make as make

@@ -93,7 +93,8 @@ class PolicyHead(nn.Module):
     """A layer that maps features `[B, F]` to a distribution over flat actions `[B]` or `[B, D]`.
 
     A Gaussian's std is a free `"parameter"` or a function of the `"state"`. It starts at
-    `initial_std`, and its log is softly clipped to `LOG_STD_BOUNDS`.
+    `initial_std`, and its log is softly clipped to `LOG_STD_BOUNDS`. Its mean is clipped to
+    ± `mean_limit` if that is given, and with `squash_mean` passes through tanh where it has bounds.
 
     Examples:
         >>> head = purerl.networks.PolicyHead(purerl.Spec.with_choices(3, obs_shape=(4,)))
@@ -105,6 +106,8 @@ class PolicyHead(nn.Module):
     spec: Spec
     std: Literal["parameter", "state"] = "parameter"
     initial_std: float = 1.0
+    squash_mean: bool = False
+    mean_limit: float | None = None
 
     @nn.compact
     def __call__(self, features: Array) -> Distribution:
@@ -121,12 +124,23 @@ class PolicyHead(nn.Module):
             exists = np.arange(choices.max()) < choices[:, None]
             return MultiCategorical(jnp.where(exists, logits.reshape(-1, *exists.shape), -jnp.inf))
         mean = layer(size, "mean")
+        if self.mean_limit is not None:
+            mean = jnp.clip(mean, -self.mean_limit, self.mean_limit)
+        if self.squash_mean:
+            mean = jnp.where(self.spec.bounded.reshape(-1), jnp.tanh(mean), mean)
         if self.std == "state":
             spread = layer(size, "spread")
         else:
             spread = self.param("spread", nn.initializers.zeros, (size,))
         log_std = soft_bound(spread, *LOG_STD_BOUNDS, at_zero=math.log(self.initial_std))
         return Gaussian(mean, jnp.broadcast_to(log_std, mean.shape))
+
+
+def spread_for(log_std: np.ndarray | float, initial_std: float = 1.0) -> np.ndarray:
+    """Return the values of `PolicyHead`'s parameter `spread` that give these logs of the std."""
+    spreads = np.linspace(-30, 30, 60_001, dtype=np.float32)
+    logs = soft_bound(jnp.asarray(spreads), *LOG_STD_BOUNDS, at_zero=math.log(initial_std))
+    return np.asarray(np.interp(log_std, np.asarray(logs), spreads), np.float32)
 
 
 class ActorCritic(Container):

@@ -367,7 +367,13 @@ class CellMLP(MLP):
         return jnp.concatenate(columns, axis=-1)
 
 
-Activation = Literal["relu", "tanh", "elu", "gelu", "silu"]
+def exact_gelu(x: Array) -> Array:
+    """GELU with the error function, as in PyTorch. Flax's `gelu` approximates that with tanh."""
+    return nn.gelu(x, approximate=False)
+
+
+Activation = Literal["relu", "leaky_relu", "tanh", "elu", "gelu", "exact_gelu", "silu"]
+FLAT_TORSOS = ("mlp", "simba", "cells")
 TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala", "btr", "simba", "cells"]
 
 
@@ -375,21 +381,25 @@ class Mixed(MLP):
     """A torso for an observation packed from `parts`, some of which are images.
 
     Each image gets its own convolutions. Dense layers then take those features and the other parts.
+    With `image_features`, the convolutions end in a dense layer that wide, and all use ReLU.
     """
 
     parts: tuple[Part, ...] = ()
     images: TorsoName = "auto"
+    image_features: int | None = None
+    frames: int = 1
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        features, start = [], 0
+        features, start, obs = [], 0, obs.reshape(len(obs), -1)
         for part in self.parts:
             x, start = obs[:, start : start + part.size], start + part.size
             if part.is_image:
-                kind = _torso_class(self.images, part)
-                x = self.like(kind, (), **_image_options(kind, part, 1))(
-                    x.reshape(len(obs), *part.shape)
-                )
+                kind, width = _torso_class(self.images, part), self.image_features
+                layers = ((width,), nn.relu) if width else ((), self.activation)
+                fields = _image_options(kind, part, self.frames)
+                torso = kind(*layers, self.kernel_init, self.layer_norm, self.dtype, **fields)
+                x = torso(x.reshape(len(obs), *part.shape))
             features.append(x)
         return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
 
@@ -415,25 +425,29 @@ def build_torso(
     usual: Activation = "relu",
     layer_norm: bool = False,
     dtype: Any = None,
+    image_features: int | None = None,
 ) -> nn.Module:
     """Build the named torso for the observations of `spec`.
 
     `"auto"` picks `NatureCNN` for images that are large enough, `SmallCNN` for smaller ones, and
     otherwise an MLP. With no `activation`, an MLP uses the `usual` one, and other torsos ReLU. A
-    packed observation with images gets a `Mixed` torso, unless the name is of a flat one.
+    packed observation with images gets a `Mixed` torso, unless the name is of a flat one. So does
+    any image with `image_features`.
     """
     fields: dict[str, Any] = {} if widths is None else {"widths": widths}
     kind: type[MLP]
     if name == "cells":
         kind, fields = CellMLP, {"parts": spec.parts} | fields
-    elif name not in ("mlp", "simba") and spec.parts and spec.has_images:
+    elif name not in FLAT_TORSOS and (spec.parts or image_features) and spec.has_images:
         kind = Mixed
-        fields = {"widths": (256,), "parts": spec.parts, "images": name} | fields
+        images = {"images": name, "image_features": image_features, "frames": spec.frames}
+        fields = {"widths": (256,), "parts": spec.layout, **images} | fields
     else:
         part = Part((), spec.obs_shape) if spec.parts else spec.layout[0]
         kind = _torso_class(name, part)
         fields |= _image_options(kind, part, spec.frames)
-    function = getattr(nn, activation or (usual if kind in (MLP, CellMLP) else "relu"))
+    activation = activation or (usual if kind in (MLP, CellMLP) else "relu")
+    function = exact_gelu if activation == "exact_gelu" else getattr(nn, activation)
     return kind(
         activation=function, kernel_init=kernel_init, layer_norm=layer_norm, dtype=dtype, **fields
     )

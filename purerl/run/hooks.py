@@ -142,14 +142,18 @@ def result_text(folder: RunFolder) -> str:
         steps, saved = summary["steps"], summary.get("checkpoint_steps", summary["steps"])
         fate = "saved" if saved == steps else f"last saved at step {saved:,}"
         return f"Interrupted at step {steps:,}, and {fate}. To go on: {folder.resume_command}"
-    more = format_info_metrics(summary)
-    return (
+    result = (
         "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} fresh episodes, with the "
-        "parameters of step {checkpoint_steps:,}\n{more}"
+        "parameters of step {checkpoint_steps:,}"
+    )
+    training = (
         "{steps:,} steps and {updates:,} updates in {seconds:,.1f} s "
-        "({compile_seconds:,.1f} s compiling), {steps_per_second:,.0f} steps/s\n"
-        "Learning curve: {curve}"
-    ).format(curve=folder.path / folder.curve.name, more=more and f"{more}\n", **summary)
+        "({compile_seconds:,.1f} s compiling), {steps_per_second:,.0f} steps/s"
+    )
+    lines = [result.format(**summary), format_info_metrics(summary)]
+    if summary["steps_per_second"]:  # none if it was trained elsewhere
+        lines += [training.format(**summary), f"Learning curve: {folder.path / folder.curve.name}"]
+    return "\n".join(filter(None, lines))
 
 
 class LoggersAndVideos(Hook):

@@ -27,6 +27,7 @@ class Progress:
 
     Attributes:
         latest: The metrics of the newest chunk.
+        steps_elsewhere: The steps that the train state had taken before it became this run.
         sums: The agent's metrics, summed over the updates since the last log row.
         window: The newest training returns.
         evaluation: The mean return of the periodic evaluation at step `evaluated_at`.
@@ -38,6 +39,7 @@ class Progress:
     """
 
     latest: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
+    steps_elsewhere: int = 0
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
     window: list[float] = dataclasses.field(default_factory=list)
     logged_at: int = 0
@@ -70,7 +72,7 @@ class Progress:
 
     @property
     def steps_per_second(self) -> float:
-        return self.steps / max(self.training_seconds, 1e-6)
+        return (self.steps - self.steps_elsewhere) / max(self.training_seconds, 1e-6)
 
     def add(self, metrics: dict, returns: list[float], seconds: float, config: Config) -> None:
         """Add a chunk's duration and ended episodes' returns, and make its `metrics` the latest.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
 from purerl.agents import Agent, TrainState
 from purerl.agents.exploration import Uniform
@@ -60,6 +61,18 @@ class _Stored(NamedTuple):
     which: BestOrLatest | None = None
 
 
+class _Trained(NamedTuple):
+    """A train state from elsewhere, which `run_from_state` passes to `Run` in place of a config.
+
+    Attributes:
+        notes: Lines on where it came from, for the user and for `reasons.txt`.
+    """
+
+    agent: Agent
+    state: TrainState
+    notes: Sequence[str]
+
+
 class Run(Policy):
     """An agent with its environment and its run folder. A new run is untrained until `fit`.
 
@@ -97,10 +110,11 @@ class Run(Policy):
         self._planned, self._stem = self._config, self._root
 
     def _open_new(
-        self, config: Source, overrides: dict[str, Any], out: PathLike | None, progress: bool
+        self, config: Any, overrides: dict[str, Any], out: PathLike | None, progress: bool
     ) -> None:
         if out is not None:
             RunFolder(out).refuse_if_taken()
+        config, trained, notes = config if isinstance(config, _Trained) else (config, None, ())
         resolved, reasons, most_seconds = plan(config, overrides, Display(None, progress).say)
         # The device is chosen first, before JAX is asked how many hosts there are.
         super().__init__(resolved, None, training_device(resolved), progress)
@@ -110,9 +124,11 @@ class Run(Policy):
         new_folder = (
             functools.partial(RunFolder, out) if out else lambda: RunFolder.new_timestamped(name)
         )
-        session = self._start_session(resolved, RunFolder(out or "runs/new"), new_folder)
+        session = self._start_session(resolved, RunFolder(out or "runs/new"), new_folder, trained)
         session.most_seconds = most_seconds
-        if reasons:
+        for line in notes:
+            Display(None, progress).say(line)
+        if reasons := (*notes, *reasons):
             write_text(session.folder.reasons, "".join(f"{line}\n" for line in reasons))
 
     def _open_stored(self, stored: _Stored, progress: bool) -> None:
@@ -124,10 +140,14 @@ class Run(Policy):
                 self._state = stored.saved.train_state(self.agent)
 
     def _start_session(
-        self, config: Config, near: RunFolder, new_folder: Callable[[], RunFolder]
+        self,
+        config: Config,
+        near: RunFolder,
+        new_folder: Callable[[], RunFolder],
+        trained: TrainState | None = None,
     ) -> Session:
         with jax.default_device(self._device):
-            self._session = session = Session(config, near, new_folder)
+            self._session = session = Session(config, near, new_folder, trained=trained)
         self._config, self._place = session.config, session.folder
         self._on_disk = session.folder.read_config()
         return session
@@ -316,6 +336,45 @@ def train(
         loop.train([session], interrupted, functions, progress)
         if not interrupted.is_set():
             session.envs.warn_of_drift()
+    return run
+
+
+def run_from_state(
+    agent: Agent,
+    state: TrainState,
+    /,
+    env: Any = None,
+    *,
+    out: PathLike | None = None,
+    progress: bool = True,
+    notes: Sequence[str] = (),
+    **overrides: Any,
+) -> Run:
+    """Save and evaluate a train state of your own as a finished run, and return that run.
+
+    It can then be loaded, exported and resumed like any other. It keeps the state's optimiser and
+    its count of steps, and starts with no episodes and an empty replay buffer.
+
+    Args:
+        notes: Lines on where the state came from, which are printed and kept in `reasons.txt`.
+        overrides: Config keys, as for `Run`.
+
+    Examples:
+        >>> trainer = purerl.Trainer(purerl.PPO(), env := purerl.envs.make("purerl/CartPole-v1", 8))
+        >>> state, _ = trainer.step(trainer.init(jax.random.key(0)))
+        >>> purerl.run_from_state(trainer.agent, state.train, env, progress=False).summary["steps"]
+        512
+    """
+    if not isinstance(state, TrainState):
+        hint = " Pass its field train." if hasattr(state, "train") else ""
+        raise InputError(f"state should be a TrainState, not a {type(state).__name__}.{hint}")
+    for key in nest(overrides).keys() & {"steps", "minutes", "init_from"}:
+        raise SettingError(key, "is for training. Make the run first, and then resume it.")
+    steps = max(int(state.steps), 1)  # a loop of the user's own may not have counted them
+    trained: Any = _Trained(agent, state.replace(steps=jnp.int32(steps)), notes)
+    run = Run(trained, env, out=out, progress=progress, steps=steps, **overrides)
+    with contextlib.closing(run), run._training() as (session, interrupted):
+        loop.train([session], interrupted, (), progress)
     return run
 
 

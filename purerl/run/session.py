@@ -50,6 +50,7 @@ class Session:
         new_folder: For a new run, a function that creates its folder once every check has passed.
             `folder` then only says which disk that will be on.
         envs: Another session's environments, since a batch of runs shares them.
+        trained: For a new run, a train state to go on from.
     """
 
     state: LoopState
@@ -60,6 +61,7 @@ class Session:
         folder: RunFolder,
         new_folder: Callable[[], RunFolder] | None = None,
         envs: Environments | None = None,
+        trained: TrainState | None = None,
     ) -> None:
         self.folder, self.progress = folder, Progress(eval_limit=config.eval_limit)
         self.checkpoint: Path | None = None
@@ -82,7 +84,9 @@ class Session:
         with contextlib.ExitStack() as on_error:
             if envs is None:
                 on_error.push(self.envs)
-            if new_folder:
+            if trained:
+                self._adopt(trained)
+            elif new_folder:
                 self._start()
             else:
                 self._restore_newest()
@@ -125,6 +129,17 @@ class Session:
             train = trees.adopt_parameters(self.train_state(), saved.arrays, config.init_from)
             state = self.state.replace(train=train)
             self.state = self.trainer.devices.place(state, self.envs.train.pure)
+
+    def _adopt(self, trained: TrainState) -> None:
+        """Set a fresh `state` around a train state from elsewhere, and count its steps."""
+        if trained.spec != self.envs.train.spec:
+            self._build(self.config, self.envs, trained.spec)
+        self.state = self.trainer.init(seeds.key_for(self.config.seed, seeds.TRAINING))
+        state = self.state.replace(train=trees.adopt_state(self.train_state(), trained))
+        self.state = self.trainer.devices.place(state, self.envs.train.pure)
+        steps, updates = int(trained.steps), int(trained.updates)
+        self.progress.latest |= {"steps": steps, "updates": updates}
+        self.progress.steps_elsewhere, self.progress.logged_updates = steps, updates
 
     def _restore_newest(self) -> None:
         """Load the newest intact checkpoint. With none, start afresh, or raise if it had one."""

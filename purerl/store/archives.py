@@ -1,8 +1,11 @@
 """The two kinds of `.npz` file: exported policies and Atari snapshots."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
+import shlex
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -47,6 +50,9 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.nd
     """Return the metadata and arrays of a `write_archive` file. Raise if not of this `kind`."""
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
+    if path.suffix.lower() == ".zip" and is_sb3_model(path):
+        advice = f"purerl import {shlex.quote(str(path))} env=ID --out RUN"
+        raise InputError(f"{path} is a model of Stable-Baselines3. Make a run of it: {advice}")
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -59,6 +65,13 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.nd
     if found != kind:
         raise InputError(f"{path} is a {found}, not a {kind}.")
     return metadata, arrays
+
+
+def is_sb3_model(path: Path) -> bool:
+    """Return whether a file is a zip archive with the two entries that Stable-Baselines3 saves."""
+    with contextlib.suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(path) as archive:
+        return {"data", "policy.pth"} <= set(archive.namelist())
+    return False
 
 
 def export_policy(

@@ -211,6 +211,19 @@ def adopt_parameters(state: TrainState, arrays: Mapping[str, Any], source: objec
     return state.with_params(found.pop("params")).replace(**found)
 
 
+def adopt_state(fresh: TrainState, given: TrainState) -> TrainState:
+    """Return `given` in the form of the agent's `fresh` state, or raise if the two differ.
+
+    What an exported policy leaves out stays fresh, and the count of episodes starts again.
+    """
+    ours, theirs = to_host(fresh), to_host(given)
+    if unused := theirs.keys() - ours.keys():
+        raise InputError(f"The train state does not fit this agent, which has no {min(unused)}.")
+    optional = ours.keys() - by_name(strip_for_acting(fresh)).keys()
+    arrays = {name: ours[name] for name in optional} | theirs | {"episodes": ours["episodes"]}
+    return fill(fresh, arrays, "The train state")
+
+
 def strip_for_acting(state: TrainState) -> TrainState:
     """Return `state` without its optimiser state, visit counts and target networks."""
     return state.replace(**dict.fromkeys(("opt_state", "visits", *state.copies)))

@@ -1,0 +1,1 @@
+"""Turns Stable-Baselines3's saved models into runs, and RL Zoo's settings into configs."""
