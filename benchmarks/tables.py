@@ -28,7 +28,7 @@ from purerl.report.plots import new_plot
 Result = dict[str, Any]
 Rows = Iterator[Iterable[Any]]
 DOCS = ROOT / "docs"
-PAGES = DOCS / "performance.md", DOCS / "baselines.md", DOCS / "atari.md", DOCS / "auto.md"
+PAGES = [DOCS / f"{name}.md" for name in ("performance", "baselines", "atari", "auto", "importing")]
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -402,6 +402,19 @@ def beside_sources() -> Rows:
         )
 
 
+def imported_agents() -> Rows:
+    """Yield, for each algorithm, how RL Zoo's agents act and score after an import."""
+    yield "Algorithm", "Agents", "Imported", "Largest difference in an action", "Within the spread"
+    agents = load("scores/imports")["agents"]
+    for algorithm in dict.fromkeys(name.partition("/")[0] for name in agents):
+        own = [each for name, each in agents.items() if name.startswith(f"{algorithm}/")]
+        done = [each for each in own if "score" in each]
+        scored = [(each["score"], *each["published"]) for each in done if each["published"]]
+        within = sum(abs(score - mean) <= std for score, mean, std in scored)
+        largest = max(each["difference"] for each in done)
+        yield algorithm.upper(), len(own), len(done), f"{largest:.1e}", f"{within} of {len(scored)}"
+
+
 def auto_scores(task: auto.Task, algorithm: str = "auto") -> np.ndarray:
     return np.array([run["score"] for run in auto.results_of(task).get(algorithm, {}).values()])
 
@@ -441,7 +454,8 @@ def auto_apart() -> Rows:
         ahead = f"**`{best}`**" if theirs[best].min() > ours.max() else ahead
         others = ", ".join(f"`{name}` {format_scores(each)}" for name, each in theirs.items())
         random = format_score(auto.results_of(task)["random"]["0"])
-        yield task.name, task.minutes, random, format_scores(ours), others, ahead
+        name = task.name + " (tuned on)" * task.tuned
+        yield name, task.minutes, random, format_scores(ours), others, ahead
 
 
 def defaults_published() -> Rows:
@@ -527,6 +541,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "atari sticky": atari_sticky,
     "atari not sticky": atari_not_sticky,
     "auto zoo": auto_zoo,
+    "imported agents": imported_agents,
     "auto apart": auto_apart,
     "reproduced": reproduced,
     "beside sources": beside_sources,

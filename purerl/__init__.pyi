@@ -14,7 +14,9 @@ from . import schedules as schedules
 from . import settings as settings
 from .agents import A2C as A2C
 from .agents import A3C as A3C
+from .agents import BC as BC
 from .agents import DQN as DQN
+from .agents import IQL as IQL
 from .agents import IQN as IQN
 from .agents import PPO as PPO
 from .agents import PQN as PQN
@@ -25,6 +27,7 @@ from .agents import TQC as TQC
 from .agents import Agent as Agent
 from .agents import CrossQ as CrossQ
 from .agents import Rainbow as Rainbow
+from .agents import ReBRAC as ReBRAC
 from .agents import RecurrentPPO as RecurrentPPO
 from .agents import SimbaV2 as SimbaV2
 from .agents import TrainState as TrainState
@@ -34,6 +37,7 @@ from .experiments.compare import compare as compare
 from .experiments.grid import parse_grid as parse_grid
 from .experiments.sweep import sweep as sweep
 from .experiments.tune import tune as tune
+from .health.data import read_data as read_data
 from .loops import Trainer as Trainer
 from .loops import evaluate as evaluate
 from .report.plots import plot as plot

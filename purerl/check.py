@@ -19,6 +19,7 @@ from purerl.doctor.monitor import Monitor
 from purerl.doctor.script import launch
 from purerl.envs.gymnasium.adapters import register_probes
 from purerl.errors import InputError
+from purerl.health.data import diagnose_data
 from purerl.health.findings import CheckFailed, Diagnosis, Finding
 from purerl.health.runs import diagnose_folder
 from purerl.store.folder import RunFolder
@@ -29,6 +30,7 @@ __all__ = [
     "Finding",
     "Monitor",
     "agent",
+    "data",
     "env",
     "gae",
     "gaussian_log_prob",
@@ -180,6 +182,22 @@ def env(env: Any, /, *, raises: bool = True) -> Diagnosis:
         []
     """
     return _raise_or_return(environment.check_env(env), raises)
+
+
+def data(
+    path: str | os.PathLike[str], /, env: Any = None, *, raises: bool = True, **options: Any
+) -> Diagnosis:
+    """Check a dataset for missing ends, rows out of order, NaN, and actions outside their bounds.
+
+    `env` has the spaces and the time limit to hold it to, and `options` are `data_options`.
+    Findings raise `CheckFailed` if `raises`.
+
+    Examples:
+        >>> np.savez("log.npz", observations=[[0.0], [np.nan]], actions=[0, 1], rewards=[0, 1])
+        >>> purerl.check.data("log.npz", raises=False).findings[0].id
+        'data-not-finite'
+    """
+    return _raise_or_return(diagnose_data(path, env, options), raises)
 
 
 def agent(train_fn: Function, *, continuous: bool = False, raises: bool = True) -> Diagnosis:

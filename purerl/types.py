@@ -387,6 +387,36 @@ class PolicyBatch(NamedTuple):
     proximal_log_prob: Array | None = None
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Dataset:
+    """Logged episodes, one after another, as R time steps. `read_data` makes one from a file.
+
+    An episode has one more row than it has steps, for the observation that ends it.
+
+    Attributes:
+        frame: `[R, *spec.frame_shape]`, each observation, or the newest frame of its stack.
+        action: `[R, ...]`, the action taken on it, in a policy's units.
+        reward: `[R]`, the reward that came with it. It, `discount` and `last` are a `TimeStep`'s.
+        trained_on: `[R]`, whether a transition starts there that may be drawn.
+        held_out: `[H]`, rows of the episodes that are not trained on, to measure a loss on.
+    """
+
+    frame: Any
+    action: Any
+    reward: Any
+    discount: Any
+    last: Any
+    trained_on: Any
+    held_out: Any
+    spec: Spec = dataclasses.field(metadata={"static": True})
+    name: str = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        episodes = int(np.sum(self.last))
+        return f"<{len(self.last) - episodes:,} steps in {episodes:,} episodes from {self.name}>"
+
+
 def push_frames(stack: Array, frame: Array, restart: Array) -> Array:
     """Shift `frame [B, ...]` into frame stacks `[B, K, ...]`, filling those that `restart [B]`."""
     shifted = jnp.concatenate([stack[:, 1:], frame[:, None]], axis=1)

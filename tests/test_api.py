@@ -15,20 +15,21 @@ PUBLIC = {
     "purerl": """
         train resume load Run plot write_report play_random load_snapshot
         sweep parse_grid tune compare connect_hosts Trainer evaluate
+        run_from_state import_sb3 import_zoo read_data BC IQL ReBRAC
         DQN Rainbow IQN QRDQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ SimbaV2
         Agent TrainState Spec TimeStep Rollout Batch PolicyBatch InputError RunError
     """,
     "purerl.agents": "track_observations",
     "purerl.check": """
         gae n_step_returns td_targets td_loss ppo_loss gaussian_log_prob sampler
-        env agent run script Monitor Diagnosis Finding CheckFailed
+        env data agent run script Monitor Diagnosis Finding CheckFailed
     """,
     "purerl.config": "list_presets read_preset parse_overrides",
     "purerl.distributions": """
         Categorical MultiCategorical Gaussian TanhGaussian
         epsilon_greedy epsilon_greedy_probabilities
     """,
-    "purerl.envs": "make Env Task Gymnax spec_from_spaces",
+    "purerl.envs": "make Env Task Gymnax TimeFeature spec_from_spaces",
     "purerl.losses": """
         q_learning_error double_q_learning_error categorical_projection
         categorical_q_learning_error quantile_huber_error soft_quantiles munchausen_bonus

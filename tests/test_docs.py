@@ -15,6 +15,7 @@ from purerl.agents.base import algorithms
 from purerl.config import list_presets, yaml_io
 from purerl.config.resolve import resolve
 from purerl.config.schema import Checkpointing, Config, Eval, Stop
+from purerl.data.options import DataOptions
 from purerl.store.folder import RunFolder
 from tests import manual
 from tests.manual import ROOT, page
@@ -70,6 +71,7 @@ OUTCOMES = {
     "Something after each gradient step": has_just_been_reset,
     "Your own networks": has_batch_statistics,
     "Training and evaluation in one program": lambda names: names["scores"].min() > 100,
+    "A log of your own": lambda names: abs(names["power"].item() - 1) < 0.1,
     "A research script": lambda names: names["metrics"]["return_mean"] > 100,
 }
 # These end in an error or need Slurm, and have tests of their own.
@@ -92,7 +94,7 @@ def test_every_block_of_a_page_works(name, monkeypatch, offline_wandb):
         shutil.copytree("runs/lander", "runs/lander-2")
     names = {"__name__": __name__}
     for heading, language, text in manual.blocks(name):
-        if file := re.match(r"# (\w+\.(py|yaml))\n", text):  # a later command uses it
+        if file := re.match(r"# (\w+\.(py|ya?ml))\n", text):  # a later command uses it
             Path(file[1]).write_text(text)
         elif language == "yaml":
             resolve("dqn-cartpole", yaml_io.parse_value(text, name))
@@ -166,6 +168,8 @@ def test_every_key_and_preset_is_documented():
     for prefix, kind in sections.items():
         for field in dataclasses.fields(kind):
             assert re.search(rf"`{prefix}{field.name}[`.]", page("docs/commands.md")), field.name
+    for field in dataclasses.fields(DataOptions):
+        assert f"`{field.name}`" in page("docs/data.md"), field.name
     for kind in algorithms().values():
         for field in dataclasses.fields(kind) if kind.__module__.startswith("purerl") else ():
             assert f"`{field.name}`" in page("docs/algorithms.md"), field.name

@@ -67,10 +67,12 @@ _DISCRETE, _CONTINUOUS = ("ppo", "dqn"), ("ppo", "sac")
 APART = [
     Task("Taxi-v3", 1, defaults=_DISCRETE),
     Task("MiniGrid-LavaCrossingS9N1-v0", 1, defaults=_DISCRETE),
-    Task("gymnax/Asterix-MinAtar", 1, defaults=_DISCRETE),
+    Task("gymnax/Asterix-MinAtar", 1, tuned=True, defaults=_DISCRETE),
+    Task("gymnax/SpaceInvaders-MinAtar", 1, defaults=_DISCRETE),
     Task("Reacher-v4", 1, defaults=_CONTINUOUS),
     Task("WalkerWalk-v1", 2, defaults=_CONTINUOUS),
-    Task("pybullet_envs_gymnasium:HopperBulletEnv-v0", 2, defaults=_CONTINUOUS),
+    Task("pybullet_envs_gymnasium:HopperBulletEnv-v0", 2, tuned=True, defaults=_CONTINUOUS),
+    Task("pybullet_envs_gymnasium:ReacherBulletEnv-v0", 1, defaults=_CONTINUOUS),
 ]
 
 

@@ -33,7 +33,7 @@ from purerl.optimizers import Adam, Muon, OptimizerFactory, ParamGroup
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static
 from purerl.system.user_modules import import_own
-from purerl.types import Array, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Dataset, Metrics, PyTree, Rollout, Spec
 
 Mode = Literal["train", "eval", "greedy"]
 _MIN_WARMUP = 1_000  # steps; the floor when a short run shrinks the task's default warm-up
@@ -93,6 +93,10 @@ class Agent(TaskSettings):
 
     # The most rounds by which the acting parameters may trail the learning ones.
     max_lag: ClassVar[int] = 0
+    # Whether it learns from a dataset alone, and so never steps an environment.
+    offline: ClassVar[bool] = False
+    # False for an agent that only imitates, and so has no values.
+    learns_from_rewards: ClassVar[bool] = True
     # True for a base class that a config cannot select. Subclasses do not inherit it.
     abstract: ClassVar[bool] = True
     # Whether the built-in `init` gives the network the moments of `normalize_obs`.
@@ -140,6 +144,14 @@ class Agent(TaskSettings):
         The loops donate it, so it is updated in place.
         """
         return None
+
+    def with_data(self, state: Any, replay: PyTree, data: Dataset) -> tuple[Any, PyTree]:
+        """Return a new state and replay buffer, set up to learn from `data`. The base refuses."""
+        raise SettingError(
+            "data",
+            f"{type(self).__name__} has no replay buffer to draw it from. Train bc on it first, "
+            "and go on from that run with init_from.",
+        )
 
     def end_episodes(self, replay: PyTree) -> PyTree:
         """Return the replay buffer with running episodes truncated. By default it is unchanged."""

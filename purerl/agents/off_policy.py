@@ -19,7 +19,7 @@ from purerl.replay.hindsight import Strategy, relabel
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static, Whole
 from purerl.system import fast_paths
-from purerl.types import Array, Batch, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Batch, Dataset, Metrics, PyTree, Rollout, Spec
 
 
 class OffPolicyState(TrainState, kw_only=True):
@@ -78,6 +78,8 @@ class OffPolicyAgent(Agent):
             added to sampled batches in a form that leaves the best policy as it is.
         goal_motion_bonus: A reward in sampled batches for moving the achieved goal at all, so that
             the agent seeks out an object that it seldom touches by chance. Let it fall to 0.
+        data_share: The fraction of each batch that is drawn from the run's `data`, if it has any
+            (Ball et al., 2023).
     """
 
     abstract = True
@@ -105,6 +107,7 @@ class OffPolicyAgent(Agent):
     hindsight_goal: Strategy = "future"
     goal_shaping: Positive | None = None
     goal_motion_bonus: Scheduled[NonNegative] | None = None
+    data_share: Static[Annotated[Fraction, pydantic.Field(gt=0, lt=1)]] = 0.5
 
     def targets(self, state: OffPolicyState, batch: Batch) -> PyTree:
         """Precompute per-row inputs `[N, ...]` of `loss`, such as the target network's values.
@@ -173,6 +176,12 @@ class OffPolicyAgent(Agent):
         replay = Replay.create(state.spec, capacity, num_envs, alpha)
         return hindsight.with_goal_tracking(replay) if self.hindsight else replay
 
+    def with_data(self, state: Any, replay: Replay, data: Dataset) -> tuple[Any, Replay]:
+        """Return the state with the data's statistics, and the buffer with the data beside it."""
+        logged = Replay.of(data, state.spec)
+        state = self._track(state, logged.overview(self.gamma))
+        return state.with_params(state.params), replay.replace(data=logged)
+
     def end_episodes(self, replay: Replay) -> Replay:
         """Return the replay buffer with every running episode truncated, as by a time limit."""
         return replay.end_episodes()
@@ -201,11 +210,27 @@ class OffPolicyAgent(Agent):
 
         It is this device's share, and rows past the current `batch_size` are marked invalid. With
         `hindsight`, some rows get new goals. Rewards include any `goal_shaping` and
-        `goal_motion_bonus`.
+        `goal_motion_bonus`. If the buffer has `data`, the first rows are from that.
         """
         rows = self.max_batch_size or int(max(_extremes(self.batch_size)))
         rows = math.ceil(rows / device_count(state.axis))
         used = device_share(jnp.maximum(jnp.round(self.now(self.batch_size, state)), 1), state.axis)
+        if replay.data is None:
+            return self._draw(state, replay, key, rows, used)
+        logged, logged_used = (
+            max(int(self.data_share * rows), 1),
+            jnp.ceil(self.data_share * used),
+        )
+        data = replay.data.replace(goal_rewards=replay.goal_rewards)
+        first = self._draw(state, data, jax.random.fold_in(key, 2), logged, logged_used)
+        first = first._replace(indices=jnp.full(logged, replay.last.size))  # so it has no priority
+        second = self._draw(
+            state, replay, key, max(rows - logged, 1), used - jnp.minimum(logged_used, logged)
+        )
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), first, second)
+
+    def _draw(self, state: Any, replay: Replay, key: Array, rows: int, used: Array) -> Batch:
+        """Sample `rows` transitions from one buffer, of which the first `used` are valid."""
         n, horizon = self._longest_window, self._horizon(state, replay)
         batch = replay.sample(key, rows, self.gamma, n, self.now(self.beta, state), used, horizon)
         if self.hindsight:

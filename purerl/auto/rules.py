@@ -40,7 +40,7 @@ def choose(task: Measurements, budget: Budget) -> list[Choice]:
     spec = task.spec
     affordable = min(budget.seconds / task.step_seconds, budget.steps)
     if _needs_convolutions(task):
-        first = _for_images(task)
+        first = _for_images(task, affordable)
     elif task.hidden_share >= 0.25 and not spec.goals:
         first = _with_memory(_ppo(task, affordable), task)
     elif not spec.discrete and spec.bounded.all():
@@ -139,7 +139,8 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
         return 250e-6 + 2 * operations / budget.flops  # small layers reach half the peak
 
     fitting = (w for w in (192, 128, 96, 64, 48) if 250_000 * update_seconds(w) < budget.seconds)
-    width = next(fitting, 32)
+    # Beside a costly simulator, many updates of a narrow critic learn less than a few of a wider.
+    width = max(next(fitting, 32), 64 if update_seconds(64) < 6 * task.step_seconds else 32)
     update = update_seconds(width, inputs)
     # Hindsight learns from the few steps that move something, so there steps count for more.
     share = 0.6 if task.spec.goals else 2
@@ -179,11 +180,15 @@ def _actor_width(critic_width: int) -> int:
     return min(max(critic_width // 24 * 16, 32), 96)
 
 
-def _for_images(task: Measurements) -> Choice:
+def _for_images(task: Measurements, affordable: float) -> Choice:
     """The algorithms' defaults for images are sized for two cores already."""
-    if _has_one_choice(task):
-        return Choice({"algorithm": "qrdqn"}, ("QR-DQN, for images and one discrete action.",))
-    return Choice({"algorithm": "ppo"}, ("PPO, for images and actions of several components.",))
+    if not _has_one_choice(task):
+        return Choice({"algorithm": "ppo"}, ("PPO, for images and actions of several components.",))
+    # QR-DQN's defaults are for Atari's screens, and spend far longer on a step than a board needs.
+    if affordable >= 300_000 and max(part.side for part in task.spec.layout) < 32:
+        why = f"PPO, since the images are small and steps take only {_duration(task.step_seconds)}."
+        return Choice({"algorithm": "ppo"}, (why,))
+    return Choice({"algorithm": "qrdqn"}, ("QR-DQN, for images and one discrete action.",))
 
 
 def _read_cells(choice: Choice, task: Measurements) -> Choice:

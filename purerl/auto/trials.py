@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from purerl.config.schema import Config
+from purerl.health.data import dataset_for
 from purerl.loops import LoopState, Trainer
 from purerl.loops.evaluation import scores
 from purerl.replay import Replay
@@ -31,7 +32,7 @@ def time_training(config: Config, seconds: float) -> Speed:
     """
     start = time.perf_counter()
     with config.make_env() as env:
-        trainer = config.make_trainer(env)
+        trainer = config.make_trainer(env, dataset_for(config, env))
         state = trainer.init(jax.random.key(config.seed))
         for _ in range(2):  # with a lag, the second round is the first to learn
             state = jax.block_until_ready(trainer.step(state)[0])
@@ -56,7 +57,7 @@ class Score(NamedTuple):
 def score_training(config: Config) -> Score:
     """Train the config to its `steps`, and evaluate one episode in each environment."""
     with config.make_env() as env:
-        trainer = config.make_trainer(env)
+        trainer = config.make_trainer(env, dataset_for(config, env))
         state = trainer.init(jax.random.key(config.seed))
         state, _ = _train(trainer, state, np.inf, until=config.steps)
         train, key = trainer.devices.first_share(state.train), jax.random.key(config.seed + 1)

@@ -28,6 +28,7 @@ _COMMANDS: dict[str, Any] = {
     "compare": experiments.compare,
     "export": runs.export,
     "import": transfer.import_file,
+    "record": transfer.record,
     "presets": runs.presets,
 }
 for _name, _function in _COMMANDS.items():

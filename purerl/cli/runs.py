@@ -129,8 +129,8 @@ def doctor(
     target: Annotated[
         str,
         typer.Argument(
-            help="A script or notebook to run, a run folder, a log or its folder, or an "
-            "environment's id."
+            help="A script or notebook to run, a run folder, a log or its folder, an "
+            "environment's id, or data=PATH."
         ),
     ],
     arguments: Annotated[
@@ -145,9 +145,16 @@ def doctor(
         typer.Option("--unprotected", help="Run a script even where your files cannot be guarded."),
     ] = False,
 ) -> None:
-    """Diagnose why a script or run does not learn, or check an environment. Findings exit 1."""
+    """Diagnose why a script or run does not learn, or check an environment or data.
+
+    Findings exit 1.
+    """
     check: Any
-    if target.endswith((".py", ".ipynb")):
+    if target.startswith("data="):
+        keys = shared.config_keys([target, *(arguments or ())])
+        keys = {key.removeprefix("data_options."): value for key, value in keys.items()}
+        check = functools.partial(purerl.check.data, str(keys.pop("data")), raises=False, **keys)
+    elif target.endswith((".py", ".ipynb")):
         print(f"purerl: running {target} to watch it", file=sys.stderr)
         options: Any = {"seconds": seconds, "raises": False, "unprotected": unprotected}
         # A pipe that stays open and empty, as a job runner's may, is not waited for.

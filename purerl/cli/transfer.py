@@ -34,6 +34,24 @@ def import_file(
         )
         print(*notes, f"Wrote {out}. To train it: purerl train {shlex.quote(str(out))}", sep="\n")
         return
-    run = purerl.import_sb3(file, out=out, **({"vecnormalize": vecnormalize} | keys))
+    keys.setdefault("vecnormalize", vecnormalize)
+    run = purerl.import_sb3(file, out=out, **keys)
     command = f"purerl resume {shlex.quote(str(run.path))} steps=N"
     print(f"Wrote {run.path}. To train on, with N above {run.summary['steps']:,}: {command}")
+
+
+def record(
+    path: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder or a policy's file.")],
+    episodes: Annotated[int, typer.Option(help="How many to play.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the dataset.")],
+    explore: Annotated[bool, typer.Option("--explore", help="Act as in training.")] = False,
+    checkpoint: shared.Checkpoint = None,
+    seed: shared.Seed = None,
+    env: shared.OtherEnv = None,
+    device: shared.Device = "auto",
+) -> None:
+    """Play episodes with a trained agent, and write them as a Minari dataset."""
+    run = purerl.load(path, checkpoint=checkpoint, device=device)
+    result = run.record(out, episodes, explore=explore, seed=seed, env=env)
+    words = "{steps:,} steps in {episodes:,} episodes, with return {return_mean:,.1f}"
+    print(f"Wrote {out}: {words.format(**result)} ± {result['return_std']:,.1f}")

@@ -17,6 +17,7 @@ from purerl.agents.contract import refuse_unused
 from purerl.agents.defaults import STEP_SIZES, Unset
 from purerl.agents.exploration import Uniform
 from purerl.config import yaml_io
+from purerl.config.inheritance import inherited_agent_settings, inherited_preprocessing
 from purerl.config.schema import Config, build_agent, refuse_unsaved
 from purerl.config.trust import code_names, refuse_untrusted_code
 from purerl.envs import Env
@@ -29,20 +30,16 @@ from purerl.settings import SettingError, Settings
 Source = str | Path | Mapping[str, Any] | Agent
 ConfigOf = Callable[[Any], Mapping[str, Any]]
 AUTO = "auto"  # in place of an algorithm or a discount: to be chosen by measuring the task
-_ENV_KEYS = ("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8")
-# The settings that change what a network's outputs mean, though not its parameters' shapes.
-_OUTPUT_KEYS = "activation", "initial_std", "squash_mean", "mean_limit", "min_return", "max_return"
-_NETWORK_KEYS = (
-    *("torso", "widths", "critic_widths", "layer_norm", "weight_init", "dueling", "noisy", "atoms"),
-    *("shared_torso", "std", "cell", "memory_size", "num_critics", "quantiles", "normalize_obs"),
-    *("normalize_rewards", "image_features", *_OUTPUT_KEYS),
+_ENV_KEYS = (
+    *("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8"),
+    *("data", "data_options"),
 )
 # These identify a copy of a run's config, even one whose seed or environment was removed.
 _KEYS_OF_A_RUN_CONFIG = (
     *("steps", "num_envs", "loop", "lag", "log_every", "render", "eval", "stop", "checkpoint"),
     *("gamma", "learning_rate", "optimizer", "max_grad_norm", "torso", "activation", "network"),
 )
-_SECTIONS = ("agent", "eval", "stop", "checkpoint", "env_options")
+_SECTIONS = ("agent", "eval", "stop", "checkpoint", "env_options", "data_options")
 _MIN_STRETCH = 1.5  # so that a rate which falls to 0 resumes at at least a third of its start
 _NEGLIGIBLE = 1e-3  # of a learning rate's largest value
 # None of these affects the shape or the meaning of the saved state.
@@ -124,7 +121,7 @@ def environment_config(given: Mapping[str, Any]) -> Config:
 
 
 def _refuse_without_env(given: Mapping[str, Any]) -> None:
-    if "env" not in given:
+    if given.get("env") is None and given.get("data") is None:
         raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
 
 
@@ -152,10 +149,12 @@ def _resolve(
     refuse_unsaved(given)
     kind = type(given_agent) if given_agent else agent_class(given.get("algorithm"))
     _refuse_without_env(given)
+    if given.get("data") is None and _agent_section(chosen).get("data_share", 0.5) != 0.5:
+        raise SettingError("agent.data_share", "has no effect, since there is no data.")
     path, earlier = given.get("init_from"), dict[str, Any]()
     if for_task and config_of and isinstance(path, str | os.PathLike):
         earlier = dict(config_of(path))
-    preset = preset | _inherited_preprocessing(earlier, given["env"])
+    preset = preset | inherited_preprocessing(earlier, given.get("env"))
 
     keys = {key: value for key, value in merge(preset, chosen).items() if key in _ENV_KEYS}
     with Config.from_config(keys | {"agent": Uniform()}).make_env(num_envs=1) as env:
@@ -166,9 +165,11 @@ def _resolve(
     if for_task:
         steps = Config.convert("steps", given["steps"]) if "steps" in given else None
         data = merge(data, kind._task_config(spec, _agent_section(given), steps))
+        data = merge(data, _defaults_with_data(kind, given))
     data = merge(data, preset)
     if earlier:
-        data = merge(data, {"agent": _inherited_agent_settings(kind, earlier, data, chosen)})
+        inherited = inherited_agent_settings(kind, earlier, data, _agent_section(chosen), spec)
+        data = merge(data, {"agent": inherited})
     data = merge(data, chosen)
 
     names = frozenset(_agent_section(chosen))
@@ -185,40 +186,20 @@ def _agent_section(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return data["agent"] if isinstance(data.get("agent"), Mapping) else {}
 
 
-def _inherited_preprocessing(earlier: Mapping[str, Any], env: Any) -> dict[str, Any]:
-    """Return the `earlier` run's `uint8`, and its `atari_resize` if `env` is an Atari game."""
-    keys = ["uint8", "atari_resize"] if atari_game(env) else ["uint8"]
-    return {key: earlier[key] for key in keys if earlier.get(key)}
-
-
-def _inherited_agent_settings(
-    kind: type[Agent],
-    earlier: Mapping[str, Any],
-    data: Mapping[str, Any],
-    chosen: Mapping[str, Any],
-) -> dict[str, Any]:
-    """Return the agent settings that make a new run start out acting like the `earlier` one.
-
-    These are the earlier run's network settings, no random warm-up, and the lowest epsilon of the
-    schedule in `data`. It raises if `chosen` changes what the network's outputs mean, as
-    `activation` does.
-    """
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    # A run from before a setting existed had the class's default.
-    found = {k: _agent_section(earlier).get(k, defaults[k]) for k in _NETWORK_KEYS if k in defaults}
-    found = {k: v for k, v in found.items() if not isinstance(Unsaved.read(v), Unsaved)}
-    for key in set(_OUTPUT_KEYS) & found.keys() & _agent_section(chosen).keys():
-        in_use = key != "initial_std" or found.get("std") == "state"
-        if in_use and kind.convert(key, chosen["agent"][key]) != found[key]:
-            problem = f"was {found[key]!r} in the run of init_from, and another changes its policy."
-            raise SettingError(f"agent.{key}", problem)
-    if "random_warmup" in defaults:
-        found["random_warmup"] = False
-    if "epsilon" in defaults and "epsilon" not in _agent_section(chosen):
-        epsilon = kind.convert("epsilon", data["agent"].get("epsilon", defaults["epsilon"]))
-        if isinstance(epsilon, Schedule) and epsilon.extremes():
-            found["epsilon"] = min(epsilon.extremes())
-    return found
+def _defaults_with_data(kind: type[Agent], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that change if the `given` keys have `data`."""
+    if given.get("data") is None:
+        return {}
+    if not kind.offline:  # critics then meet actions that were never tried (Ball et al., 2023)
+        own = _agent_section(given).keys() & {"network", "torso"} or kind.torso != "auto"
+        return {"agent": {"layer_norm": True}} if hasattr(kind, "num_critics") and not own else {}
+    if given.get("env") is not None:
+        return {}
+    # A critic's loss says little about its policy, so only cloning is judged by its loss.
+    by_loss = (
+        not kind.learns_from_rewards and (given.get("data_options") or {}).get("held_out") != 0
+    )
+    return {"eval": {"best_by": "-held_out_loss"} if by_loss else {"checkpoint": "latest"}}
 
 
 def _is_run_config(data: Mapping[str, Any]) -> bool:
@@ -385,12 +366,13 @@ def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
 
 
 def with_env(config: Config, env: Any) -> Config:
-    """Return `config` for `env`, with the options, simulator and Atari protocol reset.
+    """Return `config` for `env`, with the options, simulator, data and Atari protocol reset.
 
     It keeps the wrappers, any time limit that `env` does not replace, and for an Atari game the
     resizing method. Snapshots are turned off.
     """
     plain: Any = {"env_options": {}, "simulator": "auto", "atari": "auto", "atari_rewards": None}
+    plain |= {"data": None, "data_options": {}}
     keys: dict[str, Any] = plain | nest({"env": env})
     keys.setdefault("atari_resize", config.atari_resize if atari_game(keys["env"]) else None)
     keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps

@@ -17,10 +17,13 @@ from purerl.agents.base import agent_class, algorithms
 from purerl.agents.defaults import Unset
 from purerl.agents.sb3_names import SB3_NAMES, sb3_hint
 from purerl.config.yaml_io import title
+from purerl.data import reading
+from purerl.data.options import DataOptions
 from purerl.envs.atari.games import Resize, Rewards
 from purerl.envs.gymnasium.copies import Copies
 from purerl.envs.ids import atari_game
 from purerl.envs.info import chosen
+from purerl.envs.no_simulator import NoSimulator
 from purerl.envs.registry import AtariProtocol, SimulatorName
 from purerl.envs.spaces import Uint8
 from purerl.envs.wrappers import listed
@@ -38,7 +41,7 @@ from purerl.settings import (
     Whole,
     as_plain,
 )
-from purerl.types import MAX_STEPS
+from purerl.types import MAX_STEPS, Dataset
 
 # YAML and JSON have no form for these types, which `env_options` and wrappers' arguments may have.
 # Each is stored as a mapping with one of these keys, so it is the same value after a resume.
@@ -166,7 +169,7 @@ class Stop(Settings):
 def _check_env(value: Any) -> Any:
     if isinstance(value, gymnasium.Env):
         return Copies(value)
-    if not (isinstance(value, str | envs.Task) or callable(value)):
+    if not (isinstance(value, str | envs.Task | None) or callable(value)):
         raise ValueError("should be an id, an environment, a function that makes one, or a Task")
     return value
 
@@ -202,7 +205,7 @@ class Config(Settings):
     """All settings of a run. The environment's keys are the arguments of `purerl.envs.make`."""
 
     algorithm: str
-    env: Annotated[Any, pydantic.AfterValidator(_check_env)]
+    env: Annotated[Any, pydantic.AfterValidator(_check_env)] = None
     env_options: Annotated[dict[str, Any], _LITERALS] = dataclasses.field(default_factory=dict)
     wrappers: Annotated[Any, _LITERALS, pydantic.AfterValidator(_as_setting_validator(listed))] = ()
     info: Annotated[Any, pydantic.AfterValidator(_as_setting_validator(chosen))] = None
@@ -225,6 +228,7 @@ class Config(Settings):
     loop: LoopName = "auto"
     lag: Whole | None = None
     init_from: Annotated[str | None, pydantic.BeforeValidator(_absolute_path)] = None
+    data: Annotated[str | None, pydantic.BeforeValidator(_absolute_path)] = None
     log_every: Count | None = None
     loggers: Annotated[
         tuple[Literal["tensorboard", "wandb"], ...], pydantic.BeforeValidator(_as_list)
@@ -235,6 +239,7 @@ class Config(Settings):
     eval: Eval = Eval()
     stop: Stop = Stop()
     checkpoint: Checkpointing = Checkpointing()
+    data_options: DataOptions = DataOptions()
 
     @classmethod
     def from_config(cls, data: Any) -> Self:
@@ -282,6 +287,7 @@ class Config(Settings):
         return self.eval.max_episode_steps or self.max_episode_steps
 
     def validate(self) -> None:
+        self._validate_data()
         if (most := self.most_steps) < MAX_STEPS // 2:
             length = self.agent.rollout_length
             raise SettingError(
@@ -299,6 +305,26 @@ class Config(Settings):
             if name.startswith("eval_") and self.eval.every == 0:
                 raise SettingError(key, "needs evaluations, but eval.every is 0.")
 
+    def _validate_data(self) -> None:
+        """Raise a `SettingError` for a key that a run with or without `data` would ignore."""
+        if self.env is None and self.data is None:
+            raise SettingError("env", "is missing. Name an environment, as in env=CartPole-v1.")
+        if self.data is None and self.data_options != DataOptions():
+            raise SettingError("data_options", "has no effect, since there is no data.")
+        bounds = self.data_options.action_low or self.data_options.action_high
+        if self.env is not None and bounds:
+            raise SettingError("data_options", "cannot give the actions' bounds, which env has.")
+        of_acting = {"render": self.render, "num_envs": self.num_envs > 1}
+        of_acting |= {
+            f"stop.{k}": getattr(self.stop, k) is not None for k in ("episodes", "return_mean")
+        }
+        for key in (key for key in of_acting if of_acting[key] and self.agent.offline):
+            raise SettingError(key, f"has no effect, since {self.algorithm} trains without acting.")
+        of_env = {k: getattr(self, k) for k in ("env_options", "wrappers", "info", "action_mask")}
+        of_env |= {"max_episode_steps": self.eval_limit, "eval.every": self.eval.every}
+        for key in (key for key in of_env if of_env[key] and self.env is None):
+            raise SettingError(key, "needs a simulator. Give an env.")
+
     def named_metrics(self) -> list[tuple[str, str]]:
         """Return `(key, metric)` for `stop.at_least`, `at_most` and a non-default `best_by`."""
         stop, best_by = self.stop, self.eval.best_by
@@ -312,7 +338,8 @@ class Config(Settings):
 
         By default it evaluates 10 times and logs 200 times in a run, and resizes by area.
         """
-        every = max(self.steps // 10, 1) if self.eval.every is None else self.eval.every
+        usual = 0 if self.env is None else max(self.steps // 10, 1)
+        every = usual if self.eval.every is None else self.eval.every
         return self.replace(
             atari_resize=self.atari_resize or ("area" if atari_game(self.env) else None),
             agent=self.agent.absolute(self.steps),
@@ -324,7 +351,11 @@ class Config(Settings):
         """Make the training environments. `changes` override arguments of `envs.make`.
 
         They are no twin in JAX if they have to be `real`, or if the loop is for a host's simulator.
+        With no `env`, they only have the spaces of the data.
         """
+        if self.env is None:
+            steps = reading.read_steps(str(self.data), self.data_options)
+            return NoSimulator(reading.spec_of(steps, self.data_options), Path(str(self.data)).name)
         refuse_unsaved({name: getattr(self, name) for name in ("env", "env_options", "wrappers")})
         arguments: dict[str, Any] = {name: getattr(self, name) for name in _ENV_KEYS}
         arguments |= {"options": self.env_options, **changes}
@@ -334,9 +365,9 @@ class Config(Settings):
             return envs.make(self.env, **arguments)
         return env
 
-    def make_trainer(self, env: envs.Env) -> Trainer:
+    def make_trainer(self, env: envs.Env, data: Dataset | None = None) -> Trainer:
         names = "loop", "lag", "devices", "deterministic"
-        return Trainer(self.agent, env, **{name: getattr(self, name) for name in names})
+        return Trainer(self.agent, env, data=data, **{name: getattr(self, name) for name in names})
 
     def make_eval_env(self, **changes: Any) -> envs.Env:
         """Make the evaluation environments, with a limit of 100,000 steps if the task has none.

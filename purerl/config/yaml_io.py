@@ -35,7 +35,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has the presets inside the package, and a checkout beside it.
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_AGENT_NAMES = "A2C A3C CrossQ DQN IQN PPO PQN QRDQN Rainbow RecurrentPPO SAC SimbaV2 TD3 TQC"
+_AGENT_NAMES = (
+    "A2C A3C BC CrossQ DQN IQL IQN PPO PQN QRDQN Rainbow ReBRAC RecurrentPPO SAC SimbaV2 TD3 TQC"
+)
 
 
 class _Resolver(VersionedResolver):
@@ -227,7 +229,9 @@ def flatten(data: Mapping[str, Any], parents: str = "") -> dict[str, Any]:
 
 
 def env_name(config: Mapping[str, Any]) -> str:
-    """Return a printable name for the environment of a config given as plain data."""
+    """Return a printable name for a config's environment, or for its data if it has none."""
+    if config.get("env") is None and config.get("data"):
+        return printable(Path(str(config["data"])).name)
     env = Unsaved.read(config.get("env"))
     return printable(env.name.rpartition("<locals>.")[2] if isinstance(env, Unsaved) else env)
 

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from purerl.data import tables
 from purerl.errors import InputError
 from purerl.health import hyperparameters, rules
 from purerl.health.findings import Diagnosis
 from purerl.health.rules import RunMetrics, Series
-from purerl.store import tables
-from purerl.store.files import data_lines, read_text
+from purerl.system.text import data_lines, read_text
 
 # The first of these that a log has is its step axis.
 _STEP_TAGS = (

@@ -165,6 +165,26 @@ def alike(one: Any, other: Any) -> bool:
     return bool(form(one) == form(other))
 
 
+def observation_space(spec: Spec) -> Any:
+    """Return a Gymnasium space for what `unpack` gives, in which floats have no bounds."""
+
+    def space(part: Part) -> Any:
+        if not part.choices:
+            return space_of(np.zeros(part.shape, np.uint8 if part.pixels else np.float32))
+        sizes, first = (np.reshape(each, part.shape) for each in (part.choices, part.first))
+        kind: Any = spaces.MultiDiscrete if part.shape else spaces.Discrete
+        return kind(sizes[()], start=first[()])
+
+    def nested(inner: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(inner, dict):
+            return spaces.Dict([(key, nested(x, (*path, key))) for key, x in inner.items()])
+        if isinstance(inner, tuple):
+            return spaces.Tuple([nested(x, (*path, i)) for i, x in enumerate(inner)])
+        return space(next(part for part in spec.layout if part.path == path))
+
+    return nested(unpack(spec, np.zeros((1, *spec.obs_shape), spec.obs_dtype)), ())
+
+
 def action_space(spec: Spec) -> Any:
     low, high = spec.action_bounds
     if not spec.discrete:

@@ -362,7 +362,14 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
     """
     found = find_runs(paths)
     summaries = {folder: folder.read_summary() for folder in found}
-    finished = [folder for folder in found if summaries[folder].get("return_mean") is not None]
+    finished = [folder for folder in found if _has_result(summaries[folder])]
+    if by == RETURN and (
+        folder := next((f for f in finished if summaries[f][RETURN] is None), None)
+    ):
+        raise InputError(
+            f"{folder.path} has no simulator, and so no return. Compare another metric, as with "
+            "--by=-held_out_loss."
+        )
     if not finished:
         raise InputError(
             f"None of the {len(found):,} runs has finished. Repeat the sweep, or resume each."
@@ -393,6 +400,12 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
         for name, runs in groups.items()
     }
     return compare_groups(results, notes, unit_of(by) + " over training" * (score == "curve"))
+
+
+def _has_result(summary: Mapping[str, Any]) -> bool:
+    """Return whether a run ended with a final evaluation, or would have with a simulator."""
+    ended = summary.get("stopped_by") not in (None, "error", "interrupt")
+    return ended or summary.get(RETURN) is not None
 
 
 def _list_paths(folders: Sequence[RunFolder]) -> str:

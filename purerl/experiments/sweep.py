@@ -99,7 +99,7 @@ def finish_runs(
         for path in job.folders:
             folder, done = folders[path], done + 1
             if folder.finished:
-                outcome = f"return {folder.read_summary()['return_mean']:,.1f}"
+                outcome = _outcome(folder.read_summary())
             else:
                 outcome = "failed"
                 cause = failures.get(
@@ -112,6 +112,13 @@ def finish_runs(
             f"{len(failed):,} of {len(runs):,} runs failed. The same command tries them again."
         )
         raise RunError("\n".join([heading, *sorted(failed)]))
+
+
+def _outcome(summary: Mapping[str, Any]) -> str:
+    if summary["return_mean"] is not None:
+        return f"return {summary['return_mean']:,.1f}"
+    loss = summary.get("held_out_loss")
+    return "finished" if loss is None else f"held-out loss {loss:.4g}"
 
 
 def _plural(number: int, noun: str) -> str:
@@ -229,9 +236,9 @@ def _batch_key(config: Config) -> Any:
     """Return a key shared by runs that can be batched, or None if this run must train alone.
 
     Runs can be batched if they differ only in their seed and in their agents' pytree leaves. That
-    needs an in-JAX environment id, one device, no pipelined loop and no rendering.
+    needs an in-JAX environment id, one device, no pipelined loop, no rendering and no data.
     """
-    alone = config.devices > 1 or config.loop == "pipelined" or config.render
+    alone = config.devices > 1 or config.loop == "pipelined" or config.render or config.data
     if alone or not (isinstance(config.env, str) and in_jax(config.env)):
         return None
     rest = {key: value for key, value in config.items() if key not in ("seed", "agent")}

@@ -24,6 +24,7 @@ from purerl.experiments.sweep import (
     plan_jobs,
     plan_runs,
 )
+from purerl.health.data import dataset_for
 from purerl.run.metrics import logged
 from purerl.settings import Real, SettingError, Settings
 from purerl.store import provenance
@@ -187,7 +188,8 @@ class Search:
         if trained == comparison.RETURN:
             return evaluated
         with self._config.make_env() as env:
-            known = logged(self._config, env)
+            trainer = self._config.make_trainer(env, dataset_for(self._config, env))
+            known = logged(self._config, trainer)
         if (name := trained.removeprefix("-")) not in known | {"return_std"}:
             raise InputError(f"by: '{name}' is not logged in these runs.{suggest(name, known)}")
         return evaluated if f"eval_{name}" in known else trained

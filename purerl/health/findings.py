@@ -37,6 +37,11 @@ RANKED = (
     "wild-scale",
     "seed-ignored",
     "starts-alike",
+    # A dataset
+    "data-not-finite",
+    "actions-outside-bounds",
+    "data-out-of-order",
+    "data-ends-missing",
     # Only in a script
     "episode-not-reset",
     "inputs-differ",

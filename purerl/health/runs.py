@@ -62,9 +62,12 @@ def diagnose_rows(
     subject: str, rows: Iterable[Mapping[str, Any]], facts: Mapping[str, Any]
 ) -> Diagnosis:
     """Diagnose a run from the rows of its metrics log and its `facts`."""
-    return rules.diagnose_metrics(
-        subject, rules.RunMetrics.from_rows(rows, facts), sources=_AGENT_SPECIFIC
-    )
+    metrics = rules.RunMetrics.from_rows(rows, facts)
+    diagnosis = rules.diagnose_metrics(subject, metrics, sources=_AGENT_SPECIFIC)
+    if "updates_per_round" not in facts:
+        return diagnosis
+    # The other rules are about an agent that learns from its own actions.
+    return Diagnosis(subject, (each for each in diagnosis.findings if each.id == "not-finite"))
 
 
 def diagnose_folder(folder: RunFolder) -> Diagnosis:

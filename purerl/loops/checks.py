@@ -12,13 +12,14 @@ from purerl import masks
 from purerl.agents.base import Agent
 from purerl.envs.base import Env
 from purerl.envs.host import HostEnv
+from purerl.envs.no_simulator import NoSimulator
 from purerl.errors import InputError, NotFiniteError, RunError
 from purerl.jax_utils import current_device
 from purerl.loops.devices import DeviceMesh
 from purerl.loops.state import FAULTS, NEVER, LoopState, learn_program, rollout_shapes
 from purerl.schedules import Schedule
 from purerl.system.hardware import free_memory
-from purerl.types import PyTree, TimeStep
+from purerl.types import Dataset, PyTree, TimeStep
 
 _HUGE = 1e6
 
@@ -68,6 +69,22 @@ def check_agent(agent: Agent, env: Env, devices: int) -> None:
                 f"agent.{name}: the function is traced, so it cannot branch on the step or pass "
                 "it to Python's math. Use jax.numpy, such as jnp.where in place of if."
             ) from error
+
+
+def check_data(agent: Agent, env: Env, data: Dataset | None, devices: int, loop: str) -> None:
+    """Raise an `InputError` if the agent lacks the data or the simulator that it learns from."""
+    name = type(agent).__name__
+    if agent.offline and data is None:
+        raise InputError(f"data: is missing. {name} learns from a dataset, as in data=log.csv.")
+    if isinstance(env, NoSimulator) and not agent.offline:
+        raise InputError(f"env: is missing. {name} needs one, and bc, iql and rebrac do not.")
+    if agent.offline and loop != "auto":
+        raise InputError(f"loop: {name} never acts, so it has a loop of its own. Leave it out.")
+    if data is not None:
+        if devices > 1:
+            raise InputError("devices: a run with data trains on one device.")
+        env.check_spec(data.spec)
+        check_fits(2 * size_in_bytes(data), "Train on a part of it.", "The data")
 
 
 def check_not_donated(state: LoopState) -> None:

@@ -131,7 +131,7 @@ def _evaluate_on_host(
     check_finite_params(state)
     env.core.refuse_changes()
     count = env.num_envs
-    remaining = _shares(episodes, count)
+    remaining = episode_shares(episodes, count)
     env_key, key, memory = _start(agent, state, key, count)
     env_state, timestep = env.reset(env_key)
     watch = watch or (lambda *_: None)
@@ -177,7 +177,8 @@ def _evaluate_on_host(
     return result, {name: np.concatenate(values) for name, values in finished.items()}
 
 
-def _shares(episodes: int, num_envs: int) -> np.ndarray:
+def episode_shares(episodes: int, num_envs: int) -> np.ndarray:
+    """Return how many of the episodes each environment `[B]` is to play."""
     return episodes // num_envs + (np.arange(num_envs) < episodes % num_envs)
 
 
@@ -224,7 +225,7 @@ def _evaluate_in_jax(
 
     env_key, key, memory = _start(agent, state, key, env.num_envs)
     sums = jnp.zeros(env.num_envs, jnp.float32), jnp.zeros(env.num_envs, jnp.int32)
-    shares = jnp.asarray(_shares(episodes, env.num_envs), jnp.int32)
+    shares = jnp.asarray(episode_shares(episodes, env.num_envs), jnp.int32)
     blank = jnp.full(episodes, jnp.nan, jnp.float32), jnp.zeros(episodes, jnp.int32)
     start = _Games(*env.reset(env_key), memory, key, *sums, shares, blank)
     return Evaluation(*jax.lax.while_loop(unfinished, step, start).result)

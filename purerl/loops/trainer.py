@@ -1,4 +1,4 @@
-"""`Trainer`: the jitted train step, over the fused or the pipelined loop."""
+"""`Trainer`: the jitted train step, over the fused, the pipelined or the offline loop."""
 
 import math
 from typing import Any, Literal
@@ -12,10 +12,12 @@ from purerl.agents.contract import differs, overrides, refuse_unused
 from purerl.agents.state import TrainState, seed_from, seed_of
 from purerl.envs.base import Env
 from purerl.envs.info import SUCCESS, SUCCESS_RATE, info_metric
+from purerl.envs.no_simulator import NoSimulator
 from purerl.errors import InputError, suggest
 from purerl.jax_utils import on_cpu, same_structure, staged, transformed
 from purerl.loops.checks import (
     check_agent,
+    check_data,
     check_faults,
     check_not_donated,
     check_round,
@@ -27,6 +29,7 @@ from purerl.loops.checks import (
 )
 from purerl.loops.devices import DeviceMesh, Devices, Sharded
 from purerl.loops.fused import Fused
+from purerl.loops.offline import Offline
 from purerl.loops.pipelined import Pipelined
 from purerl.loops.state import (
     FAULTS,
@@ -40,7 +43,7 @@ from purerl.loops.state import (
     restart_key,
 )
 from purerl.system.memory import keep_freed_memory
-from purerl.types import Array, Metrics, PyTree, Rollout, Spec
+from purerl.types import Array, Dataset, Metrics, PyTree, Rollout, Spec
 
 LoopName = Literal["auto", "fused", "pipelined"]
 
@@ -54,6 +57,8 @@ class Trainer:
     `jit`, `vmap` and `scan`.
 
     Args:
+        env: None will do for an offline agent, which never steps it.
+        data: Logged steps from `read_data`, for an offline agent or one with a replay buffer.
         loop: `"auto"` is fused for in-JAX and cheap envpool tasks, and on a CPU for Gymnasium's
             environments unless a `lag` is asked for. It is pipelined for the rest.
         lag: Rounds by which learning trails acting in the pipelined loop, so that the two can
@@ -79,8 +84,9 @@ class Trainer:
     def __init__(
         self,
         agent: Agent,
-        env: Env,
+        env: Env | None = None,
         *,
+        data: Dataset | None = None,
         loop: LoopName = "auto",
         lag: int | None = None,
         devices: int = 1,
@@ -88,16 +94,22 @@ class Trainer:
     ) -> None:
         if loop not in (names := ("auto", "fused", "pipelined")):
             raise InputError(f"Unknown loop '{loop}'.{suggest(loop, names)}")
+        if env is None and data is None:
+            raise InputError("A Trainer needs an environment, or data.")
+        env = env or NoSimulator(data.spec, data.name)  # type: ignore[union-attr]
         agent = _on_task(agent, env)
+        check_data(agent, env, data, devices, loop)
         check_agent(agent, env, devices)
-        self.env, self.deterministic = env, deterministic
+        self.env, self.data, self.deterministic = env, data, deterministic
         self.devices = Devices() if devices == 1 else mesh_for(devices, env, loop)
-        self.loop = _best_loop(env, lag, devices) if loop == "auto" else loop
+        best = "offline" if agent.offline else _best_loop(env, lag, devices)
+        self.loop: str = best if loop == "auto" else loop
         pays = agent.rollout_length == 1 or (devices == 1 and not on_cpu())
         self.lag = (self._max_lag(agent) if pays else 0) if lag is None else lag
         if env.groups > 1 and (self.loop == "fused" or devices > 1):
             raise InputError("env_groups works only in the pipelined loop, on one device.")
         self._loop: Any = Fused(env, deterministic) if self.loop == "fused" else None
+        self._loop = Offline(deterministic) if agent.offline else self._loop
         self._form: Any = None
         self._assigned, self._obstacle, self._traced = agent, "", False
         self._adopt(agent)
@@ -124,9 +136,8 @@ class Trainer:
         self._assigned, self._obstacle = agent, self._switch(agent)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if (
-            name in ("env", "loop", "lag", "devices", "deterministic")
-            and getattr(self, name, value) != value
+        if name in ("env", "data", "loop", "lag", "devices", "deterministic") and differs(
+            getattr(self, name, value), value
         ):
             raise InputError(
                 f"trainer.{name} cannot change. Make a new Trainer, and go on from "
@@ -140,7 +151,9 @@ class Trainer:
             self._adopt(self._assigned)
             self._obstacle = ""
         fresh = _start.jitted(self.deterministic)
-        train, replay, actor, faults, env_key = fresh(self._for_call(), key, *self._sizes)
+        train, replay, actor, faults, env_key = fresh(
+            self._for_call(), key, *self._sizes, self.data
+        )
         return self._reset(LoopState(train, replay, actor, faults), env_key)
 
     def step(self, state: LoopState, rounds: int = 1) -> tuple[LoopState, Metrics]:
@@ -196,6 +209,12 @@ class Trainer:
         """Collect one rollout `[T, B, ...]` without learning. Return the state and the rollout."""
         return self._loop.collect(self._for_call(), state)
 
+    def held_out_metrics(self, state: LoopState) -> Metrics:
+        """Return an offline agent's loss and action error on the data's held-out rows, if any."""
+        if not (self.data and self._in_use.offline and len(self.data.held_out)):
+            return {}
+        return _held_out(self._agent, state.train, state.replay, self.data.held_out)
+
     def episodes(self, state: LoopState, since: int = 0) -> Episodes:
         """Return finished episodes `[N]` from number `since`. At least the last 4,096 are kept."""
         return state.actor.episodes.read(since, int(state.train.episodes))
@@ -241,7 +260,7 @@ class Trainer:
         logged = tuple(self.env.logged.items())
         sizes = self.env.spec, self.env.num_envs, max(_EPISODE_SLOTS, episodes), logged
         placed = self._on_device(agent)
-        shapes = _start.eval_shape(placed, jax.eval_shape(jax.random.key, 0), *sizes)
+        shapes = _start.eval_shape(placed, jax.eval_shape(jax.random.key, 0), *sizes, self.data)
         form = jax.tree.structure(shapes), [(x.shape, x.dtype) for x in jax.tree.leaves(shapes)]
         if keep_shapes and form != self._form:
             raise InputError("The current state has other networks, optimisers or sizes.")
@@ -252,9 +271,11 @@ class Trainer:
                 agent, with_timestep(fresh, self.env), self.env.num_envs, self.devices.count
             )
         self._in_use, self._agent, self._sizes, self._form = agent, placed, sizes, form
-        self.steps_per_round = agent.rollout_length * self.env.num_envs
+        self.steps_per_round = agent.rollout_length * (1 if agent.offline else self.env.num_envs)
         self.max_episodes_per_round, self.max_rounds = episodes, sizes[2] // episodes
-        self.replay_bytes = size_in_bytes(shapes[1])
+        self.replay_bytes = size_in_bytes(shapes[1]) - size_in_bytes(
+            getattr(shapes[1], "data", None)
+        )
         if self.env.spec.has_images and on_cpu():
             keep_freed_memory()
         if self.loop == "pipelined":
@@ -305,7 +326,13 @@ def _on_task(agent: Agent, env: Env) -> Agent:
 
 
 def fresh_state(
-    agent: Agent, key: Array, spec: Spec, num_envs: int, slots: int, logged: Any
+    agent: Agent,
+    key: Array,
+    spec: Spec,
+    num_envs: int,
+    slots: int,
+    logged: Any,
+    data: Dataset | None = None,
 ) -> tuple[TrainState, PyTree, Actor, Array, Array]:
     """Return a new run's train state, replay buffer, actor, faults and environment key.
 
@@ -325,10 +352,19 @@ def fresh_state(
     unset: Any = None
     actor = Actor(unset, unset, memory, log, actor_key, jnp.zeros(2))
     faults = jnp.full(len(FAULTS), NEVER, jnp.int32)
-    return train, agent.init_replay(train, num_envs), actor, faults, env_key
+    replay = agent.init_replay(train, num_envs)
+    if data is not None:
+        train, replay = agent.with_data(train, replay, data)
+        actor = actor._replace(rewards=jnp.stack([data.reward.min(), data.reward.max()]))
+    return train, replay, actor, faults, env_key
 
 
 _start = CachedProgram(fresh_state, runs_once=True, static_argnums=(2, 3, 4, 5))
+
+
+@CachedProgram
+def _held_out(agent: Any, train: TrainState, replay: PyTree, index: Array) -> Metrics:
+    return agent.held_out_metrics(train, replay, index)
 
 
 @CachedProgram

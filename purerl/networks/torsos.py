@@ -396,9 +396,11 @@ class Mixed(MLP):
             x, start = obs[:, start : start + part.size], start + part.size
             if part.is_image:
                 kind, width = _torso_class(self.images, part), self.image_features
-                layers = ((width,), nn.relu) if width else ((), self.activation)
                 fields = _image_options(kind, part, self.frames)
-                torso = kind(*layers, self.kernel_init, self.layer_norm, self.dtype, **fields)
+                own = {"widths": (width,), "activation": nn.relu} if width else {"widths": ()}
+                shared = {"kernel_init": self.kernel_init, "layer_norm": self.layer_norm}
+                fields |= {"activation": self.activation, "dtype": self.dtype, **shared, **own}
+                torso = kind(**fields)
                 x = torso(x.reshape(len(obs), *part.shape))
             features.append(x)
         return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))

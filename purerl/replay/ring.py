@@ -10,7 +10,9 @@ from flax import struct
 from purerl.errors import InputError
 from purerl.replay.priorities import Priorities, importance_weights
 from purerl.returns import n_step_window
-from purerl.types import Array, Batch, Rollout, Spec
+from purerl.types import Array, Batch, Dataset, Rollout, Spec
+
+_OVERVIEW_VALUES = 2**24
 
 
 class Replay(struct.PyTreeNode):
@@ -25,6 +27,7 @@ class Replay(struct.PyTreeNode):
         added: Steps added so far, overwritten ones included.
         goal_rewards: For hindsight, the highest goal reward seen in a non-terminal step and in a
             terminal step.
+        data: A dataset's steps, which are drawn beside these. Checkpoints leave it out.
 
     Examples:
         >>> replay = purerl.replay.Replay.create(purerl.Spec.with_choices(2, obs_shape=()), 8, 1)
@@ -45,6 +48,7 @@ class Replay(struct.PyTreeNode):
     added: Array
     spec: Spec = struct.field(pytree_node=False)
     goal_rewards: Array | None = None
+    data: "Replay | None" = None
 
     @classmethod
     def create(cls, spec: Spec, capacity: int, num_envs: int, alpha: Array | float = 0.0) -> Self:
@@ -63,6 +67,29 @@ class Replay(struct.PyTreeNode):
             head=jnp.zeros((), jnp.int32),
             added=jnp.zeros((), jnp.int32),
             spec=spec,
+        )
+
+    @classmethod
+    def of(cls, data: Dataset, spec: Spec) -> Self:
+        """Return a full buffer of one environment, from which a dataset is drawn uniformly."""
+        rows = len(data.last)
+        return cls(
+            frame=data.frame.reshape(rows, 1, -1),
+            action=data.action[:, None],
+            reward=data.reward[:, None],
+            discount=data.discount[:, None],
+            last=data.last[:, None],
+            priorities=Priorities.create(data.trained_on, 0.0),
+            head=jnp.int32(rows - 1),
+            added=jnp.int32(rows),
+            spec=spec,
+        )
+
+    def overview(self, gamma: Array | float) -> Batch:
+        """Return one-step transitions from all over a full buffer, to take statistics from."""
+        most = min(max(_OVERVIEW_VALUES // math.prod(self.spec.obs_shape), 64), 2**16)
+        return self.get(
+            jnp.linspace(0, self.last.size - 1, min(self.last.size, most), dtype=int), gamma
         )
 
     def add(self, rollout: Rollout) -> Self:

@@ -11,8 +11,9 @@ from purerl.config.yaml_io import title
 from purerl.health.runs import diagnose_folder
 from purerl.report.playback import Playback
 from purerl.report.plots import learning_curves, metric_curves
-from purerl.store.files import output, read_text
+from purerl.store.files import output
 from purerl.store.folder import RunFolder
+from purerl.system.text import read_text
 
 
 class ReportedRun(NamedTuple):
@@ -54,7 +55,8 @@ def _template_fields(folder: RunFolder, episode: Playback | str) -> dict[str, An
     return fields | {
         "episode": episode,
         "video": episode.mp4 and _data_url("video/mp4", episode.mp4),
-        "value_plot": _data_url("image/png", episode.plot_values().png()),
+        "value_plot": episode.values is not None
+        and _data_url("image/png", episode.plot_values().png()),
         "observation_plot": _data_url("image/png", episode.plot_observations().png()),
     }
 

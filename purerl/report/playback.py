@@ -40,7 +40,7 @@ class Playback:
         returns: Each episode's unclipped return; the last may have been cut short.
         rewards: The unclipped reward `[T]` that came with each frame.
         starts: The frame on which each episode begins.
-        values: `[T, A]` or `[T]`, for each frame. A random policy has none.
+        values: `[T, A]` or `[T]`, for each frame. A random or cloned policy has none.
         action_names: The name of each column of action values.
         obs: Observations by frame number. If they are images, only a few are kept.
         shown: Whether the episodes were shown in a window.
@@ -73,7 +73,7 @@ class Playback:
         from purerl.report.plots import plot_values
 
         if self.values is None:
-            raise InputError("A random policy has no values.")
+            raise InputError("A random or cloned policy has no values.")
         return plot_values(self.values, self.rewards, self.starts, self.action_names)
 
     def plot_observations(self) -> "Plot":
@@ -119,7 +119,7 @@ class _Recorder:
             self.obs = {t: obs for t, obs in self.obs.items() if t % self._stride == 0}
         self.rewards.append(float(np.asarray(timestep.raw_reward)[0]))
         self.returns[-1] += self.rewards[-1]
-        if self._state.params is not None:
+        if self._state.params is not None and self._agent.learns_from_rewards:
             values = values_of(self._agent, self._state, timestep.obs, memory)
             self.values.append(np.array(values)[0])
 

@@ -142,6 +142,8 @@ def learning_curves(
         raise InputError(f"window should be at least 1, not {window}.")
     label, episode_column, metric_column = _AXES[x]
     configs = [folder.read_config() for folder in folders]
+    if all(config.get("env") is None for config in configs):
+        return _loss_curves(folders, configs, label, metric_column)
     logs = [folder.read_episodes() for folder in folders]
     envs = list(dict.fromkeys(map(env_name, configs)))
     window = window or _default_window(envs, logs)
@@ -170,11 +172,33 @@ def learning_curves(
             ({"color": "C0" if alone else "0.3"}, f"mean of the last {window}"),
             (_evaluation_style("C1" if alone else "0.3"), "evaluation"),
         ]
-        _add_legend(plot, keys if evaluated else keys[:-1], folders)
+        played = any(len(log["return"]) for log in logs) or not evaluated
+        _add_legend(plot, keys[:2] * played + keys[2:] * evaluated, folders)
         seed = f", seed {configs[0].get('seed')}"
         heading = title(configs[0]) + seed if alone else ", ".join(envs)
         axes.set_title(textwrap.fill(printable(heading), 75))  # matplotlib's own wrap reads $…$
         axes.set(xlabel=label, ylabel="return", xlim=(0, None))
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    return plot
+
+
+def _loss_curves(
+    folders: Sequence[RunFolder], configs: Sequence[Any], label: str, column: str
+) -> Plot:
+    """Plot the losses in training and on held-out episodes, for runs that have no simulator."""
+    styles: Any = {"loss": {"lw": 1, "alpha": 0.5}, "held_out_loss": {"lw": 2}}
+    with new_plot(7.5, 4.2 + 0.2 * len(folders) * (len(folders) > 1)) as plot:
+        axes = plot.subplots()
+        for number, folder in enumerate(folders):
+            table = Table.of_rows(folder.read_metrics())
+            for name in styles.keys() & table.keys():
+                axes.plot(table[column], table[name], color=f"C{number}", **styles[name])
+        color = {"color": "C0" if len(folders) == 1 else "0.3"}
+        keys = zip(styles.values(), ("training", "held-out episodes"), strict=True)
+        _add_legend(plot, [(style | color, text) for style, text in keys], folders)
+        names = [title(configs[0])] if len(folders) == 1 else dict.fromkeys(map(env_name, configs))
+        axes.set_title(textwrap.fill(", ".join(names), 75))
+        axes.set(xlabel=label, ylabel="loss", xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return plot
 

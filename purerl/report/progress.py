@@ -114,14 +114,15 @@ class Display:
             )
 
     def update(
-        self, steps: int, steps_per_second: float, recent_return: float, steady: bool = True
+        self, steps: int, steps_per_second: float, metric: tuple[str, float], steady: bool = True
     ) -> None:
-        """Show the step, speed and recent return, and if the speed is `steady` the time left.
+        """Show the step, the speed and a named metric, and if the speed is `steady` the time left.
 
         Plain lines are 5 s or more apart.
         """
-        score = "-" if math.isnan(recent_return) else f"{recent_return:,.1f}"
-        line = f" steps  {steps_per_second:,.0f} steps/s  return {score}"
+        name, value = metric
+        score = "-" if math.isnan(value) else format(value, ",.1f" if name == "return" else ".4g")
+        line = f" steps  {steps_per_second:,.0f} steps/s  {name} {score}"
         line = f"{steps:,}{line}" if self._total is None else f"{steps:,}/{self._total:,}{line}"
         if self._total is not None and steady:
             left = datetime.timedelta(seconds=round(max(self._total - steps, 0) / steps_per_second))

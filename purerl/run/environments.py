@@ -75,12 +75,11 @@ class Environments(contextlib.ExitStack):
     def preflight(self, config: Config) -> None:
         """Run the preflight checks once, and warn of problems. Call it after training's reset.
 
-        It skips stacked frames, and raises for wrong hindsight rewards. If no second simulator can
-        be opened, training and evaluation take turns from then on.
+        It skips stacked frames and offline agents, which must not play at random. It raises for
+        wrong hindsight rewards. If no second simulator can be opened, training and evaluation take
+        turns from then on.
         """
-        if (
-            self._preflight_done or self.eval.core.spec.frames > 1
-        ):  # the Atari protocols are purerl's own
+        if self._preflight_done or config.agent.offline or self.eval.core.spec.frames > 1:
             return
         self._preflight_done, agent = True, config.agent
         auto_torso = agent.torso == "auto" and agent.network is None

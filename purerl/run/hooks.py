@@ -74,9 +74,11 @@ class ProgressLine(Hook):
         end.callback(self._close)
         end.enter_context(self.display)
         devices = f"{config.devices} devices," if config.devices > 1 else "device"
+        sources = [f"{env.num_envs} environments on {env.simulator}"] * (not config.agent.offline)
+        sources += [repr(session.trainer.data)[1:-1]] * bool(config.data)
         self.display.say(
             f"{config.title}: {devices} {current_device().device_kind}, "
-            f"{session.trainer.loop} loop, {env.num_envs} environments on {env.simulator}"
+            f"{session.trainer.loop} loop, {' and '.join(sources)}"
             + (f", from step {steps:,}" if steps else "")
         )
         if visible:
@@ -90,8 +92,10 @@ class ProgressLine(Hook):
         A warm-up has no updates, so its speed can be many times that of the rest.
         """
         now = self._session.progress
+        shown = "loss" if self._session.config.agent.offline else "return_mean"
+        metric = shown.removesuffix("_mean"), now.latest[shown]
         if self._learning_since is None:
-            self.display.update(now.steps, now.steps_per_second, now.latest["return_mean"], False)
+            self.display.update(now.steps, now.steps_per_second, metric, False)
             if now.steps > getattr(self._session.config.agent, "warmup", 0):
                 self._learning_since = now.steps, now.training_seconds
             return
@@ -99,7 +103,7 @@ class ProgressLine(Hook):
         if seconds >= _SECONDS_TO_FORECAST and not self._has_forecast:
             self._has_forecast = True
             self.display.forecast(now.steps, steps / seconds)
-        self.display.update(now.steps, steps / seconds, now.latest["return_mean"])
+        self.display.update(now.steps, steps / seconds, metric)
 
     def before_evaluation(self) -> None:
         self.display.begin_evaluation()
@@ -146,11 +150,19 @@ def result_text(folder: RunFolder) -> str:
         "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} fresh episodes, with the "
         "parameters of step {checkpoint_steps:,}"
     )
+    held_out = (
+        "Loss {held_out_loss:.4g} and action error {held_out_action_error:.3g} on held-out episodes"
+    )
+    if summary["return_mean"] is None:
+        result = (
+            "With no simulator there is no return. The policy is that of step {checkpoint_steps:,}"
+        )
     training = (
         "{steps:,} steps and {updates:,} updates in {seconds:,.1f} s "
         "({compile_seconds:,.1f} s compiling), {steps_per_second:,.0f} steps/s"
     )
     lines = [result.format(**summary), format_info_metrics(summary)]
+    lines += [held_out.format(**summary)] if summary.get("held_out_loss") is not None else []
     if summary["steps_per_second"]:  # none if it was trained elsewhere
         lines += [training.format(**summary), f"Learning curve: {folder.path / folder.curve.name}"]
     return "\n".join(filter(None, lines))
@@ -173,7 +185,8 @@ class LoggersAndVideos(Hook):
             with session.envs.exclusive(env):
                 episode = playback.record(config.agent, state, env, key, 1, limit, watch=watch)
             write_bytes(path := session.folder.videos / f"{steps:010d}.mp4", episode.mp4)
-            write_bytes(path.with_suffix(".png"), episode.plot_values().png())
+            if episode.values is not None:
+                write_bytes(path.with_suffix(".png"), episode.plot_values().png())
             self._loggers.send("video", steps, path, env.fps)
 
     def after_row(self, row: Mapping[str, float]) -> None:

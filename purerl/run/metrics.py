@@ -11,7 +11,7 @@ from purerl.config.schema import Config, Stop
 from purerl.envs import Env
 from purerl.envs.info import SUCCESS_RATE, info_metric
 from purerl.errors import suggest
-from purerl.loops import LoopState
+from purerl.loops import LoopState, Trainer
 from purerl.loops import state as shared
 from purerl.loops.checks import with_timestep
 from purerl.loops.state import RECENT
@@ -20,9 +20,9 @@ from purerl.settings import SettingError
 from purerl.store.checkpoints import Best
 
 
-def check(config: Config, env: Env) -> None:
+def check(config: Config, trainer: Trainer) -> None:
     """Raise a `SettingError` if the config names a metric that this run does not log."""
-    known = logged(config, env) if config.named_metrics() else set()
+    known = logged(config, trainer) if config.named_metrics() else set()
     for key, name in config.named_metrics():
         if name not in known:
             raise SettingError(key, f"'{name}' is not logged in this run.{suggest(name, known)}")
@@ -84,16 +84,17 @@ def of_evaluation(result: Mapping[str, float]) -> dict[str, float]:
     return {f"eval_{name}": value for name, value in result.items() if name != "episodes"}
 
 
-def logged(config: Config, env: Env) -> set[str]:
+def logged(config: Config, trainer: Trainer) -> set[str]:
     """Return the names of all the metrics that this run can log."""
-    agent, of_info = config.agent, tuple(env.logged.items())
-    fresh = jax.eval_shape(
-        lambda: fresh_state(agent, jax.random.key(0), env.spec, env.num_envs, RECENT, of_info)
-    )
+    agent, env = config.agent, trainer.env
+    sizes = env.spec, env.num_envs, RECENT, tuple(env.logged.items())
+    fresh = jax.eval_shape(lambda x: fresh_state(agent, jax.random.key(0), *sizes, x), trainer.data)
     state = with_timestep(LoopState(*fresh[:4]), env)
     learning = agent, state.train, state.replay, shared.rollout_shapes(agent, state)
     names = {*jax.eval_shape(shared.learn, *learning, state.actor.key, state.faults)[-1].sums}
-    if config.doctor:
+    if agent.offline:
+        names |= {*jax.eval_shape(trainer.held_out_metrics, state)}
+    elif config.doctor:
         names |= {*jax.eval_shape(agent.vitals, *learning[1:3], state.actor.timestep.obs)}
         names |= {"reward_min", "reward_max"}
     of_episodes = {"return_mean", *(info_metric(key)[0] for key in env.logged)}

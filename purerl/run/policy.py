@@ -1,6 +1,7 @@
 """Act with a trained agent, evaluate it, roll it out for video, and export it."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import operator
@@ -19,6 +20,7 @@ from purerl.config.devices import choose_device
 from purerl.config.resolve import with_env
 from purerl.config.schema import Config
 from purerl.config.trust import refuse_untrusted_code
+from purerl.data import minari_folders
 from purerl.envs import Env, wrappers
 from purerl.envs.atari.ale import Ale, Snapshot
 from purerl.envs.gymnasium.groups import CannotOpen
@@ -27,7 +29,14 @@ from purerl.envs.spaces import pack
 from purerl.envs.transforms import mask_from_obs
 from purerl.errors import InputError, suggest
 from purerl.loops import packing
-from purerl.loops.evaluation import check_finite_params, choose_actions, scores, values_of
+from purerl.loops.evaluation import (
+    Evaluation,
+    check_finite_params,
+    choose_actions,
+    scores,
+    values_of,
+)
+from purerl.loops.recording import played_episodes
 from purerl.report import playback
 from purerl.report.playback import Playback
 from purerl.report.progress import Display
@@ -36,7 +45,7 @@ from purerl.settings import Count, Positive, Settings, Whole
 from purerl.store import archives, onnx, provenance
 from purerl.store.archives import MilestoneSnapshots, load_snapshot
 from purerl.store.folder import RunFolder
-from purerl.types import PyTree, Spec, TimeStep
+from purerl.types import PyTree, Spec, TimeStep, Transitions
 
 PathLike = str | os.PathLike[str]
 ActMode = Literal["greedy", "eval"]
@@ -218,6 +227,39 @@ class Policy:
             result.save(video)
         return result
 
+    def record(
+        self,
+        out: PathLike,
+        episodes: int,
+        *,
+        explore: bool = False,
+        seed: int | None = None,
+        env: Any = None,
+    ) -> dict[str, float]:
+        """Play episodes into a new Minari dataset, and return their scores and `steps`.
+
+        With `explore`, the actions have the noise of training, which gives more varied data.
+        """
+        given, config, lengths, returns = _Arguments(episodes, seed, None), self._config, [], []
+        config = config.replace(eval=config.eval.replace(final_episodes=given.episodes))
+        plain = not (env or config.env_options or config.wrappers or config.eval_limit)
+
+        def counted(episode: Transitions) -> Transitions:
+            lengths.append(len(episode.reward))
+            returns.append(episode.reward.sum(dtype=float))
+            return episode
+
+        with self._open(config, given, env, None, seeds.RECORD) as (made, key):
+            mode: Any = "train" if explore else "eval"
+            played = played_episodes(self.agent, self.state, made, key, episodes, mode)
+            name = (
+                config.env
+                if plain and made.spec.frames == 1 and isinstance(config.env, str)
+                else None
+            )
+            minari_folders.write(Path(out).expanduser(), made.spec.seen, map(counted, played), name)
+        return Evaluation(np.array(returns), np.array(lengths)).summary() | {"steps": sum(lengths)}
+
     def export(self, path: PathLike, *, half: bool = False) -> Path:
         """Write the policy to one file, and return its path. `half` rounds it to float16.
 
@@ -245,6 +287,8 @@ class Policy:
         `env` replaces the config's environment, `origin` is an Atari snapshot to start from, and
         `given` may hold a seed. It first refuses stored untrusted code or a redefined task.
         """
+        if env is None and config.env is None:
+            raise InputError("This run has only data, and no simulator to play in. Give an env.")
         if self._source:  # another environment has the run's wrappers too
             own = [config.env] if env is None else []
             refuse_untrusted_code(self._source, *own, *wrappers.names(config.wrappers))
@@ -264,10 +308,22 @@ class Policy:
         self._make_room()
         with jax.default_device(self._device), config.make_eval_env(**changes) as env:
             if self.state:
-                env.adopt_spec(self.state.spec)
+                trained_on = self.state.spec
+                env.adopt_spec(trained_on if self._config.env else _within(trained_on, env.spec))
             if origin and isinstance(env, Ale):
                 env.start_from(origin)
             yield env, seeds.key_for(config.seed if given.seed is None else given.seed, use)
+
+
+def _within(logged: Spec, spec: Spec) -> Spec:
+    """Return the spaces of a dataset with the action bounds of `spec`, if they lie within those."""
+    if (logged.discrete, logged.action_shape) != (spec.discrete, spec.action_shape):
+        return logged
+    (low, high), (least, most) = logged.action_bounds, spec.action_bounds
+    slack = 0 if spec.discrete else 0.1 * (high - low)  # they were rounded outward
+    if (low < least - slack).any() or (high > most + slack).any():
+        return logged
+    return dataclasses.replace(logged, action_low=spec.action_low, action_high=spec.action_high)
 
 
 def _as_batch(obs: Any, memory: PyTree, spec: Spec) -> np.ndarray:

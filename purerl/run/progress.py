@@ -28,6 +28,7 @@ class Progress:
     Attributes:
         latest: The metrics of the newest chunk.
         steps_elsewhere: The steps that the train state had taken before it became this run.
+        data_checksum: The CRC-32 of the dataset that it is trained on, or 0 with none.
         sums: The agent's metrics, summed over the updates since the last log row.
         window: The newest training returns.
         evaluation: The mean return of the periodic evaluation at step `evaluated_at`.
@@ -40,6 +41,7 @@ class Progress:
 
     latest: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
     steps_elsewhere: int = 0
+    data_checksum: int = 0
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
     window: list[float] = dataclasses.field(default_factory=list)
     logged_at: int = 0

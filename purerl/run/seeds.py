@@ -5,7 +5,7 @@ import numpy as np
 
 from purerl.types import Array
 
-TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY, VITALS, ACT = range(6)
+TRAINING, PERIODIC_EVALUATION, FINAL_EVALUATION, PLAY, VITALS, ACT, RECORD = range(7)
 
 
 def key_for(seed: int, purpose: int, steps: int = 0) -> Array:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,9 +14,12 @@ import jax
 import numpy as np
 
 from purerl.agents import TrainState
+from purerl.config.inheritance import takes_policy_only
 from purerl.config.resolve import describe_edits, with_total_steps
 from purerl.config.schema import BestOrLatest, Config, refuse_unsaved
+from purerl.data import reading
 from purerl.errors import InputError, NotFiniteError, RunError
+from purerl.health.data import dataset_for
 from purerl.jax_utils import current_device
 from purerl.loops import LoopState
 from purerl.loops.evaluation import held_out_states, vital_signs
@@ -27,6 +31,7 @@ from purerl.run.signals import Interrupted, Signals
 from purerl.store import checkpoints, provenance, trees
 from purerl.store.checkpoints import Best, Checkpoint, open_saved
 from purerl.store.folder import RunFolder
+from purerl.store.policy_transfer import adopt_policy
 from purerl.types import Metrics, PyTree, Spec, TimeStep
 from purerl.version import __version__
 
@@ -82,6 +87,7 @@ class Session:
 
         self._build(config, envs)
         with contextlib.ExitStack() as on_error:
+            on_error.callback(reading.forget)
             if envs is None:
                 on_error.push(self.envs)
             if trained:
@@ -90,12 +96,14 @@ class Session:
                 self._start()
             else:
                 self._restore_newest()
+            self._refuse_other_data()
             self.envs.preflight(self.config)
             if new_folder:
                 self.refuse_small_disk()
                 self.folder = new_folder()
                 self.hosts.create(self.folder, self.config)
             on_error.pop_all()
+        reading.forget()
 
     def _build(self, config: Config, envs: Environments | None, spec: Spec | None = None) -> None:
         """Check `config`, and set the trainer, hosts and environments, adopting any `spec`."""
@@ -104,12 +112,12 @@ class Session:
             envs = envs or on_error.enter_context(Environments(config))
             if spec:
                 envs.adopt_spec(spec)
-            self.trainer = config.make_trainer(envs.train)
-            metrics.check(config, envs.train)
+            self.trainer = config.make_trainer(envs.train, dataset_for(config, envs.train))
+            metrics.check(config, self.trainer)
             self.envs, self.hosts = envs, Hosts(self.trainer)
             # Whether Python can be stepped safely in the fused loop depends on the machine.
             open_choice = envs.train.core.in_python and self.trainer.loop == "fused"
-            loop = config.loop if open_choice else self.trainer.loop
+            loop = config.loop if open_choice or config.agent.offline else self.trainer.loop
             self.config = config.replace(loop=loop, lag=self.trainer.lag)
             on_error.pop_all()
 
@@ -126,7 +134,9 @@ class Session:
             checkpoints.refuse_other_units(saved.spec, self.envs.train.spec, config.init_from)
         self.state = self.trainer.init(seeds.key_for(config.seed, seeds.TRAINING))
         if saved:
-            train = trees.adopt_parameters(self.train_state(), saved.arrays, config.init_from)
+            only_policy = takes_policy_only(saved.config, config.algorithm)
+            adopt = adopt_policy if only_policy else trees.adopt_parameters
+            train = adopt(self.train_state(), saved.arrays, config.init_from)
             state = self.state.replace(train=train)
             self.state = self.trainer.devices.place(state, self.envs.train.pure)
 
@@ -140,6 +150,17 @@ class Session:
         steps, updates = int(trained.steps), int(trained.updates)
         self.progress.latest |= {"steps": steps, "updates": updates}
         self.progress.steps_elsewhere, self.progress.logged_updates = steps, updates
+
+    def _refuse_other_data(self) -> None:
+        """Record the checksum of any data, or raise if the run has been trained on other data."""
+        arrays = jax.tree.leaves(self.trainer.data)
+        checksum = functools.reduce(lambda so_far, x: zlib.crc32(x.ravel(), so_far), arrays, 0)
+        if self.checkpoint and checksum != self.progress.data_checksum:
+            raise InputError(
+                f"{self.config.data} has changed since {self.folder.path} was trained on it. "
+                "Restore it, or start a new run from this one with init_from."
+            )
+        self.progress.data_checksum = checksum
 
     def _restore_newest(self) -> None:
         """Load the newest intact checkpoint. With none, start afresh, or raise if it had one."""
@@ -309,7 +330,9 @@ class Session:
             self.save()
         if reason:
             metrics.warn_if_unseen(config, self.envs.train, self.envs.eval)
-            result = self._evaluate(state := self.train_state(config.eval.checkpoint), final=True)
+            result = self._on_held_out_data(state := self.train_state(config.eval.checkpoint))
+            if config.env is not None:
+                result |= self._evaluate(state, final=True)
             self._end(stopped_by=reason, checkpoint_steps=int(state.steps), **result)
 
     def _shorten_if_late(self) -> None:
@@ -364,7 +387,10 @@ class Session:
             return False
         self._read_clocks()
         row, period = progress.row(config), (config.log_every or 0) * _ROWS_BETWEEN_VITALS
-        if config.doctor and (ending or progress.crossed(period, progress.logged_at)):
+        if config.agent.offline:
+            del row["return_mean"]
+            row |= self._on_held_out_data(self.train_state())
+        elif config.doctor and (ending or progress.crossed(period, progress.logged_at)):
             state = self.trainer.devices.first_share(self.state.replace(replay=self._replay()))
             row |= vital_signs(config.agent, state, self._held_out, config.deterministic)
         try:
@@ -384,13 +410,18 @@ class Session:
         return callback_stop
 
     def _score_latest(self) -> dict[str, float]:
-        if not (self.config.eval.every or self.best):  # an earlier best needs a comparison
+        # An earlier best needs a comparison.
+        if self.config.env is None or not (self.config.eval.every or self.best):
             return {}
         start = self._clock.now()
         result = self._evaluate(self.train_state())
         self._evaluation_seconds = self._clock.now() - start
         self._tell_hooks("after_evaluation")
         return metrics.of_evaluation(result)
+
+    def _on_held_out_data(self, state: TrainState) -> dict[str, float]:
+        found = self.trainer.held_out_metrics(self.state.replace(train=state))
+        return {name: float(value) for name, value in found.items()}
 
     def _evaluate(
         self, state: TrainState, final: bool = False, snapshots: bool = True

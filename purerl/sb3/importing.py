@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from purerl.agents import Agent, TrainState
+from purerl.agents import TrainState
 from purerl.config.resolve import environment_config, merge, nest
 from purerl.errors import InputError
 from purerl.normalizers import LIMIT, Moments
@@ -120,7 +120,7 @@ def _translate(
 ) -> Translation:
     values = dict(model.values)
     if isinstance(frequency := values.get("train_freq"), Pickled):
-        values["train_freq"] = frequency.arguments[0], frequency.arguments[1].arguments[0]
+        values["train_freq"] = frequency.arguments[0], frequency.arguments[1].arguments[-1].lower()
     if isinstance(noise := values.get("action_noise"), Pickled):
         noise = noise.state.get("_base_noise", noise)
         values |= {"noise_std": noise.state.get("_sigma", 0.1), "noise_type": type(noise).__name__}
@@ -145,18 +145,19 @@ def _translate(
 
 
 def _state(
-    model: Model, agent: Agent, spec: Spec, weights: Weights, normalization: Normalization
+    model: Model, agent: Any, spec: Spec, weights: Weights, normalization: Normalization
 ) -> TrainState:
     """Return a train state with the model's weights, counters and statistics of the returns."""
     agent.check(spec, 1)
     state: Any = agent.init(jax.random.key(0), spec)
     returns = normalization.returns
-    unit = math.sqrt(returns.var) if returns else 1.0  # of their values, in rewards
+    unit: Any = math.sqrt(returns.var) if returns else 1.0  # of their values, in rewards
+    tree: dict[str, Any]
     if hasattr(state, "return_moments"):
         if returns:
             state = state.replace(return_moments=Moments(*map(jnp.float32, returns)))
             unit /= max(unit, abs(returns.mean) / (LIMIT / 2))
-        how = agent.shared_torso, agent.squash_mean, unit  # type: ignore[attr-defined]
+        how = agent.shared_torso, agent.squash_mean, unit
         tree = {"params": weights.actor_critic(*how)}
     elif spec.discrete:
         tree = {"params": weights.q_network()}

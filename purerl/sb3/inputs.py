@@ -38,7 +38,7 @@ def is_image(space: Any) -> bool:
     return is_bytes and bool((space.low == 0).all() and (space.high == 255).all())
 
 
-def parts_of(model: Model) -> dict[str | None, Any]:
+def parts_of(model: Model) -> dict[Any, Any]:
     """Return the model's observation spaces by key, in the order of its features."""
     space = model.observation_space
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
@@ -48,7 +48,7 @@ def match(model: Model, spec: Spec, name: str) -> list[Input]:
     """Return the model's inputs in the order of `spec`'s parts, or raise if the spaces differ."""
     theirs = spec_from_spaces(str(model.path), model.observation_space, model.action_space)
     by_key, ours = parts_of(model), {(*part.path, None)[0]: part for part in spec.layout}
-    bounds = [each.choices if each.discrete else each.action_bounds for each in (spec, theirs)]
+    bounds: Any = [each.choices if each.discrete else each.action_bounds for each in (spec, theirs)]
     same = spec.discrete == theirs.discrete and np.shape(bounds[0]) == np.shape(bounds[1])
     same = same and np.allclose(*bounds) and ours.keys() == by_key.keys()
     inputs = [_input(model, key, by_key[key], ours[key]) for key in ours] if same else [None]
@@ -62,14 +62,14 @@ def match(model: Model, spec: Spec, name: str) -> list[Input]:
     return [each for each in inputs if each]
 
 
-def _input(model: Model, key: str | None, space: Any, part: Part) -> Input | None:
+def _input(model: Model, key: Any, space: Any, part: Part) -> Input | None:
     """Return how the model reads `part`, or None if its `space` is of another shape."""
     (theirs,) = spec_from_spaces("The model", space, spaces.Discrete(2)).layout
     prefix = "" if key is None else f"extractors.{key}."
     cnn = any(name.endswith(f"extractor.{prefix}cnn.0.weight") for name in model.weights)
     divides = is_image(space) and (model.values["policy_kwargs"] or {}).get("normalize_images", 1)
     scale = (255 if part.pixels else 1) / (255 if divides else 1)
-    order = np.arange(theirs.size)
+    order: np.ndarray = np.arange(theirs.size)
     if len(part.shape) == len(theirs.shape) == 3:  # it may have moved the channels to the front
         moved = part.shape != theirs.shape or (cnn and part.image_axis == 0)
         order = order.reshape(theirs.shape).transpose((1, 2, 0) if moved else (0, 1, 2))

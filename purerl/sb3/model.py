@@ -20,7 +20,8 @@ from purerl.errors import InputError
 from purerl.sb3 import pickles
 from purerl.sb3.pickles import Pickled, name_of
 from purerl.store.archives import is_sb3_model
-from purerl.store.files import DamagedError, read_text
+from purerl.store.files import DamagedError
+from purerl.system.text import read_text
 
 _POLICIES = {
     "stable_baselines3.common.policies": "ppo",

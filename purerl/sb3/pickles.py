@@ -99,7 +99,7 @@ def _rebuilt(value: Any, done: dict[int, Any]) -> Any:
         _, shape, dtype, fortran, data = value.state
         return _array(data, dtype, shape, "F" if fortran else "C")
     if in_numpy and name == "_frombuffer":
-        return _array(*value.arguments[:4])
+        return _array(*value.arguments)
     if in_numpy and name == "scalar":
         return _array(value.arguments[1], value.arguments[0], (), "C")
     return value
@@ -111,10 +111,11 @@ def dtype_of(record: Pickled) -> np.dtype | None:
     return np.dtype(order + code) if re.fullmatch(r"[biuf]\d", code) else None
 
 
-def _array(data: Any, record: Pickled, shape: tuple[int, ...], order: Any) -> Any:
+def _array(data: Any, record: Pickled, shape: tuple[int, ...], order: Any, axes: Any = None) -> Any:
     if (dtype := dtype_of(record)) is None:
         return record
-    array = np.frombuffer(data, dtype).reshape(shape, order=order)
+    array = np.frombuffer(data, dtype).reshape(shape, order="F" if order == "F" else "C")
+    array = array if axes is None else array.transpose(axes)
     return array.item() if shape == () else array
 
 

@@ -60,7 +60,7 @@ class Weights:
         return [len(x.bias) for x in policy[:-1]], [len(x.bias) for x in values[:-1]]
 
     def actor_critic(self, shared: bool, squashed: bool, value_scale: float) -> Tree:
-        """Return the parameters of an `ActorCritic`, whose values are `value_scale` times theirs."""
+        """Return the parameters of an `ActorCritic`, with its values times `value_scale`."""
         policy, values = self._stacks()
         *torso, head = self._network(policy, "pi_features_extractor.", "features_extractor.")
         *value_torso, value = self._network(values, "vf_features_extractor.", "features_extractor.")
@@ -88,7 +88,7 @@ class Weights:
         return {"torso": self._torso(*torso), "actions": head.columns(order.reshape(-1))._asdict()}
 
     def actor_and_critics(self, value_scale: float) -> Tree:
-        """Return the parameters of SAC's, TQC's or TD3's network, with the critics' values scaled."""
+        """Return the parameters of SAC, TQC or TD3, with the critics' values scaled."""
         *torso, head = self._network(self._stacks()[0], "actor.features_extractor.")
         tree = {"torso": self._torso(*torso), "head": head._asdict()}
         if self._model.algorithm != "td3":

@@ -119,7 +119,8 @@ def _translate(algorithm: str, values: Mapping[str, Any], num_envs: int, spec: S
 
 def _widths(net_arch: Any) -> tuple[list[int], list[int]]:
     """Return the policy's and the value's widths, from any of the forms that `net_arch` has had."""
-    *shared, last = [net_arch] if isinstance(net_arch, Mapping) else list(net_arch) or [{}]
+    layers: list[Any] = [net_arch] if isinstance(net_arch, Mapping) else list(net_arch)
+    *shared, last = layers or [{}]
     if not isinstance(last, Mapping):
         return list(net_arch), list(net_arch)
     return [*shared, *last.get("pi", ())], [*shared, *last.get("vf", last.get("qf", ()))]
@@ -148,7 +149,7 @@ def _literal(value: Any, key: str) -> Any:
 
 
 def environment_keys(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the `wrappers` and `env_options` for RL Zoo's `values`, unless the user has `given` them.
+    """Return the `env_options` for RL Zoo's `values`, and `wrappers` unless they are `given`.
 
     An Atari game is preprocessed and stacked already. Other wrappers are refused by name.
     """

@@ -1,11 +1,9 @@
-"""Atomic writes, and readers for text and JSON that accept any common encoding."""
+"""Atomic writes, and a reader for JSON that accepts any common encoding."""
 
 import contextlib
-import io
 import json
 import math
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,6 @@ from typing import Any
 from purerl.errors import InputError
 
 FORMAT = 5
-_BLANK_OR_COMMENT = re.compile(r'[\s,;|"]*$|\s*"?(#(?![A-Z/0]{3,}\b)|//|```)')  # #N/A is a cell
 
 
 class DamagedError(InputError):
@@ -121,16 +118,3 @@ def check_format_version(data: dict[str, Any], path: Path) -> dict[str, Any]:
             f"{FORMAT}. Upgrade purerl."
         )
     return data
-
-
-def read_text(file: Path, max_bytes: int | None = None) -> str:
-    """Return up to `max_bytes` of a UTF-8 or UTF-16 file as text, with `\\n` line endings."""
-    data = file.read_bytes()[:max_bytes]
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
-
-
-def data_lines(text: str) -> dict[int, str]:
-    """Return the lines of `text` that are neither blank nor comments, by line number from 1."""
-    return {
-        n: line for n, line in enumerate(text.split("\n"), 1) if not _BLANK_OR_COMMENT.match(line)
-    }

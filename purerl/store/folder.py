@@ -27,15 +27,14 @@ from purerl.errors import InputError, RunError
 from purerl.store.files import (
     FORMAT,
     DamagedError,
-    data_lines,
     read_json,
-    read_text,
     refuse_links,
     sync,
     to_json,
     write_text,
 )
 from purerl.store.migrations import migrate, migrate_summary, missing_key
+from purerl.system.text import data_lines, read_text
 
 if TYPE_CHECKING:  # reading a folder must not import JAX
     from purerl.config.schema import Config
@@ -498,7 +497,7 @@ def _parse_episodes(
 
 def _parse_resaved_episodes(text: str, log: Path) -> tuple[dict[str, np.ndarray], tuple[str, ...]]:
     """Return a re-saved episode log's arrays and extra column names. Raise on a bad cell."""
-    from purerl.store import tables  # pandas is slow to import
+    from purerl.data import tables  # pandas is slow to import
 
     with _log_errors_as_damaged(log):
         cells = tables.read_cells(text, log, lambda name: name.strip().lower() == "episode")

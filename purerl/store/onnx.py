@@ -16,6 +16,7 @@ from purerl import masks
 from purerl._accel import PLAIN_FORMS
 from purerl.agents import Agent, TrainState
 from purerl.agents.base import legal_values
+from purerl.agents.offline import OfflineAgent
 from purerl.agents.on_policy import ActorCriticAgent
 from purerl.config.schema import Config
 from purerl.envs import spaces
@@ -170,6 +171,8 @@ def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[
     outputs = {"action": spec.to_env(action)}
     if spec.discrete and isinstance(agent, ActorCriticAgent):
         outputs["logits"] = agent.policy(state, obs, memory)[0].logits  # type: ignore[union-attr]
+    elif spec.discrete and isinstance(agent, OfflineAgent):
+        outputs["logits"] = agent.policy(state.params, spec, obs).logits  # type: ignore[union-attr]
     elif spec.discrete and (values := legal_values(agent, state, obs, memory)).ndim > 1:
         outputs["values"] = values
     return outputs | {f"next_memory_{i}": x for i, x in enumerate(jax.tree.leaves(next_memory))}

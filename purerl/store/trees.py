@@ -30,6 +30,7 @@ from purerl.system.streams import native_threads_muted
 from purerl.types import Array, Part, PyTree, Spec
 
 BLOCK_BYTES = 32 << 20
+_OF_A_DATASET = "replay-data-"
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
@@ -230,9 +231,14 @@ def strip_for_acting(state: TrainState) -> TrainState:
 
 
 def write_replay(folder: Path, tree: PyTree) -> None:
-    """Write each array of a replay buffer to a sparse `.npy` file, one block at a time."""
+    """Write each array of a replay buffer to a sparse `.npy` file, one block at a time.
+
+    A dataset beside the buffer is left out, since a resume reads it from its own file.
+    """
     folder.mkdir(parents=True)
     for name, leaf in by_name({"replay": tree}).items():
+        if name.startswith(_OF_A_DATASET):
+            continue
         with (folder / f"{name}.npy").open("wb") as file:
             header = {"descr": leaf.dtype.str, "fortran_order": False, "shape": leaf.shape}
             np.lib.format.write_array_header_1_0(file, header)
@@ -249,8 +255,9 @@ def read_replay(folder: Path, empty: PyTree) -> PyTree:
     """Return the replay buffer in `folder`, shaped like `empty`, whose large arrays are donated."""
     leaves = []
     for name, leaf in by_name({"replay": empty}).items():
-        if name == "replay-goal_rewards" and not (folder / f"{name}.npy").exists():
-            leaves.append(leaf)  # format 1 had none, and the next episodes fill it in
+        lacking = name == "replay-goal_rewards" and not (folder / f"{name}.npy").exists()
+        if lacking or name.startswith(_OF_A_DATASET):  # format 1 had no goal rewards
+            leaves.append(leaf)
             continue
         with (folder / f"{name}.npy").open("rb") as file:
             np.lib.format.read_magic(file)

@@ -94,7 +94,7 @@ class AllProbes(envs.Task):
 
 def test_every_agent_is_held_to_it():
     own = {kind for kind in algorithms().values() if kind.__module__.startswith("purerl.")}
-    assert {type(agent) for agent, _ in AGENTS} == own
+    assert {type(agent) for agent, _ in AGENTS} == {kind for kind in own if not kind.offline}
 
 
 @pytest.fixture(params=AGENTS, ids=lambda case: type(case[0]).__name__)

@@ -25,6 +25,8 @@ from tests.helpers import KEY
 
 # These are for users to call, so a run does not.
 TOOLS = {"add_params", "features", "reset_optimizer", "without_task_defaults"}
+# tests/data shows what these do.
+NEED_DATA = {"with_data", "data_share"}
 # test_hindsight.py shows what these do.
 NEED_GOALS = {"goal_shaping", "goal_motion_bonus", "hindsight", "hindsight_share", "hindsight_goal"}
 # These report on an agent, and are no part of what it learns.
@@ -34,7 +36,7 @@ REPORTS = {"values", "vitals", "value_metrics", "refresh_rollout"}
 def public_methods(kind):
     methods = inspect.getmembers(kind, inspect.isfunction)
     plumbing = set(vars(Settings)) - {"validate"}
-    return {name for name, _ in methods if name[0] != "_"} - plumbing - TOOLS
+    return {name for name, _ in methods if name[0] != "_"} - plumbing - TOOLS - NEED_DATA
 
 
 def numbers(agent):
@@ -146,6 +148,7 @@ OTHER = {
     },
     **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
     **{"renorm_warmup": 5, "min_return": -3.0, "max_return": 3.0, "exploration_bonus": 0.1},
+    "mean_limit": 1.0,
 }
 
 
@@ -181,7 +184,9 @@ def test_every_other_setting_changes_a_program(agent):
     before = list(programs(agent))
     assert list(programs(agent.replace())) == before
     for name, value in agent.items():
-        if name in (numbers(agent) | NEED_GOALS) - {"optimizer"}:
+        if name in (numbers(agent) | NEED_GOALS | NEED_DATA) - {"optimizer"}:
+            continue
+        if name == "image_features":  # tests/sb3 has images
             continue
         if name in ("layer_norm", "weight_init") and agent.torso == "simba":  # which refuses them
             continue
@@ -200,4 +205,4 @@ def test_every_other_setting_changes_a_program(agent):
 
 def test_every_agent_is_held_to_it():
     own = {kind for kind in algorithms().values() if kind.__module__.startswith("purerl.")}
-    assert set(map(type, AGENTS)) == own
+    assert set(map(type, AGENTS)) == {kind for kind in own if not kind.offline}

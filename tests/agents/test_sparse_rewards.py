@@ -35,6 +35,17 @@ def test_the_replay_buffer_keeps_the_bonus_of_every_step_across_rollouts():
     assert ((rewards > 1.1) & (rewards < 1.5)).all()
 
 
+def test_a_bonus_is_refused_if_a_users_init_leaves_out_the_counts():
+    class Own(DQN):
+        abstract = True
+
+        def init(self, key, spec):
+            return super().init(key, spec).replace(visits=None)
+
+    with pytest.raises(purerl.InputError, match="exploration_bonus: has no effect"):
+        Trainer(Own(exploration_bonus=1.0), envs.make("purerl/CartPole-v1"))
+
+
 @pytest.mark.parametrize("kind", [A2C, PQN, DQN])
 def test_a_loop_and_a_script_count_each_step_once_and_scores_have_no_bonus(kind):
     env = envs.make("MountainCar-v0", 4, max_episode_steps=3)

@@ -18,7 +18,7 @@ from purerl.envs import spec_from_spaces
 from purerl.envs.goals import Distance
 
 VECTOR, GRID = spaces.Box(-1, 1, (6,)), spaces.Box(0, 9, (5, 5, 2), np.int64)
-PIXELS = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+PIXELS, BOARD = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Box(0, 1, (10, 10, 4))
 GOALS = spaces.Dict(achieved_goal=VECTOR, desired_goal=VECTOR)
 CHOICE, CHOICES, FORCES = spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (2,))
@@ -52,6 +52,8 @@ def keys(measurements, budget=TEN_MINUTES):
         (task(action=UNBOUNDED), "ppo"),
         (task(action=FORCES, hidden_share=0.5), "recurrentppo"),
         (task(PIXELS), "qrdqn"),
+        (task(BOARD), "ppo"),
+        (task(BOARD, step_seconds=0.01), "qrdqn"),
         (task(GRID), "ppo"),
         (task(GOALS), "dqn"),
     ],
@@ -94,7 +96,9 @@ def test_the_discount_follows_the_episodes():
 
 def test_a_costlier_simulator_gets_more_updates_and_more_time_a_wider_critic():
     cheap, costly = (keys(task(action=FORCES, step_seconds=s)) for s in (1e-5, 1e-2))
-    assert (cheap["agent.updates_per_step"], costly["agent.updates_per_step"]) == (1 / 8, 2)
+    assert (cheap["agent.updates_per_step"], costly["agent.updates_per_step"]) == (1 / 4, 2)
+    brief = (task(action=FORCES, step_seconds=s) for s in (1e-5, 1e-3))
+    assert [keys(x, rules.Budget(60, 100e9))["agent.critic_widths"] for x in brief] == [[32], [64]]
     hour = keys(task(action=FORCES), rules.Budget(3_600, 100e9))
     assert hour["agent.critic_widths"] > cheap["agent.critic_widths"]
 

@@ -75,7 +75,8 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, kind in algorithms().items() if kind.__module__.startswith("purerl.")]
+    "name",
+    [k for k, kind in algorithms().items() if "purerl." in kind.__module__ and not kind.offline],
 )
 @pytest.mark.long
 def test_every_agent_learns_an_awkward_one(name):

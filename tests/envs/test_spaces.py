@@ -91,7 +91,7 @@ def test_a_run_learns_from_them_and_its_policy_takes_them_as_they_come():
 )
 @pytest.mark.parametrize("observations", [NESTED, spaces.Box(0, 255, (300, 7), np.uint8)])
 def test_every_agent_can_be_traced_on_them(name, observations):
-    continuous = name in ("sac", "td3", "tqc", "crossq", "simbav2")
+    continuous = name in ("sac", "td3", "tqc", "crossq", "simbav2", "rebrac")
     actions = spaces.Box(-1, 1, (2,)) if continuous else spaces.Discrete(2)
     spec = spec_from_spaces("Signal", observations, actions)
     agent, obs = algorithms()[name](), np.zeros((8, *spec.obs_shape), spec.obs_dtype)

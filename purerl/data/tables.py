@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from purerl.errors import InputError
-from purerl.store.files import data_lines
+from purerl.system.text import data_lines
 
 _SEPARATORS = ",;\t|"
 _NOT_FINITE = r"(?i:[-+]?(?:nan|inf|infinity))"

@@ -1,0 +1,1 @@
+"""Reads logged steps from files, puts them in order, and packs them for an agent."""

@@ -1,0 +1,162 @@
+"""From a file's rows to episodes in the form that agents take: sorted, ended and packed."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from purerl.data.steps import Steps
+from purerl.envs import spaces
+from purerl.errors import InputError
+from purerl.types import Dataset, Spec
+
+_MOST_HELD_OUT_ROWS, _MOST_HELD_OUT_VALUES = 8_192, 2**24  # on which the loss is measured
+_LEAST_EPISODES = 5  # for whole ones to be held out
+
+
+def packed(steps: Steps, spec: Spec) -> Steps:
+    """Return the rows in order, with observations packed and actions in `spec`'s shape.
+
+    It raises if the shapes do not fit.
+    """
+    if spec.unmasked:
+        raise InputError("action_mask cannot be combined with data, which has no masks.")
+    obs, next_obs = (x if x is None else _pack(x, steps, spec) for x in (steps.obs, steps.next_obs))
+    if (size := steps.action[0].size) != math.prod(spec.action_shape):
+        raise InputError(f"{steps.path} has actions of size {size}, for {spaces.describe(spec)}.")
+    action = steps.action.reshape(len(steps.action), *spec.action_shape)
+    steps = steps._replace(obs=obs, next_obs=next_obs, action=action)
+    if steps.episode is None:
+        return steps
+    order = np.lexsort([key for key in (steps.step, steps.episode) if key is not None])
+    return steps if (np.diff(order) == 1).all() else steps.rows(order)
+
+
+def _pack(obs: Any, steps: Steps, spec: Spec) -> np.ndarray:
+    sizes = [part[0].size for part in jax.tree.leaves(obs)]
+    if not spec.layout[0].path:  # one array, which a table has flattened
+        shape = spec.layout[0].shape
+        if not (isinstance(obs, np.ndarray) and obs.shape[1:] in (shape, (math.prod(shape),), ())):
+            sizes = []
+        if sizes != [math.prod(shape)]:
+            found = jax.tree.map(lambda part: part.shape[1:], obs)
+            raise InputError(
+                f"{steps.path} has observations of shape {found}, for {spaces.describe(spec)}."
+            )
+        obs = obs.reshape(len(obs), *shape)
+        if (
+            spec.obs_dtype == "uint8"
+            and obs.dtype != np.uint8
+            and (obs != obs.clip(0, 255) // 1).any()
+        ):
+            raise InputError(f"{steps.path} should have raw pixels: whole numbers from 0 to 255.")
+    try:
+        return spaces.pack(spec, obs)
+    except InputError as error:
+        raise InputError(f"{steps.path}: {error}") from error
+
+
+class Ends(NamedTuple):
+    """Where episodes end. Each array is `[N]`, and true for a row whose transition is the last.
+
+    Attributes:
+        marked: By a flag, by the episode's label, or by the step starting again.
+        broken: Without a mark, since the next row's step or observation does not follow on.
+        guessed: Among `done`, those that are taken for a time limit that no environment states.
+    """
+
+    marked: np.ndarray
+    broken: np.ndarray
+    terminated: np.ndarray
+    guessed: np.ndarray
+
+    @property
+    def any(self) -> np.ndarray:
+        return self.marked | self.broken
+
+
+def find_ends(steps: Steps, time_limit: int | None) -> Ends:
+    """Return the ends of `packed` rows. The last row always ends an episode."""
+    none = np.zeros(len(steps.obs), bool)
+    terminated, truncated, done = (
+        none if flags is None else flags
+        for flags in (steps.terminated, steps.truncated, steps.done)
+    )
+    marked, broken = terminated | truncated | done | np.roll(steps.final, -1), none.copy()
+    marked[-1] = True
+    if steps.episode is not None:
+        marked[:-1] |= steps.episode[1:] != steps.episode[:-1]
+    if steps.step is not None and (gaps := np.diff(steps.step)).max(initial=0) > 0:
+        usual = np.median(gaps[gaps > 0])
+        marked[:-1] |= (gaps < 0) & (steps.step[1:] == steps.step.min())
+        broken[:-1] = (gaps <= 0) | (gaps > 1.5 * usual)
+    if steps.next_obs is not None:
+        close = np.isclose(steps.next_obs[:-1], steps.obs[1:], 1e-4, 1e-6)
+        broken[:-1] |= ~close.reshape(len(close), -1).all(axis=1)
+    marked, broken = marked & ~steps.final, broken & ~marked & ~steps.final
+    guessed = none
+    if steps.terminated is None and steps.truncated is None and done.any():
+        length = lengths_so_far(marked | steps.final)
+        longest = done & (length == (time_limit or length.max()))
+        truncated = longest if time_limit or (longest.sum() > 1 and length.max() > 1) else none
+        guessed = none if time_limit else truncated
+    terminated = done & ~truncated if steps.terminated is None else terminated
+    return Ends(marked, broken, terminated & ~steps.final, guessed)
+
+
+def lengths_so_far(ends: np.ndarray) -> np.ndarray:
+    """Return each row's place `[N]` in its episode, counted from 1, given the `ends [N]`."""
+    place = np.arange(len(ends))
+    return place + 1 - np.maximum.accumulate(np.where(np.roll(ends, 1), place, 0))
+
+
+def as_dataset(steps: Steps, ends: Ends, spec: Spec, held_out: float) -> Dataset:
+    """Return checked rows as a `Dataset`, with a share of the episodes `held_out`.
+
+    An episode needs the observation that followed its last action. If the file does not have that,
+    a truncated episode loses its last transition, and a terminated one does not need it.
+    """
+    open_ended = ends.any & ~np.roll(steps.final, -1)
+    extended = open_ended & (ends.terminated | (steps.next_obs is not None))
+    source = np.repeat(np.arange(len(extended)), 1 + extended)
+    added = np.append(False, source[1:] == source[:-1])
+    last = added | (steps.final | (open_ended & ~extended))[source]
+    obs = spec.newest_frame(steps.obs)[source]
+    if steps.next_obs is not None:
+        obs[added] = spec.newest_frame(steps.next_obs)[extended]
+    if last.all():
+        raise InputError(f"{steps.path} has no episode with two rows, and so no transition.")
+
+    def following(values: np.ndarray, first: float) -> np.ndarray:
+        """Return each transition's value on the row that it leads to, as in a `TimeStep`."""
+        return np.roll(np.where(last, first, values[source]), 1).astype(np.float32)
+
+    action = _policy_units(np.nan_to_num(steps.action), spec)[source]
+    reward = following(np.zeros(len(extended)) if steps.reward is None else steps.reward, 0)
+    apart = _held_out(last, held_out) & ~last
+    most = int(np.clip(_MOST_HELD_OUT_VALUES // math.prod(spec.obs_shape), 64, _MOST_HELD_OUT_ROWS))
+    chosen = np.flatnonzero(apart)[:: -(-int(apart.sum()) // most) or 1].astype(np.int32)
+    arrays = obs, action, reward, following(~ends.terminated, 1), last, ~(apart | last), chosen
+    return Dataset(
+        *arrays, spec=spec, name=steps.path.name if steps.path.is_file() else steps.path.parent.name
+    )
+
+
+def _policy_units(action: np.ndarray, spec: Spec) -> np.ndarray:
+    """Undo `spec.to_env` for actions `[N, ...]`, clipped to their bounds."""
+    low, high = spec.action_bounds
+    action = np.clip(action, low, high)
+    if not spec.discrete:
+        low, high = np.where(spec.bounded, low, -1), np.where(spec.bounded, high, 1)
+    units = action - low if spec.discrete else (action - (low + high) / 2) / ((high - low) / 2)
+    return units.astype(spec.action_dtype)
+
+
+def _held_out(last: np.ndarray, share: float) -> np.ndarray:
+    """Return the rows `[R]` of evenly spaced episodes, or with few episodes the last rows."""
+    episode = np.cumsum(last) - last
+    if (count := int(last.sum())) < _LEAST_EPISODES or not share:
+        return np.arange(len(last)) >= (1 - share) * len(last)
+    wanted = max(round(share * count), 1)
+    return np.isin(episode, ((np.arange(wanted) + 0.5) * count / wanted).astype(int))

@@ -1,0 +1,246 @@
+"""Each format, and each way of saving a table, gives the same dataset or names the cause."""
+
+import dataclasses
+from pathlib import Path
+
+import chex
+import gymnasium
+import minari
+import numpy as np
+import pandas as pd
+import pytest
+
+import purerl
+from purerl import InputError
+from purerl.data import steps
+from tests.helpers import invoke
+
+
+def logged(env="Pendulum-v1", episodes=6, limit=60):
+    """Random play as a table, in which each step is a row."""
+    env, rows = gymnasium.make(env, max_episode_steps=limit), []
+    env.action_space.seed(0)
+    for episode in range(episodes):
+        obs, ended, step = env.reset(seed=episode)[0], False, 0
+        while not ended:
+            following, reward, terminated, truncated, _ = env.step(
+                action := env.action_space.sample()
+            )
+            row = {"episode": episode, "step": step} | {f"obs_{i}": x for i, x in enumerate(obs)}
+            row |= {"action": np.ravel(action)[0], "reward": np.float32(reward)}
+            row |= {"terminated": terminated, "truncated": truncated}
+            rows.append(row | {f"next_obs_{i}": x for i, x in enumerate(following)})
+            obs, ended, step = following, terminated or truncated, step + 1
+    return pd.DataFrame(rows)
+
+
+TABLE = logged()
+BARE = TABLE.filter(regex="^(obs|action|reward|term|trunc)")
+
+
+def read(table, env="Pendulum-v1", **options):
+    table.to_csv("log.csv", index=False)
+    return purerl.read_data("log.csv", env, **options)
+
+
+def assert_same(one, other):
+    chex.assert_trees_all_close(*(dataclasses.replace(x, name="") for x in (one, other)), atol=1e-6)
+
+
+def findings(table, env="Pendulum-v1"):
+    table.to_csv("log.csv", index=False)
+    diagnosis = purerl.check.data("log.csv", env, raises=False)
+    return {each.id: each.evidence for each in diagnosis.findings}
+
+
+def test_rows_become_time_steps_and_only_a_real_end_stops_the_bootstrap():
+    table = pd.DataFrame(
+        {"obs": [1, 2, 3, 4, 5], "action": [0.5, 1, 0, 1, 0], "reward": [1, 2, 3, 4, 5]}
+    )
+    table = table.assign(terminated=[0, 1, 0, 0, 0], truncated=[0, 0, 0, 0, 1])
+    data = read(table, None, held_out=0)
+    replay = purerl.replay.Replay.of(data, data.spec)
+    batch = replay.get(np.flatnonzero(data.trained_on), gamma=0.5)
+    # The truncated episode's last row has no next observation, and so is no transition.
+    assert batch.obs.ravel().tolist() == batch.reward.tolist() == [1, 2, 3, 4]
+    assert batch.discount.tolist() == [0.5, 0, 0.5, 0.5]
+    assert batch.next_obs.ravel()[np.array([0, 2, 3])].tolist() == [2, 4, 5]
+    assert data.spec.to_env(batch.action).ravel().tolist() == [0.5, 1, 0, 1]
+
+
+def test_every_format_gives_the_same(monkeypatch):
+    wanted = read(TABLE)
+    assert repr(wanted) == "<360 steps in 6 episodes from log.csv>"
+    obs, following = (TABLE.filter(regex=name).to_numpy() for name in ("^obs", "^next"))
+    np.savez(
+        "log.npz",
+        **{"observations": obs, "next_observations": following, "actions": TABLE[["action"]]},
+        **{"rewards": TABLE.reward, "terminals": TABLE.terminated, "timeouts": TABLE.truncated},
+    )
+    cuts = np.arange(1, 7) * 60
+    np.savez(
+        "imitation.npz",
+        **{"obs": np.insert(obs, cuts, following[cuts - 1], axis=0), "acts": TABLE[["action"]]},
+        **{"rews": TABLE.reward, "indices": cuts[:-1], "terminal": np.zeros(6, bool)},
+    )
+    TABLE.to_parquet("log.parquet")
+    vectors = TABLE.filter(regex="^(?!obs|next)").assign(
+        state=list(obs), next_state=list(following)
+    )
+    vectors.to_parquet("vectors.parquet")
+
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(Path.cwd()))
+    for kind in ("hdf5", "arrow"):
+        env = minari.DataCollector(
+            gymnasium.make("Pendulum-v1", max_episode_steps=60), data_format=kind
+        )
+        for episode, rows in TABLE.groupby("episode"):
+            env.reset(seed=episode)
+            for action in rows.action:
+                env.step(np.float32([action]))
+        with pytest.warns(UserWarning, match="None"):
+            env.create_dataset(f"{kind}-v0")
+    for name in (
+        "log.npz",
+        "imitation.npz",
+        "log.parquet",
+        "vectors.parquet",
+        "hdf5-v0",
+        "arrow-v0/data",
+    ):
+        found = purerl.read_data(name, "Pendulum-v1")
+        assert_same(
+            *(dataclasses.replace(x, action=x.action * ~x.last[:, None]) for x in (found, wanted))
+        )
+
+
+SAVED = {
+    "German Excel": lambda t: (
+        t.replace({True: "WAHR", False: "FALSCH"})
+        .to_csv(sep=";", decimal=",", index=False)
+        .encode("utf-8-sig")
+    ),
+    "Unicode text": lambda t: t.to_csv(sep="\t", index=False, lineterminator="\r\n").encode(
+        "utf-16"
+    ),
+    "an index and quotes": lambda t: t.to_csv(quoting=1).encode(),
+    "a comment and blank lines": lambda t: f"# rig 4\n\n{t.to_csv(index=False)}\n,,,\n".encode(),
+    "shuffled rows and columns": lambda t: (
+        t.sample(frac=1, random_state=0).iloc[:, ::-1].to_csv(index=False).encode()
+    ),
+    "capitals, notes and text labels": lambda t: (
+        t.assign(episode="run " + t.episode.astype(str), note="a, b")
+        .rename(columns=str.upper)
+        .to_csv(index=False)
+        .encode()
+    ),
+    "flags left blank": lambda t: (
+        t.assign(terminated=None, truncated=t.truncated.map({True: 1})).to_csv(index=False).encode()
+    ),
+    "one done": lambda t: (
+        t.assign(done=t.truncated)
+        .drop(columns=["terminated", "truncated"])
+        .to_csv(index=False)
+        .encode()
+    ),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_as_people_save_it_gives_the_same(how):
+    env = purerl.envs.make("Pendulum-v1", max_episode_steps=60)
+    Path("saved.csv").write_bytes(SAVED[how](TABLE))
+    assert_same(purerl.read_data("saved.csv", env), read(TABLE, env))
+
+
+def test_a_row_with_only_the_final_observation_stands_for_next_obs():
+    ends = TABLE[TABLE.truncated]
+    final = ends.filter(regex="^next").rename(columns=lambda name: name[5:])
+    final = final.assign(episode=ends.episode, step=ends.step + 1)
+    found, wanted = read(pd.concat([TABLE.filter(regex="^(?!next)"), final])), read(TABLE)
+    assert_same(
+        *(dataclasses.replace(x, action=x.action * ~x.last[:, None]) for x in (found, wanted))
+    )
+
+
+def test_other_names_are_given_or_asked_for():
+    own = BARE.set_axis(["cos", "sin", "spin", "torque", "profit", "failed", "timeout"], axis=1)
+    with pytest.raises(InputError, match=r"has no obs.*data_options\.obs=.*cos, sin, spin"):
+        read(own)
+    names = {"obs": ["cos", "sin", "spin"], "action": "torque", "reward": "profit"}
+    assert_same(read(own, **names, terminated="failed"), read(BARE))
+    with pytest.raises(InputError, match=r"has no 'torq'\. Did you mean 'torque'"):
+        read(own, **names | {"action": "torq"})
+
+
+def test_without_an_environment_the_spaces_come_from_the_values():
+    spec = read(TABLE, None).spec
+    assert (spec.discrete, spec.action_low, spec.action_high) == (False, (-2,), (2,))
+    assert read(logged("CartPole-v1"), None).spec == purerl.Spec.with_choices(2, obs_shape=(4,))
+    assert read(TABLE, None, action_high=5).spec.action_high == (5,)
+
+
+def test_whole_episodes_are_held_out_only_without_a_simulator():
+    assert not len(read(TABLE).held_out)
+    data = read(TABLE, None)
+    assert data.held_out.tolist() == list(range(3 * 61, 3 * 61 + 60))
+    assert data.trained_on.sum() == 300
+    assert not data.trained_on[data.held_out].any()
+
+
+def changed(table, column, row, value):
+    table = table.astype({column: object})
+    table.loc[row, column] = value
+    return table
+
+
+def test_the_doctor_names_each_fault_and_its_row():
+    assert findings(TABLE) == findings(BARE) == {}
+    assert (
+        findings(
+            poles := logged("CartPole-v1", 30).filter(regex="^(obs|act|rew|ter)"), "CartPole-v1"
+        )
+        == {}
+    )
+    assert "obs in row 9" in findings(changed(TABLE, "obs_1", 7, None))["data-not-finite"]
+    assert "reward in row 9" in findings(changed(TABLE, "reward", 7, "inf"))["data-not-finite"]
+    assert "[3.] in row 9" in findings(changed(TABLE, "action", 7, 3))["actions-outside-bounds"]
+    assert "row 9" in findings(changed(TABLE, "step", 7, 6))["data-out-of-order"]
+    assert [*findings(poles.assign(action=poles.action + 1), "CartPole-v1")] == [
+        "actions-outside-bounds"
+    ]
+
+
+def test_it_tells_shuffled_rows_and_missing_ends_from_the_observations():
+    for rows in (BARE.sample(frac=1, random_state=0), BARE.sort_values("obs_0")):
+        assert [*findings(rows)] == ["data-out-of-order"]
+    for rows in (BARE.iloc[:, :5], BARE.assign(truncated=False)):
+        assert [*findings(rows)] == ["data-ends-missing"]
+
+
+def test_training_refuses_what_the_doctor_finds_and_writes_nothing():
+    changed(TABLE, "action", 7, 3).to_csv("log.csv", index=False)
+    with pytest.raises(InputError, match="clip_actions"):
+        invoke("train", "iql", "data=log.csv", "env=Pendulum-v1")
+    assert not Path("runs").exists()
+    assert purerl.read_data("log.csv", "Pendulum-v1", clip_actions=True).action[7] == 1
+    with pytest.raises(InputError, match=r"'n/a\?' \(obs_0, row 9\)"):
+        read(changed(TABLE, "obs_0", 7, "n/a?"))
+    with pytest.raises(InputError, match=r"shape \(3,\), for observations: 2 numbers"):
+        read(TABLE, "MountainCarContinuous-v0")
+
+
+def test_a_guess_about_the_ends_is_told():
+    with pytest.warns(UserWarning, match="done is taken for a time limit in 6 rows"):
+        data = read(BARE.iloc[:, :5].assign(done=BARE.truncated), None)
+    assert data.discount.all()
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.parquet", "log.npz"])
+def test_data_that_cannot_fit_is_refused_before_it_is_read(name, monkeypatch):
+    TABLE.to_csv("log.csv")
+    TABLE.to_parquet("log.parquet")
+    np.savez_compressed("log.npz", anything=np.zeros(10_000))
+    monkeypatch.setattr(steps, "free_memory", lambda: 100_000)
+    with pytest.raises(InputError, match="GB of memory to read"):
+        purerl.read_data(name)
