@@ -44,7 +44,7 @@ def choose(task: Measurements, budget: Budget) -> list[Choice]:
     elif task.hidden_share >= 0.25 and not spec.goals:
         first = _with_memory(_ppo(task, affordable), task)
     elif not spec.discrete and spec.bounded.all():
-        first = _simbav2(task, budget)
+        first = _sac(task, affordable) or _simbav2(task, budget)
     elif _has_one_choice(task) and (spec.goals or affordable < 300_000):
         first = _dqn(task, affordable)
     else:
@@ -126,6 +126,19 @@ def _dqn(task: Measurements, affordable: float) -> Choice:
     return Choice(keys, reasons)
 
 
+def _sac(task: Measurements, affordable: float) -> Choice | None:
+    """In few steps, SimbaV2 often settles for not falling over, where SAC goes on to walk.
+
+    With a large observation, SAC needs far more steps than SimbaV2.
+    """
+    spec = task.spec
+    if affordable >= 1e6 or not task.terminations or spec.goals or math.prod(spec.obs_shape) > 64:
+        return None
+    gamma = min(discount(task), 0.99)
+    why = f"SAC, since it gets at most {affordable:,.0f} steps, and episodes can end early."
+    return Choice({"algorithm": "sac", "agent.gamma": gamma}, (why,))
+
+
 def _simbav2(task: Measurements, budget: Budget) -> Choice:
     """Take the widest critic that gets 250,000 updates, and give learning most of the time."""
     # Where an episode can end early, the minimum of two critics keeps the policy off the brink.
@@ -192,7 +205,7 @@ def _for_images(task: Measurements, affordable: float) -> Choice:
 
 
 def _read_cells(choice: Choice, task: Measurements) -> Choice:
-    if not _has_grid(task) or choice.keys["algorithm"] == "simbav2":
+    if not _has_grid(task) or choice.keys["algorithm"] in ("simbav2", "sac"):
         return choice
     keys: dict[str, Any] = {"agent.torso": "cells", "agent.widths": [64, 64]}
     if choice.keys["algorithm"] != "dqn":

@@ -49,6 +49,8 @@ def keys(measurements, budget=TEN_MINUTES):
         (task(step_seconds=0.01), "dqn"),
         (task(action=CHOICES, step_seconds=0.01), "ppo"),
         (task(action=FORCES), "simbav2"),
+        (task(action=FORCES, step_seconds=0.01), "sac"),
+        (task(spaces.Box(-1, 1, (300,)), FORCES, step_seconds=0.01), "simbav2"),
         (task(action=UNBOUNDED), "ppo"),
         (task(action=FORCES, hidden_share=0.5), "recurrentppo"),
         (task(PIXELS), "qrdqn"),
@@ -95,11 +97,13 @@ def test_the_discount_follows_the_episodes():
 
 
 def test_a_costlier_simulator_gets_more_updates_and_more_time_a_wider_critic():
-    cheap, costly = (keys(task(action=FORCES, step_seconds=s)) for s in (1e-5, 1e-2))
+    cheap, costly = (
+        keys(task(action=FORCES, step_seconds=s, terminations=0)) for s in (1e-5, 1e-2)
+    )
     assert (cheap["agent.updates_per_step"], costly["agent.updates_per_step"]) == (1 / 4, 2)
-    brief = (task(action=FORCES, step_seconds=s) for s in (1e-5, 1e-3))
+    brief = (task(action=FORCES, step_seconds=s, terminations=0) for s in (1e-5, 1e-3))
     assert [keys(x, rules.Budget(60, 100e9))["agent.critic_widths"] for x in brief] == [[32], [64]]
-    hour = keys(task(action=FORCES), rules.Budget(3_600, 100e9))
+    hour = keys(task(action=FORCES, terminations=0), rules.Budget(3_600, 100e9))
     assert hour["agent.critic_widths"] > cheap["agent.critic_widths"]
 
 
