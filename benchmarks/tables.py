@@ -28,7 +28,10 @@ from purerl.report.plots import new_plot
 Result = dict[str, Any]
 Rows = Iterator[Iterable[Any]]
 DOCS = ROOT / "docs"
-PAGES = [DOCS / f"{name}.md" for name in ("performance", "baselines", "atari", "auto", "importing")]
+PAGES = [
+    DOCS / f"{name}.md"
+    for name in ("performance", "baselines", "atari", "auto", "importing", "data")
+]
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -415,6 +418,17 @@ def imported_agents() -> Rows:
         yield algorithm.upper(), len(own), len(done), f"{largest:.1e}", f"{within} of {len(scored)}"
 
 
+def cloned() -> Rows:
+    """Yield `bc`'s scores on real demonstrations, with its share of the way from random play."""
+    yield "Task", "Random", "The demonstrations", "`bc`, each seed", "Share"
+    results = load("scores/offline")["demonstrations"]
+    for env in (name.removesuffix("/marks") for name in results if name.endswith("/marks")):
+        random, theirs = (results[f"{env}/marks"][key] for key in ("random", "theirs"))
+        scores = np.array([x for name, x in results.items() if name.startswith(f"{env}/bc/")])
+        share = f"**{(scores.mean() - random) / (theirs - random):.2f}**"
+        yield env, format_score(random), format_score(theirs), format_scores(scores), share
+
+
 def auto_scores(task: auto.Task, algorithm: str = "auto") -> np.ndarray:
     return np.array([run["score"] for run in auto.results_of(task).get(algorithm, {}).values()])
 
@@ -541,6 +555,7 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "atari sticky": atari_sticky,
     "atari not sticky": atari_not_sticky,
     "auto zoo": auto_zoo,
+    "cloned": cloned,
     "imported agents": imported_agents,
     "auto apart": auto_apart,
     "reproduced": reproduced,

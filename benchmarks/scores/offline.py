@@ -1,8 +1,8 @@
-"""Score learning from data: cloning, offline agents beside d3rlpy's, and going on in a simulator.
+"""Score learning from data: cloning, going on in a simulator, and the cost of a large dataset.
 
     python -m benchmarks.scores.offline PART... --seeds 0-2
 
-`demonstrations` needs `--imitation`, a clone of HumanCompatibleAI/imitation. Datasets are made in
+`demonstrations` needs `--imitation`, a clone of HumanCompatibleAI/imitation. Runs are kept in
 `--folder`. Each result is added to `benchmarks/results/scores/offline.json` as it ends, and one
 that is there already is skipped.
 """

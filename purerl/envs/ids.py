@@ -105,6 +105,8 @@ def _takes(spec: EnvSpec, options: Collection[str]) -> bool:
     try:
         maker: Any = spec.entry_point
         maker = load_env_creator(maker) if isinstance(maker, str) else maker
+        if getattr(maker, "__module__", "") == "gymnasium.envs":  # it only says that it has moved
+            return False
         return set(options) <= inspect.signature(maker).parameters.keys()
     except (ImportError, gymnasium.error.Error):
         return False

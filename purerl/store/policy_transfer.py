@@ -14,12 +14,14 @@ from purerl.networks.heads import spread_for
 from purerl.store.trees import by_name, fill
 
 _OF_THE_POLICY = re.compile(r"obs_moments-.*|params-(torso|head-(mean|logits))-.*")
+_SETTLED = 1e15  # rows, beside which no new one moves a normaliser, and so the policy behind it
 
 
 def adopt_policy(state: TrainState, arrays: Mapping[str, Any], source: object) -> TrainState:
     """Return `state` with the policy and the normaliser in an offline run's `arrays`.
 
-    Value functions stay fresh. It raises unless the two policies have the same layers.
+    Value functions stay fresh, and the normaliser stays as it is from then on. It raises
+    unless the two policies have the same layers.
     """
     theirs = {k.removeprefix("params-"): x for k, x in arrays.items() if k.startswith("params-")}
     ours = by_name(state.params)
@@ -31,8 +33,11 @@ def adopt_policy(state: TrainState, arrays: Mapping[str, Any], source: object) -
             "learnt offline can go to PPO, A2C, SAC, TQC, TD3 and the offline agents."
         )
     found = {name: theirs.get(each) for name, each in taken.items()}
-    for name in (name for name in ours if name.endswith("head-spread-bias")):
-        found[name] = np.full(ours[name].shape, spread_for(math.log(FIRST_STD)))
+    for name, array in ours.items():
+        if name.endswith("head-spread-bias"):
+            found[name] = np.full(array.shape, spread_for(math.log(FIRST_STD)))
+        elif name.endswith("obs_moments-rows") and found[name]:
+            found[name] = _SETTLED
     return state.with_params(fill(state.params, ours | found, source))
 
 

@@ -58,3 +58,18 @@ def test_mujocos_float64_stays_out_of_the_xla_interface():
     _, timestep = jax.jit(env.step)(env.reset(KEY)[0], action)
     assert timestep.obs.dtype == np.float32
     np.testing.assert_array_equal(timestep.obs, play(env, 1, lambda _: action).obs[1])
+
+
+def test_a_reset_of_dm_control_has_no_reward():
+    env = envs.make("WalkerWalk-v1", 8, max_episode_steps=2)
+    state, timestep = env.reset(KEY)
+    rewards = [timestep.reward]
+    for _ in range(6):
+        state, timestep = env.step(state, np.zeros((8, 6), np.float32))
+        rewards.append(timestep.reward)
+    assert [bool(np.any(each)) for each in rewards] == [False, True, True] * 2 + [False]
+
+
+def test_a_wrapper_goes_around_envpool_for_an_id_that_gymnasium_has_retired():
+    env = envs.make("Swimmer-v3", wrappers=["purerl.envs:TimeFeature"])
+    assert env.spec.obs_shape == (9,)

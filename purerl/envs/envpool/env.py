@@ -165,9 +165,11 @@ class Pool:
             terminated = terminated & (info["elapsed_step"] < self.times_out_at)
         if self.limit:
             last = last | (info["elapsed_step"] >= self.limit)
+        # At a reset, dm_control's tasks leave whatever was in memory as the reward, even a NaN.
+        where: Any = np.where if isinstance(reward, np.ndarray) else jax.numpy.where
         return TimeStep(
             obs=pack(self.spec, obs),
-            reward=reward.astype(np.float32),
+            reward=where(info["elapsed_step"] == 0, 0, reward).astype(np.float32),
             discount=(~terminated).astype(np.float32),
             last=last,
             info=infos.read(self._entries, info),
