@@ -29,16 +29,23 @@ def steps_in(seconds: float, config: Config, speed: Speed) -> int:
 
 
 def fit(
-    request: Request, choice: Choice, config: Config, task: Measurements, speed: Speed
+    request: Request, choice: Choice, config: Config, task: Measurements | None, speed: Speed
 ) -> tuple[Config, Choice]:
     """Return the choice's `config` fitted to the time left, and the choice with more reasons.
 
-    It raises if that time is too short to learn in, or for the user's own warm-up.
+    It raises if that time is too short to learn in, or for the user's own warm-up. `task` is None
+    if there is no simulator to evaluate on.
     """
     left = request.seconds_left - speed.setup / 3 - _UPKEEP * request.seconds
-    left, count, scoring = _after_evaluations(request, config, task, speed, left)
+    count, scoring = 0, dict[str, Any]()
+    if task:
+        left, count, scoring = _after_evaluations(request, config, task, speed, left)
+    elif left <= 0:
+        raise SettingError(
+            "minutes", f"is too short: starting takes {request.seconds - left:,.0f} s."
+        )
     steps = steps_in(left, config, speed)
-    if not request.sets("eval.every"):
+    if task and not request.sets("eval.every"):
         scoring["every"] = math.ceil(steps / count)
     fitted = request.config(choice.keys, steps=steps, eval=scoring)
     if not request.sets("log_every"):

@@ -62,9 +62,16 @@ def plan(source: Source, overrides: Mapping[str, Any], say: Callable[[str], None
     return Plan(config, choice.reasons, most_seconds)
 
 
-def _choices(request: Request) -> tuple[Measurements, list[rules.Choice]]:
-    """Play the task at random, and return its measurements and the candidates, the best first."""
+def _choices(request: Request) -> tuple[Any, list[rules.Choice]]:
+    """Play the task at random, and return its measurements and the candidates, the best first.
+
+    With only data there is nothing to play, and the measurements are None.
+    """
     blank, last = request.blank, rules.Choice({})
+    if blank.env is None:
+        if request.is_auto or request.follows_episodes:
+            raise InputError("env: is missing, and auto has to play it. bc and iql need only data.")
+        return None, [last]
     if request.is_auto and "action_mask" not in request.given and _has_mask(blank):
         blank = blank.replace(action_mask=True)
         last = last.then({"action_mask": True}, "Only legal actions, since it has a mask.")

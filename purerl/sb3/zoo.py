@@ -160,6 +160,7 @@ def environment_keys(values: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     for each in listed if isinstance(listed, list) else [listed]:
         ((name, options),) = each.items() if isinstance(each, Mapping) else [(each, None)]
         module, _, bare = str(name).rpartition(".")
+        module = "gymnasium.wrappers" if module.startswith("gymnasium.wrappers") else module
         if not (module == "gymnasium.wrappers" or bare in _WRAPPERS):
             raise InputError(
                 f"The wrapper {name} has no counterpart here. To use it or one of your own, give "

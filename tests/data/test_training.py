@@ -116,6 +116,13 @@ def test_with_no_simulator_a_run_has_a_held_out_loss_and_never_a_return(name):
 
 
 @pytest.mark.long
+def test_minutes_need_no_simulator():
+    run = purerl.Run(BC(widths=[4]), data=corridor(False), minutes=5, progress=False)
+    assert run.config["eval"]["every"] == 0
+    assert "fill minutes=5" in (run.path / "reasons.txt").read_text()
+
+
+@pytest.mark.long
 def test_offline_runs_can_be_swept_and_compared():
     invoke("sweep", "bc", f"data={corridor(False)}", "steps=50", "seed=0,1", "--out", "runs")
     with pytest.raises(InputError, match="--by=-held_out_loss"):
@@ -131,6 +138,7 @@ def test_offline_runs_can_be_swept_and_compared():
         ("rebrac data=log.npz", "needs continuous actions"),
         ("bc data=log.npz num_envs=4", "trains without acting"),
         ("bc data=log.npz eval.every=5", "needs a simulator"),
+        ("auto data=log.npz", "auto has to play it"),
         ("bc data=absent.csv", "there is no file"),
         ("dqn env=CartPole-v1 agent.data_share=0.2", "there is no data"),
     ],
