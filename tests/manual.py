@@ -87,6 +87,8 @@ def run(name, *arguments):
     """Run a shortened `purerl` command, and check its exit status and the files that it wrote."""
     shorter = SHORTER.get(name, [])
     arguments = [word for word in arguments if not word.startswith("minutes=")]
+    if (keys := {word.partition("=")[0] for word in arguments}) & {"data"} and "env" not in keys:
+        shorter = shorter[:1]  # there is no evaluation to shorten
     if name == "resume" and arguments[1:]:
         shorter = [f"steps={RunFolder(arguments[0]).read_summary()['steps'] + 1}"]
     arguments = [word for word in arguments if name != "sweep" or not word.startswith("seed=")]

@@ -30,7 +30,7 @@ from purerl.envs.spaces import unpack
 from purerl.sb3.model import find_normalization, read_model, read_normalization
 
 ALGORITHMS = "a2c", "ddpg", "dqn", "ppo", "sac", "td3", "tqc"
-GONE = "PandaReach-v1", "FetchReach-v1"
+GONE = ("PandaReach-v1",)
 OBSERVATIONS, EPISODES = 200, 20
 
 
@@ -51,13 +51,16 @@ def their_actions(path: Path, algorithm: str, obs: Any) -> np.ndarray:
     options.pop("device", None)
     if algorithm in ("ppo", "a2c"):
         options["use_sde"] = data["use_sde"]
-    kind = getattr(package, algorithm.upper()).policy_aliases["MlpPolicy"]
+    kind = getattr(package, algorithm.upper()).policy_aliases[
+        "MultiInputPolicy" if isinstance(obs, dict) else "MlpPolicy"
+    ]
     policy = kind(model.observation_space, model.action_space, lambda _: 0.0, **options)
     missing = policy.load_state_dict(weights, strict=False).missing_keys
     assert not [name for name in missing if not name.startswith("critic")], missing
     if file := find_normalization(path):
-        for mean, var, _ in read_normalization(file).obs.values():
-            obs = np.clip((obs - mean) / np.sqrt(var), -10, 10).astype(np.float32)
+        for key, (mean, var, _) in read_normalization(file).obs.items():
+            part = np.clip(((obs[key] if key else obs) - mean) / np.sqrt(var), -10, 10)
+            obs = obs | {key: part} if key else part
     return policy.predict(obs, deterministic=True)[0]
 
 

@@ -32,12 +32,12 @@ def import_file(
         notes = (
             line[2:] for line in out.expanduser().read_text("utf-8").splitlines() if line[0] == "#"
         )
-        print(*notes, f"Wrote {out}. To train it: purerl train {shlex.quote(str(out))}", sep="\n")
+        print(*notes, f"Wrote {out}\nTo train it: purerl train {shlex.quote(str(out))}", sep="\n")
         return
     keys.setdefault("vecnormalize", vecnormalize)
     run = purerl.import_sb3(file, out=out, **keys)
     command = f"purerl resume {shlex.quote(str(run.path))} steps=N"
-    print(f"Wrote {run.path}. To train on, with N above {run.summary['steps']:,}: {command}")
+    print(f"Wrote {run.path}\nTo train on, with N above {run.summary['steps']:,}: {command}")
 
 
 def record(
@@ -54,4 +54,4 @@ def record(
     run = purerl.load(path, checkpoint=checkpoint, device=device)
     result = run.record(out, episodes, explore=explore, seed=seed, env=env)
     words = "{steps:,} steps in {episodes:,} episodes, with return {return_mean:,.1f}"
-    print(f"Wrote {out}: {words.format(**result)} ± {result['return_std']:,.1f}")
+    print(f"{words.format(**result)} ± {result['return_std']:,.1f}\nWrote {out}")

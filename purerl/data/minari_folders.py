@@ -79,13 +79,17 @@ def write(path: Path, spec: Spec, episodes: Iterable[Transitions], env: Any = No
     name = re.sub(r"[^-\w]+", "-", path.absolute().name)
     about = {"dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"}
     both = spaces.observation_space(spec), spaces.action_space(spec)
+    known = gymnasium.registry.get(env)
+    known = (
+        known if known and isinstance(known.entry_point, str) else None
+    )  # or JSON cannot hold it
     draft = path.absolute().with_name(f".{path.absolute().name}.tmp")
     shutil.rmtree(draft, ignore_errors=True)
     try:
         draft.mkdir(parents=True)
         kind = minari.dataset.minari_storage.MinariStorage
         # JPEG, which is Minari's default for images, would change the pixels.
-        storage = kind.new(draft / "data", *both, gymnasium.registry.get(env), jpeg_encoding=False)
+        storage = kind.new(draft / "data", *both, known, jpeg_encoding=False)
         storage.update_metadata(about | {"minari_version": minari.__version__})
         buffer = minari.data_collector.EpisodeBuffer
         storage.update_episodes(buffer(**_fields(spec, each)) for each in episodes)

@@ -83,6 +83,7 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """
     from purerl.agents.base import algorithms
     from purerl.config.schema import Config, Eval, Stop
+    from purerl.data.options import DataOptions
 
     def filled(kind: Any, held: Any) -> dict[str, Any]:
         defaults = {field.name: field.default for field in dataclasses.fields(kind)}
@@ -93,6 +94,7 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     held = {name: kind for name, kind in kinds.items() if kind and _mapping(config.get(name))}
     sections = {name: filled(kind, config[name]) for name, kind in held.items()}
     empty = {"wrappers": config.get("wrappers") or [], "info": config.get("info") or {}}
+    sections["data_options"] = filled(DataOptions, _mapping(config.get("data_options")))
     return filled(Config, config) | sections | empty
 
 

@@ -184,7 +184,7 @@ def test_a_run_with_data_beside_its_buffer_resumes_exactly():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "MiniGrid-Empty-5x5-v0"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v3", "MiniGrid-Empty-5x5-v0"])
 def test_minari_opens_a_recording_which_reads_back(env, monkeypatch):
     run = purerl.train("a2c", env=env, steps=1, out="run", agent={"eval_policy": "greedy"}, **QUIET)
     result = run.record("mine-v0", 3, explore=True)
