@@ -137,7 +137,7 @@ def _translate(
     if settings.uses_sde and not settings.on_policy:
         agent["mean_limit"] = options.get("clip_mean", 2.0) or None
     if normalization.returns and not settings.on_policy:
-        settings.notes.append("Rewards are no longer scaled, and the values are rescaled to match.")
+        settings.notes.append("Rewards are not scaled here, and the values are converted to match.")
     if agent.get("hindsight") and spec.goals is None:
         agent["hindsight"] = False
         settings.notes.append("Hindsight is off, since this environment cannot compute rewards.")
