@@ -12,6 +12,7 @@ from purerl.types import Array, where_rows
 __all__ = ["Moments", "standardize"]
 
 OBS_MOMENTS = "obs_moments"  # the key of the observations' `Moments` in a network's variables
+LARGEST_RETURN = 10.0  # after scaling by `RewardRange.unit`
 LIMIT = 10.0  # the clip, in standard deviations, so that an outlier cannot dominate a network
 
 
@@ -120,6 +121,11 @@ class RewardRange(NamedTuple):
         horizon = 1 / jnp.maximum(1 - gamma, 1e-3)
         low, high = jnp.minimum(self.peak * horizon, self.peak + 1.5 * self.peak_mean * horizon)
         return -low, jnp.where(low + high > 0, high, 1)
+
+    def unit(self, gamma: Array | float) -> Array:
+        """Return the scalar divisor of rewards that keeps returns within ±`LARGEST_RETURN`."""
+        low, high = self.returns(gamma)
+        return jnp.maximum(-low, high) / LARGEST_RETURN
 
 
 def normalize_observations(moments: Moments, obs: Array) -> Array:

@@ -31,8 +31,6 @@ from purerl.replay import Replay
 from purerl.settings import Count, Fraction, Static
 from purerl.types import Array, Dataset, Metrics, PyTree, Rollout, Spec
 
-_LARGEST_RETURN = 10.0  # after scaling
-
 
 class Logged(NamedTuple):
     """What an offline agent has in place of a replay buffer. Checkpoints leave `data` out."""
@@ -218,8 +216,7 @@ class OfflineCriticAgent(OfflineAgent):
 
     def reward_unit(self, state: OfflineCriticState) -> Array:
         """Return the scalar that rewards are divided by: a tenth of the largest likely return."""
-        low, high = state.reward_moments.returns(self.gamma)
-        return jnp.maximum(-low, high) / _LARGEST_RETURN
+        return state.reward_moments.unit(self.gamma)
 
     def q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
         """Return each critic's scaled values `[2, B]` of observations and actions `[B, ...]`."""

@@ -17,12 +17,10 @@ from purerl.agents.sac import SAC
 from purerl.errors import InputError
 from purerl.jax_utils import masked_mean
 from purerl.networks import QuantileActorCritic
-from purerl.normalizers import RewardRange
+from purerl.normalizers import LARGEST_RETURN, RewardRange
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, NonNegative, Positive, Static
 from purerl.types import Array, Batch, Metrics, PyTree, Spec
-
-LARGEST_RETURN = 10.0  # after scaling
 
 
 class SimbaV2(SAC, RewardRangeAgent):
@@ -107,8 +105,7 @@ class SimbaV2(SAC, RewardRangeAgent):
 
     def reward_scale(self, state: Any) -> Array:
         """Return the scalar that rewards are divided by: a tenth of the largest likely return."""
-        low, high = state.reward_moments.returns(self.gamma)
-        return jnp.maximum(-low, high) / LARGEST_RETURN
+        return state.reward_moments.unit(self.gamma)
 
     def q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
         """Return each critic's mean scaled return `[critics, B]`."""

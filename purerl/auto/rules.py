@@ -127,9 +127,9 @@ def _dqn(task: Measurements, affordable: float) -> Choice:
 
 
 def _sac(task: Measurements, affordable: float) -> Choice | None:
-    """In few steps, SimbaV2 often settles for not falling over, where SAC goes on to walk.
+    """Return SAC for a short run on small observations whose episodes can terminate, or None.
 
-    With a large observation, SAC needs far more steps than SimbaV2.
+    There SimbaV2 often settles in the local optimum of standing still.
     """
     spec = task.spec
     if affordable >= 1e6 or not task.terminations or spec.goals or math.prod(spec.obs_shape) > 64:
@@ -170,7 +170,7 @@ def _simbav2(task: Measurements, budget: Budget) -> Choice:
         "num_envs": 16 if rate <= 1 else 8,
         "agent.rollout_length": round(max(1 / rate, 1)),  # 16 updates, over which a call is spread
         "agent.updates_per_step": rate,
-        "agent.tau": max(0.03 * rate, 0.015),  # a slower target left Hopper unsteady
+        "agent.tau": max(0.03 * rate, 0.015),  # a slower target makes learning unsteady
         "agent.n_step": 3 if task.terminations else 1,
         "agent.warmup": int(np.clip(steps / 50, 500, 10_000)),
         "agent.capacity": int(min(1e6, 250e6 / inputs)),  # at most 1 GB
