@@ -1,13 +1,16 @@
-"""Score learning from data: cloning, going on in a simulator, and the cost of a large dataset.
+"""Score learning from data: cloning, offline RL, going on in a simulator, and what it costs.
 
     python -m benchmarks.scores.offline PART... --seeds 0-2
 
-`demonstrations` needs `--imitation`, a clone of HumanCompatibleAI/imitation. Runs are kept in
-`--folder`. Each result is added to `benchmarks/results/scores/offline.json` as it ends, and one
-that is there already is skipped.
+`demonstrations` needs `--imitation`, a clone of HumanCompatibleAI/imitation. `d3rlpy` and `speed`
+need `--d3rlpy`, the Python of an environment that has it. Runs and data are kept in `--folder`.
+Each result is added to `benchmarks/results/scores/offline.json` as it ends, and one that is there
+already is skipped.
 """
 
 import argparse
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -18,25 +21,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import purerl
-from benchmarks.common import RESULTS, add_result, read, seed_range
+from benchmarks.common import RESULTS, ROOT, add_result, read, seed_range
 from benchmarks.scores.defaults import random_play
+from benchmarks.scores.recorded import MEDIUM, SEED, TEACHERS, dataset, trained
 
 DEMONSTRATIONS = {"CartPole-v1": "cartpole_0", "Pendulum-v1": "pendulum_0"}
 ONLINE = {"CartPole-v1": ("ppo",), "Pendulum-v1": ("ppo", "sac")}
+DENSE, SPARSE, SPARSE_STEPS = "CartpoleSwingup-v1", "CartpoleSwingupSparse-v1", 50_000
+UPDATES, EPISODES = 20_000, 50
 SIZES = 1_000_000, 10_000_000
 
 # Each result's name, with the function that measures it.
 Cases = Iterator[tuple[str, Callable[[], Any]]]
-
-
-def trained(algorithm: str, out: Path, **keys: Any) -> purerl.Run:
-    """Return the run in `out`, and train it first if it is not there."""
-    if (out / "summary.json").exists():
-        return purerl.load(out)
-    return purerl.train(algorithm, out=out, progress=False, **keys)
 
 
 def demonstrations(options: Any) -> Cases:
@@ -60,6 +60,100 @@ def demonstrations(options: Any) -> Cases:
             yield f"{env}/bc/{seed}", lambda seed=seed, cloned=cloned: cloned(seed)
 
 
+def recorded(options: Any) -> Cases:
+    """Score each offline agent's last parameters on recorded data, and that data's episodes."""
+
+    def logged(env: str, kind: str) -> float:
+        data = purerl.read_data(dataset(options.folder, env, kind), env)
+        return float(data.reward.sum() / data.last.sum())
+
+    def score(env: str, kind: str, algorithm: str, seed: int) -> float:
+        keys = {"data": dataset(options.folder, env, kind), "env": env, "steps": UPDATES}
+        keys |= {"seed": seed, "eval": {"every": 0, "final_episodes": EPISODES}}
+        run = trained(algorithm, options.folder / f"{algorithm}-{env}-{kind}-{seed}", **keys)
+        return run.summary["return_mean"]
+
+    for data in itertools.product(MEDIUM, TEACHERS):
+        yield from _named(logged, [data])
+        learners = itertools.product(("bc", "iql", "rebrac"), options.seeds)
+        yield from _named(score, [(*data, *each) for each in learners])
+
+
+def _named(measure: Callable[..., Any], cases: Any) -> Cases:
+    return (("/".join(map(str, case)), functools.partial(measure, *case)) for case in cases)
+
+
+def _with_d3rlpy(options: Any, algorithm: str, env: str, *numbers: int) -> tuple[float, Path]:
+    """Train for `numbers`: updates, seed and width. Return its updates per second and policy."""
+    policy = options.folder / f"d3rlpy-{algorithm}-{env}-{'-'.join(map(str, numbers))}.pt"
+    script, data = (
+        ROOT / "benchmarks/libraries/with_d3rlpy.py",
+        dataset(options.folder, env, "medium"),
+    )
+    line = map(str, (options.d3rlpy, script, algorithm, data, *numbers, policy))
+    printed = subprocess.run(list(line), check=True, capture_output=True, text=True).stdout
+    return float(printed.split()[-1]), policy
+
+
+def d3rlpy(options: Any) -> Cases:
+    """Score d3rlpy's agents on the medium data, on the simulator that scores purerl's."""
+    import torch
+
+    def score(env: str, algorithm: str, seed: int) -> float:
+        policy = torch.jit.load(_with_d3rlpy(options, algorithm, env, UPDATES, seed, 256)[1])
+        returns, ended = np.zeros(EPISODES), np.zeros(EPISODES, bool)
+        with purerl.envs.make(env, EPISODES) as made, torch.no_grad():
+            state, step = made.reset(jax.random.key(seed))
+            while not ended.all():
+                state, step = made.step(state, policy(torch.tensor(np.array(step.obs))).numpy())
+                returns, ended = (
+                    returns + np.array(step.reward) * ~ended,
+                    ended | np.array(step.last),
+                )
+        return float(returns.mean())
+
+    cases = itertools.product(options.seeds, MEDIUM, ("iql", "rebrac"))
+    return _named(score, [(env, algorithm, seed) for seed, env, algorithm in cases])
+
+
+def speed(options: Any) -> Cases:
+    """Time both libraries' updates on HalfCheetah's data, without their start and compilation."""
+    env = "HalfCheetah-v4"
+
+    def rates(algorithm: str, width: int) -> dict[str, float]:
+        data = purerl.read_data(dataset(options.folder, env, "medium"), env)
+        agent = {"iql": purerl.IQL, "rebrac": purerl.ReBRAC}[algorithm](widths=(width, width))
+        trainer = purerl.Trainer(agent.absolute(UPDATES), data=data)
+        state = jax.block_until_ready(trainer.step(trainer.init(jax.random.key(0)), rounds=10)[0])
+        start = time.perf_counter()
+        jax.block_until_ready(trainer.step(state, rounds=300)[0])
+        ours = 300 * trainer.agent.updates_per_round / (time.perf_counter() - start)
+        return {"purerl": ours, "d3rlpy": _with_d3rlpy(options, algorithm, env, 800, 0, width)[0]}
+
+    return _named(rates, itertools.product(("iql", "rebrac"), (128, 256)))
+
+
+def sparse(options: Any) -> Cases:
+    """Score SAC on a sparse task, with and without 20 episodes of a dense task's expert."""
+    shown = options.folder / "shown"
+
+    def teach() -> float:
+        teacher = trained("sac", options.folder / "teacher-dense", env=DENSE, seed=SEED)
+        return teacher.record(shown, 20, env=SPARSE)["return_mean"]
+
+    def score(kind: str, seed: int) -> float:
+        keys = {"env": SPARSE, "seed": seed, "steps": SPARSE_STEPS}
+        keys |= {"eval": {"every": 0, "final_episodes": 30}}
+        keys |= {"data": shown} if kind == "with" else {}
+        run = trained("sac", options.folder / f"sparse-{kind}-{seed}", **keys)
+        return run.summary["return_mean"]
+
+    yield "teacher", teach
+    yield from _named(
+        score, [(kind, seed) for seed in options.seeds for kind in ("with", "without")]
+    )
+
+
 def online(options: Any) -> Cases:
     """Go on from the clones of `demonstrations`, and keep each evaluation's mean return."""
 
@@ -70,8 +164,7 @@ def online(options: Any) -> Cases:
         returns = run.history["eval_return_mean"]
         return returns[np.isfinite(returns)].round(1).tolist()
 
-    for case in ((e, a, s) for e in ONLINE for a in ONLINE[e] for s in options.seeds):
-        yield "/".join(map(str, case)), lambda case=case: curve(*case)
+    return _named(curve, [(e, a, s) for e in ONLINE for a in ONLINE[e] for s in options.seeds])
 
 
 def size(options: Any) -> Cases:
@@ -97,12 +190,16 @@ def size(options: Any) -> Cases:
         yield str(rows), lambda rows=rows: cost(rows)
 
 
+PARTS = demonstrations, recorded, d3rlpy, speed, sparse, online, size
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (demonstrations, online, size)}
+    parts = {part.__name__: part for part in PARTS}
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--seeds", type=seed_range, default="0-2", help="FIRST-LAST")
     parser.add_argument("--imitation", type=Path, default=Path("imitation"))
+    parser.add_argument("--d3rlpy", type=Path, default=Path("d3rlpy/bin/python"))
     parser.add_argument("--folder", type=Path, default=Path("runs/offline"))
     parser.add_argument("--results", type=Path, default=RESULTS / "scores/offline.json")
     options = parser.parse_args()

@@ -30,6 +30,7 @@ from purerl.networks.nnx import as_linen, is_module
 from purerl.networks.torsos import FLAT_TORSOS, Activation, CompactCNN, TorsoName, build_torso
 from purerl.novelty import VisitCounts
 from purerl.optimizers import Adam, Muon, OptimizerFactory, ParamGroup
+from purerl.replay import Replay
 from purerl.schedules import Schedule, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, SettingError, Static
 from purerl.system.user_modules import import_own
@@ -378,6 +379,12 @@ class Agent(TaskSettings):
             new, later = self._track_if_skipped(state, new, later, rollout)
         return new.replace(in_learn=False), later, metrics
 
+    def _beside(self, state: State, data: Dataset) -> tuple[State, Replay]:
+        """Return the state with its normalisers started from `data`, and that as a buffer."""
+        logged = Replay.of(data, state.spec)
+        state = self._track(state, logged.overview(self.gamma))
+        return state.with_params(state.params), logged
+
     def _with_bonus(self, state: State, rollout: Rollout) -> tuple[State, Rollout]:
         """Count a rollout's visits, and add any `exploration_bonus` to its rewards `[T + 1, B]`.
 
@@ -433,6 +440,15 @@ class Agent(TaskSettings):
         unused = {"image_features": "the torso has no convolutions"} if flat else {}
         own = layers[3:] if self.torso == "simba" else ()
         return unused | dict.fromkeys(own, "the torso simba normalises its own layers")
+
+
+def refuse_unbounded(agent: Agent, spec: Spec) -> None:
+    """Raise an `InputError` unless the actions are continuous and have bounds."""
+    if spec.discrete or not spec.bounded.all():
+        raise InputError(
+            f"{type(agent).__name__} needs continuous actions with finite bounds, but this "
+            f"environment's are {'discrete' if spec.discrete else 'unbounded'}."
+        )
 
 
 def values_with(agent: Agent, state: TrainState, obs: Array, memory: PyTree) -> Array:

@@ -3,17 +3,10 @@
 from typing import ClassVar
 
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.offline import LoggedBatch, OfflineAgent
+from purerl.agents.offline import LoggedBatch, OfflineAgent, task_defaults
 from purerl.agents.state import TrainState
 from purerl.jax_utils import masked_mean
-from purerl.schedules import Linear
 from purerl.types import Array, Metrics, PyTree, Spec
-
-_RATE = Linear(2e-3, 0, over=1, unit="run")
-_FOR_VECTORS = {
-    "steps": 20_000,
-    "agent": {"learning_rate": _RATE, "widths": (128, 128), "normalize_obs": True},
-}
 
 
 class BC(OfflineAgent):
@@ -31,15 +24,7 @@ class BC(OfflineAgent):
 
     learns_from_rewards: ClassVar[bool] = False
 
-    task_defaults: ClassVar[TaskDefaults] = {
-        "vector": _FOR_VECTORS,
-        "continuous": _FOR_VECTORS,
-        "pixels": {
-            "steps": 20_000,
-            "agent": {"learning_rate": _RATE.replace(start=5e-4), "torso": "compact"},
-            "eval": {"final_episodes": 30},
-        },
-    }
+    task_defaults: ClassVar[TaskDefaults] = task_defaults(20_000, 2e-3, 5e-4)
 
     def loss(self, params: PyTree, state: TrainState, batch: LoggedBatch) -> tuple[Array, Metrics]:
         """Return the mean negative log-likelihood of the batch's actions, and no metrics."""

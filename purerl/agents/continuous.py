@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import pydantic
 
 from purerl import losses
-from purerl.agents.base import Network
+from purerl.agents.base import Network, refuse_unbounded
 from purerl.agents.contract import overrides
 from purerl.agents.exploration import pink_noise
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.agents.state import TrainState, with_obs_moments
-from purerl.errors import InputError
 from purerl.networks import ActionCritic, modes
 from purerl.networks.nnx import FromNNX, as_linen
 from purerl.networks.torsos import MLP, split_torso
@@ -78,11 +77,7 @@ class ActionCriticAgent(OffPolicyAgent):
 
     def check(self, spec: Spec, num_envs: int) -> None:
         """Raise an `InputError` if the actions are discrete or unbounded."""
-        if spec.discrete or not spec.bounded.all():
-            raise InputError(
-                f"{type(self).__name__} needs continuous actions with finite bounds, but this "
-                f"environment's are {'discrete' if spec.discrete else 'unbounded'}."
-            )
+        refuse_unbounded(self, spec)
         super().check(spec, num_envs)
 
     def make_network(self, spec: Spec) -> Any:

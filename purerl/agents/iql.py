@@ -7,20 +7,13 @@ import jax.numpy as jnp
 import pydantic
 
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.offline import LoggedBatch, OfflineCriticAgent, OfflineCriticState
+from purerl.agents.offline import LoggedBatch, OfflineCriticAgent, OfflineCriticState, task_defaults
 from purerl.jax_utils import masked_mean
 from purerl.networks import modes
 from purerl.networks.heads import Chain
 from purerl.networks.layers import dense
-from purerl.schedules import Linear
 from purerl.settings import Fraction, NonNegative, Positive
 from purerl.types import Array, Metrics, PyTree, Spec
-
-_RATE = Linear(1e-3, 0, over=1, unit="run")
-_FOR_VECTORS = {
-    "steps": 50_000,
-    "agent": {"learning_rate": _RATE, "widths": (128, 128), "normalize_obs": True},
-}
 
 
 class IQL(OfflineCriticAgent):
@@ -46,15 +39,7 @@ class IQL(OfflineCriticAgent):
     inverse_temperature: NonNegative = 3.0
     max_weight: Positive = 100.0
 
-    task_defaults: ClassVar[TaskDefaults] = {
-        "vector": _FOR_VECTORS,
-        "continuous": _FOR_VECTORS,
-        "pixels": {
-            "steps": 50_000,
-            "agent": {"learning_rate": _RATE.replace(start=3e-4), "torso": "compact"},
-            "eval": {"final_episodes": 30},
-        },
-    }
+    task_defaults: ClassVar[TaskDefaults] = task_defaults(50_000, 1e-3, 3e-4)
 
     def state_values(self, params: PyTree, spec: Spec, obs: Array) -> Array:
         """Return the scaled values `[B]` of raw observations `[B, ...]`."""

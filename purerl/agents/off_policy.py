@@ -178,9 +178,8 @@ class OffPolicyAgent(Agent):
 
     def with_data(self, state: Any, replay: Replay, data: Dataset) -> tuple[Any, Replay]:
         """Return the state with the data's statistics, and the buffer with the data beside it."""
-        logged = Replay.of(data, state.spec)
-        state = self._track(state, logged.overview(self.gamma))
-        return state.with_params(state.params), replay.replace(data=logged)
+        state, logged = self._beside(state, data)
+        return state, replay.replace(data=logged)
 
     def end_episodes(self, replay: Replay) -> Replay:
         """Return the replay buffer with every running episode truncated, as by a time limit."""

@@ -11,6 +11,7 @@ import optax
 import pydantic
 
 from purerl.agents.base import Agent, Mode
+from purerl.agents.defaults import TaskDefaults
 from purerl.agents.state import (
     TrainState,
     changing_fields,
@@ -21,15 +22,25 @@ from purerl.agents.state import (
 )
 from purerl.agents.updates import gradient_step
 from purerl.distributions import Distribution
-from purerl.errors import InputError
 from purerl.jax_utils import keeping_types
 from purerl.networks import ActionCritic, PolicyHead, modes
 from purerl.networks.offline import OfflineNetwork
 from purerl.networks.torsos import Activation, split_torso
 from purerl.normalizers import RewardRange
 from purerl.replay import Replay
+from purerl.schedules import Linear
 from purerl.settings import Count, Fraction, Static
 from purerl.types import Array, Dataset, Metrics, PyTree, Rollout, Spec
+
+
+def task_defaults(steps: int, rate: float, image_rate: float, **settings: Any) -> TaskDefaults:
+    """Return an offline agent's defaults, with learning rates that fall from these to 0."""
+    falling = Linear(rate, 0, over=1, unit="run")
+    layers = {"learning_rate": falling, "widths": (128, 128), "normalize_obs": True}
+    convolutions = {"learning_rate": falling.replace(start=image_rate), "torso": "compact"}
+    vectors = {"steps": steps, "agent": layers | settings}
+    pixels = {"steps": steps, "agent": convolutions, "eval": {"final_episodes": 30}}
+    return {"vector": vectors, "continuous": vectors, "pixels": pixels}
 
 
 class Logged(NamedTuple):
@@ -93,9 +104,8 @@ class OfflineAgent(Agent):
 
     def with_data(self, state: Any, replay: PyTree, data: Dataset) -> tuple[Any, Logged]:
         """Return the state with the data's statistics, and the data to pass to `learn`."""
-        logged = Replay.of(data, state.spec)
-        state = self._track(state, logged.overview(self.gamma))
-        return state.with_params(state.params), Logged(logged)
+        state, logged = self._beside(state, data)
+        return state, Logged(logged)
 
     def policy(self, params: PyTree, spec: Spec, obs: Array) -> Distribution:
         """Return the distribution over flat actions for raw observations `[B, ...]`."""
@@ -203,7 +213,7 @@ class OfflineCriticAgent(OfflineAgent):
     abstract = True
 
     critic_widths: Static[tuple[Count, ...] | None] = None
-    tau: Annotated[Fraction, pydantic.Field(gt=0)] = 0.005
+    tau: Annotated[Fraction, pydantic.Field(gt=0)] = 0.02
 
     def init(self, key: Array, spec: Spec) -> OfflineCriticState:
         """Return a new train state, whose target networks are copies of the initial ones."""
@@ -252,12 +262,3 @@ def encode_actions(spec: Spec, action: Array) -> Array:
     if not spec.discrete:
         return flat
     return jnp.hstack([jax.nn.one_hot(flat[:, i], n) for i, n in enumerate(spec.choices)])
-
-
-def refuse_unbounded(agent: Agent, spec: Spec) -> None:
-    """Raise an `InputError` unless the actions are continuous and have bounds."""
-    if spec.discrete or not spec.bounded.all():
-        raise InputError(
-            f"{type(agent).__name__} needs continuous actions with finite bounds, but these are "
-            f"{'discrete' if spec.discrete else 'unbounded'}. iql takes any."
-        )

@@ -5,22 +5,21 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 
+from purerl.agents.base import refuse_unbounded
 from purerl.agents.defaults import TaskDefaults
 from purerl.agents.offline import (
     LoggedBatch,
     OfflineCriticAgent,
     OfflineCriticState,
-    refuse_unbounded,
+    task_defaults,
 )
 from purerl.agents.state import update_key
 from purerl.distributions import Gaussian
 from purerl.jax_utils import masked_mean
 from purerl.networks import modes
-from purerl.schedules import Linear, Scheduled
+from purerl.schedules import Scheduled
 from purerl.settings import Count, NonNegative, Static
 from purerl.types import Array, Metrics, PyTree, Spec
-
-_RATE = Linear(1e-3, 0, over=1, unit="run")
 
 
 class ReBRAC(OfflineCriticAgent):
@@ -46,23 +45,13 @@ class ReBRAC(OfflineCriticAgent):
     """
 
     layer_norm: bool = True
-    actor_penalty: Scheduled[NonNegative] = 0.01
+    actor_penalty: Scheduled[NonNegative] = 0.1
     critic_penalty: NonNegative = 0.01
     policy_delay: Static[Count] = 2
     target_noise: NonNegative = 0.2
     target_noise_clip: NonNegative = 0.5
 
-    task_defaults: ClassVar[TaskDefaults] = {
-        "continuous": {
-            "steps": 50_000,
-            "agent": {"learning_rate": _RATE, "widths": (128, 128), "normalize_obs": True},
-        },
-        "pixels": {
-            "steps": 50_000,
-            "agent": {"learning_rate": _RATE.replace(start=3e-4), "torso": "compact"},
-            "eval": {"final_episodes": 30},
-        },
-    }
+    task_defaults: ClassVar[TaskDefaults] = task_defaults(50_000, 1e-3, 3e-4)
 
     def check(self, spec: Spec, num_envs: int) -> None:
         """Raise an `InputError` if the actions are discrete or unbounded."""

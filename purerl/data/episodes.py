@@ -63,21 +63,24 @@ class Ends(NamedTuple):
     Attributes:
         marked: By a flag, by the episode's label, or by the step starting again.
         broken: Without a mark, since the next row's step or observation does not follow on.
-        guessed: Among `done`, those that are taken for a time limit that no environment states.
+        unclear: Marked, but nothing says whether as terminated or as truncated.
     """
 
     marked: np.ndarray
     broken: np.ndarray
     terminated: np.ndarray
-    guessed: np.ndarray
+    unclear: np.ndarray
 
     @property
     def any(self) -> np.ndarray:
         return self.marked | self.broken
 
 
-def find_ends(steps: Steps, time_limit: int | None) -> Ends:
-    """Return the ends of `packed` rows. The last row always ends an episode."""
+def find_ends(steps: Steps, time_limit: int | None, kind: str | int | None = None) -> Ends:
+    """Return the ends of `packed` rows. The last row always ends an episode.
+
+    `kind` is `data_options.ends`, and `time_limit` the environment's.
+    """
     none = np.zeros(len(steps.obs), bool)
     terminated, truncated, done = (
         none if flags is None else flags
@@ -95,14 +98,20 @@ def find_ends(steps: Steps, time_limit: int | None) -> Ends:
         close = np.isclose(steps.next_obs[:-1], steps.obs[1:], 1e-4, 1e-6)
         broken[:-1] |= ~close.reshape(len(close), -1).all(axis=1)
     marked, broken = marked & ~steps.final, broken & ~marked & ~steps.final
-    guessed = none
-    if steps.terminated is None and steps.truncated is None and done.any():
-        length = lengths_so_far(marked | steps.final)
-        longest = done & (length == (time_limit or length.max()))
-        truncated = longest if time_limit or (longest.sum() > 1 and length.max() > 1) else none
-        guessed = none if time_limit else truncated
-    terminated = done & ~truncated if steps.terminated is None else terminated
-    return Ends(marked, broken, terminated & ~steps.final, guessed)
+    unclear = none
+    if steps.terminated is None and steps.truncated is not None:
+        terminated = done & ~truncated
+    elif steps.terminated is None:
+        either = marked & (np.arange(len(none)) < len(none) - 1) if steps.done is None else done
+        either, length = either & ~steps.final, lengths_so_far(marked | steps.final)
+        limit = kind if isinstance(kind, int) else None if kind else time_limit
+        terminated = either & (length != limit) & (kind != "truncated")
+        if steps.done is None:  # a log may as well have been cut off there
+            unclear = terminated & (kind is None)
+        elif not (kind or limit):
+            longest = either & (length == length.max())
+            unclear = longest & (longest.sum() > 1 and length.max() > 1)
+    return Ends(marked, broken, terminated & ~steps.final, unclear)
 
 
 def lengths_so_far(ends: np.ndarray) -> np.ndarray:

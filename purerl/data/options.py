@@ -1,10 +1,10 @@
 """The config's section `data_options`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 
-from purerl.settings import Fraction, Real, Settings
+from purerl.settings import Count, Fraction, Real, Settings
 
 
 def _as_list(value: Any) -> Any:
@@ -23,9 +23,11 @@ class DataOptions(Settings):
     """How a dataset is read. The first nine name columns of a table, or keys of an `.npz`.
 
     Attributes:
-        done: Ends of either kind. Those at the time limit count as truncations.
+        done: Ends of either kind.
         episode: A label that is the same throughout an episode. Rows are grouped by it.
         step: A count or a time that rises evenly within an episode. Rows are sorted by it.
+        ends: What an end is that has only `done` or a new `episode`: `"terminated"`, `"truncated"`,
+            or a time limit, at which it is truncated. By default that is the environment's limit.
         action_low: With `action_high`, the bounds of continuous actions if no environment has them.
         clip_actions: Whether actions outside their bounds are clipped, and not refused.
         held_out: The share of episodes that is not trained on; by default 0.1 with no simulator.
@@ -40,6 +42,7 @@ class DataOptions(Settings):
     done: Names = None
     episode: Names = None
     step: Names = None
+    ends: Literal["terminated", "truncated"] | Count | None = None
     action_low: Bounds = None
     action_high: Bounds = None
     clip_actions: bool = False

@@ -80,7 +80,7 @@ def checked_dataset(config: Config, env: Env) -> Dataset:
 def examine(config: Config, env: Env) -> tuple[Steps, Ends, Diagnosis]:
     """Read the config's data, and return its rows in order, their ends and what is wrong."""
     steps = episodes.packed(reading.read_steps(str(config.data), config.data_options), env.spec)
-    ends = episodes.find_ends(steps, env.time_limit)
+    ends = episodes.find_ends(steps, env.time_limit, config.data_options.ends)
     findings = [_not_finite(steps, ends), _repeated(steps)]
     if not config.data_options.clip_actions or env.spec.discrete:
         findings.append(_outside_bounds(steps, env.spec))
@@ -89,12 +89,15 @@ def examine(config: Config, env: Env) -> tuple[Steps, Ends, Diagnosis]:
     undecided = isinstance(config.agent, Uniform) and steps.reward is None
     rewarded = config.agent.learns_from_rewards and not undecided
     if rewarded or env.spec.frames > 1:
-        findings.append(_lacking(steps) if rewarded else None)
+        findings.append((_lacking(steps) or _unclear(steps, ends)) if rewarded else None)
         if config.doctor and not any(findings):
             findings.append(_shuffled(steps, ends))
             hidden, strong = _hidden_resets(steps, ends, env.time_limit)
             findings.append(hidden if strong and not any(findings) else None)
-            suspicions = [*filter(None, [None if strong else hidden]), *_doubts(steps, ends)]
+            suspicions = [
+                *filter(None, [None if strong else hidden]),
+                *_doubts(steps, ends, config),
+            ]
     return steps, ends, Diagnosis(str(steps.path), findings, suspicions=suspicions)
 
 
@@ -159,6 +162,21 @@ def _lacking(steps: Steps) -> Finding | None:
     if any(each is not None for each in marks):
         return None
     return _ends_missing("It has no terminated, truncated, done, episode or step.")
+
+
+def _unclear(steps: Steps, ends: Ends) -> Finding | None:
+    if not ends.unclear.any():
+        return None
+    length = episodes.lengths_so_far(ends.any | steps.final)[ends.unclear]
+    same = f", each after {length[0]:,} steps" if length.min() == length.max() else ""
+    return Finding(
+        "data-ends-unclear",
+        "The data does not say whether its episodes terminated or were cut off.",
+        f"That is so in {_where(steps, ends.unclear)}{same}.",
+        "After a real end no reward counts, but after a time limit or a gap the task goes on.",
+        "Add terminated and truncated. Or set data_options.ends to terminated or truncated, if all "
+        f"are that, or to a time limit such as {length.max()}, if the shorter episodes terminated.",
+    )
 
 
 def _ends_missing(evidence: str) -> Finding:
@@ -259,23 +277,17 @@ def _hidden_resets(steps: Steps, ends: Ends, limit: int | None) -> tuple[Finding
     return _ends_missing(f"{evidence} {_OVERRULE}" if strong else evidence), bool(strong)
 
 
-def _doubts(steps: Steps, ends: Ends) -> Iterator[Finding]:
-    """Yield a finding for each guess about the ends that was needed, and may be wrong."""
+def _doubts(steps: Steps, ends: Ends, config: Config) -> Iterator[Finding]:
+    """Yield a finding for each sign that the ends may not be what the data says."""
     if ends.broken.mean() >= 0.2:
         yield _out_of_order(
             f"next_obs is not the next row's obs in {_where(steps, ends.broken)}. Each of those "
             "is taken for a truncated episode."
         )
-    if ends.guessed.any():
-        yield _ends_missing(
-            f"done is taken for a time limit in {_where(steps, ends.guessed)}, which end the "
-            "longest episodes, and elsewhere for a real end."
-        )
-    if steps.terminated is None and steps.done is None and steps.truncated is None:
-        yield _ends_missing("Every end is taken for a time limit, since there is no terminated.")
     length = episodes.lengths_so_far(ends.any | steps.final)[ends.terminated]
     if (
         steps.truncated is None
+        and config.data_options.ends is None
         and len(length) > 4
         and np.mean(length == length.max()) > 0.5
         and length.max() > 1

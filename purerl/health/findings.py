@@ -42,6 +42,7 @@ RANKED = (
     "actions-outside-bounds",
     "data-out-of-order",
     "data-ends-missing",
+    "data-ends-unclear",
     # Only in a script
     "episode-not-reset",
     "inputs-differ",

@@ -136,17 +136,18 @@ class Session:
         if saved:
             only_policy = takes_policy_only(saved.config, config.algorithm)
             adopt = adopt_policy if only_policy else trees.adopt_parameters
-            train = adopt(self.train_state(), saved.arrays, config.init_from)
-            state = self.state.replace(train=train)
-            self.state = self.trainer.devices.place(state, self.envs.train.pure)
+            self._put(adopt(self.train_state(), saved.arrays, config.init_from))
+
+    def _put(self, train: TrainState) -> None:
+        state = self.state.replace(train=train)
+        self.state = self.trainer.devices.place(state, self.envs.train.pure)
 
     def _adopt(self, trained: TrainState) -> None:
         """Set a fresh `state` around a train state from elsewhere, and count its steps."""
         if trained.spec != self.envs.train.spec:
             self._build(self.config, self.envs, trained.spec)
         self.state = self.trainer.init(seeds.key_for(self.config.seed, seeds.TRAINING))
-        state = self.state.replace(train=trees.adopt_state(self.train_state(), trained))
-        self.state = self.trainer.devices.place(state, self.envs.train.pure)
+        self._put(trees.adopt_state(self.train_state(), trained))
         steps, updates = int(trained.steps), int(trained.updates)
         self.progress.latest |= {"steps": steps, "updates": updates}
         self.progress.steps_elsewhere, self.progress.logged_updates = steps, updates

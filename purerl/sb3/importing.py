@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +13,7 @@ import numpy as np
 from purerl.agents import TrainState
 from purerl.config.resolve import environment_config, merge, nest
 from purerl.errors import InputError
+from purerl.loops.evaluation import evaluate
 from purerl.normalizers import LIMIT, Moments
 from purerl.run import Run
 from purerl.run.run import run_from_state
@@ -80,14 +80,15 @@ def import_sb3(
         state = state.replace_obs_moments(inputs.moments_of(normalization, matched, spec))
         state = state.with_params(state.params)
 
+    known = not math.isnan(model.training_return)
+    if known and vecnormalize is None and not (source or record or settings.on_policy):
+        _refuse_if_worse(model, agent, state, keys)
+
     notes = [f"Imported from {model.path.name}{f', with {source.name}' if source else ''}."]
-    if known := not math.isnan(model.training_return):
+    if known:
         notes[0] += f" Its last training episodes averaged {model.training_return:,.1f}."
     notes += [f"If you train on: {note}" for note in settings.notes]
-    run = run_from_state(agent, state, out=out, progress=progress, notes=notes, **keys)
-    if known and not (source or settings.on_policy):
-        _warn_if_worse(run, model.training_return)
-    return run
+    return run_from_state(agent, state, out=out, progress=progress, notes=notes, **keys)
 
 
 def _with_suffix(path: Path) -> Path:
@@ -100,9 +101,7 @@ def _normalization(
     model: Model, given: Any, record: Mapping[str, Any]
 ) -> tuple[Normalization, Path | None]:
     """Return the model's normalisation and its file. Raise if it had one that cannot be found."""
-    # Only under VecNormalize does an on-policy model keep the original of its last observation.
-    on_policy = model.algorithm in ("ppo", "a2c")
-    had_one = model.values.get("_last_original_obs") is not None if on_policy else None
+    had_one = _had_normalization(model)
     if given is False or (given is None and had_one is False and not record.get("normalize")):
         return Normalization({}, None), None
     path = Path(given).expanduser() if given else find_normalization(model.path)
@@ -113,6 +112,15 @@ def _normalization(
             "vecnormalize=false does without it."
         )
     return read_normalization(path) if path else Normalization({}, None), path
+
+
+def _had_normalization(model: Model) -> bool | None:
+    """Return whether the last observations that it keeps show a `VecNormalize`; None if unclear."""
+    seen, raw = (model.values.get(name) for name in ("_last_obs", "_last_original_obs"))
+    if model.algorithm in ("ppo", "a2c"):  # which keep the original only under VecNormalize
+        return raw is not None
+    pairs = zip(*map(jax.tree.leaves, (seen, raw)), strict=False)
+    return any(np.asarray(a).dtype != np.asarray(b).dtype for a, b in pairs) or None
 
 
 def _translate(
@@ -174,12 +182,14 @@ def _state(
     return state.replace(steps=steps, **clock)
 
 
-def _warn_if_worse(run: Run, training_return: float) -> None:
-    """Warn if a model that leaves no trace of `VecNormalize` scores far below its training."""
-    mean, std = run.summary["return_mean"], run.summary["return_std"]
-    if mean < training_return - max(2 * std, abs(training_return) / 2):
-        warnings.warn(
-            f"The model scores {mean:,.1f} here, and {training_return:,.1f} in its training. If "
-            "it had VecNormalize or wrappers, import it again with those.",
-            stacklevel=3,
+def _refuse_if_worse(model: Model, agent: Any, state: TrainState, keys: Mapping[str, Any]) -> None:
+    """Raise if a model that leaves no trace of `VecNormalize` scores far below its training."""
+    with environment_config(keys).make_eval_env() as env:
+        returns = evaluate(agent, state, env, jax.random.key(0), 10).returns
+    mean, theirs = returns.mean(), model.training_return
+    if mean < theirs - max(2 * returns.std(), abs(theirs) / 2):
+        raise InputError(
+            f"{model.path} scores {mean:,.1f} here, and {theirs:,.1f} in its training. If it had "
+            "VecNormalize, name that file with --vecnormalize, and if it had wrappers, give "
+            "those. With vecnormalize=false it is imported as it is."
         )

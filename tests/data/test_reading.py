@@ -230,10 +230,16 @@ def test_training_refuses_what_the_doctor_finds_and_writes_nothing():
         read(TABLE, "MountainCarContinuous-v0")
 
 
-def test_a_guess_about_the_ends_is_told():
-    with pytest.warns(UserWarning, match="done is taken for a time limit in 6 rows"):
-        data = read(BARE.iloc[:, :5].assign(done=BARE.truncated), None)
-    assert data.discount.all()
+@pytest.mark.parametrize("column", ["done", "episode"])
+def test_ends_of_no_stated_kind_are_refused_until_it_is_given(column):
+    rows = BARE.iloc[:, :5].assign(
+        **{column: TABLE.truncated if column == "done" else TABLE.episode}
+    )
+    with pytest.raises(InputError, match=r"data_options\.ends"):
+        read(rows, None)
+    length = len(TABLE) // 6
+    for kind, real in (("truncated", 0), (length, 0), ("terminated", 6 - (column == "episode"))):
+        assert (purerl.read_data("log.csv", ends=kind).discount == 0).sum() == real
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.parquet", "log.npz"])

@@ -277,6 +277,24 @@ def test_what_has_no_counterpart_is_refused_by_name(kind, settings, named):
         purerl.import_sb3("model.zip", "CartPole-v1", **BRIEF)
 
 
+def test_an_off_policy_model_is_refused_without_its_normalizer():
+    trained(sb3.SAC, "InvertedPendulum-v5", normalize={})
+    Path("vecnormalize.pkl").unlink()
+    with pytest.raises(InputError, match="trained with VecNormalize"):
+        purerl.import_sb3("model.zip", "InvertedPendulum-v5", **BRIEF)
+
+
+def test_a_model_that_scores_far_below_its_training_is_refused_unless_asked_for():
+    trained(sb3.DQN, "CartPole-v1")
+    model = sb3.DQN.load("model.zip")
+    model.ep_info_buffer.extend([{"r": 5_000.0}] * 100)
+    model.save("model.zip")
+    with pytest.raises(InputError, match=r"and 5,000\.0 in its training"):
+        purerl.import_sb3("model.zip", "CartPole-v1", **BRIEF)
+    assert not Path("runs").exists()
+    purerl.import_sb3("model.zip", "CartPole-v1", vecnormalize=False, **BRIEF)
+
+
 def test_a_missing_normalizer_another_task_and_a_cut_file_are_refused():
     trained(sb3.PPO, "CartPole-v1", normalize={})
     with pytest.raises(InputError, match=r"purerl import model\.zip env=ID"):
