@@ -45,7 +45,7 @@ $(PLAIN): pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(READY): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev,brax,bullet,craftax,dask,data,gymnax,jumanji,onnx,playground,tune,wandb]"
+	$(BIN)/pip install --quiet --editable ".[dev,brax,bullet,craftax,dask,data,gymnax,jaxmarl,jumanji,onnx,pettingzoo,playground,tune,wandb]"
 	touch $@ $(PLAIN)
 
 $(NEWEST)/.installed: pyproject.toml | $(BIN)/pip

@@ -49,6 +49,7 @@ from .run.hosts import connect_hosts as connect_hosts
 from .run.run import play_random as play_random
 from .run.run import run_from_state as run_from_state
 from .run.run import write_report as write_report
+from .run.steering import Controls as Controls
 from .sb3.importing import import_sb3 as import_sb3
 from .sb3.zoo import import_zoo as import_zoo
 from .store.archives import load_snapshot as load_snapshot

@@ -1,11 +1,11 @@
 """Distributions over actions, as pytrees.
 
-Each has `sample(key)` and `mode()`, and all but the squashed Gaussian have `log_prob(action)` and
+Each has `sample(key)` and `mode()`, and all but the squashed ones have `log_prob(action)` and
 `entropy()`. Those give one number for each row, in nats, summed over an action's components.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -17,8 +17,10 @@ from purerl.types import Array
 __all__ = [
     "Categorical",
     "Gaussian",
+    "Hybrid",
     "MultiCategorical",
     "TanhGaussian",
+    "TanhHybrid",
     "epsilon_greedy",
     "epsilon_greedy_probabilities",
 ]
@@ -152,7 +154,86 @@ class TanhGaussian(NamedTuple):
         return jnp.tanh(u), gaussian.log_prob(u) - log_slope.sum(axis=-1)
 
 
-Distribution = Categorical | MultiCategorical | Gaussian
+class Hybrid(NamedTuple):
+    """K categorical distributions and an independent Gaussian, over float actions `[..., K + D]`.
+
+    `logits` are a `MultiCategorical`'s, and the rest a `Gaussian`'s.
+
+    Examples:
+        >>> logits, mean = np.array([[0.0, 1.0]]), np.array([0.5])
+        >>> purerl.distributions.Hybrid(logits, mean, log_std=np.zeros(1)).mode().tolist()
+        [1.0, 0.5]
+    """
+
+    logits: Array
+    mean: Array
+    log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        """Sample an action `[..., K + D]` for each row."""
+        return _sample_both(self.logits, Gaussian(*self[1:]), key)
+
+    def mode(self) -> Array:
+        """Return the most probable action `[..., K + D]` of each row."""
+        return _joined(Categorical(self.logits).mode(), self.mean)
+
+    def log_prob(self, action: Array) -> Array:
+        """Return the joint log-probability `[...]` of the actions `[..., K + D]`."""
+        chosen, amounts = jnp.split(action, [self.logits.shape[-2]], axis=-1)
+        of_choices = MultiCategorical(self.logits).log_prob(chosen.astype(jnp.int32))
+        return of_choices + Gaussian(*self[1:]).log_prob(amounts)
+
+    def entropy(self) -> Array:
+        """Return the entropy `[...]` in nats, summed over all components."""
+        return MultiCategorical(self.logits).entropy() + Gaussian(*self[1:]).entropy()
+
+
+class TanhHybrid(NamedTuple):
+    """A `Hybrid` whose Gaussian is squashed by tanh, for SAC. D may be 0.
+
+    Examples:
+        >>> logits, mean = np.array([[0.0, 1.0]]), np.array([20.0])
+        >>> purerl.distributions.TanhHybrid(logits, mean, log_std=np.zeros(1)).mode().tolist()
+        [1.0, 1.0]
+    """
+
+    logits: Array
+    mean: Array
+    log_std: Array
+
+    def sample(self, key: Array) -> Array:
+        """Sample an action `[..., K + D]` for each row."""
+        return _sample_both(self.logits, TanhGaussian(*self[1:]), key)
+
+    def mode(self) -> Array:
+        """Return the most probable choices and `tanh(mean)`, `[..., K + D]`."""
+        return _joined(Categorical(self.logits).mode(), jnp.tanh(self.mean))
+
+
+def _sample_both(logits: Array, gaussian: Gaussian | TanhGaussian, key: Array) -> Array:
+    first, second = jax.random.split(key)
+    return _joined(Categorical(logits).sample(first), gaussian.sample(second))
+
+
+def _joined(chosen: Array, amounts: Array) -> Array:
+    return jnp.concatenate([chosen.astype(amounts.dtype), amounts], axis=-1)
+
+
+Distribution = Categorical | MultiCategorical | Gaussian | Hybrid
+
+
+def kl_divergence(p: Any, q: Any) -> Array:
+    """Return KL(p ‖ q) `[N]` in nats, for two of `Distribution` that have the same masks."""
+    terms = []
+    if hasattr(p, "logits"):
+        log_p, log_q = (
+            jnp.where(p.logits > -jnp.inf, jax.nn.log_softmax(x.logits), 0) for x in (p, q)
+        )
+        terms.append(jax.nn.softmax(p.logits) * (log_p - log_q))
+    if hasattr(p, "mean"):
+        squares = (jnp.exp(2 * p.log_std) + (p.mean - q.mean) ** 2) * jnp.exp(-2 * q.log_std)
+        terms.append(q.log_std - p.log_std + (squares - 1) / 2)
+    return jnp.hstack([each.reshape(len(each), -1) for each in terms]).sum(axis=-1)
 
 
 def soft_bound(x: Array, low: float, high: float, at_zero: float) -> Array:

@@ -22,7 +22,7 @@ __all__ = ["join", "rule_out", "split"]
 
 def with_mask(spec: Spec) -> Spec:
     """Return the spec whose flattened observations end in an action mask. Raise if continuous."""
-    if not spec.discrete:
+    if not spec.choices:
         raise InputError("action_mask is for discrete actions, but these are continuous.")
     shape = (math.prod(spec.obs_shape) + sum(spec.choices),)
     plain: Any = {"frames": 1, "parts": (), "height_axis": None}
@@ -32,7 +32,8 @@ def with_mask(spec: Spec) -> Spec:
 def flat(spec: Spec, mask: Any, name: str = "The action mask") -> Any:
     """Check the shape of masks `[B, A]` or `[B, K, A]`, and return booleans `[B, sum(choices)]`."""
     choices = spec.choices
-    shapes = [(sum(choices),), *[(*spec.action_shape, choices[0])] * (len(set(choices)) == 1)]
+    each = (len(choices),) if spec.mixed else spec.action_shape
+    shapes = [(sum(choices),), *[(*each, choices[0])] * (len(set(choices)) == 1)]
     if mask.shape[1:] not in shapes:
         raise InputError(
             f"{name} should have shape {shapes[0]} for each environment, one entry for each "
@@ -107,6 +108,7 @@ def stuck(spec: Spec, legal: Any) -> Any:
 def allowed(spec: Spec, legal: Array, action: Array) -> Array:
     """Return whether the mask `legal [..., A]` allows each action `[..., *action_shape]`."""
     table = by_component(spec, legal)
+    action = action[..., : len(spec.choices)] if spec.mixed else action
     chosen = action.reshape(*table.shape[:-1], 1) == jnp.arange(table.shape[-1])
     return (table & chosen).any(axis=-1).all(axis=-1)
 

@@ -56,7 +56,10 @@ class Moments(NamedTuple):
         The rows are pooled over the devices of `axis` (Chan, Golub and LeVeque, 1979).
         """
         chex.assert_shape(rows, (None, *self.mean.shape))
-        new = self.of(rows, valid, axis)
+        return self.merge(self.of(rows, valid, axis))
+
+    def merge(self, new: "Moments") -> Self:
+        """Return the moments of these rows and of the `new` ones together."""
         count, shift = self.rows + new.rows, new.mean - self.mean
         share = new.rows / jnp.maximum(count, 1)
         var = (1 - share) * self.var + share * new.var + share * (1 - share) * shift**2

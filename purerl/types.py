@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 
 NO_IMAGE = -1
 ACHIEVED_GOAL, DESIRED_GOAL = "achieved_goal", "desired_goal"  # as in Gymnasium-Robotics
+PLAYER = "agent"  # the part of an observation that says which of several agents it is for
 
 _MIN_IMAGE_SIDE = 5
 
@@ -26,6 +28,8 @@ class Part(NamedTuple):
         choices: How many values each component can take, if discrete. Packing makes each one-hot.
         first: The smallest value of each discrete component.
         height_axis: The axis of an image's height, or None to guess that axis from the shape.
+        is_set: Whether its rows are things in any order. The first column is 0 for padding.
+        critic_only: Whether it is hidden from the policy.
     """
 
     path: tuple[str | int, ...]
@@ -34,6 +38,8 @@ class Part(NamedTuple):
     choices: tuple[int, ...] = ()
     first: tuple[int, ...] = ()
     height_axis: int | None = None
+    is_set: bool = False
+    critic_only: bool = False
 
     @property
     def size(self) -> int:
@@ -64,11 +70,33 @@ class Part(NamedTuple):
         return "obs" + "".join(f"[{key!r}]" for key in self.path)
 
 
+class Player(NamedTuple):
+    """One of a game's several agents.
+
+    Attributes:
+        actions: If its actions are padded to fit the others', the number of its own choices or
+            continuous components.
+    """
+
+    name: str
+    actions: int | None = None
+
+    @property
+    def group(self) -> str:
+        """Its name without any number at the end."""
+        return re.sub(r"[_ -]?\d+$", "", self.name)
+
+
+def part_slices(parts: tuple[Part, ...]) -> Iterator[tuple[Part, slice]]:
+    """Yield each part with the slice of a packed observation that holds it."""
+    start = 0
+    for part in parts:
+        yield part, slice(start, start := start + part.size)
+
+
 def columns(parts: tuple[Part, ...], key: str) -> slice:
     """Return the slice of a packed observation that holds the part with this top-level key."""
-    place = [part.path for part in parts].index((key,))
-    start = sum(part.size for part in parts[:place])
-    return slice(start, start + parts[place].size)
+    return {part.path: at for part, at in part_slices(parts)}[key,]
 
 
 def outer_channels(shape: tuple[int, ...]) -> int:
@@ -111,10 +139,14 @@ class Spec:
             first. It shifts by one each step and starts an episode as copies of the first frame.
         parts: The arrays that are packed into the vector that agents see. Empty if the
             environment's observation is a plain `Box`.
-        discrete: Whether actions are integers.
+        discrete: Whether actions are integers. Mixed ones are floats, some of them whole.
         action_shape: `()` for a single discrete choice.
         action_low: The least value of each component of the action, flattened.
         action_high: The greatest value of each component, inclusive.
+        action_parts: The arrays of a `Dict` or `Tuple` action, which is packed into one vector.
+            The discrete ones come first, as numbers and not one-hot.
+        players: The agents of a game that has several. Each has a row of the batch, in this order.
+        source: If the observations are a recurrent encoder's features, the spec of its input.
         height_axis: The axis of an image's height, with the width on the next axis; −1 for no
             image. By default it is guessed from the shape.
         unmasked: The spec without the action mask, if there is a mask. See `purerl.masks`.
@@ -137,6 +169,9 @@ class Spec:
     action_shape: tuple[int, ...] = ()
     action_low: tuple[float, ...]
     action_high: tuple[float, ...]
+    action_parts: tuple[Part, ...] = ()
+    players: tuple[Player, ...] = ()
+    source: "Spec | None" = None
     height_axis: int | None = None
     unmasked: "Spec | None" = None
     standardized: bool = False
@@ -149,9 +184,29 @@ class Spec:
 
     @property
     def choices(self) -> tuple[int, ...]:
-        """How many values each component of a discrete action can take."""
+        """How many values each discrete component of an action can take."""
+        if not self.discrete:
+            return tuple(count for part in self.action_parts for count in part.choices)
         bounds = zip(self.action_low, self.action_high, strict=True)
         return tuple(int(high - low) + 1 for low, high in bounds)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether an action has both discrete and continuous components."""
+        return not self.discrete and bool(self.choices)
+
+    @property
+    def rows_per_game(self) -> int:
+        """The rows of a batch that one environment takes: one for each of its agents."""
+        return len(self.players) or 1
+
+    @property
+    def for_policy(self) -> "Spec":
+        """This spec without the parts that only a critic sees."""
+        parts = tuple(part for part in self.parts if not part.critic_only)
+        if parts == self.parts:
+            return self
+        return dataclasses.replace(self, parts=parts, obs_shape=(sum(x.size for x in parts),))
 
     @property
     def action_dtype(self) -> np.dtype:
@@ -200,6 +255,23 @@ class Spec:
         """Whether the observation, or a part of it, is an image."""
         return any(part.is_image for part in self.layout)
 
+    @property
+    def has_sets(self) -> bool:
+        """Whether the observation, or a part of it, is a set of things."""
+        return any(part.is_set for part in self.layout)
+
+    def by_game(self, timestep: "TimeStep") -> "TimeStep":
+        """Reduce time steps `[..., B, ...]` to one row for each game, to count and score episodes.
+
+        A game is over once all of its agents are. Its `raw_reward` and `info` are in every row.
+        """
+        if not self.players:
+            return timestep
+        *lead, _ = timestep.last.shape
+        first = (*[slice(None)] * len(lead), slice(None, None, len(self.players)))
+        over = timestep.last.reshape(*lead, -1, len(self.players)).all(axis=-1)
+        return jax.tree.map(lambda rows: rows[first], timestep)._replace(last=over)
+
     def blank_obs(self) -> Array:
         """Return an all-zero observation `[1, *obs_shape]`, for initialising a network."""
         return jnp.zeros((1, *self.obs_shape), self.obs_dtype)
@@ -228,7 +300,10 @@ class Spec:
         if self.discrete:
             return self.clip(action + low)
         low, high = np.where(self.bounded, low, -1), np.where(self.bounded, high, 1)
-        return self.clip((low / 2 + high / 2) + (high / 2 - low / 2) * action)
+        scaled = (low / 2 + high / 2) + (high / 2 - low / 2) * action
+        if self.mixed:
+            scaled = jnp.where(np.arange(len(low)) < len(self.choices), action + low, scaled)
+        return self.clip(scaled)
 
     def clip(self, action: Array) -> Array:
         """Clip actions `[B, ...]` to the environment's bounds, after replacing NaN with 0."""
@@ -239,7 +314,8 @@ class TimeStep(NamedTuple):
     """The result of one reset or step of a batch of environments. Each array is `[B, ...]`.
 
     The call after `last` ignores its action and returns the next episode's first observation,
-    with reward 0 and discount 1. That reset step is not a transition.
+    with reward 0 and discount 1. That reset step is not a transition. One of several agents stays
+    `last` from when it leaves until its game starts again.
 
     Attributes:
         obs: The observation; at `last`, the episode's final one.
@@ -326,6 +402,20 @@ class Rollout(NamedTuple):
         )
 
 
+class History(NamedTuple):
+    """The steps around a batch of sequences, from which a recurrent encoder computes features.
+
+    Attributes:
+        obs: `[T * B, ...]`, in time order.
+        memory: The recurrent state `[B, ...]` before the first step.
+        valid: `[T * B]`, false for a row after which that state is reset.
+    """
+
+    obs: Array
+    memory: PyTree
+    valid: Array
+
+
 class Batch(NamedTuple):
     """A batch of transitions for off-policy learning. Each array is `[N, ...]`.
 
@@ -337,6 +427,7 @@ class Batch(NamedTuple):
         weight: Importance weights, or None for all 1.
         valid: Which rows count, or None for all.
         indices: Each row's index in the replay buffer, for updating its priority.
+        history: If the rows are sequences in time order, the steps around them.
 
     Examples:
         >>> obs, ones = np.zeros((2, 4)), np.ones(2)
@@ -353,6 +444,7 @@ class Batch(NamedTuple):
     weight: Array | None = None
     valid: Array | None = None
     indices: Array | None = None
+    history: Any = None
 
 
 class PolicyBatch(NamedTuple):

@@ -13,7 +13,7 @@ from tests.manual import ROOT, blocks
 
 PUBLIC = {
     "purerl": """
-        train resume load Run plot write_report play_random load_snapshot
+        train resume load Run Controls plot write_report play_random load_snapshot
         sweep parse_grid tune compare connect_hosts Trainer evaluate
         run_from_state import_sb3 import_zoo read_data BC IQL ReBRAC
         DQN Rainbow IQN QRDQN PQN PPO RecurrentPPO A2C A3C SAC TD3 TQC CrossQ SimbaV2
@@ -26,10 +26,10 @@ PUBLIC = {
     """,
     "purerl.config": "list_presets read_preset parse_overrides",
     "purerl.distributions": """
-        Categorical MultiCategorical Gaussian TanhGaussian
+        Categorical MultiCategorical Gaussian TanhGaussian Hybrid TanhHybrid
         epsilon_greedy epsilon_greedy_probabilities
     """,
-    "purerl.envs": "make Env Task Gymnax TimeFeature spec_from_spaces",
+    "purerl.envs": "make Env Task Gymnax TimeFeature PaddedSet RowsAsSet spec_from_spaces",
     "purerl.losses": """
         q_learning_error double_q_learning_error categorical_projection
         categorical_q_learning_error quantile_huber_error soft_quantiles munchausen_bonus

@@ -72,6 +72,9 @@ OUTCOMES = {
     "Your own networks": has_batch_statistics,
     "Training and evaluation in one program": lambda names: names["scores"].min() > 100,
     "A log of your own": lambda names: abs(names["power"].item() - 1) < 0.1,
+    "A task with two parts": lambda n: n["action"]["tool"].tolist() == [0, 1],
+    "A set of things": lambda names: names["answers"].tolist() == [1, 0],
+    "A callback": lambda names: names["run"].history["env_force_mag"][-1] < 10,
     "A research script": lambda names: names["metrics"]["return_mean"] > 100,
 }
 # These end in an error or need Slurm, and have tests of their own.

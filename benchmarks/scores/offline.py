@@ -9,15 +9,12 @@ already is skipped.
 """
 
 import argparse
-import functools
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +22,16 @@ import jax
 import numpy as np
 
 import purerl
-from benchmarks.common import RESULTS, ROOT, add_result, read, seed_range
+from benchmarks.common import ROOT
 from benchmarks.scores.defaults import random_play
-from benchmarks.scores.recorded import MEDIUM, SEED, TEACHERS, dataset, trained
+from benchmarks.scores.parts import Cases, main, named, trained
+from benchmarks.scores.recorded import MEDIUM, SEED, TEACHERS, dataset
 
 DEMONSTRATIONS = {"CartPole-v1": "cartpole_0", "Pendulum-v1": "pendulum_0"}
-ONLINE = {"CartPole-v1": ("ppo",), "Pendulum-v1": ("ppo", "sac")}
-DENSE, SPARSE, SPARSE_STEPS = "CartpoleSwingup-v1", "CartpoleSwingupSparse-v1", 50_000
+ONLINE = {"CartPole-v1": ("ppo",), "Pendulum-v1": ("ppo", "sac"), "Hopper-v4": ("ppo", "sac")}
+DENSE, SPARSE = "CartpoleSwingup-v1", "CartpoleSwingupSparse-v1"
 UPDATES, EPISODES = 20_000, 50
 SIZES = 1_000_000, 10_000_000
-
-# Each result's name, with the function that measures it.
-Cases = Iterator[tuple[str, Callable[[], Any]]]
 
 
 def demonstrations(options: Any) -> Cases:
@@ -74,13 +69,9 @@ def recorded(options: Any) -> Cases:
         return run.summary["return_mean"]
 
     for data in itertools.product(MEDIUM, TEACHERS):
-        yield from _named(logged, [data])
+        yield from named(logged, [data])
         learners = itertools.product(("bc", "iql", "rebrac"), options.seeds)
-        yield from _named(score, [(*data, *each) for each in learners])
-
-
-def _named(measure: Callable[..., Any], cases: Any) -> Cases:
-    return (("/".join(map(str, case)), functools.partial(measure, *case)) for case in cases)
+        yield from named(score, [(*data, *each) for each in learners])
 
 
 def _with_d3rlpy(options: Any, algorithm: str, env: str, *numbers: int) -> tuple[float, Path]:
@@ -113,7 +104,7 @@ def d3rlpy(options: Any) -> Cases:
         return float(returns.mean())
 
     cases = itertools.product(options.seeds, MEDIUM, ("iql", "rebrac"))
-    return _named(score, [(env, algorithm, seed) for seed, env, algorithm in cases])
+    return named(score, [(env, algorithm, seed) for seed, env, algorithm in cases])
 
 
 def speed(options: Any) -> Cases:
@@ -130,7 +121,7 @@ def speed(options: Any) -> Cases:
         ours = 300 * trainer.agent.updates_per_round / (time.perf_counter() - start)
         return {"purerl": ours, "d3rlpy": _with_d3rlpy(options, algorithm, env, 800, 0, width)[0]}
 
-    return _named(rates, itertools.product(("iql", "rebrac"), (128, 256)))
+    return named(rates, itertools.product(("iql", "rebrac"), (128, 256)))
 
 
 def sparse(options: Any) -> Cases:
@@ -138,33 +129,39 @@ def sparse(options: Any) -> Cases:
     shown = options.folder / "shown"
 
     def teach() -> float:
-        teacher = trained("sac", options.folder / "teacher-dense", env=DENSE, seed=SEED)
-        return teacher.record(shown, 20, env=SPARSE)["return_mean"]
+        repeat = [{"gymnasium.wrappers:RepeatAction": {"num_repeats": 4}}]  # it then learns sooner
+        keys = {"env": DENSE, "seed": SEED, "steps": 50_000, "wrappers": repeat}
+        teacher = trained("sac", options.folder / "teacher-dense", **keys)
+        plain = purerl.Run("sac", SPARSE, init_from=teacher.path, out=options.folder / "showing")
+        return plain.record(shown, 20)["return_mean"]
 
     def score(kind: str, seed: int) -> float:
-        keys = {"env": SPARSE, "seed": seed, "steps": SPARSE_STEPS}
+        keys = {"env": SPARSE, "seed": seed, "steps": 60_000}
         keys |= {"eval": {"every": 0, "final_episodes": 30}}
         keys |= {"data": shown} if kind == "with" else {}
         run = trained("sac", options.folder / f"sparse-{kind}-{seed}", **keys)
         return run.summary["return_mean"]
 
     yield "teacher", teach
-    yield from _named(
+    yield from named(
         score, [(kind, seed) for seed in options.seeds for kind in ("with", "without")]
     )
 
 
 def online(options: Any) -> Cases:
-    """Go on from the clones of `demonstrations`, and keep each evaluation's mean return."""
+    """Go on from clones of the other parts' data. Keep the clone's score and each evaluation's."""
 
     def curve(env: str, algorithm: str, seed: int) -> list[float]:
-        keys = {"env": env, "init_from": options.folder / f"bc-{env}-{seed}", "seed": seed}
-        keys |= {"steps": 30_000 if algorithm == "sac" else 200_000, "eval": {"episodes": 50}}
+        name = f"bc-{env}-medium-{seed}" if env in MEDIUM else f"bc-{env}-{seed}"
+        keys = {"env": env, "init_from": options.folder / name, "seed": seed}
+        keys |= {"steps": 50_000 if algorithm == "sac" else 300_000}
+        keys |= {"eval": {"episodes": 30, "final_episodes": 1}}
         run = trained(algorithm, options.folder / f"{algorithm}-{env}-{seed}", **keys)
+        first = purerl.load(options.folder / name).evaluate(30, env=env)["return_mean"]
         returns = run.history["eval_return_mean"]
-        return returns[np.isfinite(returns)].round(1).tolist()
+        return np.round([first, *returns[np.isfinite(returns)]], 1).tolist()
 
-    return _named(curve, [(e, a, s) for e in ONLINE for a in ONLINE[e] for s in options.seeds])
+    return named(curve, [(e, a, s) for e in ONLINE for a in ONLINE[e] for s in options.seeds])
 
 
 def size(options: Any) -> Cases:
@@ -190,26 +187,8 @@ def size(options: Any) -> Cases:
         yield str(rows), lambda rows=rows: cost(rows)
 
 
-PARTS = demonstrations, recorded, d3rlpy, speed, sparse, online, size
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in PARTS}
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--seeds", type=seed_range, default="0-2", help="FIRST-LAST")
     parser.add_argument("--imitation", type=Path, default=Path("imitation"))
     parser.add_argument("--d3rlpy", type=Path, default=Path("d3rlpy/bin/python"))
-    parser.add_argument("--folder", type=Path, default=Path("runs/offline"))
-    parser.add_argument("--results", type=Path, default=RESULTS / "scores/offline.json")
-    options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    for part in options.parts:
-        for name, measure in parts[part](options):
-            if name not in read(options.results).get(part, {}):
-                add_result(options.results, "offline.py", part, name, result := measure())
-                print(part, name, result, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    main("offline", parser, demonstrations, recorded, d3rlpy, speed, sparse, online, size)

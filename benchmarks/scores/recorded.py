@@ -5,7 +5,7 @@ from pathlib import Path
 import minari
 import numpy as np
 
-import purerl
+from benchmarks.scores.parts import trained
 
 # The return at which a teacher is medium: about a third of an expert's, as in D4RL.
 MEDIUM = {"HalfCheetah-v4": 4_000, "Hopper-v4": 1_200}
@@ -13,13 +13,6 @@ MEDIUM = {"HalfCheetah-v4": 4_000, "Hopper-v4": 1_200}
 TEACHERS = {"medium": (1.0,), "mixed": (0.05, 0.3, 0.6, 1.0)}
 STEPS = 200_000
 SEED = 100  # of the teachers, and so of none of the learners
-
-
-def trained(algorithm: str, out: Path, **keys: object) -> purerl.Run:
-    """Return the run in `out`, and train it first if it is not there."""
-    if (out / "summary.json").exists():
-        return purerl.load(out)
-    return purerl.train(algorithm, out=out, progress=False, **keys)
 
 
 def dataset(folder: Path, env: str, kind: str) -> Path:

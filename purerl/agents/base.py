@@ -27,7 +27,15 @@ from purerl.jax_utils import flatten_time
 from purerl.networks.layers import FAN_IN_UNIFORM, INITIALIZERS, WeightInit
 from purerl.networks.modes import EXTRA
 from purerl.networks.nnx import as_linen, is_module
-from purerl.networks.torsos import FLAT_TORSOS, Activation, CompactCNN, TorsoName, build_torso
+from purerl.networks.torsos import (
+    FLAT_TORSOS,
+    Activation,
+    CompactCNN,
+    TorsoName,
+    build_torso,
+    split_torso,
+)
+from purerl.networks.views import ForPolicy, PerGroup, as_it_reads
 from purerl.novelty import VisitCounts
 from purerl.optimizers import Adam, Muon, OptimizerFactory, ParamGroup
 from purerl.replay import Replay
@@ -85,6 +93,7 @@ class Agent(TaskSettings):
         network: A Flax module that replaces torso and head together.
         exploration_bonus: The weight of a reward for novelty: 1 / √visits to observations like the
             next one, less its recent mean (Tang et al., 2017). Scores never include it.
+        per_group: Whether each group of a game's agents has networks of its own, or all share them.
 
     Examples:
         >>> agent: purerl.Agent = purerl.DQN(gamma=0.9)
@@ -119,6 +128,7 @@ class Agent(TaskSettings):
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     network: Network | None = None
     exploration_bonus: Scheduled[NonNegative] | None = None
+    per_group: bool = False
 
     def __post_init__(self, _unset: Any = None) -> None:
         super().__post_init__()
@@ -257,8 +267,10 @@ class Agent(TaskSettings):
 
         `kernel_init` and `usual` apply where `weight_init` and `activation` are not set.
         """
+        if spec.source:  # the encoder has the rest
+            return split_torso(self.make_torso(spec.source, kernel_init, usual))[1]
         if not isinstance(self.torso, str):
-            return self.torso.clone()  # each use gets parameters of its own
+            return as_it_reads(self.torso.clone(), spec.seen)  # each use has its own parameters
         dtype = None if self.compute_dtype == "float32" else jnp.dtype(self.compute_dtype)
         kernel_init = INITIALIZERS[self.weight_init] if self.weight_init else kernel_init
         layers = self.widths, self.activation, kernel_init, usual, self.layer_norm, dtype
@@ -271,6 +283,8 @@ class Agent(TaskSettings):
             fields["seed"] = seed_of(params)
         if self.exploration_bonus is not None:
             fields["visits"] = VisitCounts.create(spec.seen.obs_shape)
+        if getattr(self, "anchor_weight", None) is not None:
+            fields["anchor"] = params
         state = kind(params=params, opt_state=None, spec=spec, **fields)
         return Agent.reset_optimizer(self, state)
 
@@ -289,7 +303,7 @@ class Agent(TaskSettings):
             new = jax.tree.map(lambda x: jnp.broadcast_to(x, lead + jnp.shape(x)), params)
             return {**copy, EXTRA: {**copy.get(EXTRA, {}), **new}}
 
-        trees = {name: added(getattr(state, name)) for name in ("params", *state.copies)}
+        trees = {name: added(getattr(state, name)) for name in ("params", *state.held_copies)}
         return Agent.reset_optimizer(self, state.replace(**trees))
 
     def reset_optimizer(self, state: State) -> State:
@@ -379,6 +393,32 @@ class Agent(TaskSettings):
             new, later = self._track_if_skipped(state, new, later, rollout)
         return new.replace(in_learn=False), later, metrics
 
+    def _network(self, spec: Spec) -> Any:
+        """Return what a subclass's `make_network` builds, with a copy for each group if asked."""
+        network = self.make_network(spec.seen)
+        return PerGroup.of(network, spec) if self.per_group else network
+
+    def _policy_torso(self, spec: Spec, build: Callable[[Spec], nn.Module] | None = None) -> Any:
+        """Build a policy's torso, by default with `make_torso`, that sees no critic's parts."""
+        torso = (build or self.make_torso)(spec.for_policy)
+        return torso if spec.for_policy is spec else ForPolicy(torso, spec.parts)
+
+    @property
+    def _hides_critic_parts(self) -> bool:
+        """Whether the policy is sure not to see the parts that are for a critic alone."""
+        return False
+
+    def _recall(self, state: Any, obs: Array, memory: PyTree) -> tuple[Any, Array, PyTree]:
+        """Pass observations `[B, ...]` through any recurrent encoder; by default there is none.
+
+        Returns the state and the observations that the networks take, and the new recurrent state.
+        """
+        return state, obs, memory
+
+    def _loss(self, params: PyTree, state: Any, *batch: Any) -> tuple[Array, Metrics]:
+        """Call `loss`, after passing the batch through any recurrent encoder."""
+        return self.loss(params, state, *batch)
+
     def _beside(self, state: State, data: Dataset) -> tuple[State, Replay]:
         """Return the state with its normalisers started from `data`, and that as a buffer."""
         logged = Replay.of(data, state.spec)
@@ -444,10 +484,11 @@ class Agent(TaskSettings):
 
 def refuse_unbounded(agent: Agent, spec: Spec) -> None:
     """Raise an `InputError` unless the actions are continuous and have bounds."""
-    if spec.discrete or not spec.bounded.all():
+    if spec.choices or not spec.bounded.all():
+        kind = "unbounded" if not spec.bounded.all() else "mixed" if spec.mixed else "discrete"
         raise InputError(
             f"{type(agent).__name__} needs continuous actions with finite bounds, but this "
-            f"environment's are {'discrete' if spec.discrete else 'unbounded'}."
+            f"environment's are {kind}."
         )
 
 

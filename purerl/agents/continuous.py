@@ -1,7 +1,7 @@
 """The base class of SAC, TD3 and their relatives, which train a policy through Q-value critics."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import chex
 import flax.linen as nn
@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 import pydantic
 
-from purerl import losses
+from purerl import losses, masks
 from purerl.agents.base import Network, refuse_unbounded
 from purerl.agents.contract import overrides
 from purerl.agents.exploration import pink_noise
 from purerl.agents.off_policy import OffPolicyAgent
 from purerl.agents.state import TrainState, with_obs_moments
+from purerl.distributions import Categorical, kl_divergence
+from purerl.jax_utils import masked_mean
 from purerl.networks import ActionCritic, modes
 from purerl.networks.nnx import FromNNX, as_linen
 from purerl.networks.torsos import MLP, split_torso
 from purerl.schedules import Scheduled
 from purerl.settings import Count, Fraction, NonNegative, SettingError, Static
-from purerl.types import Array, Batch, PyTree, Spec
+from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
 def _refuse_duplicates(critics: Any) -> Any:
@@ -49,10 +51,13 @@ class ActionCriticAgent(OffPolicyAgent):
         warmup_span: The warm-up's random actions are correlated over this many steps.
         normalize_obs: Standardise observations by their running moments. These are stored with the
             parameters, so the target network has its own.
+        anchor_weight: The weight of the greedy action's squared distance from that of the policy
+            that the run started with, beside values whose mean size is 1 (Fujimoto and Gu, 2021).
     """
 
     abstract = True
     _builds_normalizer = True
+    _takes_choices: ClassVar[bool] = False
 
     learning_rate: Scheduled[NonNegative] = 3e-4
     widths: Static[tuple[Count, ...] | None] = (256, 256)
@@ -66,6 +71,7 @@ class ActionCriticAgent(OffPolicyAgent):
     policy_delay: Static[Count] = 1
     warmup_span: Static[Count] = 1
     normalize_obs: bool = False
+    anchor_weight: Scheduled[NonNegative] | None = None
 
     def validate(self) -> None:
         """Raise a `SettingError` if both `critic_networks` and `network` are given."""
@@ -76,8 +82,9 @@ class ActionCriticAgent(OffPolicyAgent):
             )
 
     def check(self, spec: Spec, num_envs: int) -> None:
-        """Raise an `InputError` if the actions are discrete or unbounded."""
-        refuse_unbounded(self, spec)
+        """Raise an `InputError` if the actions are unbounded, or discrete for an agent not SAC."""
+        if not (self._takes_choices and spec.bounded.all()):
+            refuse_unbounded(self, spec)
         super().check(spec, num_envs)
 
     def make_network(self, spec: Spec) -> Any:
@@ -95,18 +102,35 @@ class ActionCriticAgent(OffPolicyAgent):
 
     def features(self, state: TrainState, obs: Array) -> Array:
         """Return the output `[B, F]` of the policy's torso for raw observations `[B, ...]`."""
-        return modes.features(self.make_network(state.spec), state.params["network"], obs)
+        state, obs, _ = self._recall(state, obs, None)
+        obs, _ = masks.split(state.spec, obs)
+        return modes.features(self._network(state.spec), state.params["network"], obs)
+
+    def _loss(self, params: PyTree, state: Any, *batch: Any) -> tuple[Array, Metrics]:
+        loss, metrics = super()._loss(params, state, *batch)
+        if self.anchor_weight is None:
+            return loss, metrics
+        spec, obs, valid = state.spec, batch[0].obs, batch[0].valid
+        policies = [self.policy(each, spec, obs) for each in (state.anchor, params)]
+        then, now = (x.mode() if hasattr(x, "mode") else x for x in policies)
+        drift = masked_mean(jnp.square(now - then)[:, len(spec.choices) :].sum(axis=-1), valid)
+        if spec.choices:
+            drift += masked_mean(kl_divergence(*(Categorical(x.logits) for x in policies)), valid)
+        q = jax.lax.stop_gradient(self.q(params, spec, obs, batch[0].action))
+        weight = self.now(self.anchor_weight, state) * masked_mean(jnp.abs(q).mean(axis=0), valid)
+        return loss + weight * drift, metrics | {"anchor_drift": drift}
 
     def _first_q(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
         """Return the first critic's values `[B]`. The others run only if user code is involved."""
-        if self.network is not None or overrides(self, "q", "make_network"):
+        if self.network is not None or self.per_group or overrides(self, "q", "make_network"):
             return self.q(params, spec, obs, action)[0]
         network = self.make_network(spec)
         first = network.clone(critics=network.critics[:1])
         return modes.apply(first, params["network"], obs, action, method="q")[0]
 
     def _apply(self, params: PyTree, spec: Spec, method: str, obs: Array, *action: Array) -> Any:
-        return modes.apply(self.make_network(spec), params["network"], obs, *action, method=method)
+        obs, _ = masks.split(spec, obs)
+        return modes.apply(self._network(spec), params["network"], obs, *action, method=method)
 
     def _critics(self, spec: Spec, quantiles: int | None = None) -> tuple[nn.Module, ...]:
         if self.critic_networks:
@@ -121,9 +145,9 @@ class ActionCriticAgent(OffPolicyAgent):
 
     def _fresh_state(self, key: Array, spec: Spec, **more: Array) -> Any:
         key, noise_key = jax.random.split(key)
-        network = as_linen(self.make_network(spec))
+        network = as_linen(self._network(spec))
         method = "policy" if isinstance(network, FromNNX) else None  # it needs no __call__
-        _, variables = modes.init(network, key, spec.blank_obs(), method=method)
+        _, variables = modes.init(network, key, spec.seen.blank_obs(), method=method)
         if self.policy_delay > 1 and "'critics" not in str(jax.tree.structure(variables)):
             problem = "needs your network to hold its critics under the name critics, or else be 1."
             raise SettingError("agent.policy_delay", problem)
@@ -145,6 +169,11 @@ class ActionCriticAgent(OffPolicyAgent):
             return policy_loss()
         due = state.updates % self.policy_delay == 0
         return modes.when(due, lambda: policy_loss().astype(jnp.float32))
+
+    @property
+    def _hides_critic_parts(self) -> bool:
+        own = self.network is not None or overrides(self, "make_network")
+        return not (own or getattr(self, "cell", None))  # the policy reads an encoder too
 
     @property
     def _delays(self) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from purerl.errors import InputError
@@ -36,18 +36,23 @@ def refuse_unused(agent: Any, spec: Spec) -> None:
                 "it a name that is less like that."
             )
     defaults = {field.name: field.default for field in dataclasses.fields(agent)}
-    off = {
-        name: f"agent.{switch} is false"
-        for name, switch in agent._switches().items()
-        if not getattr(agent, switch) and switch not in agent._given_names
-    }
-    for name, reason in (off | agent._unused(spec)).items():
+    for name, reason in (switched_off(agent, agent._given_names) | agent._unused(spec)).items():
         if name in used:
             continue
         if name not in defaults and overrides(agent, name):
             raise InputError(f"{kind.__name__}.{name} is never called, since {reason}.")
         if name in agent._given_names and differs(getattr(agent, name), defaults[name]):
             raise InputError(f"agent.{name} has no effect, since {reason}. Leave it out.")
+
+
+def switched_off(agent: Any, but: Collection[str] = ()) -> dict[str, str]:
+    """Map each setting whose feature is off to the reason, `but` for the named switches'."""
+    values = {name: (key, getattr(agent, key)) for name, key in agent._switches().items()}
+    return {
+        name: f"agent.{key} is {'not set' if value is None else 'false'}"
+        for name, (key, value) in values.items()
+        if not value and key not in but
+    }
 
 
 def _read_by_own_methods(kind: type) -> set[str]:

@@ -40,6 +40,9 @@ class CrossQ(SAC):
         True
     """
 
+    _takes_choices: ClassVar[bool] = False
+    _takes_cell: ClassVar[bool] = False
+
     learning_rate: Scheduled[NonNegative] = 1e-3
     optimizer: OptimizerFactory = Adam(b1=0.5)
     critic_widths: Static[tuple[Count, ...] | None] = (2048, 2048)
@@ -90,7 +93,7 @@ class CrossQ(SAC):
         """Build a `SoftActorCritic` with batch renormalisation, or return your own `network`."""
         if self.network is not None:
             return self.network
-        torso = Chain(*self._split_torso(spec, None))
+        torso = self._policy_torso(spec, lambda seen: Chain(*self._split_torso(seen, None)))
         return SoftActorCritic(torso, self._head(spec), self._critics(spec))
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:

@@ -8,7 +8,8 @@ import jax
 from purerl import losses, masks
 from purerl.agents.contract import overrides
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.off_policy import OffPolicyAgent, OffPolicyState
+from purerl.agents.memory import RememberingAgent
+from purerl.agents.off_policy import OffPolicyState
 from purerl.agents.q_learning import ActionValueAgent, pixel_defaults, vector_defaults
 from purerl.agents.state import seed_from
 from purerl.networks import QNetwork, modes
@@ -17,10 +18,11 @@ from purerl.settings import Fraction, SettingError
 from purerl.types import Array, Batch, Metrics, PyTree, Spec
 
 
-class DQN(ActionValueAgent, OffPolicyAgent):
+class DQN(ActionValueAgent, RememberingAgent):
     """Deep Q-learning, with a replay buffer and a target network.
 
-    It also has every setting of `Agent`, `ActionValueAgent` and `OffPolicyAgent`.
+    It also has every setting of `Agent`, `ActionValueAgent`, `OffPolicyAgent` and
+    `RememberingAgent`.
 
     Attributes:
         double_q: The online network picks the next action (van Hasselt et al., 2016).
@@ -63,7 +65,7 @@ class DQN(ActionValueAgent, OffPolicyAgent):
 
         Built-in networks with the default weight initialisation get uniform biases, not zeros.
         """
-        params = self.init_params(key, spec)
+        params = self.init_params(key, seen := self._features_spec(spec))
         built_in = self.network is None and isinstance(self.torso, str) and self.torso != "simba"
         if (
             built_in
@@ -73,9 +75,9 @@ class DQN(ActionValueAgent, OffPolicyAgent):
             # With zero initial biases, fewer runs end with a good policy.
             params |= {"params": with_uniform_biases(params["params"], jax.random.fold_in(key, 1))}
         state = self.state_with_target(
-            params, spec, state_collections=modes.state_collections(params)
+            params, seen, state_collections=modes.state_collections(params)
         )
-        return state.replace(seed=seed_from(key))
+        return self._with_encoder(state.replace(seed=seed_from(key)), key, spec)
 
     def targets(self, state: OffPolicyState, batch: Batch) -> Array:
         """Return the target network's action values `[N, A]` for `next_obs`, −∞ where masked."""

@@ -71,10 +71,17 @@ class Uniform(Agent):
     ) -> tuple[Array, PyTree, PyTree]:
         spec = state.spec
         shape = (len(obs), *spec.action_shape)
-        if not spec.discrete:
-            return jax.random.uniform(key, shape, minval=-1, maxval=1), memory, None
-        if (legal := masks.split(spec, obs)[1]) is not None:
+        legal = masks.split(spec, obs)[1]
+        if spec.mixed and legal is None:
+            legal = jnp.ones((len(obs), sum(spec.choices)), bool)
+        amounts = jax.random.uniform(key, shape, minval=-1, maxval=1)
+        if not spec.choices:
+            return amounts, memory, None
+        if legal is not None:
             logits = jnp.where(masks.by_component(spec, legal), 0.0, -jnp.inf)
-            return jax.random.categorical(key, logits).reshape(shape), memory, None
+            if not spec.mixed:
+                return jax.random.categorical(key, logits).reshape(shape), memory, None
+            chosen = jax.random.categorical(jax.random.fold_in(key, 1), logits)
+            return amounts.at[:, : len(spec.choices)].set(chosen), memory, None
         choices = np.reshape(spec.choices, spec.action_shape)
         return jax.random.randint(key, shape, 0, choices), memory, None

@@ -250,7 +250,7 @@ class OffPolicyAgent(Agent):
         `1 / updates_per_step` steps toward the next sync. The metrics include `td_error [N]`.
         """
         state = sync_target(self, state, updates=0 if state.in_learn else 1)
-        return gradient_step(self, state, batch, self.targets(state, batch))
+        return gradient_step(self, state, batch, self.targets(self._on_features(state), batch))
 
     def learn(
         self, state: OffPolicyState, replay: Replay, rollout: Rollout, key: Array
@@ -286,6 +286,10 @@ class OffPolicyAgent(Agent):
         )
         goals = dict.fromkeys(("hindsight_share", "hindsight_goal"), "hindsight")
         return super()._switches() | priorities | goals
+
+    def _on_features(self, state: Any) -> Any:
+        """Return the state with the spec of any recurrent encoder's features; by default as is."""
+        return state
 
     def _shaped(self, state: TrainState, batch: Batch) -> Batch:
         """Add the rewards of `goal_shaping` and `goal_motion_bonus` to a batch."""
@@ -395,7 +399,7 @@ def learn_from_replay(
         batches: Any = jax.vmap(lambda key: agent.sample(state, current, key))(keys)
         if steady:
             batches = batches._replace(valid=batches.valid & (i < blocks))
-        targets = jax.vmap(lambda batch: agent.targets(state, batch))(batches)
+        targets = jax.vmap(lambda batch: agent.targets(agent._on_features(state), batch))(batches)
         fields, metrics = jax.lax.scan(keeping_types(one_batch), carry[0], (batches, targets))
         errors = metrics.pop("td_error")
         if agent.prioritized:  # so the block has one batch

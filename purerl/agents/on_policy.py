@@ -18,7 +18,14 @@ from purerl.agents.state import (
     unless_updated,
     with_obs_moments,
 )
-from purerl.distributions import Categorical, Distribution, Gaussian, MultiCategorical
+from purerl.distributions import (
+    Categorical,
+    Distribution,
+    Gaussian,
+    Hybrid,
+    MultiCategorical,
+    kl_divergence,
+)
 from purerl.errors import InputError
 from purerl.jax_utils import flatten_time, keeping_types, masked_mean
 from purerl.networks import ActorCritic, PolicyHead, modes
@@ -62,6 +69,7 @@ class ActorCriticAgent(Agent):
         normalize_rewards: Divide rewards by the running std of the discounted return.
         normalize_advantages: Standardise the advantages of each batch.
         eval_policy: Whether evaluation takes the `"greedy"` action or a `"sampled"` one.
+        anchor_weight: The weight of the KL divergence from the policy that the run started with.
     """
 
     abstract = True
@@ -81,16 +89,26 @@ class ActorCriticAgent(Agent):
     normalize_rewards: bool = False
     normalize_advantages: bool = False
     eval_policy: Literal["greedy", "sampled"] = "greedy"
+    anchor_weight: Scheduled[NonNegative] | None = None
 
     def torso_count(self, spec: Spec) -> int:
         """Return 1 if the policy and the value function share a torso, and otherwise 2."""
+        if spec.seen.for_policy is not spec.seen:
+            return 2
         usual = spec.has_images and self.critic_widths is None
         return 1 if (usual if self.shared_torso is None else self.shared_torso) else 2
 
     def make_parts(self, spec: Spec) -> tuple[tuple[nn.Module, ...], nn.Module]:
         """Build the torsos (the policy's, then the value's unless shared) and the policy head."""
         start = orthogonal(math.sqrt(2))
-        torsos = [self.make_torso(spec, start, "tanh") for _ in range(self.torso_count(spec))]
+
+        def build(seen: Spec) -> nn.Module:
+            return self.make_torso(seen, start, "tanh")
+
+        torsos = [
+            self._policy_torso(spec, build),
+            *map(build, [spec][: self.torso_count(spec) - 1]),
+        ]
         if self.critic_widths is not None and isinstance(self.torso, str):
             torsos[1:] = [torso.clone(widths=self.critic_widths) for torso in torsos[1:]]
         return tuple(torsos), PolicyHead(spec, self.std, self.initial_std, self.squash_mean)
@@ -109,7 +127,7 @@ class ActorCriticAgent(Agent):
         """
         obs, memory = spec.seen.blank_obs(), self.init_memory(spec, 1)
         inputs = (obs,) if memory is None else (obs, memory, None)
-        outputs, params = modes.init(self.make_network(spec.seen), key, *inputs)
+        outputs, params = modes.init(self._network(spec), key, *inputs)
         _check_outputs(outputs if memory is None else outputs[:-1], spec)
         return self.new_state(
             OnPolicyState,
@@ -162,7 +180,7 @@ class ActorCriticAgent(Agent):
 
     def features(self, state: OnPolicyState, obs: Array) -> Array:
         """Return the output `[B, F]` of the policy's torso for raw observations `[B, ...]`."""
-        network = self.make_network(state.spec.seen)
+        network = self._network(state.spec)
         return modes.features(network, state.params, _without_mask(state, obs))
 
     def learn(
@@ -227,6 +245,15 @@ class ActorCriticAgent(Agent):
         """Return the mean over valid rows of `(value [N] − batch.target)²`."""
         return losses.value_loss(value, batch.target, valid=batch.valid)
 
+    def _loss(self, params: PyTree, state: Any, *batch: Any) -> tuple[Array, Metrics]:
+        loss, metrics = super()._loss(params, state, *batch)
+        if self.anchor_weight is None:
+            return loss, metrics
+        rows = batch[0].obs, batch[0].memory, batch[0].valid
+        then, now = (self.policy(state.replace(params=x), *rows)[0] for x in (state.anchor, params))
+        drift = masked_mean(kl_divergence(then, now), batch[0].valid)
+        return loss + self.now(self.anchor_weight, state) * drift, metrics | {"anchor_drift": drift}
+
     def _policy_step(self, state: OnPolicyState, obs: Array, memory: PyTree) -> PolicyOutput:
         if memory is None and self.init_memory(state.spec, len(obs)) is None:
             return *self.policy(state, obs, None, None), None
@@ -236,7 +263,7 @@ class ActorCriticAgent(Agent):
         return policy, value, new_memory
 
     def _forward(self, state: Any, obs: Array, memory: PyTree, valid: Array | None) -> PolicyOutput:
-        network, seen = self.make_network(state.spec.seen), _without_mask(state, obs)
+        network, seen = self._network(state.spec), _without_mask(state, obs)
         memory = self.init_memory(state.spec, len(obs)) if memory is None else memory
         if memory is None:
             policy, value = modes.apply(network, state.params, seen)
@@ -256,6 +283,10 @@ class ActorCriticAgent(Agent):
             new = new.replace(return_moments=moments)
         return super()._track_if_skipped(old, new, replay, rollout)
 
+    @property
+    def _hides_critic_parts(self) -> bool:
+        return self.network is None and not overrides(self, "make_network", "make_parts")
+
     def _unused(self, spec: Spec) -> dict[str, str]:
         unused = super()._unused(spec) | {"warming_up": "an actor-critic has no warm-up"}
         gaussian = "std", "initial_std", "squash_mean"
@@ -263,6 +294,8 @@ class ActorCriticAgent(Agent):
             unused["critic_widths"] = unused.get("widths", "agent.shared_torso is true")
         if self.network is not None:
             unused |= dict.fromkeys(("shared_torso", *gaussian, "make_parts"), unused["torso"])
+        if spec.seen.for_policy is not spec.seen:
+            unused["shared_torso"] = "critic_only needs two torsos"
         if spec.discrete:
             unused |= dict.fromkeys((*gaussian, "bound_weight"), "actions are discrete")
         return unused
@@ -336,9 +369,10 @@ def bound_loss(state: OnPolicyState, policy: Any, batch: PolicyBatch) -> tuple[A
     The penalty is the squared excess, summed over bounded components and averaged over valid rows.
     For any other distribution it returns 0 and no metrics.
     """
-    if not isinstance(policy, Gaussian):
+    if not isinstance(policy, Gaussian | Hybrid):
         return 0.0, {}
-    excess = jnp.maximum(jnp.abs(policy.mean) - 1, 0) * state.spec.bounded.reshape(-1)
+    bounded = state.spec.bounded.reshape(-1)[len(state.spec.choices) :]
+    excess = jnp.maximum(jnp.abs(policy.mean) - 1, 0) * bounded
     std = masked_mean(jnp.exp(policy.log_std).mean(axis=-1), batch.valid)
     return masked_mean(jnp.square(excess).sum(axis=-1), batch.valid), {"std": std}
 
@@ -369,6 +403,9 @@ def _check_outputs(outputs: Any, spec: Spec) -> None:
     if spec.discrete:
         kind: Any = MultiCategorical if spec.action_shape else Categorical
         wanted = kind((1, size, max(spec.choices)) if spec.action_shape else (1, *spec.choices))
+    elif count := len(spec.choices):
+        shape: Any = (1, size - count)
+        wanted = Hybrid((1, count, max(spec.choices)), shape, shape)  # type: ignore[arg-type]
     shapes = jax.tree.map(jnp.shape, outputs)
     fits = type(outputs) is tuple and len(outputs) == 2 and hasattr(outputs[0], "log_prob")
     # A distribution class of the user's own cannot be judged by its fields.

@@ -2,24 +2,29 @@
 
 from typing import ClassVar
 
+import flax.linen as nn
 import jax.numpy as jnp
 
 from purerl import losses
 from purerl.agents.defaults import TaskDefaults
-from purerl.agents.on_policy import ActorCriticAgent, OnPolicyState, log_prob_of_batch
+from purerl.agents.on_policy import OnPolicyState, log_prob_of_batch
+from purerl.agents.self_play import SelfPlayAgent
 from purerl.agents.updates import run_epochs
 from purerl.jax_utils import flatten_time, masked_mean, total
+from purerl.networks import RecurrentActorCritic
+from purerl.networks.recurrent import Cell, blank_state, build_cell
 from purerl.optimizers import Adam, OptimizerFactory
 from purerl.schedules import Linear, Scheduled
 from purerl.settings import Count, Fraction, NonNegative, Positive, Static
-from purerl.types import Array, Metrics, PolicyBatch, Rollout
+from purerl.types import Array, Metrics, PolicyBatch, PyTree, Rollout, Spec
 
 
-class PPO(ActorCriticAgent):
+class PPO(SelfPlayAgent):
     """Proximal policy optimisation: epochs of clipped policy-gradient steps on each rollout.
 
     It acts as every actor-critic does: it samples from `policy`, and keeps each action's
-    `log_prob` and the state's `value`. It also has every setting of `Agent` and `ActorCriticAgent`.
+    `log_prob` and the state's `value`. It also has every setting of `Agent`, `ActorCriticAgent` and
+    `SelfPlayAgent`.
 
     Attributes:
         rollout_length: Steps that each environment takes between rounds of learning.
@@ -28,6 +33,10 @@ class PPO(ActorCriticAgent):
         value_clip_range: How far a value may move from its old estimate before it is clipped; None
             for no clipping.
         max_kl: A round's updates stop at the first minibatch whose approximate KL is above this.
+        cell: A recurrent cell between each torso and its head, or None. Gradients then flow through
+            a whole rollout, so a minibatch is a subset of the environments. A `network` of your own
+            is called as `RecurrentActorCritic` is.
+        memory_size: The number of hidden units in each cell.
 
     Examples:
         >>> agent = purerl.PPO(widths=[8], clip_range=0.1)
@@ -49,6 +58,8 @@ class PPO(ActorCriticAgent):
     clip_range: Scheduled[NonNegative] = 0.2
     value_clip_range: Positive | None = None
     max_kl: Positive | None = None
+    cell: Cell | None = None
+    memory_size: Static[Count] = 64
 
     task_defaults: ClassVar[TaskDefaults] = {
         "vector": {
@@ -94,6 +105,17 @@ class PPO(ActorCriticAgent):
             "eval": {"final_episodes": 30},
         },
     }
+
+    def init_memory(self, spec: Spec, num_envs: int) -> PyTree:
+        """Return each cell's all-zero recurrent state `[B, memory_size]`, or None with no cell."""
+        return self.cell and tuple(blank_state(cell, num_envs) for cell in self._cells(spec))
+
+    def make_network(self, spec: Spec) -> nn.Module:
+        """Build the `ActorCritic` or `RecurrentActorCritic`, or return your own `network`."""
+        if self.network is not None or not self.cell:
+            return super().make_network(spec)
+        torsos, head = self.make_parts(spec)
+        return RecurrentActorCritic(torsos, self._cells(spec), head)
 
     def improve(
         self, state: OnPolicyState, batch: PolicyBatch, key: Array
@@ -153,3 +175,15 @@ class PPO(ActorCriticAgent):
         fresh = {"value": value, "proximal_log_prob": log_prob_of_batch(state, policy, rows)}
         fresh = {name: array.reshape(steps.valid.shape) for name, array in fresh.items()}
         return rollout._replace(extras=rollout.extras | fresh)
+
+    def _cells(self, spec: Spec) -> tuple[nn.RNNCellBase, ...]:
+        return tuple(build_cell(self.cell, self.memory_size) for _ in range(self.torso_count(spec)))
+
+    def _switches(self) -> dict[str, str]:
+        return super()._switches() | {"memory_size": "cell"}
+
+    def _unused(self, spec: Spec) -> dict[str, str]:
+        unused = super()._unused(spec)
+        if self.cell and self.network is not None:
+            del unused["shared_torso"]  # it also sets the number of recurrent states
+        return unused

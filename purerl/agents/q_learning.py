@@ -86,6 +86,7 @@ class ActionValueAgent(Agent):
         """Raise an `InputError` unless the task has a single discrete action."""
         if not spec.discrete or spec.action_shape:
             kind = "several discrete choices" if spec.discrete else "continuous"
+            kind = "mixed" if spec.mixed else kind
             raise InputError(
                 f"{type(self).__name__} needs one discrete action at each step, but this "
                 f"environment's actions are {kind}, of shape {spec.action_shape}."
@@ -104,7 +105,7 @@ class ActionValueAgent(Agent):
         The network is called with one observation, followed by any further `inputs`. With
         `normalize_obs`, fresh moments are added to the variables.
         """
-        network = self.make_network(spec.seen)
+        network = self._network(spec)
         outputs, params = modes.init(network, key, spec.seen.blank_obs(), *inputs)
         if jnp.shape(outputs) != (wanted := (1, *spec.choices, *each_action)):
             raise InputError(
@@ -120,16 +121,18 @@ class ActionValueAgent(Agent):
         """
         chex.assert_shape(obs, (None, *spec.obs_shape))
         obs, _ = masks.split(spec, obs)
-        return jnp.asarray(modes.apply(self.make_network(spec.seen), params, obs, *more))
+        return jnp.asarray(modes.apply(self._network(spec), params, obs, *more))
 
     def values(self, state: TrainState, obs: Array, memory: PyTree = None) -> Array:
         """Return the action values `[B, A]` of raw observations `[B, ...]`."""
+        state, obs, _ = self._recall(state, obs, memory)
         return self.outputs(state.params, state.spec, obs)
 
     def features(self, state: TrainState, obs: Array) -> Array:
         """Return the torso's output `[B, F]` for raw observations `[B, ...]`."""
+        state, obs, _ = self._recall(state, obs, None)
         obs, _ = masks.split(state.spec, obs)
-        return modes.features(self.make_network(state.spec.seen), state.params, obs)
+        return modes.features(self._network(state.spec), state.params, obs)
 
     def value_metrics(self, q: Array, valid: Array | None) -> Metrics:
         """Return the metric `q_max`: the mean over valid rows of the largest of `q [N, A]`."""
@@ -142,12 +145,13 @@ class ActionValueAgent(Agent):
     def act(
         self, state: TrainState, obs: Array, key: Array, memory: PyTree = None, mode: Mode = "train"
     ) -> tuple[Array, PyTree, PyTree]:
-        """Return ε-greedy actions `[B]`, `memory` unchanged, and the extras from `explore`.
+        """Return ε-greedy actions `[B]`, any new recurrent state, and the extras from `explore`.
 
         Only legal actions are chosen. ε is `epsilon` in training (1 in the warm-up), `eval_epsilon`
         in `"eval"` and 0 in `"greedy"`. In training a random action may last up to `noise_span`
         steps.
         """
+        state, obs, memory = self._recall(state, obs, memory)
         if mode == "greedy":
             values = masks.rule_out(state.spec, obs, self.values(state, obs))
             return jnp.argmax(values, axis=-1).astype(jnp.int32), memory, None

@@ -43,6 +43,9 @@ class SimbaV2(SAC, RewardRangeAgent):
         (5,)
     """
 
+    _takes_choices: ClassVar[bool] = False
+    _takes_cell: ClassVar[bool] = False
+
     learning_rate: Scheduled[NonNegative] = 1e-4
     torso: Torso = "simba"
     widths: Static[tuple[Count, ...] | None] = (128,)
@@ -96,7 +99,7 @@ class SimbaV2(SAC, RewardRangeAgent):
         if self.network is not None or self.atoms is None:
             return super().make_network(spec)
         critics = self._critics(spec, self.atoms)
-        return QuantileActorCritic(self.make_torso(spec), self._head(spec), critics)
+        return QuantileActorCritic(self._policy_torso(spec), self._head(spec), critics)
 
     def init(self, key: Array, spec: Spec) -> RewardRangeState:
         """Return SAC's initial train state, with statistics of the rewards that are still empty."""

@@ -13,7 +13,7 @@ from purerl.jax_utils import flatten_time
 from purerl.networks import modes
 from purerl.normalizers import OBS_MOMENTS, Moments
 from purerl.novelty import VisitCounts
-from purerl.types import Array, PyTree, Rollout, Spec, where_rows
+from purerl.types import PLAYER, Array, PyTree, Rollout, Spec, part_slices, where_rows
 
 _SEEDS, _LOSSES, _HELD = range(2**31, 2**31 + 3)  # folded into keys; above any update count
 
@@ -31,6 +31,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         updates: Gradient steps so far.
         seed: A random key or its bits, from which `loss_key` draws.
         visits: The counts behind `exploration_bonus`, or None if there is none.
+        anchor: With `anchor_weight`, the parameters that the run started from.
         axis: The name of the device axis over which gradients are averaged, if there is one.
         in_learn: Whether `learn` is running. Outside it, `update` also updates the normalisers.
         update_scan: Runs the loop over a round's minibatches in place of `jax.lax.scan`. On a GPU
@@ -54,6 +55,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
     updates: Array
     seed: Array | None = None
     visits: VisitCounts | None = None
+    anchor: PyTree = None
     spec: Spec = struct.field(pytree_node=False)
     axis: str | None = struct.field(pytree_node=False, default=None)
     in_learn: bool = struct.field(pytree_node=False, default=False)
@@ -62,12 +64,17 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         pytree_node=False, default=modes.STATE_COLLECTIONS
     )
 
+    @property
+    def held_copies(self) -> tuple[str, ...]:
+        """The names of the `copies`, and of any `anchor`."""
+        return self.copies + ("anchor",) * (self.anchor is not None)
+
     def replace_obs_moments(self, moments: Moments) -> Self:
         """Return this state with new `normalize_obs` moments. A target network keeps its own."""
         return self.replace(params=put_obs_moments(self.params, moments))
 
     def with_params(self, params: PyTree) -> Self:
-        """Return this state with new `params`, copied also to any target network or workers.
+        """Return this state with new `params`, copied also to any target network or anchor.
 
         If `params` lack the moments of `normalize_obs`, the state keeps its own.
         """
@@ -76,7 +83,7 @@ class TrainState(struct.PyTreeNode, kw_only=True):
         def like(copy: PyTree) -> PyTree:
             return jax.tree.map(lambda new, old: jnp.broadcast_to(new, old.shape), params, copy)
 
-        return self.replace(params=params, **{n: like(getattr(self, n)) for n in self.copies})
+        return self.replace(params=params, **{n: like(getattr(self, n)) for n in self.held_copies})
 
     def loss_key(self) -> Array:
         """Return a random key for your own loss, different for each update and each device."""
@@ -131,7 +138,9 @@ def changing_fields(state: TrainState, everything: bool = False) -> dict[str, An
 
 def with_obs_moments(variables: PyTree, spec: Spec, wanted: bool) -> PyTree:
     """Add fresh moments for `normalize_obs` to a network's variables, if they are `wanted`."""
-    return {**variables, OBS_MOMENTS: Moments.create(spec.seen.obs_shape)} if wanted else variables
+    if not wanted or spec.source:  # an encoder has them in place of the network behind it
+        return variables
+    return {**variables, OBS_MOMENTS: Moments.create(spec.seen.obs_shape)}
 
 
 def track_observations(state: State, steps: Any) -> State:
@@ -152,7 +161,27 @@ def track_observations(state: State, steps: Any) -> State:
         return state
     rows = flatten_time(steps.transitions()) if isinstance(steps, Rollout) else steps
     obs, _ = masks.split(state.spec, rows.obs)
-    return state.replace_obs_moments(moments.update(obs, rows.valid, state.axis))
+    if not (state.spec.has_sets or state.spec.players):
+        return state.replace_obs_moments(moments.update(obs, rows.valid, state.axis))
+    return state.replace_obs_moments(moments.merge(_moments_by_part(state, obs, rows.valid)))
+
+
+def _moments_by_part(state: TrainState, obs: Array, valid: Array | None) -> Moments:
+    """Return the moments of `obs [N, D]`, in which a set's places share those of its things.
+
+    So order and padding change nothing. The marks of padding and of the agent keep their values.
+    """
+    mean, var, count = Moments.of(obs, valid, state.axis)
+    for part, at in part_slices(state.spec.layout):
+        if part.is_set:
+            things = obs[:, at].reshape(len(obs), *part.shape)
+            present = (things[..., 0] > 0.5) & (True if valid is None else valid[:, None])
+            shared = Moments.of(flatten_time(things), present.reshape(-1), state.axis)
+            mean = mean.at[at].set(jnp.tile(shared.mean.at[0].set(0), part.shape[0]))
+            var = var.at[at].set(jnp.tile(shared.var.at[0].set(1), part.shape[0]))
+        elif state.spec.players and part.path == (PLAYER,):
+            mean, var = mean.at[at].set(0), var.at[at].set(1)
+    return Moments(mean, var, count)
 
 
 def unless_updated(old: Any, new: Any, tracked: Any) -> Any:

@@ -79,7 +79,7 @@ class TD3(ActionCriticAgent):
         if self.network is not None:
             return self.network
         head = dense(math.prod(spec.action_shape))
-        return DeterministicActorCritic(self.make_torso(spec), head, self._critics(spec))
+        return DeterministicActorCritic(self._policy_torso(spec), head, self._critics(spec))
 
     def init(self, key: Array, spec: Spec) -> OffPolicyState:
         """Return a new train state, whose target networks are copies of the initial ones."""

@@ -1,6 +1,6 @@
 """Truncated quantile critics (Kuznetsov et al., 2020)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,8 @@ class TQC(SAC):
         (2, 5, 10)
     """
 
+    _takes_choices: ClassVar[bool] = False
+
     quantiles: Static[Count] = 25
     dropped_quantiles: Static[Whole] = 2
 
@@ -49,7 +51,7 @@ class TQC(SAC):
         if self.network is not None:
             return self.network
         critics = self._critics(spec, self.quantiles)
-        return QuantileActorCritic(self.make_torso(spec), self._head(spec), critics)
+        return QuantileActorCritic(self._policy_torso(spec), self._head(spec), critics)
 
     def return_quantiles(self, params: PyTree, spec: Spec, obs: Array, action: Array) -> Array:
         """Return the critics' quantiles `[critics, B, quantiles]` for observations and actions.

@@ -59,7 +59,7 @@ def gradient(agent: "Agent", params: PyTree, state: TrainState, *batch: Any) -> 
 
     def loss_of(trained: PyTree) -> tuple[Array, Metrics]:
         with modes.recording_loss(trained, untrained, lambda: update_key(state)) as tape:
-            loss, metrics = agent.loss(tape.params, state, *batch)
+            loss, metrics = agent._loss(tape.params, state, *batch)
         if (written := tape.new_state()) is not None:
             return loss, {**metrics, NETWORK_STATE: written}
         held = jax.tree.leaves(untrained, lambda node: isinstance(node, Moments))

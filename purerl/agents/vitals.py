@@ -46,7 +46,7 @@ def action_health(action: Array, spec: Spec) -> Metrics:
     if spec.discrete:
         agree = (action[:, None] == action[None]).all(axis=-1)
         return {"action_spread": 1 - agree.sum(axis=-1).max() / len(action)}
-    bounded = spec.bounded.reshape(-1)
+    bounded, action = spec.bounded.reshape(-1)[len(spec.choices) :], action[:, len(spec.choices) :]
     action = jnp.where(bounded, jnp.clip(action, -1, 1), action)
     return {
         "action_spread": action.std(axis=0).mean(),

@@ -41,6 +41,7 @@ class Measurements:
         cells: How many numbers of the observation are a grid's cell codes; 0 if it has no grid.
         hidden_share: The share of the observation's components whose next change only the previous
             step predicts, as when a velocity is left out.
+        is_zero_sum: Whether it is a PettingZoo game in which one of two gains what the other loses.
     """
 
     spec: Spec
@@ -56,6 +57,7 @@ class Measurements:
     goal_motion: float
     cells: int
     hidden_share: float
+    is_zero_sum: bool = False
 
 
 class _Play(NamedTuple):
@@ -76,7 +78,7 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
     if not (np.isfinite(play.obs).all() and np.isfinite(play.reward).all()):
         raise NotFiniteError(f"{env.name} gave a NaN or infinite value under random actions.")
     # An environment's unfinished episode counts only if it has finished none.
-    ends = np.flip(np.cumsum(np.flip(play.last, 0), 0), 0)
+    ends = np.flip(np.cumsum(np.flip(play.last & play.valid, 0), 0), 0)
     rewards = play.reward[play.valid & ((ends > 0) | (ends[0] == 0))]
     episodes, usual = int(np.maximum(ends[0], 1).sum()), float(np.median(rewards))
     return Measurements(
@@ -84,7 +86,7 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
         step_seconds=play.seconds / env.num_envs,
         time_limit=env.time_limit,
         episode_length=len(rewards) / episodes,
-        terminations=float(play.terminal.sum() / episodes),
+        terminations=float((play.terminal & play.valid).sum() / episodes),
         random_return=float(rewards.sum() / episodes),
         usual_reward=usual,
         unusual_share=float(np.mean(rewards != usual)),
@@ -93,6 +95,7 @@ def measure(env: Env, seconds: float, seed: int) -> Measurements:
         goal_motion=_goal_motion(env.spec, play) if env.spec.goals else 0.0,
         cells=_cells(env.spec.seen, play.obs),
         hidden_share=_hidden_share(env.spec.seen, play),
+        is_zero_sum=env.core.in_python and len(env.spec.players) == 2 and _cancel(play.reward),
     )
 
 
@@ -115,6 +118,10 @@ def _random_play(env: Env, seconds: float, seed: int) -> _Play:
     return _Play(np.stack(kept), action, reward, terminal, last, valid, float(np.mean(times[2:])))
 
 
+def _cancel(rewards: np.ndarray) -> bool:
+    return bool(rewards.any() and np.allclose(rewards[:, ::2], -rewards[:, 1::2]))
+
+
 def _goal_motion(spec: Spec, play: _Play) -> float:
     valid = play.valid[: len(play.obs) - 1]
     return float(goal_motion(spec, play.obs[:-1][valid], play.obs[1:][valid]).mean())
@@ -129,7 +136,7 @@ def _cells(spec: Spec, obs: np.ndarray) -> int:
     return sum(
         part.size
         for part, x in zip(spec.layout, arrays, strict=True)
-        if len(part.shape) > 1 and not (part.pixels or part.choices)
+        if len(part.shape) > 1 and not (part.pixels or part.choices or part.is_set)
         if (x == np.round(x)).all() and x.min() >= -1 and 1 < x.max() <= LARGEST_CODE
     )
 

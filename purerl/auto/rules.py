@@ -39,7 +39,11 @@ def choose(task: Measurements, budget: Budget) -> list[Choice]:
     """Return the best guess for a task, and after it any others that deserve a short trial."""
     spec = task.spec
     affordable = min(budget.seconds / task.step_seconds, budget.steps)
-    if _needs_convolutions(task):
+    if spec.players:
+        return [_for_players(task, affordable)]
+    if spec.mixed or spec.has_sets or spec.seen.for_policy is not spec.seen:
+        first = _ppo(task, affordable)
+    elif _needs_convolutions(task):
         first = _for_images(task, affordable)
     elif task.hidden_share >= 0.25 and not spec.goals:
         first = _with_memory(_ppo(task, affordable), task)
@@ -93,15 +97,33 @@ def _ppo(task: Measurements, affordable: float) -> Choice:
         "agent.epochs": 4 if plenty else 8,
         "agent.normalize_rewards": True,
     }
-    if task.spec.discrete:
+    if task.spec.choices:
         keys["agent.entropy_weight"] = _falling(0.01, 0.001)
-    if not task.spec.discrete and not task.spec.bounded.all():
+    if task.spec.players:
+        why = f"it has {len(task.spec.players)} agents, which change as it learns"
+    elif task.spec.mixed:
+        why = "an action has discrete and continuous parts"
+    elif task.spec.has_sets:
+        why = "the observation has a set, for its attention torso"
+    elif task.spec.seen.for_policy is not task.spec.seen:
+        why = "a part of the observation is for the critic alone"
+    elif not task.spec.discrete and not task.spec.bounded.all():
         why = "the actions have no bounds"
     elif task.spec.discrete and task.spec.action_shape:
         why = "each step has several discrete choices"
     else:
         why = f"steps are plentiful, at {_duration(task.step_seconds)} each"
     return Choice(keys, (f"PPO, since {why}.", why_discount(task, discount(task))))
+
+
+def _for_players(task: Measurements, affordable: float) -> Choice:
+    ppo = _ppo(task, affordable)
+    if task.is_zero_sum:
+        keys = {"algorithm": "ppo", "agent.self_play": True}
+        return Choice(keys, ("PPO in self-play, since one player gains what the other loses.",))
+    if task.spec.has_images:
+        return Choice({"algorithm": "ppo"}, ppo.reasons[:1])
+    return ppo.then({"critic_only": ["state"]}, "Its critic sees the whole state, as in MAPPO.")
 
 
 def _with_memory(ppo: Choice, task: Measurements) -> Choice:
@@ -205,7 +227,7 @@ def _for_images(task: Measurements, affordable: float) -> Choice:
 
 
 def _read_cells(choice: Choice, task: Measurements) -> Choice:
-    if not _has_grid(task) or choice.keys["algorithm"] in ("simbav2", "sac"):
+    if not _has_grid(task) or task.spec.has_sets or choice.keys["algorithm"] in ("simbav2", "sac"):
         return choice
     keys: dict[str, Any] = {"agent.torso": "cells", "agent.widths": [64, 64]}
     if choice.keys["algorithm"] != "dqn":

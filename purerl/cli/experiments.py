@@ -108,15 +108,26 @@ def compare(
     markdown: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write Markdown tables.")
     ] = None,
+    latex: Annotated[Path | None, typer.Option(metavar="FILE", help="Write LaTeX tables.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GROUP=TEXT", help="A name for a group, or for the runs in a folder."),
+    ] = None,
+    normalize: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Pool tasks by their scores for 0 and 1, from YAML."),
+    ] = None,
     by: By = "return_mean",
 ) -> None:
     """Group runs by the settings that differ, test which groups score better, and plot them."""
     out = out or shared.default_path(folders, "compare.png")
-    print(
-        purerl.compare(*folders, score=score, plot=out, csv=csv, markdown=markdown, by=by),
-        end="\n\n",
-    )
-    for written in filter(None, (out, csv, markdown)):
+    pairs = [each.rpartition("=")[::2] for each in label or ()]
+    if not all(map(all, pairs)):
+        raise purerl.InputError("--label should be GROUP=TEXT, as in --label runs/ppo=PPO.")
+    files = {"plot": out, "csv": csv, "markdown": markdown, "latex": latex}
+    how = {"score": score, "by": by, "labels": dict(pairs), "normalize": normalize}
+    print(purerl.compare(*folders, **files, **how), end="\n\n")  # type: ignore[arg-type]
+    for written in filter(None, files.values()):
         print(f"Wrote {written}")
 
 

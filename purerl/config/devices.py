@@ -43,7 +43,7 @@ def training_device(config: Config) -> str:
     with config.make_env(num_envs=1, env_groups=1, processes=0) as env:
         if (env.pure and not env.core.is_twin) or env.spec.has_images:
             return "auto"
-        config.agent.check(env.spec, config.num_envs)
+        config.agent.check(env.spec, config.num_envs * env.spec.rows_per_game)
         params = jax.eval_shape(lambda: config.agent.init(jax.random.key(0), env.spec)).params
     return "cpu" if sum(leaf.size for leaf in jax.tree.leaves(params)) < _SMALL_NETWORK else "auto"
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from purerl.agents import Agent
+from purerl.config.yaml_io import is_offline
 from purerl.envs.ids import atari_game
 from purerl.errors import Unsaved
 from purerl.optimizers import ParamGroup
@@ -17,12 +18,15 @@ _OUTPUT_KEYS = "activation", "initial_std", "squash_mean", "mean_limit", "min_re
 _POLICY_KEYS = "torso", "widths", "image_features", "activation", "layer_norm", "normalize_obs"
 _NETWORK_KEYS = (
     *(*_POLICY_KEYS, *_OUTPUT_KEYS, "critic_widths", "weight_init", "dueling", "noisy", "atoms"),
-    *("shared_torso", "std", "cell", "memory_size", "num_critics", "quantiles"),
+    *("shared_torso", "std", "cell", "memory_size", "per_group", "num_critics", "quantiles"),
     "normalize_rewards",
 )
 FIRST_STD = 0.2  # with which a policy that was learnt offline starts to explore
 # The policy waits until the new value function can tell it something, and then moves slowly.
-_WAITING = ParamGroup(learning_rate=Piecewise(((0.1, 0), (0.2, 1e-4), (1, 1e-5)), unit="run"))
+_WAITING = ParamGroup(learning_rate=Piecewise(((0.2, 0), (0.3, 1e-4), (1, 1e-5)), unit="run"))
+# A low rate alone does not keep it: many small steps by wrong values add up.
+_KL_ANCHOR = Piecewise(((0.3, 1), (1, 0.1)), unit="run")
+_ACTION_ANCHOR = Piecewise(((0.3, 1), (0.5, 0.2), (1, 0.03)), unit="run")
 
 
 def inherited_preprocessing(earlier: Mapping[str, Any], env: Any) -> dict[str, Any]:
@@ -33,8 +37,7 @@ def inherited_preprocessing(earlier: Mapping[str, Any], env: Any) -> dict[str, A
 
 def takes_policy_only(earlier: Mapping[str, Any], algorithm: Any) -> bool:
     """Return whether the `earlier` run was offline, and `algorithm` is another one."""
-    was_offline = "updates_per_round" in (earlier.get("agent") or {})
-    return was_offline and earlier.get("algorithm") != algorithm
+    return is_offline(earlier.get("agent") or {}) and earlier.get("algorithm") != algorithm
 
 
 def inherited_agent_settings(
@@ -77,10 +80,12 @@ def _going_online(defaults: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
     if "shared_torso" in defaults:
         groups = dict.fromkeys(("torso", "policy"), _WAITING)
         gaussian = {} if spec.discrete else {"squash_mean": True, "initial_std": FIRST_STD}
-        return {"shared_torso": False, "entropy_weight": 0.0, "param_groups": groups, **gaussian}
+        held = {"param_groups": groups, "anchor_weight": _KL_ANCHOR, "entropy_weight": 0.0}
+        return {"shared_torso": False, **held, **gaussian}
     if "num_critics" not in defaults:
         return {}
     groups = {"critics": ParamGroup(), "torso": _WAITING, "head": _WAITING}
     if "initial_temperature" not in defaults:
-        return {"param_groups": groups}
-    return {"initial_temperature": 0.01, "param_groups": groups | {"log_temperature": _WAITING}}
+        return {"param_groups": groups, "anchor_weight": _ACTION_ANCHOR}
+    groups["log_temperature"] = _WAITING
+    return {"param_groups": groups, "anchor_weight": _ACTION_ANCHOR, "initial_temperature": 0.01}

@@ -32,14 +32,15 @@ ConfigOf = Callable[[Any], Mapping[str, Any]]
 AUTO = "auto"  # in place of an algorithm or a discount: to be chosen by measuring the task
 _ENV_KEYS = (
     *("algorithm", "env", "env_options", "simulator", "atari", "wrappers", "uint8"),
-    *("data", "data_options"),
+    *("data", "data_options", "max_set_size", "critic_only", "env_parameters", "curriculum"),
 )
 # These identify a copy of a run's config, even one whose seed or environment was removed.
 _KEYS_OF_A_RUN_CONFIG = (
     *("steps", "num_envs", "loop", "lag", "log_every", "render", "eval", "stop", "checkpoint"),
     *("gamma", "learning_rate", "optimizer", "max_grad_norm", "torso", "activation", "network"),
 )
-_SECTIONS = ("agent", "eval", "stop", "checkpoint", "env_options", "data_options")
+_SECTIONS: tuple[str, ...] = ("agent", "eval", "stop", "checkpoint", "env_options", "data_options")
+_SECTIONS += ("env_parameters", "curriculum")
 _MIN_STRETCH = 1.5  # so that a rate which falls to 0 resumes at at least a third of its start
 _NEGLIGIBLE = 1e-3  # of a learning rate's largest value
 # None of these affects the shape or the meaning of the saved state.
@@ -246,7 +247,8 @@ def nest(data: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(env := data.get("env"), Env):
         if env.recipe is None:
             raise SettingError("env", "should come from purerl.envs.make, which can make more.")
-        keys = {"env_options" if key == "options" else key: v for key, v in env.recipe.items()}
+        renamed = {"options": "env_options", "parameters": "env_parameters"}
+        keys = {renamed.get(key, key): value for key, value in env.recipe.items()}
         data = keys | {key: value for key, value in data.items() if key != "env"}
     for key, value in data.items():
         *parents, name = str(key).split(".")
@@ -366,13 +368,13 @@ def reopen(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
 
 
 def with_env(config: Config, env: Any) -> Config:
-    """Return `config` for `env`, with the options, simulator, data and Atari protocol reset.
+    """Return `config` for `env`, with options, parameters, simulator, data and protocol reset.
 
     It keeps the wrappers, any time limit that `env` does not replace, and for an Atari game the
     resizing method. Snapshots are turned off.
     """
     plain: Any = {"env_options": {}, "simulator": "auto", "atari": "auto", "atari_rewards": None}
-    plain |= {"data": None, "data_options": {}}
+    plain |= {"data": None, "data_options": {}, "env_parameters": {}, "curriculum": {}}
     keys: dict[str, Any] = plain | nest({"env": env})
     keys.setdefault("atari_resize", config.atari_resize if atari_game(keys["env"]) else None)
     keys["max_episode_steps"] = keys.get("max_episode_steps") or config.max_episode_steps
@@ -415,7 +417,8 @@ def _forbidden_changes(
             or isinstance(Unsaved.read(old), Unsaved)
         ):
             continue
-        grows = key != "env_options"  # a later release may have more settings than were saved
+        # A later release may have more settings than were saved.
+        grows = key not in ("env_options", "env_parameters")
         if isinstance(old, Mapping) and isinstance(new, Mapping) and (grows or {*old} == {*new}):
             yield from _forbidden_changes(old, new, f"{key}.")
         else:

@@ -63,6 +63,7 @@ BestOrLatest = Literal["best", "latest"]
 _ENV_KEYS = (
     *("num_envs", "simulator", "processes", "env_groups", "max_episode_steps"),
     *("atari", "atari_resize", "atari_rewards", "wrappers", "info", "action_mask", "uint8"),
+    *("max_set_size", "critic_only", "opponent"),
 )
 
 
@@ -108,6 +109,15 @@ def decode_literals(value: Any) -> Any:
     return {key: decode_literals(item) for key, item in value.items()}
 
 
+def _check_opponent(value: Any) -> Any:
+    if not (isinstance(value, str | Unsaved | None) or callable(value)):
+        raise ValueError("should be random, a function, or its module:name")
+    return value
+
+
+Opponent = Annotated[Any, pydantic.AfterValidator(_check_opponent)]
+
+
 class Eval(Settings):
     """The settings of evaluation, which has its own environments and random seeds.
 
@@ -119,6 +129,7 @@ class Eval(Settings):
         best_by: The logged metric that picks the best checkpoint; with a `-` in front, the lowest.
         video: Whether each periodic evaluation also records an episode, of up to `video_steps`.
         snapshot_every: Save an Atari game whenever its score passes the next multiple of this.
+        opponent: In a game of two players, who plays the other; by default the run's `opponent`.
     """
 
     every: Whole | None = None
@@ -131,6 +142,7 @@ class Eval(Settings):
     video: bool = False
     video_steps: Count = 2_000
     snapshot_every: Positive | None = None
+    opponent: Opponent = None
 
 
 class Checkpointing(Settings):
@@ -140,11 +152,33 @@ class Checkpointing(Settings):
         seconds: Time between checkpoints; by default 60, or more if saving would take over 1%.
         every: Steps between checkpoints, in addition to `seconds`.
         replay: Whether checkpoints include the replay buffer.
+        keep: Whether the policy of each periodic evaluation is kept, in the folder `policies`.
     """
 
     seconds: Positive | None = None
     every: Count | None = None
     replay: bool = True
+    keep: bool = False
+
+
+class Curriculum(Settings):
+    """Levels of a task, through which a run advances as it masters them.
+
+    Attributes:
+        levels: The `env_parameters` that each level changes, from the first level on.
+        metric: The logged metric that says whether a level is mastered.
+        at_least: The value of that metric at which the next level begins.
+    """
+
+    levels: tuple[dict[str, Any], ...] = ()
+    metric: str = "return_mean"
+    at_least: Real | None = None
+
+    def validate(self) -> None:
+        if self.levels and self.at_least is None:
+            raise SettingError("at_least", f"is missing. At which {self.metric} is a level done?")
+        if not self.levels and (self.at_least is not None or self.metric != Curriculum.metric):
+            raise SettingError("levels", "is missing, as in [{size: 5}, {size: 8}].")
 
 
 class Stop(Settings):
@@ -211,6 +245,10 @@ class Config(Settings):
     info: Annotated[Any, pydantic.AfterValidator(_as_setting_validator(chosen))] = None
     action_mask: bool = False
     uint8: Uint8 = "auto"
+    max_set_size: Count | None = None
+    critic_only: Annotated[tuple[str, ...], pydantic.BeforeValidator(_as_list)] = ()
+    opponent: Opponent = None
+    env_parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
     simulator: SimulatorName = "auto"
     processes: Whole | Literal["auto"] = "auto"
     env_groups: Count = 1
@@ -239,6 +277,7 @@ class Config(Settings):
     eval: Eval = Eval()
     stop: Stop = Stop()
     checkpoint: Checkpointing = Checkpointing()
+    curriculum: Curriculum = Curriculum()
     data_options: DataOptions = DataOptions()
 
     @classmethod
@@ -286,8 +325,28 @@ class Config(Settings):
         """The episode step limit in evaluation, or None for the environment's own limit."""
         return self.eval.max_episode_steps or self.max_episode_steps
 
+    @property
+    def first_parameters(self) -> dict[str, Any]:
+        """The `env_parameters` with which the run starts: on any curriculum's first level."""
+        return self.env_parameters | (self.curriculum.levels or [{}])[0]
+
+    def steered(self, agent: Mapping[str, Any], parameters: Mapping[str, Any]) -> Self:
+        """Return the config that stays at these values of agent settings and `env_parameters`."""
+        if not (agent or parameters or self.curriculum.levels):
+            return self
+        fixed = {"env_parameters": self.first_parameters | dict(parameters), "curriculum": {}}
+        return self.replace(agent=self.agent.replace(**agent), **fixed)
+
     def validate(self) -> None:
         self._validate_data()
+        for name in {k for x in self.curriculum.levels for k in x} - self.first_parameters.keys():
+            raise SettingError("curriculum.levels", f"the first level has no value for '{name}'.")
+        if self.checkpoint.keep and self.eval.every == 0:
+            raise SettingError("checkpoint.keep", "needs evaluations, but eval.every is 0.")
+        if self.opponent is not None and getattr(self.agent, "self_play", False):
+            raise SettingError(
+                "opponent", "would replace self-play. For scores, set eval.opponent."
+            )
         if (most := self.most_steps) < MAX_STEPS // 2:
             length = self.agent.rollout_length
             raise SettingError(
@@ -321,16 +380,19 @@ class Config(Settings):
         for key in (key for key in of_acting if of_acting[key] and self.agent.offline):
             raise SettingError(key, f"has no effect, since {self.algorithm} trains without acting.")
         of_env = {k: getattr(self, k) for k in ("env_options", "wrappers", "info", "action_mask")}
+        of_env |= {k: getattr(self, k) for k in ("max_set_size", "critic_only", "opponent")}
+        of_env |= {"env_parameters": self.first_parameters}
         of_env |= {"max_episode_steps": self.eval_limit, "eval.every": self.eval.every}
         for key in (key for key in of_env if of_env[key] and self.env is None):
             raise SettingError(key, "needs a simulator. Give an env.")
 
     def named_metrics(self) -> list[tuple[str, str]]:
-        """Return `(key, metric)` for `stop.at_least`, `at_most` and a non-default `best_by`."""
+        """Return `(key, metric)` for each metric that a stop, a curriculum or `best_by` names."""
         stop, best_by = self.stop, self.eval.best_by
         named = [
             (f"stop.{k}", name) for k in ("at_least", "at_most") for name in getattr(stop, k) or ()
         ]
+        named += [("curriculum.metric", self.curriculum.metric)] * bool(self.curriculum.levels)
         return named + [("eval.best_by", best_by.removeprefix("-"))] * (best_by != Eval.best_by)
 
     def absolute(self) -> Self:
@@ -358,7 +420,8 @@ class Config(Settings):
             return NoSimulator(reading.spec_of(steps, self.data_options), Path(str(self.data)).name)
         refuse_unsaved({name: getattr(self, name) for name in ("env", "env_options", "wrappers")})
         arguments: dict[str, Any] = {name: getattr(self, name) for name in _ENV_KEYS}
-        arguments |= {"options": self.env_options, **changes}
+        arguments |= {"options": self.env_options, "parameters": self.first_parameters, **changes}
+        refuse_unsaved({"opponent": arguments["opponent"]})
         env = envs.make(self.env, **arguments)
         if env.core.is_twin and (real or self.loop == "pipelined" or self.lag):
             arguments["simulator"] = "envpool"
@@ -381,6 +444,7 @@ class Config(Settings):
             "env_groups": 1,
             "simulator": simulator,
             "real": True,
+            "opponent": self.eval.opponent or self.opponent,
         } | changes
         env = self.make_env(max_episode_steps=self.eval_limit, **changes)
         check_environments(env, "eval.num_envs")

@@ -15,15 +15,22 @@ from purerl.system.user_modules import files_of
 VARIABLE = "PURERL_TRUST"
 _TRUSTED_LIBRARIES = (
     *("gymnasium.wrappers", "math", "numpy", "jax.numpy", "jax.nn", "ale_py"),
-    *("purerl.envs", "purerl.envs.gymnasium.time_feature"),
+    *("purerl.envs", "purerl.envs.gymnasium.time_feature", "purerl.envs.gymnasium.nested"),
 )
 
 
 def code_names(config: Mapping[str, Any]) -> list[Any]:
-    """Return the values in a config that may name a module: algorithm, environment and wrappers."""
+    """Return the values in a config that may name a module: algorithm, env, wrappers, opponents."""
     from purerl.envs import wrappers  # imports JAX, which reading a folder must not
 
-    return [config.get("algorithm"), config.get("env"), *wrappers.names(config.get("wrappers"))]
+    scoring = config.get("eval")
+    other = (
+        scoring.get("opponent")
+        if isinstance(scoring, Mapping)
+        else getattr(scoring, "opponent", None)
+    )
+    named = [config.get("algorithm"), config.get("env"), config.get("opponent"), other]
+    return [*named, *wrappers.names(config.get("wrappers"))]
 
 
 def refuse_untrusted_code(source: str | os.PathLike[str], *names: Any) -> None:

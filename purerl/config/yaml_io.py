@@ -236,6 +236,11 @@ def env_name(config: Mapping[str, Any]) -> str:
     return printable(env.name.rpartition("<locals>.")[2] if isinstance(env, Unsaved) else env)
 
 
+def is_offline(agent: Mapping[str, Any]) -> bool:
+    """Return whether these stored settings are an offline agent's, without its class."""
+    return "updates_per_round" in agent
+
+
 def title(config: Mapping[str, Any]) -> str:
     """Return a title such as "DQN on CartPole-v1" for a config given as plain data."""
     name, shown = (

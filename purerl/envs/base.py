@@ -35,6 +35,9 @@ class Env:
         fps: The steps per second at which a video plays at natural speed.
         recipe: The arguments of `make` that rebuild this batch, as evaluation needs.
         info: The requested keys of `TimeStep.info`, and `is_success`.
+        parameters: The values of the `parameters` given to `make`, with which `reset` starts.
+        resets_for_parameters: Whether new ones take effect only with a `reset`.
+        team: If each environment is a whole game of several agents, their `Team`.
         in_training: Whether a `Trainer` has episodes under way in the simulator.
         vet: An optional check of each time step of the `core`, such as for a mask with no legal
             action. The fused loop calls it from Python, since compiled code cannot raise.
@@ -63,6 +66,9 @@ class Env:
     fps: float = 30
     recipe: Mapping[str, Any] | None = None
     info: Mapping[str, Entry] = MappingProxyType({})
+    parameters: Mapping[str, Any] = MappingProxyType({})
+    resets_for_parameters: bool = False
+    team: Any = None
     in_training: bool = False
     vet: Callable[[TimeStep], object] | None = None
     failure: BaseException | None = None
@@ -105,6 +111,13 @@ class Env:
     def send_group(self, state: PyTree, group: int, action: Array) -> Wait:
         """Like `send`, but step only one of the `groups`, on actions `[B / groups, ...]`."""
         raise NotImplementedError
+
+    def set_parameters(self, state: PyTree, values: Mapping[str, Any]) -> PyTree:
+        """Change some of the `parameters`, from each environment's next episode on.
+
+        It returns `state`, which may be None, with the change in it. The base has none, and raises.
+        """
+        raise InputError(f"env_parameters: {self.name} has none on {self.simulator}.")
 
     def for_evaluation(self) -> contextlib.AbstractContextManager["Env"]:
         """Provide equivalent environments that can be reset without disturbing a `Trainer`.

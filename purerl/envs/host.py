@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 
 from purerl import _accel
 from purerl.envs.base import Env, Wait
+from purerl.envs.spaces import pack_action
 from purerl.jax_utils import debugging, on_cpu, staged
 from purerl.system import fast_paths
 from purerl.types import Array, PyTree, TimeStep
@@ -150,11 +151,11 @@ class HostEnv(Env):
         # Under jit even a constant action has to be staged, or the step would run only once.
         if not staged():
             return self.send(state, action)()
-        self._check_shape(action)
+        self._check_shape(action := pack_action(self.spec, action))
         return self._traced_step(state, self.spec.clip(action))
 
     def send(self, state: HostState, action: Any) -> Wait:
-        state.simulator.send(self._checked(np.asarray(action)))
+        state.simulator.send(self._checked(np.asarray(pack_action(self.spec, action))))
         return lambda: (state, state.simulator.recv())
 
     def send_group(self, state: Any, group: int, action: Any) -> Wait:

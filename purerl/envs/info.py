@@ -89,6 +89,13 @@ def format_info_metrics(result: Mapping[str, Any]) -> str:
     return printable(", ".join(f"{n} {result[n]:.4g}" for n in names if result[n] is not None))
 
 
+def format_task(result: Mapping[str, Any]) -> str:
+    """Format the level and the `env_*` parameters that an evaluation used, or return ""."""
+    names = [name for name in result if name == "level" or name.startswith("env_")]
+    shown = ", ".join(f"{name.removeprefix('env_')} {result[name]:g}" for name in names)
+    return printable(shown and f"Evaluated with {shown}")
+
+
 def read(entries: Mapping[str, Entry], info: Mapping[str, Any]) -> dict[str, Any]:
     """Return the entries of a batch's `info` as float32 arrays `[B, ...]`, NumPy or JAX."""
     return {k: info[k].astype(np.float32).reshape(-1, *e.shape) for k, e in entries.items()}

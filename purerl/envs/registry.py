@@ -15,7 +15,11 @@ import gymnasium
 from purerl.envs.atari.ale import Ale
 from purerl.envs.atari.games import FOR_TWO_PLAYERS, Game, Resize, Rewards, find_game
 from purerl.envs.base import Env
-from purerl.envs.gymnasium.copies import Copies
+from purerl.envs.games import jaxmarl, pettingzoo
+from purerl.envs.games.pettingzoo import Opponent
+from purerl.envs.games.players import Players
+from purerl.envs.games.team import STATE
+from purerl.envs.gymnasium.copies import Copies, is_own
 from purerl.envs.gymnasium.env import Gymnasium
 from purerl.envs.gymnasium.wrapping import with_rendering, with_time_limit
 from purerl.envs.ids import (
@@ -26,12 +30,12 @@ from purerl.envs.ids import (
     on_gymnasium,
     refuse_missing_simulator,
 )
-from purerl.envs.info import InfoRequest, MissingInfoError, Reduction, chosen, mask_in_obs
+from purerl.envs.info import NOTHING, InfoRequest, MissingInfoError, Reduction, chosen, mask_in_obs
 from purerl.envs.jax.env import JaxEnv, Task
 from purerl.envs.jax.suites import SUITES, suite_task
 from purerl.envs.jax.tasks import TASKS
 from purerl.envs.jax.twins import TWINS, Twin
-from purerl.envs.spaces import Uint8
+from purerl.envs.spaces import Uint8, with_critic_only
 from purerl.envs.transforms import Masked, NotPure, Transformed
 from purerl.envs.wrappers import (
     Wrapper,
@@ -43,6 +47,7 @@ from purerl.envs.wrappers import (
     wrap_gymnasium,
 )
 from purerl.errors import InputError, suggest
+from purerl.system.user_modules import import_own
 
 SimulatorName = Literal["auto", "envpool", "gymnasium", "ale"]
 AtariProtocol = Literal["auto", "nature", "machado"]
@@ -65,13 +70,19 @@ def make(
     info: Mapping[str, Reduction] | Sequence[str] | None = None,
     action_mask: bool = False,
     uint8: Uint8 = "auto",
+    max_set_size: int | None = None,
+    critic_only: Sequence[str] = (),
+    opponent: Opponent | None = None,
+    parameters: Mapping[str, Any] | None = None,
 ) -> Env:
     """Create a batch of environments. They are seeded by the key given to `reset`.
 
     Args:
         env: An envpool id, a Gymnasium id or `module:Id`, `purerl/Name-v0`, an id after
-            `gymnax/`, `brax/`, `playground/`, `jumanji/` or `craftax/`, a function that returns a
-            Gymnasium environment, such an environment to be copied, or a `Task`.
+            `gymnax/`, `brax/`, `playground/`, `jumanji/`, `craftax/`, `jaxmarl/` or `pettingzoo/`,
+            a function that returns an environment of Gymnasium or PettingZoo, a Gymnasium
+            environment to be copied, or a `Task`.
+        num_envs: The number of environments. A game of several agents has a row for each of them.
         simulator: The backend for an id that several have. The default is envpool, except for toy
             text and for `options` that only Gymnasium's simulator has. Classic control then trains
             on a twin in JAX, and is evaluated on envpool. `"ale"` runs Atari on ale-py, which is
@@ -98,6 +109,13 @@ def make(
             `purerl.masks`.
         uint8: Whether observations declared as 0 to 255 are `"pixels"`, and divided by 255, or
             small `"codes"`. By default they are codes if a short play shows none above 24.
+        max_set_size: The most things in a `Sequence` of the observation, to which it is padded.
+        critic_only: Keys of a `Dict` observation that the policy is not to see. In a game of
+            several agents, `"state"` adds the whole state as such a part.
+        opponent: For a PettingZoo game of two players, who plays one of them: `"random"`, or a
+            function of an observation and a NumPy generator, or its `module:name`.
+        parameters: First values of what `set_parameters` may change: a Gymnasium environment's or
+            a `Task`'s attributes, gymnax's params, or envpool's options.
 
     Examples:
         >>> env = purerl.envs.make("purerl/CartPole-v1", num_envs=2)
@@ -107,6 +125,7 @@ def make(
     """
     counts = [("num_envs", num_envs, 1), ("env_groups", env_groups, 1)]
     counts += [] if processes == "auto" else [("processes", processes, 0)]
+    counts += [] if max_set_size is None else [("max_set_size", max_set_size, 1)]
     for key, value, least in counts:
         if not isinstance(value, int) or value < least:
             raise InputError(f"{key} should be an integer of at least {least}, not {value!r}.")
@@ -144,15 +163,38 @@ def make(
         "action_mask": action_mask,
     }
     additions["uint8"] = uint8 != "auto" and uint8
-    more: Any = {"render": render, "wanted": wanted, "wrappers": load(entries)}
-    made = build(Request(**recipe, **more, in_groups=env_groups > 1))
+    hidden = (critic_only,) if isinstance(critic_only, str) else tuple(critic_only)
+    more: Any = {"max_set_size": max_set_size, "critic_only": hidden, "opponent": opponent}
+    additions |= (more := more | {"parameters": dict(parameters or {})})
+    more |= {"render": render, "wanted": wanted, "wrappers": load(entries)}
+    request = Request(**recipe, **more, in_groups=env_groups > 1)
+    made = _with_players(build(request), request)
+    if max_set_size and not any(x.is_set and x.shape[0] == max_set_size for x in made.spec.parts):
+        raise InputError(f"max_set_size has no effect, since {made.name} has no Sequence.")
+    if hidden:
+        made.spec = with_critic_only(made.spec, hidden, made.name)
+    if parameters:
+        made.set_parameters(None, parameters)
     if env_groups > 1:
         _split(made, env_groups)
         recipe["env_groups"] = env_groups
-    if action_mask:
+    if action_mask or (made.core.team and made.core.team.choices):
         made = Masked(made, from_info=not mask_in_obs(made.core.spec))
     made.recipe = recipe | {key: value for key, value in additions.items() if value}
     return made
+
+
+def _with_players(env: Env, request: "Request") -> Env:
+    """Return a batch of games with a row for each agent, and any other batch as it is."""
+    if request.opponent is not None and not (env.core.team and env.core.in_python):
+        raise InputError(f"An opponent is for PettingZoo's games, and {env.name} is none of those.")
+    if (team := env.core.team) is None:
+        return env
+    if request.wrappers or request.wanted.keys:
+        raise InputError(f"{env.name} has several agents, and wrappers and info are for one.")
+    if request.wanted.mask and not team.choices:
+        raise InputError(f"action_mask: {env.name} has none.")
+    return Players(env, team, request.wanted.uint8)
 
 
 def _split(env: Env, groups: int) -> None:
@@ -188,6 +230,10 @@ class Request:
     atari_resize: Resize = "area"
     atari_rewards: Rewards = "clipped"
     in_groups: bool = False
+    max_set_size: int | None = None
+    critic_only: tuple[str, ...] = ()
+    opponent: Opponent | None = None
+    parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def with_limit(self) -> dict[str, Any]:
@@ -210,22 +256,38 @@ def build(request: Request) -> Env:
         return _from_factory(request)
     if not isinstance(env, str):
         raise InputError(f"env should be an id or a function that makes one, not {env!r}.")
+    if env.startswith(pettingzoo.PREFIX):
+        factory = functools.partial(pettingzoo.make_game, env, **request.options)
+        return _gymnasium(request, env, factory, request.max_episode_steps)
     if simulator == "envpool" and env not in (known := envpool_tasks()) and not find_game(env):
         problem = f"has no environment '{env}'.{suggest(env, known)}"
         raise InputError(f"envpool {problem if known else 'cannot be imported here.'}")
     if game := atari_game(env):
         return _atari(request, game)
-    if simulator == "envpool" or (simulator == "auto" and best_on_envpool(env, request.options)):
+    if simulator == "envpool" or (simulator == "auto" and _suits_envpool(request)):
         return _on_envpool(request)
     return _from_id(request)
 
 
+def _suits_envpool(request: Request) -> bool:
+    """Return whether envpool is best for an id. Gymnasium has attributes where it has no option."""
+    if not best_on_envpool(request.env, request.options):
+        return False
+    from purerl.envs.envpool.env import option_names
+
+    has_all = request.parameters.keys() <= option_names(request.env)
+    return has_all or not on_gymnasium(request.env, request.options)
+
+
 def _in_jax(request: Request) -> Env:
     task, name = request.env, request.env if isinstance(request.env, str) else None
-    if name:
+    if name and name.startswith(jaxmarl.PREFIX):
+        task = jaxmarl.JaxMarl(name, request.options, STATE in request.critic_only)
+    elif name:
         task = (_task if name in TASKS else suite_task)(name, request.options)
     count, wrappers = repeats(request.wrappers)
-    env = JaxEnv(task, request.num_envs, request.max_episode_steps, name, request.wanted, count)
+    wanted = NOTHING if hasattr(task, "team") else request.wanted
+    env = JaxEnv(task, request.num_envs, request.max_episode_steps, name, wanted, count)
     try:
         return as_functions(env, wrappers)
     except NotPure as error:
@@ -246,6 +308,7 @@ def _on_envpool(request: Request) -> Env:
     size, wanted = request.num_envs, request.wanted
     real = functools.partial(EnvPool, name, size, options, request.render, wanted, count)
     special = request.options or request.render or request.in_groups or wanted.keys or wanted.mask
+    special = special or request.parameters
     try:
         if request.simulator == "auto" and name in TWINS and not special:
             return as_functions(Twin(name, size, request.max_episode_steps, count, real), wrappers)
@@ -278,11 +341,25 @@ def _gymnasium(
     request: Request, name: str, factory: Callable[..., Any], limit: int | None = None
 ) -> Gymnasium:
     factory = functools.partial(with_rendering, factory) if request.render else factory
+    players = STATE in request.critic_only, _opponent(request.opponent)
+    factory = functools.partial(pettingzoo.as_one_env, factory, *players)
     factory = functools.partial(with_time_limit, factory, limit)
     if request.wrappers:
         factory = functools.partial(wrap_gymnasium, factory, tuple(request.wrappers))
     processes = 0 if request.render and request.processes == "auto" else request.processes
-    return Gymnasium(factory, name, request.num_envs, processes, request.wanted)
+    sizes = request.num_envs, processes
+    return Gymnasium(factory, name, *sizes, request.wanted, request.max_set_size)
+
+
+def _opponent(given: Any) -> Opponent | None:
+    if given is None or given == "random" or callable(given):
+        return given
+    module, _, name = str(given).partition(":")
+    found = getattr(import_own(module, given), name, None) if name else None
+    # A config may be someone else's, so by name it calls nothing of a library's.
+    if not (callable(found) and is_own(getattr(found, "__module__", None) or "")):
+        raise InputError(f"An opponent is random, or module:function of your own, not {given!r}.")
+    return found
 
 
 def _atari(request: Request, game: Game) -> Env:
@@ -336,7 +413,7 @@ def _atari(request: Request, game: Game) -> Env:
 
 
 def in_jax(name: str) -> bool:
-    return name in TASKS or name.startswith(tuple(SUITES))
+    return name in TASKS or name.startswith((*SUITES, jaxmarl.PREFIX))
 
 
 def _task(name: str, options: Mapping[str, Any]) -> Task:

@@ -1,7 +1,10 @@
 """Convert Gymnasium spaces to a `Spec`, pack nested observations, and classify uint8 parts."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -10,8 +13,16 @@ import numpy as np
 from gymnasium import spaces
 
 from purerl import masks
-from purerl.errors import InputError
-from purerl.types import Part, Spec
+from purerl.envs.gymnasium.nested import (
+    PaddedSet,
+    action_leaves,
+    is_continuous,
+    leaves,
+    nest,
+    padded,
+)
+from purerl.errors import InputError, suggest
+from purerl.types import Part, Spec, part_slices
 
 _MOST_CHOICES = 1_000
 _MOST_COLUMNS = 10_000_000
@@ -29,23 +40,12 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
         >>> purerl.envs.spec_from_spaces("Maze", observation, Discrete(4)).obs_shape
         (5,)
     """
-    low: Any
-    high: Any
-    if isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        low, high = _whole_bounds(action)
-    elif isinstance(action, spaces.Box) and action.dtype.kind == "f":
-        # envpool gives the smallest positive number and the largest where it means no bounds.
-        limits = np.finfo(action.dtype)
-        unset = (action.low == limits.tiny) & (action.high == limits.max)
-        low, high = np.where(unset, limits.min, action.low), action.high
-    elif isinstance(action, spaces.Box) and np.ptp([1.0 * action.low, action.high]) < _MOST_CHOICES:
-        low, high = action.low.astype(int), action.high.astype(int)
-    else:
-        raise InputError(
-            f"{name} has actions of {action}. Supported are Discrete, MultiDiscrete, MultiBinary "
-            f"and a Box of floats or of up to {_MOST_CHOICES:,} whole numbers."
-        )
-    parts = tuple(_parts(name, observation, ()))
+    each = [(path, x, *_action_bounds(name, x)) for path, x in action_leaves(action)]
+    if not each:
+        raise InputError(f"{name} has empty actions, {action}.")
+    low, high = ([x for leaf in each for x in np.ravel(leaf[side]).tolist()] for side in (2, 3))
+    nested = isinstance(action, spaces.Dict | spaces.Tuple)
+    parts = tuple(_parts(name, observation))
     if not sum(part.size for part in parts):
         raise InputError(f"{name} has empty observations, {observation}.")
     if (columns := sum(sum(part.choices) for part in parts)) > _MOST_COLUMNS:
@@ -53,37 +53,106 @@ def spec_from_spaces(name: str, observation: Any, action: Any, frames: int = 1) 
             f"{name} has observations of {observation}, which take {columns:,} numbers as one-hot "
             "vectors. Describe the state by a Box of features."
         )
-    plain = isinstance(observation, spaces.Box)
+    plain = isinstance(observation, spaces.Box) and not parts[0].is_set
     return Spec(
         obs_shape=parts[0].shape if plain else (sum(part.size for part in parts),),
         obs_dtype="uint8" if plain and parts[0].pixels else "float32",
         frames=frames,
         parts=() if plain else parts,
-        discrete=action.dtype.kind != "f",
-        action_shape=np.shape(low),
-        action_low=tuple(np.ravel(low).tolist()),
-        action_high=tuple(np.ravel(high).tolist()),
+        discrete=not any(is_continuous(leaf[1]) for leaf in each),
+        action_shape=(len(low),) if nested else np.shape(each[0][2]),
+        action_low=tuple(low),
+        action_high=tuple(high),
+        action_parts=tuple(
+            Part(path, x.shape) if is_continuous(x) else _discrete_part(path, *bounds)
+            for path, x, *bounds in (each if nested else ())
+        ),
     )
+
+
+def _action_bounds(name: str, action: Any) -> tuple[Any, Any]:
+    if isinstance(action, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return _whole_bounds(action)
+    if is_continuous(action):
+        # envpool gives the smallest positive number and the largest where it means no bounds.
+        limits = np.finfo(action.dtype)
+        unset = (action.low == limits.tiny) & (action.high == limits.max)
+        return np.where(unset, limits.min, action.low), action.high
+    if isinstance(action, spaces.Box) and np.ptp([1.0 * action.low, action.high]) < _MOST_CHOICES:
+        return action.low.astype(int), action.high.astype(int)
+    raise InputError(
+        f"{name} has actions of {action}. Supported are Discrete, MultiDiscrete, MultiBinary, a "
+        f"Box of floats or of up to {_MOST_CHOICES:,} whole numbers, and a Dict or Tuple of them."
+    )
+
+
+def with_critic_only(spec: Spec, keys: Sequence[str], name: str) -> Spec:
+    """Return `spec` with the parts under these keys of a `Dict` hidden from the policy."""
+    known = {str(part.path[0]) for part in spec.parts if part.path}
+    for key in set(keys) - known:
+        hint = suggest(key, known) if known else " Its observation is no Dict."
+        raise InputError(f"critic_only: {name} has no part '{key}'.{hint}")
+    if known <= set(keys):
+        raise InputError("critic_only: that would leave the policy nothing to see.")
+    parts = tuple(part._replace(critic_only=str(part.path[0]) in keys) for part in spec.parts)
+    return dataclasses.replace(spec, parts=parts)
+
+
+def with_blank_critic_parts(spec: Spec, packed: Any) -> Any:
+    """Turn packed observations `[B, ...]` of `spec.for_policy` into `spec`'s, by adding zeros."""
+    xp: Any = jnp if isinstance(packed, jax.Array) else np
+    seen = iter(part_columns(spec.for_policy, packed))
+    blank = functools.partial(xp.zeros, dtype=packed.dtype)
+    return xp.hstack(
+        [blank((len(packed), x.size)) if x.critic_only else next(seen) for x in spec.parts]
+    )
+
+
+def unpack_action(spec: Spec, packed: Any) -> Any:
+    """Split actions `[..., P]` in the environment's units into any `Dict` or `Tuple` they form."""
+    entries, start = [], 0
+    for part in spec.action_parts:
+        values = packed[..., start : (start := start + math.prod(part.shape))]
+        values = values.reshape(*packed.shape[:-1], *part.shape)
+        entries.append((part.path, values.round().astype(np.int32) if part.choices else values))
+    return nest(entries) if entries else packed
+
+
+def pack_action(spec: Spec, action: Any) -> Any:
+    """Undo `unpack_action` for a batch of actions. One that is an array already stays as it is."""
+    if not (spec.action_parts and isinstance(action, Mapping | tuple)):
+        return action
+    whole: Any = action
+    each = [functools.reduce(operator.getitem, part.path, whole) for part in spec.action_parts]
+    xp: Any = jnp if any(isinstance(x, jax.Array) for x in each) else np
+    return xp.hstack([xp.asarray(x, spec.action_dtype).reshape(len(x), -1) for x in each])
 
 
 def describe(spec: Spec) -> str:
     """Return a one-line description of how a spec's observations and actions are interpreted."""
-    parts = [f"{part.name} {_words(part)}" for part in spec.seen.parts]
+    hidden = " (for the critic)"
+    parts = [f"{x.name} {_words(x)}{hidden * x.critic_only}" for x in spec.seen.parts]
     more = f" and {len(parts) - 6} more parts" if len(parts) > 6 else ""
     seen = "; ".join(parts[:6]) + more if parts else _words(spec.layout[0])
     seen += ", standardised by the agent for NormalizeObservation" * spec.seen.standardized
     count = len(spec.action_low)
     low, high = min(spec.action_low, default=0), max(spec.action_high, default=0)
-    if not spec.discrete:
+    if spec.mixed:
+        among = " and ".join(map(str, spec.choices[:8]))
+        actions = f"one of {among}, with {count - len(spec.choices)} continuous"
+    elif not spec.discrete:
         actions = f"{count} continuous, from {low:g} to {high:g}"
     elif count == 1:
         actions = f"one of {spec.choices[0]}" + (f", from {low}" if low else "")
     else:
         actions = f"{count} choices, among {', '.join(map(str, spec.choices[:8]))}"
-    return f"observations: {seen}; actions: {actions}{', masked' if spec.unmasked else ''}"
+    agents = f"; {len(spec.players)} agents" if spec.players else ""
+    return f"observations: {seen}; actions: {actions}{', masked' if spec.unmasked else ''}{agents}"
 
 
 def _words(part: Part) -> str:
+    if part.is_set:
+        return f"a set of up to {part.shape[0]} things, of {part.shape[1] - 1} numbers each"
     if part.choices:
         what = f"one of {part.size}" if len(part.choices) == 1 else f"{len(part.choices)} choices"
         return f"{what}, one-hot"
@@ -112,24 +181,15 @@ def pack(spec: Spec, obs: Any) -> Any:
 
 def unpack(spec: Spec, packed: Any) -> Any:
     """Split packed observations `[B, ...]` into nested parts: float32, uint8 pixels or int32."""
-
-    def nested(entries: list[tuple[tuple[Any, ...], Any]]) -> Any:
-        if not entries[0][0]:
-            return entries[0][1]
-        keys = dict.fromkeys(path[0] for path, _ in entries)
-        inner = {k: nested([(path[1:], x) for path, x in entries if path[0] == k]) for k in keys}
-        return tuple(inner.values()) if list(keys) == list(range(len(keys))) else inner
-
     if not spec.parts:
         return packed
     pairs = zip(spec.parts, part_columns(spec, packed), strict=True)
-    return nested([(part.path, unpack_part(part, values)) for part, values in pairs])
+    return nest([(part.path, unpack_part(part, values)) for part, values in pairs])
 
 
 def part_columns(spec: Spec, packed: Any) -> list[Any]:
     """Split packed observations `[..., size]` into the columns of each part."""
-    ends = np.cumsum([part.size for part in spec.parts]).tolist()
-    return [packed[..., end - part.size : end] for part, end in zip(spec.parts, ends, strict=True)]
+    return [packed[..., at] for _, at in part_slices(spec.parts)]
 
 
 def unpack_part(part: Part, values: Any) -> Any:
@@ -200,6 +260,16 @@ def random_actions(spec: Spec, count: int, random: np.random.Generator, legal: A
     They are among the `legal [count, A]` ones if given. Unbounded actions are drawn from [−1, 1].
     """
     (low, high), shape = spec.action_bounds, (count, *spec.action_shape)
+    if spec.mixed:
+        first, whole = len(spec.choices), dataclasses.replace(spec, action_parts=())
+        bounds: Any = {
+            "action_low": spec.action_low[:first],
+            "action_high": spec.action_high[:first],
+        }
+        choices = dataclasses.replace(whole, discrete=True, action_shape=(first,), **bounds)
+        action = random_actions(whole, count, random)
+        action[:, :first] = random_actions(choices, count, random, legal)
+        return action
     if legal is not None:
         table = masks.by_component(spec, legal)
         draws = table * (1 + random.random(table.shape))
@@ -219,6 +289,12 @@ def find_part(part: Part, obs: Any) -> Any:
             obs = holder[key]
     except (KeyError, IndexError, TypeError):
         raise InputError(f"The observations have no part {part.name}.") from None
+    if part.is_set and not (hasattr(obs, "shape") and obs.shape[1:] == part.shape):
+        try:
+            obs = [padded(things, part.shape, part.name) for things in obs]
+        except (TypeError, ValueError) as error:
+            form = f"an array [n, {part.shape[1] - 1}] of things for each row"
+            raise InputError(f"{part.name} should be a list with {form}. {error}") from error
     obs = obs if isinstance(obs, jax.Array) else np.asarray(obs)
     if obs.ndim == 0 or obs.shape[1:] != part.shape:
         wanted = ", ".join(["B", *map(str, part.shape)])
@@ -242,22 +318,25 @@ def pack_part(part: Part, values: Any) -> Any:
     return chosen.astype(np.float32)
 
 
-def _parts(name: str, space: Any, path: tuple[Any, ...]) -> Iterator[Part]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _parts(name, inner, (*path, key))
-    elif isinstance(space, spaces.Box | spaces.MultiBinary):
-        pixels = space.dtype == np.uint8 and space.high.max() == 255  # type: ignore[union-attr]
-        yield Part(path, tuple(map(int, space.shape)), bool(pixels))
-    elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        low, high = _whole_bounds(space)
-        choices, first = (tuple(np.ravel(each).tolist()) for each in (high - low + 1, low))
-        yield Part(path, np.shape(low), False, choices, first)
-    else:
-        raise InputError(
-            f"In {name}, {Part(path, ()).name} has the space {type(space).__name__}. Supported are "
-            "Box, Discrete, MultiDiscrete and MultiBinary, and a Dict or Tuple of them."
-        )
+def _parts(name: str, observation: Any) -> Iterator[Part]:
+    for path, space in leaves(observation):
+        if isinstance(space, spaces.Box | spaces.MultiBinary):
+            pixels = space.dtype == np.uint8 and space.high.max() == 255  # type: ignore[union-attr]
+            shape = tuple(map(int, space.shape))
+            yield Part(path, shape, bool(pixels), is_set=isinstance(space, PaddedSet))
+        elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            yield _discrete_part(path, *_whole_bounds(space))
+        else:
+            raise InputError(
+                f"In {name}, {Part(path, ()).name} has the space {type(space).__name__}. Supported "
+                "are Box, Discrete, MultiDiscrete, MultiBinary and a Gymnasium environment's "
+                "Sequence, and a Dict or Tuple of them."
+            )
+
+
+def _discrete_part(path: tuple[Any, ...], low: Any, high: Any) -> Part:
+    choices, first = (tuple(np.ravel(each).tolist()) for each in (high - low + 1, low))
+    return Part(path, np.shape(low), False, choices, first)
 
 
 def _whole_bounds(space: Any) -> tuple[Any, Any]:

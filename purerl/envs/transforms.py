@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +51,8 @@ class FrameStack(Transform):
     def __init__(self, spec: Spec, stack_size: int, padding_type: Any = "reset") -> None:
         if not isinstance(padding_type, str) or padding_type != "reset":
             raise NotPure("its padding_type is not 'reset'")
+        if spec.has_sets:
+            raise InputError("A set cannot be stacked. Give the agent a memory, with agent.cell.")
         self._given, self._size = spec, count("stack_size", stack_size)
         parts = tuple(
             part._replace(
@@ -91,6 +93,7 @@ class OnObservations(Transform):
         else:
             space = spaces.space_of(after) if observation_space is None else observation_space
             self.spec = spaces.spec_from_spaces("The wrapper", space, spaces.action_space(spec))
+            self.spec = dataclasses.replace(self.spec, action_parts=spec.action_parts)
         shape = spaces.pack(self.spec, jax.tree.map(lambda x: x[None], after)).shape[1:]
         if shape != self.spec.obs_shape:
             raise InputError(f"func gives shape {shape}, but its space says {self.spec.obs_shape}.")
@@ -173,6 +176,9 @@ class EnvWrapper(Env):
         with self.inner.for_evaluation() as other.inner:
             other.pure = other.inner.pure
             yield other
+
+    def set_parameters(self, state: PyTree, values: Mapping[str, Any]) -> PyTree:
+        return self.inner.set_parameters(state, values)
 
     def action_names(self) -> tuple[str, ...]:
         return self.inner.action_names()

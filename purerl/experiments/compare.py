@@ -1,4 +1,4 @@
-"""`purerl compare`: presents a comparison of runs as text, Markdown, CSV and a plot."""
+"""`purerl compare`: presents a comparison of runs as text, tables, data and a plot."""
 
 import csv
 import io
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pydantic
 from matplotlib import colormaps
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
@@ -18,6 +19,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from purerl.config import yaml_io
 from purerl.errors import InputError, printable
 from purerl.experiments.comparison import (
     CONFIDENCE,
@@ -26,10 +28,12 @@ from purerl.experiments.comparison import (
     Improvement,
     Panel,
     Result,
+    Scales,
     compare_folders,
     interquartile_mean,
 )
 from purerl.report.plots import Plot, check_plot_format, new_plot
+from purerl.settings import Real
 from purerl.store.files import output
 
 PathLike = str | os.PathLike[str]
@@ -39,6 +43,27 @@ _ATARI_5 = "estimated median of 57 games, % of human"
 _NO_WRAP_WIDTH = 1_000_000
 _MAX_PANELS = 8
 _MAX_POINTS = 50
+_IN_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+)
+
+
+class Tables(str):
+    """The text that `compare` returns, with the same results as pandas data frames.
+
+    Attributes:
+        scores: Each task and group's interquartile mean: `value`, `low` and `high`.
+        improvements: Each pair's probability of improvement, likewise, with its `verdict`.
+        curves: The plot's interquartile means by `steps`, likewise.
+        runs: Each run's `score` and `path`.
+    """
+
+    scores: Any
+    improvements: Any
+    curves: Any
+    runs: Any
 
 
 def compare(
@@ -48,14 +73,24 @@ def compare(
     csv: PathLike | None = None,
     markdown: PathLike | None = None,
     by: str = "return_mean",
-) -> str:
+    latex: PathLike | None = None,
+    labels: Mapping[Any, str] | None = None,
+    normalize: Mapping[str, Sequence[float]] | PathLike | None = None,
+) -> Tables:
     """Group runs by the settings that differ, and return tables that compare the groups' scores.
 
     Args:
         folders: Run folders, or folders that contain runs.
         score: `"final"` for a run's result, or `"curve"` for the mean of its learning curve.
-        plot: A file for the plot. `csv` and `markdown` are files for the tables.
+        plot: A file for the plot. `csv`, `markdown` and `latex` are files for the tables.
         by: The logged metric that scores a run, with a `-` in front if less is better.
+        labels: Names to show, in their order, each for a group or for the folder of its runs.
+        normalize: For each task, the two scores that count as 0 and as 1, or a YAML or JSON file
+            with those. These tasks are then also pooled.
+
+    Returns:
+        The tables as text, whose attributes `scores`, `improvements`, `curves` and `runs` are data
+        frames.
 
     Examples:
         >>> print(purerl.compare("runs/lam", csv="lam.csv", markdown="lam.md"))  # doctest: +SKIP
@@ -64,14 +99,62 @@ def compare(
         raise InputError(f"score should be 'final' or 'curve', not {score!r}.")
     if plot:
         check_plot_format(plot)
-    result = compare_folders(list(map(Path, folders)), score, by)
+    names = {str(key): str(label) for key, label in (labels or {}).items()}
+    result = compare_folders(list(map(Path, folders)), score, by, names, _scales(normalize, by))
     if plot:
         plot_comparison(result).save(plot)
-    for path, render in ((csv, as_csv), (markdown, as_markdown)):
+    for path, render in ((csv, as_csv), (markdown, as_markdown), (latex, as_latex)):
         if path:
             with output(path) as draft:
                 draft.write_text(render(result), encoding="utf-8")
-    return as_text(result)
+    vars(tables := Tables(as_text(result))).update(as_frames(result))
+    return tables
+
+
+def _scales(given: Any, by: str) -> Scales:
+    """Return `normalize` as two numbers for each task, of which the second is the better score."""
+    is_file = isinstance(given, str | os.PathLike)
+    given, sign = (
+        yaml_io.read(Path(given).expanduser()) if is_file else given,
+        -1 if by[:1] == "-" else 1,
+    )
+    try:
+        scales = pydantic.TypeAdapter(dict[str, tuple[Real, Real]]).validate_python(given or {})
+    except pydantic.ValidationError as error:
+        form = "two scores for each task, as in {CartPole-v1: [22, 500]}"
+        raise InputError(f"normalize should have {form}.") from error
+    for task in (task for task, (low, high) in scales.items() if sign * (high - low) <= 0):
+        raise InputError(f"normalize: the second score of {task} should be the better one.")
+    return scales
+
+
+def as_frames(comparison: Comparison) -> dict[str, Any]:
+    """Return the attributes of `Tables` by name."""
+    import pandas  # which is slow to import
+
+    scores, curves, runs = [], list[tuple[Any, ...]](), []
+    for panel in comparison.panels:
+        for name, tasks in panel.results.items():
+            keys = panel.title, name, panel.unit
+            scores.append((*keys, min(panel.seeds(name)), *map(float, panel.iqm[name])))
+            curves += [(*keys, *row) for row in zip(*_curve_of(tasks), strict=True)]
+            runs += (
+                [(*keys, r.score, r.failed, r.path) for r in tasks[0]] if len(tasks) == 1 else []
+            )
+    pairs = [
+        (each.title, each.new, each.old, each.seeds, *map(float, each.probability), each.verdict)
+        for each in comparison.improvements
+    ]
+    tables = {
+        "scores": (scores, "unit seeds value low high"),
+        "improvements": (pairs, "against seeds value low high verdict"),
+        "curves": (curves, "unit steps value low high"),
+        "runs": (runs, "unit score failed path"),
+    }
+    return {
+        name: pandas.DataFrame(rows, columns=["task", "group", *columns.split()])
+        for name, (rows, columns) in tables.items()
+    }
 
 
 def as_text(comparison: Comparison) -> str:
@@ -102,6 +185,27 @@ def as_markdown(comparison: Comparison) -> str:
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     notes = "\n".join(f"- {escape(note)}" for note in comparison.notes)
+    return "\n\n".join([*map(table, _tables(comparison)), notes]).rstrip() + "\n"
+
+
+def as_latex(comparison: Comparison) -> str:
+    """Return a comparison as `tabular`s for the package booktabs, with its notes as comments."""
+
+    def escape(text: str) -> str:
+        return printable(" ".join(text.split())).translate(_IN_LATEX)
+
+    def table(rows: Rows) -> str:
+        # The braces keep a cell that starts with [ or * from being read as part of the line break.
+        heading, *lines = (
+            " & ".join(f"{{{escape(x)}}}" if x[:1] in "[*" and x else escape(x) for x in row)
+            + r" \\"
+            for row in rows
+        )
+        opening = rf"\begin{{tabular}}{{{'l' * len(rows[0])}}}"
+        closing = r"\bottomrule", r"\end{tabular}"
+        return "\n".join([opening, r"\toprule", heading, r"\midrule", *lines, *closing])
+
+    notes = "\n".join(f"% {printable(' '.join(note.split()))}" for note in comparison.notes)
     return "\n\n".join([*map(table, _tables(comparison)), notes]).rstrip() + "\n"
 
 
@@ -191,19 +295,24 @@ def plot_comparison(comparison: Comparison) -> Plot:
 
 def _draw_curves(axes: Any, panel: Panel, colors: Mapping[str, Any]) -> None:
     for name, tasks in panel.results.items():
-        runs = [run for task in tasks for run in task]
-        if not all(run.curve for run in runs):
-            continue
-        first = max(min(run.curve) for run in runs)
-        steps = np.array(sorted({at for run in runs for at in run.curve if at >= first}))
-        steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MAX_POINTS).round().astype(int))]
-        scores = [np.stack([_curve_at(steps, run) for run in task], axis=-1) for task in tasks]
-        value, low, high = interquartile_mean(scores)
+        steps, value, low, high = _curve_of(tasks)
         axes.plot(steps, value, color=colors[name], marker="." if len(steps) < 3 else None)
         axes.fill_between(steps, low, high, color=colors[name], alpha=0.18, lw=0)
     unit = panel.unit.removesuffix(" over training")
     axes.set(title=panel.title, xlabel="steps", ylabel=unit, xlim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _curve_of(tasks: list[list[Result]]) -> tuple[np.ndarray, ...]:
+    """Return up to 50 steps, and a group's estimates there. A run with no curve leaves none."""
+    runs = [run for task in tasks for run in task]
+    if not all(run.curve for run in runs):
+        return (np.zeros(0),) * 4
+    first = max(min(run.curve) for run in runs)
+    steps = np.array(sorted({at for run in runs for at in run.curve if at >= first}))
+    steps = steps[np.unique(np.linspace(0, len(steps) - 1, _MAX_POINTS).round().astype(int))]
+    scores = [np.stack([_curve_at(steps, run) for run in task], axis=-1) for task in tasks]
+    return steps, *interquartile_mean(scores)
 
 
 def _curve_at(steps: np.ndarray, run: Result) -> np.ndarray:

@@ -31,6 +31,7 @@ _TAIL, _TAIL_OF_RANKS = 0.01, 0.02
 _PROBABILITIES = np.linspace(0, 1, 1_001)
 
 Scores = Sequence[np.ndarray]
+Scales = Mapping[str, tuple[float, float]]  # for each task, the scores that count as 0 and as 1
 # Runs that differ only in these keys belong to one group.
 _IGNORED_KEYS = (
     *("env", "seed", "device", "processes", "log_every", "loggers", "render", "doctor"),
@@ -146,14 +147,24 @@ def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tu
             _SCORE_PRESERVING_WRAPPERS.fullmatch(str(name))
         )
 
+    reached = {k: x for k, x in folder.read_summary().items() if k.startswith("env_")}
+    levels = (config.get("curriculum") or {}).get("levels") or [{}]
+    others = (config.get("env_parameters") or {}) | levels[min(_level(folder), len(levels) - 1)]
     task = {
         **flatten(options, "env_options."),
+        **{f"env_{key}": value for key, value in others.items()},
+        **reached,
+        "opponent": (config.get("eval") or {}).get("opponent") or config.get("opponent"),
         "max_episode_steps": limit,
         "atari": config.get("atari"),
         "wrappers": [each for each in config.get("wrappers") or () if not preserves_score(each)],
         **({ENV_CODE: record["task"]} if record.get("task") else {}),
     }
     return frozenset((key, repr(value)) for key, value in task.items())
+
+
+def _level(folder: RunFolder) -> int:
+    return folder.read_summary().get("level", 0)
 
 
 def _last_record(folder: RunFolder) -> dict[str, Any]:
@@ -222,6 +233,7 @@ class Result(NamedTuple):
         curve: The periodic evaluations by step, or else the training returns.
         failed: Whether the run ended in an error. It then ranks below every run that finished.
         task: The environment's settings and code, which must match for scores to be comparable.
+        path: The run's folder.
     """
 
     env: str
@@ -229,10 +241,11 @@ class Result(NamedTuple):
     curve: dict[int, float]
     failed: bool = False
     task: frozenset[tuple[str, str]] = frozenset()
+    path: str = ""
 
 
 class Panel(NamedTuple):
-    """The results on tasks with a common scale: one environment, or normalised Atari games.
+    """The results on tasks with a common scale: one environment, or several that are normalised.
 
     Attributes:
         results: For each group, the runs on each task.
@@ -344,21 +357,28 @@ def result_of(
     if summary.get("stopped_by") == "error":
         seen = metric_curve(folder, metric_names(by)[1]).values()
         lowest = min(seen, default=math.inf)
-        return Result(env_name(config), lowest, metric_curve(folder, curve_metric), True, task)
+        curve = metric_curve(folder, curve_metric)
+        return Result(env_name(config), lowest, curve, True, task, str(folder.path))
     value, curve = final_score(folder, by), metric_curve(folder, curve_metric)
     if score == "curve" and curve:
         # Each point stands for the steps before it, and the last one for those that a stop spared.
         solved = summary.get("stopped_by") in ("return_mean", "eval_return", "at_least", "at_most")
         ends = [*list(curve)[:-1], max([config.get("steps", 0) * solved, *curve])]
         value = np.average(list(curve.values()), weights=np.diff([0, *ends]))
-    return Result(env_name(config), float(value), curve, False, task)
+    return Result(env_name(config), float(value), curve, False, task, str(folder.path))
 
 
-def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RETURN) -> Comparison:
+def compare_folders(
+    paths: Sequence[Path],
+    score: Score = "final",
+    by: str = RETURN,
+    labels: Mapping[str, str] | None = None,
+    scales: Scales | None = None,
+) -> Comparison:
     """Find the runs under `paths`, group them by their settings, and compare the groups.
 
     Failed runs rank last, and unfinished ones are left out with a note. It raises if none has
-    finished.
+    finished. `labels` and `scales` are those of `compare`.
     """
     found = find_runs(paths)
     summaries = {folder: folder.read_summary() for folder in found}
@@ -376,6 +396,7 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
         )
     failed = [folder for folder in found if summaries[folder].get("stopped_by") == "error"]
     groups, notes = group_runs([*finished, *failed])
+    groups = _labelled(groups, labels or {})
     if failed := [folder for runs in groups.values() for folder in runs if folder in failed]:
         notes.append(
             f"Failed, and so ranked last, with the lowest score seen: {_list_paths(failed)}."
@@ -399,7 +420,38 @@ def compare_folders(paths: Sequence[Path], score: Score = "final", by: str = RET
         name: [result_of(folder, score, curve_metric, by) for folder in runs]
         for name, runs in groups.items()
     }
-    return compare_groups(results, notes, unit_of(by) + " over training" * (score == "curve"))
+    sign = -1 if by.startswith("-") else 1
+    signed = {env: (sign * low, sign * high) for env, (low, high) in (scales or {}).items()}
+    return compare_groups(
+        results, notes, unit_of(by) + " over training" * (score == "curve"), signed
+    )
+
+
+def _labelled(
+    groups: Mapping[str, list[RunFolder]], labels: Mapping[str, str]
+) -> dict[str, list[RunFolder]]:
+    """Rename groups, and put them in the order of `labels`, before any that have none.
+
+    A label is for a group's name, or for a folder whose runs are all in one group.
+    """
+    names: dict[str, str] = {}
+    for key, label in labels.items():
+        root = Path(key).expanduser().resolve()
+        within = [
+            k
+            for k, runs in groups.items()
+            if any(r.root.resolve().is_relative_to(root) for r in runs)
+        ]
+        if len(found := [key] if key in groups else within) != 1:
+            raise InputError(
+                f"labels: '{key}' should be one group, or a folder with the runs of one. The "
+                f"groups are: {'; '.join(groups)}."
+            )
+        names[found[0]] = label
+    names |= {name: name for name in groups if name not in names}
+    if len(set(names.values())) < len(names):
+        raise InputError("labels: two groups would have one label, though their settings differ.")
+    return {label: groups[name] for name, label in names.items()}
 
 
 def _has_result(summary: Mapping[str, Any]) -> bool:
@@ -430,15 +482,25 @@ def _with_failures_last(groups: Mapping[str, Sequence[Result]]) -> dict[str, lis
 
 
 def compare_groups(
-    groups: Mapping[str, Sequence[Result]], notes: Sequence[str] = (), unit: str = "return"
+    groups: Mapping[str, Sequence[Result]],
+    notes: Sequence[str] = (),
+    unit: str = "return",
+    scales: Scales | None = None,
 ) -> Comparison:
     """Return each group's interquartile mean on each task, and the comparisons between groups.
 
-    Failed runs rank last. Atari returns are human-normalised, and pooled over the games that the
-    groups share. Caveats, such as too few seeds, are added to `notes`.
+    Failed runs rank last. The tasks in `scales`, or else Atari games by human play, are normalised
+    and pooled as far as the groups share them. Caveats, such as too few seeds, go to `notes`.
     """
     notes, groups = list(notes), _with_failures_last(groups)
     envs = list(dict.fromkeys(run.env for runs in groups.values() for run in runs))
+    for env in (scales or {}).keys() - set(envs):
+        raise InputError(f"normalize: no run is on '{env}'.{suggest(env, envs)}")
+    kind, pooled = (
+        ("normalised", "All, {} tasks") if scales else ("human-normalised", "Atari, {} games")
+    )
+    known = {env: grid.atari_reference(env) for env in envs if unit.split()[0] == "return"}
+    ends = scales or {env: (game.random, game.human) for env, game in known.items() if game}
 
     def panel(title: str, tasks: list[str], normalized: bool) -> Panel:
         results = {}
@@ -446,23 +508,25 @@ def compare_groups(
             by_task = [[run for run in runs if run.env == task] for task in tasks]
             if all(by_task):
                 results[name] = (
-                    [list(map(_normalize, t)) for t in by_task] if normalized else by_task
+                    [[_normalize(run, *ends[run.env]) for run in t] for t in by_task]
+                    if normalized
+                    else by_task
                 )
         iqm = {name: interquartile_mean(_scores(runs)) for name, runs in results.items()}
-        return Panel(title, f"human-normalised {unit}" if normalized else unit, results, iqm)
+        return Panel(title, f"{kind} {unit}" if normalized else unit, results, iqm)
 
-    games = [env for env in envs if grid.atari_reference(env) and unit.split()[0] == "return"]
+    games = [env for env in envs if env in ends]
     panels = [panel(env, [env], False) for env in envs if env not in games]
     played = [ids for runs in groups.values() if (ids := {run.env for run in runs} & set(games))]
     common = [game for game in games if all(game in ids for ids in played)]
     if len(common) > 1:
-        panels.append(panel(f"Atari, {len(common)} games", common, True))
+        panels.append(panel(pooled.format(len(common)), common, True))
     panels += [panel(game, [game], True) for game in games]
     if len(common) > 1 and (rest := [game for game in games if game not in common]):
         notes.append(f"Not every group has played {', '.join(rest)}, so the total leaves that out.")
 
     if any(len(set(p.seeds(name))) > 1 for p in panels for name in p.results):
-        notes.append("Games have unequal numbers of seeds, and the pooled IQM weighs them so.")
+        notes.append("Tasks have unequal numbers of seeds, and the pooled IQM weighs them so.")
 
     judged = [p for p in panels if len(common) < 2 or p.title not in games]
     improvements = [each for panel in judged for each in _improvements(panel)]
@@ -522,11 +586,13 @@ def _task_difference(new: list[list[Result]], old: list[list[Result]]) -> str | 
     The environment's code counts only if both groups recorded it.
     """
     for ours, theirs in zip(new, old, strict=True):
-        one, other = dict(ours[0].task), dict(theirs[0].task)
-        for key in sorted({*one, *other}):
-            known = key != ENV_CODE or (key in one and key in other)
-            if known and one.get(key) != other.get(key):
-                return key
+        one = dict(ours[0].task)
+        # Runs of one group may have reached different levels.
+        for other in (dict(run.task) for run in (*theirs, *ours) if not run.failed):
+            for key in sorted({*one, *other}):
+                known = key != ENV_CODE or (key in one and key in other)
+                if known and one.get(key) != other.get(key):
+                    return key
     return None
 
 
@@ -534,8 +600,7 @@ def _scores(tasks: list[list[Result]]) -> list[np.ndarray]:
     return [np.array([run.score for run in runs]) for runs in tasks]
 
 
-def _normalize(run: Result) -> Result:
-    """Return an Atari result rescaled so that a random policy scores 0 and a human scores 1."""
-    game: Any = grid.atari_reference(run.env)
-    curve = {steps: game.normalize(value) for steps, value in run.curve.items()}
-    return run._replace(score=game.normalize(run.score), curve=curve)
+def _normalize(run: Result, low: float, high: float) -> Result:
+    """Return a result rescaled so that the score `low` is 0, and `high` is 1."""
+    curve = {steps: (value - low) / (high - low) for steps, value in run.curve.items()}
+    return run._replace(score=(run.score - low) / (high - low), curve=curve)

@@ -236,10 +236,15 @@ def _batch_key(config: Config) -> Any:
     """Return a key shared by runs that can be batched, or None if this run must train alone.
 
     Runs can be batched if they differ only in their seed and in their agents' pytree leaves. That
-    needs an in-JAX environment id, one device, no pipelined loop, no rendering and no data.
+    needs an in-JAX environment id, one device, no pipelined loop, and no rendering, data or
+    curriculum.
     """
     alone = config.devices > 1 or config.loop == "pipelined" or config.render or config.data
-    if alone or not (isinstance(config.env, str) and in_jax(config.env)):
+    if (
+        alone
+        or config.curriculum.levels
+        or not (isinstance(config.env, str) and in_jax(config.env))
+    ):
         return None
     rest = {key: value for key, value in config.items() if key not in ("seed", "agent")}
     return repr(rest), jax.tree.structure(config.agent)

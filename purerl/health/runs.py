@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from purerl.config.yaml_io import is_offline
 from purerl.errors import InputError, Unsaved
 from purerl.health import rules
 from purerl.health.findings import Diagnosis
@@ -64,7 +65,7 @@ def diagnose_rows(
     """Diagnose a run from the rows of its metrics log and its `facts`."""
     metrics = rules.RunMetrics.from_rows(rows, facts)
     diagnosis = rules.diagnose_metrics(subject, metrics, sources=_AGENT_SPECIFIC)
-    if "updates_per_round" not in facts:
+    if not is_offline(facts):
         return diagnosis
     # The other rules are about an agent that learns from its own actions.
     return Diagnosis(subject, (each for each in diagnosis.findings if each.id == "not-finite"))

@@ -19,7 +19,7 @@ from purerl.loops.devices import DeviceMesh
 from purerl.loops.state import FAULTS, NEVER, LoopState, learn_program, rollout_shapes
 from purerl.schedules import Schedule
 from purerl.system.hardware import free_memory
-from purerl.types import Dataset, PyTree, TimeStep
+from purerl.types import Dataset, PyTree, Spec, TimeStep
 
 _HUGE = 1e6
 
@@ -31,6 +31,8 @@ def mesh_for(count: int, env: Env, loop: str) -> DeviceMesh:
     """
     if not isinstance(count, int) or count < 1:
         raise InputError(f"devices should be an integer of at least 1, not {count!r}.")
+    if env.spec.players:
+        raise InputError("devices: a game of several agents trains on one device.")
     if env.num_envs % count:
         raise InputError(f"num_envs should be a multiple of devices, {count}, not {env.num_envs}.")
     if loop not in ("auto", needed := "fused" if env.pure else "pipelined"):
@@ -48,6 +50,13 @@ def check_agent(agent: Agent, env: Env, devices: int) -> None:
     bound excludes −1 to 1.
     """
     agent.check(env.spec, env.num_envs)
+    if any(part.critic_only for part in env.spec.layout) and not agent._hides_critic_parts:
+        raise InputError(
+            f"critic_only: this {type(agent).__name__} cannot keep a part from its policy. The "
+            "actor-critics can with built-in networks, and SAC only without a cell."
+        )
+    if agent.per_group and len({player.group for player in env.spec.players}) < 2:
+        raise InputError(f"agent.per_group has no effect, since {env.name} has only one group.")
     low, high = env.spec.action_bounds
     if (~env.spec.bounded & ((low >= 1) | (high <= -1))).any():
         raise InputError(
@@ -81,10 +90,18 @@ def check_data(agent: Agent, env: Env, data: Dataset | None, devices: int, loop:
     if agent.offline and loop != "auto":
         raise InputError(f"loop: {name} never acts, so it has a loop of its own. Leave it out.")
     if data is not None:
+        refuse_for_data(env.spec)
         if devices > 1:
             raise InputError("devices: a run with data trains on one device.")
         env.check_spec(data.spec)
         check_fits(2 * size_in_bytes(data), "Train on a part of it.", "The data")
+
+
+def refuse_for_data(spec: Spec) -> None:
+    """Raise an `InputError` for a task of which no dataset can be read or recorded."""
+    if spec.players or spec.action_parts:
+        what = "several agents" if spec.players else "Dict or Tuple actions"
+        raise InputError(f"Datasets are not supported for a task with {what}.")
 
 
 def check_not_donated(state: LoopState) -> None:

@@ -130,9 +130,9 @@ def _evaluate_on_host(
 
     check_finite_params(state)
     env.core.refuse_changes()
-    count = env.num_envs
+    count = env.num_envs // env.spec.rows_per_game
     remaining = episode_shares(episodes, count)
-    env_key, key, memory = _start(agent, state, key, count)
+    env_key, key, memory = _start(agent, state, key, env.num_envs)
     env_state, timestep = env.reset(env_key)
     watch = watch or (lambda *_: None)
     watch(env_state, timestep, memory)
@@ -145,15 +145,16 @@ def _evaluate_on_host(
     while remaining.any():
         if state.spec.obs_dtype != "uint8":
             refuse_nan("observation", timestep.obs)
-        action, memory, key = act(policy, timestep.obs, last, memory, key)
+        action, memory, key = act(policy, timestep.obs, timestep.last, memory, key)
         env_state, timestep = env.send(env_state, action)()
         watch(env_state, timestep, memory)
-        score = np.where(last, 0, score + np.asarray(timestep.raw_reward))
+        games = env.spec.by_game(timestep)
+        score = np.where(last, 0, score + np.asarray(games.raw_reward))
         length = np.where(last, 0, length + 1)
         for name, how in logged.items():
             earlier = info[name] if how == "sum" else 0.0
-            info[name] = np.where(last, 0, earlier + np.asarray(timestep.info[name], float))
-        last = np.asarray(timestep.last)
+            info[name] = np.where(last, 0, earlier + np.asarray(games.info[name], float))
+        last = np.asarray(games.last)
         if (longest := length.max()) == _SUSPICIOUSLY_LONG and not env.time_limited:
             warnings.warn(
                 f"{env.name} has no time limit, and an episode of evaluation has lasted "
@@ -210,9 +211,11 @@ def _evaluate_in_jax(
         finite = jnp.isfinite(obs).reshape(len(obs), -1).all(axis=-1)
         if (legal := masks.split(state.spec, obs)[1]) is not None:
             finite &= ~masks.stuck(state.spec, legal)
-        score = jnp.where(last, 0, games.score + jnp.where(finite, timestep.raw_reward, jnp.nan))
+        last, now = env.spec.by_game(games.timestep).last, env.spec.by_game(timestep)
+        finite = finite.reshape(count, -1).all(axis=-1)
+        score = jnp.where(last, 0, games.score + jnp.where(finite, now.raw_reward, jnp.nan))
         length = jnp.where(last, 0, games.length + 1)
-        counted = timestep.last & (games.remaining > 0)
+        counted = now.last & (games.remaining > 0)
         slot = jnp.where(counted, episodes - games.remaining.sum() + counted.cumsum() - 1, episodes)
         pairs = zip(games.result, (score, length), strict=True)
         result = tuple(whole.at[slot].set(new, mode="drop") for whole, new in pairs)
@@ -224,8 +227,9 @@ def _evaluate_in_jax(
         return games.remaining.any() & (games.length.max() <= _ENDLESS)
 
     env_key, key, memory = _start(agent, state, key, env.num_envs)
-    sums = jnp.zeros(env.num_envs, jnp.float32), jnp.zeros(env.num_envs, jnp.int32)
-    shares = jnp.asarray(episode_shares(episodes, env.num_envs), jnp.int32)
+    count = env.num_envs // env.spec.rows_per_game
+    sums = jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32)
+    shares = jnp.asarray(episode_shares(episodes, count), jnp.int32)
     blank = jnp.full(episodes, jnp.nan, jnp.float32), jnp.zeros(episodes, jnp.int32)
     start = _Games(*env.reset(env_key), memory, key, *sums, shares, blank)
     return Evaluation(*jax.lax.while_loop(unfinished, step, start).result)

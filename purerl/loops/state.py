@@ -61,12 +61,13 @@ class EpisodeLog(NamedTuple):
         arrays = *zeros(num_envs, floats, ints), *zeros(size, floats, ints, ints)
         return cls._make([*arrays, info, sums])
 
-    def record(self, rollout: Rollout, steps: Array, episodes: Array) -> tuple[Self, Array]:
-        """Return the log with a rollout's finished and running episodes added, and the new count.
+    def record(self, timesteps: TimeStep, counts: Array, episodes: Array) -> tuple[Self, Array]:
+        """Return the log with the episodes of `timesteps [T + 1, B]` added, and their new count.
 
-        `steps` and `episodes` are the counts before it. Reset steps add no reward or length.
+        `counts [T, B]` are the step counts, and `episodes` is the count before. Reset steps add no
+        reward or length.
         """
-        timesteps, size = rollout.timesteps, len(self.returns)
+        size = len(self.returns)
         valid, ended = ~timesteps.last[:-1], timesteps.last[1:]
 
         def add(totals: PyTree, row: tuple[Array, PyTree]) -> tuple[PyTree, PyTree]:
@@ -83,7 +84,7 @@ class EpisodeLog(NamedTuple):
         rings = jax.tree.map(
             lambda ring, rows: ring.at[slot].set(rows.reshape(-1), mode="drop"),
             (self.returns, self.lengths, self.steps, self.info),
-            (scores, lengths, step_counts(rollout, steps), info | summed),
+            (scores, lengths, counts, info | summed),
         )
         fields: Any = score, length, *rings, sums
         return type(self)(*fields), number[-1]
@@ -224,8 +225,9 @@ def record_rollout(spec: Spec, before: Collected, rollout: Rollout, memory: PyTr
     The actor takes the last time step, the recurrent state `memory`, and the rewards' new range.
     """
     actor, faults, steps, episodes = before
-    log, episodes = actor.episodes.record(rollout, steps, episodes)
     timesteps, counts = rollout.timesteps, step_counts(rollout, steps)
+    games = spec.by_game(timesteps), counts[:, :: spec.rows_per_game]
+    log, episodes = actor.episodes.record(*games, episodes)
 
     def first_fault(values: Array) -> Array:
         """Return the first step at which `values [T + 1, B, ...]` is not finite, or `NEVER`."""

@@ -205,6 +205,21 @@ class Trainer:
         state = state.replace(replay=replay, actor=actor, pending=None)
         return self._reset(state, restart_key(actor.key, state.train))
 
+    def set_env_parameters(self, state: LoopState, **values: Any) -> LoopState:
+        """Change `parameters` that the environments were made with, from their next episodes on.
+
+        On Gymnasium and in JAX nothing is compiled again. On envpool it is a `restart`.
+        """
+        core = self.env.core
+        for name in values.keys() - core.parameters.keys():
+            hint = suggest(name, core.parameters) if core.parameters else ""
+            raise InputError(f"{core.name} was not made with the parameter '{name}'.{hint}")
+        actor = state.actor._replace(env=self.env.set_parameters(state.actor.env, values))
+        if core.resets_for_parameters:
+            return self.restart(state)
+        actor = jax.device_put(actor) if self.devices.count == 1 else actor
+        return self.devices.place(state.replace(actor=actor), self.env.pure)
+
     def collect(self, state: LoopState) -> tuple[LoopState, Rollout]:
         """Collect one rollout `[T, B, ...]` without learning. Return the state and the rollout."""
         return self._loop.collect(self._for_call(), state)
@@ -347,7 +362,7 @@ def fresh_state(
         train = train.replace(seed=jnp.where(unseeded, seed_from(agent_key), train.seed))
     memory, log = (
         agent.init_memory(spec, num_envs),
-        EpisodeLog.create(num_envs, slots, dict(logged)),
+        EpisodeLog.create(num_envs // spec.rows_per_game, slots, dict(logged)),
     )
     unset: Any = None
     actor = Actor(unset, unset, memory, log, actor_key, jnp.zeros(2))

@@ -14,16 +14,18 @@ from purerl.distributions import (
     Categorical,
     Distribution,
     Gaussian,
+    Hybrid,
     MultiCategorical,
     TanhGaussian,
+    TanhHybrid,
     soft_bound,
 )
 from purerl.errors import InputError
-from purerl.jax_utils import typed_like
 from purerl.networks.layers import FAN_IN_UNIFORM, dense, orthogonal
 from purerl.networks.nnx import Container
+from purerl.networks.recurrent import unroll
 from purerl.networks.torsos import MLP
-from purerl.types import Array, PyTree, Spec, where_rows
+from purerl.types import Array, PyTree, Spec
 
 LOG_STD_BOUNDS = (-5.0, 2.0)
 
@@ -115,25 +117,28 @@ class PolicyHead(nn.Module):
             # Small weights, so that the initial policy hardly depends on the state.
             return dense(size, kernel_init=orthogonal(0.01), name=name)(features)
 
-        size = math.prod(self.spec.action_shape)
-        if self.spec.discrete:
-            choices = np.array(self.spec.choices)
-            logits = layer(size * int(choices.max()), "logits")
+        choices, logits = np.array(self.spec.choices), None
+        if len(choices):
+            logits = layer(len(choices) * int(choices.max()), "logits")
             if not self.spec.action_shape:
                 return Categorical(logits)
             exists = np.arange(choices.max()) < choices[:, None]
-            return MultiCategorical(jnp.where(exists, logits.reshape(-1, *exists.shape), -jnp.inf))
+            logits = jnp.where(exists, logits.reshape(-1, *exists.shape), -jnp.inf)
+            if self.spec.discrete:
+                return MultiCategorical(logits)
+        size = math.prod(self.spec.action_shape) - len(choices)
         mean = layer(size, "mean")
         if self.mean_limit is not None:
             mean = jnp.clip(mean, -self.mean_limit, self.mean_limit)
         if self.squash_mean:
-            mean = jnp.where(self.spec.bounded.reshape(-1), jnp.tanh(mean), mean)
+            mean = jnp.where(self.spec.bounded.reshape(-1)[-size:], jnp.tanh(mean), mean)
         if self.std == "state":
             spread = layer(size, "spread")
         else:
             spread = self.param("spread", nn.initializers.zeros, (size,))
         log_std = soft_bound(spread, *LOG_STD_BOUNDS, at_zero=math.log(self.initial_std))
-        return Gaussian(mean, jnp.broadcast_to(log_std, mean.shape))
+        log_std = jnp.broadcast_to(log_std, mean.shape)
+        return Gaussian(mean, log_std) if logits is None else Hybrid(logits, mean, log_std)
 
 
 def spread_for(log_std: np.ndarray | float, initial_std: float = 1.0) -> np.ndarray:
@@ -186,7 +191,8 @@ class ActionCritic(Container):
 
     @nn.compact
     def __call__(self, obs: Array, action: Array) -> Array:
-        both = jnp.concatenate([self.torso(obs), action.reshape(len(obs), -1)], axis=-1)
+        action = action.reshape(len(obs), math.prod(action.shape[1:]))  # which may be 0
+        both = jnp.concatenate([self.torso(obs), action], axis=-1)
         values = dense(self.quantiles or 1, name="value")(self.layers(both))
         return values if self.quantiles else values[:, 0]
 
@@ -240,6 +246,26 @@ class QuantileActorCritic(SoftActorCritic):
     def q(self, obs: Array, action: Array) -> Array:
         """Return each critic's quantiles `[critics, B, M]`. Critics are passed flat actions."""
         return jnp.stack([critic(obs, action.reshape(len(obs), -1)) for critic in self.critics])
+
+
+class HybridActorCritic(SoftActorCritic):
+    """SAC's network for actions with discrete parts. Each critic gives `[B, J]` values.
+
+    Those are for the J combinations of the discrete components, given the continuous ones.
+    """
+
+    def __call__(self, obs: Array) -> Array:
+        return self.q(obs, self.policy(obs).mean)
+
+    def policy(self, obs: Array) -> TanhHybrid:  # type: ignore[override]
+        """Return the distribution over flat actions `[B, K + D]` for observations `[B, ...]`."""
+        logits, *gaussian = self.head(self.torso(obs))
+        logits = logits.reshape(len(obs), -1, logits.shape[-1])
+        return TanhHybrid(logits, *(gaussian or [jnp.zeros((len(obs), 0))] * 2))
+
+    def q(self, obs: Array, action: Array) -> Array:
+        """Return each critic's values `[critics, B, J]`, given continuous components `[B, D]`."""
+        return jnp.stack([critic(obs, action) for critic in self.critics])
 
 
 class DeterministicActorCritic(SoftActorCritic):
@@ -430,23 +456,11 @@ class RecurrentActorCritic(Container):
     def __call__(
         self, obs: Array, memory: tuple[PyTree, ...], valid: Array | None = None
     ) -> tuple[Distribution, Array, tuple[PyTree, ...]]:
-        envs = len(jax.tree.leaves(memory)[0])
-        keep = (jnp.ones(len(obs), bool) if valid is None else valid).reshape(-1, envs)
-        unroll = nn.scan(_step, variable_broadcast="params", split_rngs={"params": False})
-        memories, outputs = [], []
-        for torso, cell, carry in zip(self.torsos, self.cells, memory, strict=True):
-            carry, output = unroll(cell, carry, (torso(obs).reshape(*keep.shape, -1), keep))
-            memories.append(carry)
-            outputs.append(output.reshape(len(obs), -1))
-        return self.policy(outputs[0]), state_values(outputs[-1]), tuple(memories)
+        each = zip(self.torsos, self.cells, memory, strict=True)
+        unrolled = [unroll(cell, carry, torso(obs), valid) for torso, cell, carry in each]
+        outputs, memories = zip(*unrolled, strict=True)
+        return self.policy(outputs[0]), state_values(outputs[-1]), memories
 
     def features(self, obs: Array) -> Array:
         """Return the output `[B, F]` of the policy's torso, which is its recurrent cell's input."""
         return self.torsos[0](obs)
-
-
-def _step(cell: nn.RNNCellBase, carry: PyTree, row: Any) -> tuple[PyTree, Array]:
-    features, keep = row
-    later, output = cell(carry, features)
-    carry = typed_like(later, carry)
-    return where_rows(keep, carry, jax.tree.map(jnp.zeros_like, carry)), output

@@ -20,9 +20,10 @@ from purerl.networks.layers import (
     dense_relu,
     pool_to,
 )
+from purerl.networks.sets import SetAttention
 from purerl.normalizers import as_floats
 from purerl.optimizers import UNIT_KERNEL, unit
-from purerl.types import NO_IMAGE, Array, Part, Spec, outer_channels
+from purerl.types import NO_IMAGE, Array, Part, Spec, outer_channels, part_slices
 
 _LARGEST_SIDE = 256
 
@@ -374,13 +375,16 @@ def exact_gelu(x: Array) -> Array:
 
 Activation = Literal["relu", "leaky_relu", "tanh", "elu", "gelu", "exact_gelu", "silu"]
 FLAT_TORSOS = ("mlp", "simba", "cells")
-TorsoName = Literal["auto", "mlp", "small", "compact", "nature", "impala", "btr", "simba", "cells"]
+TorsoName = Literal[
+    "auto", "mlp", "small", "compact", "nature", "impala", "btr", "simba", "cells", "attention"
+]
 
 
 class Mixed(MLP):
-    """A torso for an observation packed from `parts`, some of which are images.
+    """A torso for an observation packed from `parts`, some of which are images or sets.
 
-    Each image gets its own convolutions. Dense layers then take those features and the other parts.
+    Each image gets its own convolutions, and each set its attention, which also reads the plain
+    parts. Dense layers then take those features and the plain parts.
     With `image_features`, the convolutions end in a dense layer that wide, and all use ReLU.
     """
 
@@ -391,10 +395,14 @@ class Mixed(MLP):
 
     @nn.compact
     def __call__(self, obs: Array) -> Array:
-        features, start, obs = [], 0, obs.reshape(len(obs), -1)
-        for part in self.parts:
-            x, start = obs[:, start : start + part.size], start + part.size
-            if part.is_image:
+        features, obs = [], obs.reshape(len(obs), -1)
+        each = [(part, obs[:, at]) for part, at in part_slices(self.parts)]
+        plain = [x for part, x in each if not (part.is_set or part.is_image)]
+        for part, x in each:
+            if part.is_set:
+                pool = SetAttention(kernel_init=self.kernel_init, dtype=self.dtype)
+                x = pool(x.reshape(len(obs), *part.shape), jnp.hstack(plain) if plain else None)
+            elif part.is_image:
                 kind, width = _torso_class(self.images, part), self.image_features
                 fields = _image_options(kind, part, self.frames)
                 own = {"widths": (width,), "activation": nn.relu} if width else {"widths": ()}
@@ -404,6 +412,10 @@ class Mixed(MLP):
                 x = torso(x.reshape(len(obs), *part.shape))
             features.append(x)
         return self.like(MLP, self.widths)(jnp.concatenate(features, axis=-1))
+
+
+class Attention(Mixed):
+    """The `Mixed` torso of an observation that has sets."""
 
 
 _KINDS = {
@@ -434,12 +446,20 @@ def build_torso(
     `"auto"` picks `NatureCNN` for images that are large enough, `SmallCNN` for smaller ones, and
     otherwise an MLP. With no `activation`, an MLP uses the `usual` one, and other torsos ReLU. A
     packed observation with images gets a `Mixed` torso, unless the name is of a flat one. So does
-    any image with `image_features`.
+    any image with `image_features`. Sets get `Attention` likewise.
     """
     fields: dict[str, Any] = {} if widths is None else {"widths": widths}
     kind: type[MLP]
+    if name == "attention" and not spec.has_sets:
+        raise InputError(
+            "agent.torso: attention needs a set, but the observation has no Sequence. For a table "
+            "with a row for each thing, add wrappers=purerl.envs:RowsAsSet."
+        )
     if name == "cells":
         kind, fields = CellMLP, {"parts": spec.parts} | fields
+    elif name not in FLAT_TORSOS and spec.has_sets:
+        kind, convolutions = Attention, "auto" if name == "attention" else name
+        fields |= {"parts": spec.parts, "images": convolutions, "image_features": image_features}
     elif name not in FLAT_TORSOS and (spec.parts or image_features) and spec.has_images:
         kind = Mixed
         images = {"images": name, "image_features": image_features, "frames": spec.frames}

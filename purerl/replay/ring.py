@@ -10,7 +10,7 @@ from flax import struct
 from purerl.errors import InputError
 from purerl.replay.priorities import Priorities, importance_weights
 from purerl.returns import n_step_window
-from purerl.types import Array, Batch, Dataset, Rollout, Spec
+from purerl.types import Array, Batch, Dataset, PyTree, Rollout, Spec
 
 _OVERVIEW_VALUES = 2**24
 
@@ -27,6 +27,7 @@ class Replay(struct.PyTreeNode):
         added: Steps added so far, overwritten ones included.
         goal_rewards: For hindsight, the highest goal reward seen in a non-terminal step and in a
             terminal step.
+        memory: For a recurrent agent, its state before each row's action.
         data: A dataset's steps, which are drawn beside these. Checkpoints leave it out.
 
     Examples:
@@ -49,6 +50,7 @@ class Replay(struct.PyTreeNode):
     spec: Spec = struct.field(pytree_node=False)
     goal_rewards: Array | None = None
     data: "Replay | None" = None
+    memory: PyTree = None
 
     @classmethod
     def create(cls, spec: Spec, capacity: int, num_envs: int, alpha: Array | float = 0.0) -> Self:

@@ -111,7 +111,7 @@ class _Recorder:
         if self._ended:
             self.returns.append(0.0)
             self.starts.append(len(self.rewards))
-        self._ended = bool(np.asarray(timestep.last)[0])
+        self._ended = bool(np.asarray(self._env.spec.by_game(timestep).last)[0])
         if len(self.rewards) % self._stride == 0:
             self.obs[len(self.rewards)] = masks.split(self._env.spec, np.array(timestep.obs))[0][0]
         if self._env.spec.has_images and len(self.obs) > _MAX_IMAGES:

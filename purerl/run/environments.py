@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -72,14 +72,21 @@ class Environments(contextlib.ExitStack):
         for env in filter(None, (self.train, self.eval, self.video)):
             env.adopt_spec(trained_on)
 
+    def set_parameters(self, values: Mapping[str, Any]) -> None:
+        """Make these the parameters with which each batch starts, when it is next reset."""
+        for env in filter(None, (self.eval, self.video, self.train)):
+            env.set_parameters(None, values)
+        self._when_new = None  # a change from the start is intended
+
     def preflight(self, config: Config) -> None:
         """Run the preflight checks once, and warn of problems. Call it after training's reset.
 
-        It skips stacked frames and offline agents, which must not play at random. It raises for
-        wrong hindsight rewards. If no second simulator can be opened, training and evaluation take
-        turns from then on.
+        It skips stacked frames, several agents, and offline agents, which must not play at random.
+        It raises for wrong hindsight rewards. If no second simulator can be opened, training and
+        evaluation take turns from then on.
         """
-        if self._preflight_done or config.agent.offline or self.eval.core.spec.frames > 1:
+        skipped = config.agent.offline or self.eval.core.spec.frames > 1 or self.eval.spec.players
+        if self._preflight_done or skipped:
             return
         self._preflight_done, agent = True, config.agent
         auto_torso = agent.torso == "auto" and agent.network is None
@@ -188,6 +195,8 @@ class Environments(contextlib.ExitStack):
         self.train.close()
         self.eval = self.enter_context(config.make_eval_env(num_envs=1))
         self.eval.adopt_spec(self.train.spec)
+        if values := self.train.core.parameters:
+            self.eval.set_parameters(None, values)
         if config.eval.every:
             warnings.warn(
                 f"No further {self.train.name} could be made, so training and evaluation take "

@@ -9,17 +9,19 @@ import jax
 import numpy as np
 
 from purerl.config.devices import device_note
-from purerl.envs.info import format_info_metrics
+from purerl.envs.info import format_info_metrics, format_task
 from purerl.envs.spaces import describe
 from purerl.errors import InputError
 from purerl.health.runs import diagnose_rows, facts_from_config, facts_from_summary
 from purerl.jax_utils import current_device
+from purerl.networks.views import ByName
 from purerl.report import playback
 from purerl.report.loggers import Loggers
 from purerl.report.progress import Display, NotebookOutput, in_notebook
 from purerl.run import seeds
 from purerl.run.progress import Pacer
 from purerl.run.session import Session
+from purerl.store.archives import export_policy
 from purerl.store.files import write_bytes
 from purerl.store.folder import RunFolder
 from purerl.types import TimeStep
@@ -68,13 +70,15 @@ class ProgressLine(Hook):
 
     def __init__(self, session: Session, end: contextlib.ExitStack, visible: bool) -> None:
         config, env, steps = session.config, session.envs.train, session.progress.steps
-        self._session, self._has_forecast = session, False
+        self._session, self._has_forecast, self._level = session, False, session.progress.level
         self._learning_since: tuple[int, float] | None = None  # steps, and seconds of training
         self.display = Display(None if config.steps == config.most_steps else config.steps, visible)
         end.callback(self._close)
         end.enter_context(self.display)
         devices = f"{config.devices} devices," if config.devices > 1 else "device"
-        sources = [f"{env.num_envs} environments on {env.simulator}"] * (not config.agent.offline)
+        sources = [f"{config.num_envs} environments on {env.simulator}"] * (
+            not config.agent.offline
+        )
         sources += [repr(session.trainer.data)[1:-1]] * bool(config.data)
         self.display.say(
             f"{config.title}: {devices} {current_device().device_kind}, "
@@ -92,6 +96,9 @@ class ProgressLine(Hook):
         A warm-up has no updates, so its speed can be many times that of the rest.
         """
         now = self._session.progress
+        if now.level != self._level:
+            self._level, values = now.level, self._session.config.curriculum.levels[now.level]
+            self.display.say(f"{now.logged_at:,} steps: level {now.level}, with {values}")
         shown = "loss" if self._session.config.agent.offline else "return_mean"
         metric = shown.removesuffix("_mean"), now.latest[shown]
         if self._learning_since is None:
@@ -109,7 +116,7 @@ class ProgressLine(Hook):
         self.display.begin_evaluation()
 
     def in_evaluation(self, timestep: TimeStep) -> None:
-        self.display.count_evaluation(timestep.last)
+        self.display.count_evaluation(self._session.envs.eval.spec.by_game(timestep).last)
 
     def before_checkpoint(self) -> None:
         self.display.begin("saving")
@@ -131,7 +138,8 @@ def _describe_setup(session: Session) -> str:
     if agent.network is not None:
         name = type(agent.network).__name__
     elif getattr(maker, "__module__", "").startswith("purerl."):
-        name = f"{type(agent.make_torso(state.spec)).__name__} torso"
+        torso = agent.make_torso(state.spec)
+        name = f"{type(torso.torso if isinstance(torso, ByName) else torso).__name__} torso"
     else:
         name = f"{type(agent).__name__}'s own"
     count = sum(np.size(leaf) for leaf in jax.tree.leaves(state.params))
@@ -161,7 +169,7 @@ def result_text(folder: RunFolder) -> str:
         "{steps:,} steps and {updates:,} updates in {seconds:,.1f} s "
         "({compile_seconds:,.1f} s compiling), {steps_per_second:,.0f} steps/s"
     )
-    lines = [result.format(**summary), format_info_metrics(summary)]
+    lines = [result.format(**summary), format_info_metrics(summary), format_task(summary)]
     lines += [held_out.format(**summary)] if summary.get("held_out_loss") is not None else []
     if summary["steps_per_second"]:  # none if it was trained elsewhere
         lines += [training.format(**summary), f"Learning curve: {folder.path / folder.curve.name}"]
@@ -169,7 +177,7 @@ def result_text(folder: RunFolder) -> str:
 
 
 class LoggersAndVideos(Hook):
-    """Sends metrics to the configured loggers, and records a video after each evaluation."""
+    """Sends metrics to the configured loggers, and keeps what each evaluation asks for."""
 
     def __init__(self, session: Session, end: contextlib.ExitStack) -> None:
         self._session = session
@@ -177,8 +185,12 @@ class LoggersAndVideos(Hook):
         end.callback(self._loggers.send, "close")
 
     def after_evaluation(self) -> None:
-        """With `eval.video`, record an episode, save and log its video, and plot its values."""
-        session, config, steps = self._session, self._session.config, self._session.progress.steps
+        """Keep the policy, and record an episode with its values, as far as the config asks."""
+        session, config, steps = self._session, self._session.in_use, self._session.progress.steps
+        if config.checkpoint.keep:
+            export_policy(
+                session.folder.policies / f"{steps:010d}.npz", config, session.train_state()
+            )
         if env := session.envs.video:
             key, state = seeds.key_for(config.seed, seeds.PLAY, steps), session.train_state()
             limit, watch = config.eval.video_steps, session.check_signals

@@ -9,6 +9,7 @@ import jax
 
 from purerl.config.schema import Config, Stop
 from purerl.envs import Env
+from purerl.envs.games.pettingzoo import LOST
 from purerl.envs.info import SUCCESS_RATE, info_metric
 from purerl.errors import suggest
 from purerl.loops import LoopState, Trainer
@@ -36,12 +37,12 @@ def warn_if_unseen(config: Config, *envs: Env) -> None:
             warnings.warn(text, stacklevel=1)
 
 
-def settled(row: Mapping[str, Any]) -> dict[str, float]:
-    """Return a row's finite metrics, less return, success and info means before episode 100."""
+def settled(row: Mapping[str, Any], since: int = 0) -> dict[str, float]:
+    """Return a row's finite metrics, less episodes' means until episode `since` + 100."""
 
     def early(name: str) -> bool:
         of_episodes = name in ("return_mean", SUCCESS_RATE) or name.startswith("info_")
-        return of_episodes and row["episodes"] < RECENT
+        return of_episodes and row["episodes"] < since + RECENT
 
     return {k: v for k, v in row.items() if math.isfinite(v) and not early(k)}
 
@@ -99,6 +100,8 @@ def logged(config: Config, trainer: Trainer) -> set[str]:
         names |= {"reward_min", "reward_max"}
     of_episodes = {"return_mean", *(info_metric(key)[0] for key in env.logged)}
     names |= of_episodes | {f"eval_{name}" for name in (*of_episodes, "return_std")}
+    if config.eval.opponent is not None:
+        names |= {f"eval_{info_metric(LOST)[0]}"}
     return names | {
         "steps",
         "updates",

@@ -6,7 +6,7 @@ import functools
 import itertools
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -23,12 +23,14 @@ from purerl.config.trust import refuse_untrusted_code
 from purerl.data import minari_folders
 from purerl.envs import Env, wrappers
 from purerl.envs.atari.ale import Ale, Snapshot
+from purerl.envs.games.players import as_seen_by, player_named
 from purerl.envs.gymnasium.groups import CannotOpen
 from purerl.envs.info import mask_in_obs
-from purerl.envs.spaces import pack
+from purerl.envs.spaces import pack, unpack_action, with_blank_critic_parts
 from purerl.envs.transforms import mask_from_obs
 from purerl.errors import InputError, suggest
 from purerl.loops import packing
+from purerl.loops.checks import refuse_for_data
 from purerl.loops.evaluation import (
     Evaluation,
     check_finite_params,
@@ -40,7 +42,8 @@ from purerl.loops.recording import played_episodes
 from purerl.report import playback
 from purerl.report.playback import Playback
 from purerl.report.progress import Display
-from purerl.run import seeds
+from purerl.run import seeds, steering
+from purerl.run.progress import Progress
 from purerl.settings import Count, Positive, Settings, Whole
 from purerl.store import archives, onnx, provenance
 from purerl.store.archives import MilestoneSnapshots, load_snapshot
@@ -73,7 +76,7 @@ class Policy:
         source: Path | None = None,
     ) -> None:
         self._config, self._state, self._device = config, state, choose_device(device)
-        self._visible = progress
+        self._visible, self._progress = progress, Progress()
         self._source = source  # the folder or file that the config was read from
         self._packed: tuple[list[Any], Any, Any] = [], None, None
         words_for = functools.partial(seeds.words_for, config.seed, seeds.ACT)
@@ -85,18 +88,31 @@ class Policy:
         return self._config.agent
 
     @property
+    def _steering(self) -> Progress:
+        """The run's progress, for what has been steered. A policy alone has none."""
+        return self._progress
+
+    @property
+    def _in_use(self) -> Config:
+        return steering.in_use(self._config, self._steering)
+
+    @property
     def state(self) -> TrainState:
         return self._state
 
-    def act(self, obs: Any, mode: ActMode = "greedy", mask: Any = None) -> np.ndarray:
+    def act(self, obs: Any, mode: ActMode = "greedy", mask: Any = None, agent: Any = None) -> Any:
         """Return actions `[B, ...]`, ready for `env.step`, for raw observations `[B, ...]`.
 
         For a `Dict` or `Tuple` space, pass a dict or tuple of such arrays. `mode="greedy"` is
         deterministic. `"eval"` is the policy whose score is reported, and samples afresh each time.
         `mask [B, A]` is true for the legal actions. A run with `action_mask` needs it, unless it is
         a part of `obs`. It raises for a recurrent agent, which needs `act_with_memory`.
+
+        A `Sequence` is a list with each row's things, and a part for the critic may be left out.
+        Actions of a `Dict` or `Tuple` space come as one. In a game of several agents, `agent` names
+        the one whose observations these are.
         """
-        actions, memory = self.act_with_memory(obs, mode=mode, mask=mask)
+        actions, memory = self.act_with_memory(obs, mode=mode, mask=mask, agent=agent)
         if memory is not None:
             raise InputError(
                 f"{type(self.agent).__name__} has a memory, which act would drop. Call "
@@ -111,14 +127,19 @@ class Policy:
         starts: Any = False,
         mode: ActMode = "greedy",
         mask: Any = None,
-    ) -> tuple[np.ndarray, PyTree]:
+        agent: Any = None,
+    ) -> tuple[Any, PyTree]:
         """Like `act`, but also take and return the recurrent state. It works for any agent.
 
         `memory` is None at first, and `starts [B]` marks observations that begin an episode.
         """
         if mode not in _ACT_MODES:
             raise InputError(f"Unknown mode '{mode}'.{suggest(mode, _ACT_MODES)}")
-        state = self.state
+        state, size = self.state, None
+        if agent is not None or state.spec.players:
+            place = player_named(state.spec, agent)
+            obs, mask = as_seen_by(state.spec, place, obs, mask)
+            size = None if state.spec.discrete else state.spec.players[place].actions
         spec, obs = _masked(state.spec, _as_batch(obs, memory, state.spec.seen), mask)
         if starts is not False and np.shape(starts) not in ((), (len(obs),)):
             raise InputError(f"starts should have shape [{len(obs)}], not {np.shape(starts)}.")
@@ -127,7 +148,8 @@ class Policy:
         with jax.default_device(self._device):
             policy = self._packed_policy(state, spec)
             actions, memory = choose_actions(policy, obs, memory, starts, words, mode)
-        return np.asarray(actions), memory
+        actions = np.asarray(actions)
+        return unpack_action(spec, actions[:, :size] if size else actions), memory
 
     def _packed_policy(self, state: TrainState, spec: Spec) -> packing.Packed:
         """Return the agent and its checked state in few arrays, since each slows a call down."""
@@ -160,20 +182,32 @@ class Policy:
         env: Any = None,
         snapshot: Any = None,
         snapshot_every: float | None = None,
+        opponent: Any = None,
+        env_parameters: Mapping[str, Any] | None = None,
     ) -> dict[str, float]:
         """Play episodes, and return `return_mean`, `return_std`, `episodes` and `info` metrics.
 
         The defaults repeat the run's final evaluation. The `info` metrics are any `success_rate`
-        and `info_KEY`.
+        and `info_KEY`. A steered run also gives its `level` and its parameters, as `env_NAME`.
 
         Args:
             env: Another environment with the same observations and actions.
             snapshot: An Atari snapshot, or its file, to start from. Returns count from there.
             snapshot_every: Save an Atari game whenever its score passes the next multiple of this.
+            opponent: In a game of two players, another one: `"random"` or a function.
+            env_parameters: Other values than those that the run has reached.
         """
-        given, config = _Arguments(episodes, seed, snapshot_every), self._config
+        given, config = _Arguments(episodes, seed, snapshot_every), self._in_use
         count = given.episodes or config.eval.final_episodes
-        config = config.replace(eval=config.eval.replace(final_episodes=count))
+        scoring = {"final_episodes": count, "opponent": opponent or config.eval.opponent}
+        config = config.replace(eval=config.eval.replace(**scoring))
+        task = {} if env else steering.describe(self._config, self._steering)
+        more = {}
+        if env_parameters:
+            more["parameters"] = values = ({} if env else config.env_parameters) | {
+                **env_parameters
+            }
+            task = steering.numbers_of(values)
 
         def score(**changes: Any) -> dict[str, float]:
             opened = self._open(config, given, env, snapshot, seeds.FINAL_EVALUATION, **changes)
@@ -182,15 +216,17 @@ class Policy:
                 display.begin_evaluation()
 
                 def watch(env_state: PyTree, timestep: TimeStep, memory: PyTree) -> None:
-                    display.count_evaluation(timestep.last)
+                    display.count_evaluation(made.spec.by_game(timestep).last)
                     milestones(env_state, timestep, memory)
 
-                return scores(self.agent, self.state, made, key, count, watch, config.deterministic)
+                return scores(
+                    config.agent, self.state, made, key, count, watch, config.deterministic
+                )
 
         try:
-            return score()
+            return score(**more) | task
         except CannotOpen:  # the simulator may exist only once
-            return score(num_envs=1)
+            return score(num_envs=1, **more) | task
 
     def play(
         self,
@@ -217,7 +253,7 @@ class Policy:
         given = _Arguments(episodes, seed, snapshot_every, max_steps)
         title = self._config.title if playback.wants_window(video, window, render) else None
         one = {"num_envs": 1, "render": render}
-        with self._open(self._config, given, env, snapshot, seeds.PLAY, **one) as (env, key):
+        with self._open(self._in_use, given, env, snapshot, seeds.PLAY, **one) as (env, key):
             state = self.state or Uniform().state_for(env.spec)
             watch = MilestoneSnapshots(self._snapshots, state, given.snapshot_every)
             limits = given.episodes or 1, given.max_steps
@@ -240,9 +276,11 @@ class Policy:
 
         With `explore`, the actions have the noise of training, which gives more varied data.
         """
-        given, config, lengths, returns = _Arguments(episodes, seed, None), self._config, [], []
+        given, config, lengths, returns = _Arguments(episodes, seed, None), self._in_use, [], []
+        refuse_for_data(self.state.spec)
         config = config.replace(eval=config.eval.replace(final_episodes=given.episodes))
         plain = not (env or config.env_options or config.wrappers or config.eval_limit)
+        plain = plain and not config.env_parameters
 
         def counted(episode: Transitions) -> Transitions:
             lengths.append(len(episode.reward))
@@ -266,9 +304,9 @@ class Policy:
         An `.npz` file can be opened by `load`, and an `.onnx` file runs without JAX.
         """
         if Path(path).suffix.lower() == ".onnx":
-            onnx.export(path, self._config, self.state, half)
+            onnx.export(path, self._in_use, self.state, half)
         else:
-            archives.export_policy(path, self._config, self.state, half)
+            archives.export_policy(path, self._in_use, self.state, half)
         return Path(path)
 
     @property
@@ -290,7 +328,7 @@ class Policy:
         if env is None and config.env is None:
             raise InputError("This run has only data, and no simulator to play in. Give an env.")
         if self._source:  # another environment has the run's wrappers too
-            own = [config.env] if env is None else []
+            own = [config.eval.opponent, config.opponent, config.env if env is None else None]
             refuse_untrusted_code(self._source, *own, *wrappers.names(config.wrappers))
         if env is None and self._source and self._source.is_dir():
             provenance.refuse_other_task(RunFolder(self._source), config)
@@ -326,8 +364,14 @@ def _within(logged: Spec, spec: Spec) -> Spec:
     return dataclasses.replace(logged, action_low=spec.action_low, action_high=spec.action_high)
 
 
+def _has_all(spec: Spec, obs: Any) -> bool:
+    return not isinstance(obs, Mapping) or all(part.path[0] in obs for part in spec.parts)
+
+
 def _as_batch(obs: Any, memory: PyTree, spec: Spec) -> np.ndarray:
     packed = getattr(obs, "shape", ())[1:] == spec.obs_shape and obs.dtype.kind == "f"
+    if (visible := spec.for_policy) is not spec and not packed and not _has_all(spec, obs):
+        obs, packed = with_blank_critic_parts(spec, pack(visible, obs)), True
     batch = pack(spec, obs) if spec.parts and not packed else np.asarray(obs)
     if batch.ndim == 0 or batch.shape[1:] != spec.obs_shape:
         hint = " For a single one, pass obs[None]." if batch.shape == spec.obs_shape else ""

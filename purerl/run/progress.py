@@ -11,7 +11,7 @@ import jax
 
 from purerl.config.resolve import with_total_steps
 from purerl.config.schema import Config, Eval, Stop
-from purerl.envs.info import SUCCESS, info_metric
+from purerl.envs.info import SUCCESS_RATE
 from purerl.errors import InputError
 from purerl.loops import Trainer
 from purerl.run.metrics import settled, stops_met
@@ -37,6 +37,9 @@ class Progress:
         figures: The newest log row's metrics that are reliable enough to stop or rank by.
         log_sizes: The bytes in each log when the checkpoint was written.
         findings: The ids of the findings that the doctor has reported.
+        level: The curriculum's level, from 0. It began after `level_episodes` episodes.
+        env_parameters: The values that a callback or the curriculum has set; `agent_settings` too.
+        callback_state: The callbacks' `Controls.state`.
     """
 
     latest: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
@@ -56,6 +59,11 @@ class Progress:
     compile_seconds: float = 0.0
     log_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     findings: list[str] = dataclasses.field(default_factory=list)
+    level: int = 0
+    level_episodes: int = 0
+    env_parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    agent_settings: dict[str, float] = dataclasses.field(default_factory=dict)
+    callback_state: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -119,9 +127,15 @@ class Progress:
         return met + (stops_met(self.figures, stop) if self.logged_at == self.steps else [])
 
     def reason_to_stop(self, config: Config) -> str | None:
-        return next(
-            iter(self.stops_met(config.stop)), "steps" if self.steps >= config.steps else None
-        )
+        """Return why the run is to end now, or None. Scores count only on the last level."""
+        is_last = self.level + 1 >= len(config.curriculum.levels)
+        met = (name for name in self.stops_met(config.stop) if is_last or name == "episodes")
+        return next(met, "steps" if self.steps >= config.steps else None)
+
+    def start_next_level(self) -> None:
+        """Count a new level, and forget the scores of the last."""
+        self.level, self.level_episodes = self.level + 1, self.latest["episodes"]
+        self.figures, self.window, self.evaluation = {}, [], None
 
     def row(self, config: Config) -> dict[str, Any]:
         """Return the next log row: counters, times, episode means, schedules and mean losses."""
@@ -130,10 +144,11 @@ class Progress:
         row["seconds"] = round(self.seconds, 2)
         row["steps_per_second"] = round(self.steps_per_second, 1)
         row |= {name: self.latest.get(name, math.nan) for name in _unaveraged(config, self.latest)}
+        row |= self.agent_settings
         return row | {name: self.sums[name] / updates for name in sorted(self.sums) if updates}
 
     def mark_logged(self, row: Mapping[str, Any]) -> None:
-        self.figures = settled(row)
+        self.figures = settled(row, self.level_episodes)
         self.sums, self.logged_at, self.logged_updates = {}, self.steps, self.latest["updates"]
         if (evaluation := row.get("eval_return_mean")) is not None:
             self.evaluated_at, self.evaluation = self.steps, evaluation
@@ -181,8 +196,8 @@ class Length(Settings, kw_only=False):
 
 def _unaveraged(config: Config, metrics: Mapping[str, Any]) -> list[str]:
     """Return the names of the metrics that are logged as they are, not averaged over updates."""
-    of_info = [info_metric(key)[0] for key in (SUCCESS, *(config.info or ()))]
-    of_episodes = {"return_mean", *(name for name in of_info if name in metrics)}
+    of_info = (name for name in metrics if name == SUCCESS_RATE or name.startswith("info_"))
+    of_episodes = {"return_mean", *of_info}
     return [*COUNTERS, *sorted({*of_episodes, *config.agent.schedules()})]
 
 

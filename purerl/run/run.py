@@ -137,7 +137,11 @@ class Run(Policy):
         self._on_disk = stored.saved.config if stored.saved else self._folder.read_config()
         if stored.saved:
             with jax.default_device(self._device):
-                self._state = stored.saved.train_state(self.agent)
+                self._adopt(stored.saved)
+
+    def _adopt(self, saved: Saved) -> None:
+        self._state = saved.train_state(self._config.agent)
+        self._progress = Progress.from_json(saved.progress) if saved.progress else Progress()
 
     def _start_session(
         self,
@@ -183,8 +187,15 @@ class Run(Policy):
             return self._session.train_state(which)
         if self._state is None:
             with jax.default_device(self._device):
-                self._state = open_saved(self._folder.root, which).train_state(self.agent)
+                self._adopt(open_saved(self._folder.root, which))
         return self._state
+
+    @property
+    def _steering(self) -> Progress:
+        if self._session:
+            return self._session.progress
+        _ = self.state  # which reads the checkpoint, if that has not been done
+        return self._progress
 
     @property
     def config(self) -> dict[str, Any]:
@@ -220,7 +231,8 @@ class Run(Policy):
             episodes: The number of further episodes. With `steps`, whichever comes first applies.
             max_episode_steps: The run's time limit from now on, in evaluation too.
             reset: Start over, in a new folder beside the old one.
-            callbacks: Functions called with each row of metrics. Returning True stops the run.
+            callbacks: Functions called with each row of metrics, and with `Controls` if they take
+                two arguments. Returning True stops the run.
         """
         length, functions = Length(steps, episodes, max_episode_steps), as_callbacks(callbacks)
         if reset and self._folder.metrics.exists():
@@ -297,6 +309,7 @@ class Run(Policy):
         """Free the replay buffer and simulators, but keep the policy. A later `fit` resumes."""
         if self._session:
             self._state, session, self._session = self.state, self._session, None
+            self._progress = session.progress
             session.envs.close()
 
     def _make_room(self) -> None:

@@ -1,6 +1,7 @@
 """`Session`: all the mutable state of one run in training, which `loop.train` drives."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -23,7 +24,7 @@ from purerl.health.data import dataset_for
 from purerl.jax_utils import current_device
 from purerl.loops import LoopState
 from purerl.loops.evaluation import held_out_states, vital_signs
-from purerl.run import metrics, seeds
+from purerl.run import metrics, seeds, steering
 from purerl.run.environments import Environments
 from purerl.run.hosts import Hosts
 from purerl.run.progress import CompileClock, Progress
@@ -38,7 +39,7 @@ from purerl.version import __version__
 if TYPE_CHECKING:
     from purerl.run.hooks import Hook
 
-Callback = Callable[[Mapping[str, float]], Any]
+Callback = Callable[..., Any]  # of a row of metrics, and perhaps of `Controls`
 Callbacks = Callback | Iterable[Callback]
 _CHUNK_SECONDS = 1.0  # how long progress and Ctrl-C may have to wait
 _ROWS_BETWEEN_VITALS = 4
@@ -187,9 +188,40 @@ class Session:
             self._build(config, self.envs, checkpoint.spec)
         progress, best = checkpoint.progress(Progress.from_json), checkpoint.best(config.agent)
         key = seeds.key_for(config.seed, seeds.TRAINING)
+        self._follow(progress)
         self.state = checkpoint.loop_state(self.trainer, key, not config.checkpoint.replay)
         self.best_is_in_doubt = True
         self.best, self.progress, self.checkpoint = best, progress, checkpoint.path
+
+    def _follow(self, progress: Progress) -> None:
+        """Give the trainer, and the environments' next resets, the values in `progress`."""
+        if progress.env_parameters:
+            self.envs.set_parameters(progress.env_parameters)
+        if progress.agent_settings:
+            self.trainer.agent = steering.in_use(self.config, progress).agent
+
+    def _steer(self, controls: steering.Controls) -> None:
+        """Apply the changes of the callbacks and the curriculum. On an error none is kept."""
+        before, progress = self.progress, copy.deepcopy(self.progress)
+        steering.advance(self.config, progress, controls)
+        values = steering.in_use(self.config, progress).env_parameters
+        is_new_task = values != self.config.first_parameters | before.env_parameters
+        if is_new_task or progress.agent_settings != before.agent_settings:
+            if jax.process_count() > 1:
+                raise InputError("A run on several hosts cannot be steered.")
+            self._follow(progress)
+        if is_new_task:
+            self.best = None  # its score was on another task
+            if self.envs.train_was_closed or self.envs.train.core.resets_for_parameters:
+                self.envs.train_was_closed = True
+            else:
+                self.state = self.trainer.set_env_parameters(self.state, **values)
+        vars(before).update(vars(progress))
+
+    @property
+    def in_use(self) -> Config:
+        """The config, with what callbacks and the curriculum have changed so far."""
+        return steering.in_use(self.config, self.progress)
 
     def train_state(self, which: BestOrLatest = "latest") -> TrainState:
         """Return the latest or best train state on one device. With no best yet, the latest."""
@@ -211,12 +243,13 @@ class Session:
             self.most_seconds = math.inf  # the user has asked for another length
         if config.max_episode_steps == self.config.max_episode_steps:
             if config.agent != self.config.agent:  # its schedules have been stretched
-                self.trainer.agent = config.agent
+                self.trainer.agent = steering.in_use(config, self.progress).agent
             self.config = config
             return
         (old := self.envs).train.close()  # first, in case there can be only one
         self._build(config, None, old.train.spec)
         old.close()
+        self._follow(self.progress)
         if not self.envs.train.pure:
             self.state = self.trainer.restart(self.state)
         self.envs.preflight(config)
@@ -333,7 +366,7 @@ class Session:
             metrics.warn_if_unseen(config, self.envs.train, self.envs.eval)
             result = self._on_held_out_data(state := self.train_state(config.eval.checkpoint))
             if config.env is not None:
-                result |= self._evaluate(state, final=True)
+                result |= self._evaluate(state, final=True) | steering.describe(config, progress)
             self._end(stopped_by=reason, checkpoint_steps=int(state.steps), **result)
 
     def _shorten_if_late(self) -> None:
@@ -394,20 +427,24 @@ class Session:
         elif config.doctor and (ending or progress.crossed(period, progress.logged_at)):
             state = self.trainer.devices.first_share(self.state.replace(replay=self._replay()))
             row |= vital_signs(config.agent, state, self._held_out, config.deterministic)
+        row |= steering.describe(config, progress)
+        controls = steering.Controls(config, progress, self.envs.train.spec, row)
         try:
             with self.envs.noting_changes():
-                answers = [callback(row | scores) for callback in self._callbacks]
+                answers = [steering.call(each, row | scores, controls) for each in self._callbacks]
         except Exception as error:
             error.add_note("A callback raised this. The run is saved, and can go on.")
             self.error = error
             raise
-        callback_stop = any(map(means_stop, answers))
+        callback_stop, row = any(map(means_stop, answers)), row | steering.logged_by(controls)
         if not scores and (callback_stop or metrics.stops_met(metrics.settled(row), config.stop)):
             scores = self._score_latest()
         self.folder.append_metrics(row | scores)
         progress.mark_logged(row | scores)
         self._keep_if_best()
         self._tell_hooks("after_row", row | scores)
+        if self._callbacks or config.curriculum.levels:
+            self._steer(controls)
         return callback_stop
 
     def _score_latest(self) -> dict[str, float]:
@@ -432,7 +469,7 @@ class Session:
             self._tell_hooks("in_evaluation", timestep)
 
         self._tell_hooks("before_evaluation")
-        return self.envs.evaluate(self.config, state, final, self.folder, each_step, snapshots)
+        return self.envs.evaluate(self.in_use, state, final, self.folder, each_step, snapshots)
 
     def save(self, with_replay: bool = True) -> None:
         """Write a checkpoint, with the replay buffer if `with_replay` and the config both say so.

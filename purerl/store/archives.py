@@ -75,7 +75,7 @@ def is_sb3_model(path: Path) -> bool:
 
 
 def export_policy(
-    path: str | os.PathLike[str], config: Config, state: TrainState, half: bool
+    path: str | os.PathLike[str], config: Config, state: TrainState, half: bool = False
 ) -> None:
     """Write a policy file: the config, and `state` without optimiser state or target networks.
 

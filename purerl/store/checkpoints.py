@@ -295,6 +295,7 @@ class Saved(NamedTuple):
         arrays: Its train state's arrays, by name.
         folder: None for a policy file.
         edits: How the folder's `config.yaml` differs from `config`, in words.
+        progress: What a run folder's checkpoint recorded of the run's progress.
     """
 
     config: dict[str, Any]
@@ -303,6 +304,7 @@ class Saved(NamedTuple):
     path: str | os.PathLike[str]
     folder: RunFolder | None = None
     edits: str = ""
+    progress: Any = None
 
     def train_state(self, agent: Agent) -> TrainState:
         return trees.restore_train_state(
@@ -333,9 +335,8 @@ def open_saved(path: str | os.PathLike[str], which: BestOrLatest | None = None) 
         trained = migrate(found.config) if found.config else config
         # Only the evaluation settings are taken from config.yaml, which the user may have edited.
         kept = trained | {key: config[key] for key in ("eval",) if key in config}
-        return Saved(
-            kept, found.spec, found.arrays(chosen), path, folder, describe_edits(trained, config)
-        )
+        told = describe_edits(trained, config), found.progress(dict)
+        return Saved(kept, found.spec, found.arrays(chosen), path, folder, *told)
 
     return open_newest(folder, read)
 

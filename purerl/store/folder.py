@@ -42,7 +42,7 @@ if TYPE_CHECKING:  # reading a folder must not import JAX
 
 # A write to one of these would follow a link. Other files are replaced, link and all.
 _MUST_NOT_LINK_OUTSIDE = (
-    *(".lock", "checkpoints", "checkpoints/*", "videos", "snapshots"),
+    *(".lock", "checkpoints", "checkpoints/*", "videos", "snapshots", "policies"),
     *("tensorboard", "tensorboard/*", "wandb"),
 )
 _FINISHED_REASONS = ("steps", "episodes", "return_mean", "eval_return", "at_least", "at_most")
@@ -138,7 +138,7 @@ class RunFolder:
         self.reasons = root / "reasons.txt"
         self.checkpoints = root / "checkpoints"
         self.draft = self.checkpoints / "draft.tmp"
-        self.videos = root / "videos"
+        self.videos, self.policies = root / "videos", root / "policies"
         self.snapshots = root / "snapshots"
         self.root = root
         self._last_written: dict[Path, Any] = {}
@@ -294,13 +294,14 @@ class RunFolder:
             ) from error
 
     def rewind(self, position: LogPosition) -> None:
-        """Delete the log rows and videos from after a checkpoint. Warn if earlier rows are lost."""
+        """Delete log rows, videos and policies from after a checkpoint. Warn of lost rows."""
         for log, contents in self.logs_until(position).items():
             if len(contents.text) < position.sizes.get(log.name, 0):
                 warnings.warn(f"{log} has lost rows, and will have a gap.", stacklevel=2)
             rewrite_log(log, contents)
             self._last_written[log] = _inode_and_size(log)
-        for path in list(self.videos.glob("[0-9]" * 10 + ".*")):
+        by_step = "[0-9]" * 10 + ".*"
+        for path in [*self.videos.glob(by_step), *self.policies.glob(by_step)]:
             if int(path.name[:10]) > position.steps:
                 path.unlink()
 

@@ -45,6 +45,8 @@ def missing_key(config: Mapping[str, Any]) -> str | None:
     fields = {field.name for field in dataclasses.fields(kind)} if kind and built_in else set()
     if "normalize_rewards" not in fields:  # all but the actor-critics got this one later
         fields.discard("normalize_obs")
+    if config.get("algorithm") != "recurrentppo":
+        fields -= {"cell", "memory_size"}
     for section, names in _KEYS_OF_EVERY_RELEASE.items():
         held = config.get(section) if section else config
         for name in names.split():
@@ -82,7 +84,7 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     This lets runs from different releases be compared.
     """
     from purerl.agents.base import algorithms
-    from purerl.config.schema import Config, Eval, Stop
+    from purerl.config.schema import Config, Curriculum, Eval, Stop
     from purerl.data.options import DataOptions
 
     def filled(kind: Any, held: Any) -> dict[str, Any]:
@@ -93,8 +95,10 @@ def with_later_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     kinds = {"agent": algorithms().get(str(config.get("algorithm"))), "eval": Eval, "stop": Stop}
     held = {name: kind for name, kind in kinds.items() if kind and _mapping(config.get(name))}
     sections = {name: filled(kind, config[name]) for name, kind in held.items()}
-    empty = {"wrappers": config.get("wrappers") or [], "info": config.get("info") or {}}
+    empty: dict[str, Any] = {"wrappers": [], "info": {}}
     sections["data_options"] = filled(DataOptions, _mapping(config.get("data_options")))
+    empty |= {"critic_only": [], "env_parameters": {}, "curriculum": Curriculum().to_config()}
+    empty |= {name: config[name] for name in empty if config.get(name)}
     return filled(Config, config) | sections | empty
 
 

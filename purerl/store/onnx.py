@@ -137,7 +137,7 @@ def _max_pooled(x: Array, *windows: Any) -> Array:
 def _sample_inputs(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:
     """Return a random batch for each of the ONNX model's inputs, by name."""
     random, samples = np.random.default_rng(0), dict[str, np.ndarray]()
-    for part in spec.layout:
+    for part in spec.seen.for_policy.layout:
         name, shape = ".".join(["obs", *map(str, part.path)]), (_CHECKED_ROWS, *part.shape)
         if part.choices:
             draws = random.integers(part.choices, size=(_CHECKED_ROWS, len(part.choices)))
@@ -159,8 +159,10 @@ def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[
     spec, arrays = state.spec, list(inputs.values())
     obs = arrays[0]
     if spec.seen.parts:
-        each = map(spaces.pack_part, spec.layout, arrays)
+        each = map(spaces.pack_part, spec.seen.for_policy.parts, arrays)
         obs = jnp.concatenate(list(each), axis=-1)
+        if spec.seen.for_policy is not spec.seen:
+            obs = spaces.with_blank_critic_parts(spec.seen, obs)
     if spec.unmasked:
         obs = masks.join(
             spec, obs, inputs[MASK] if MASK in inputs else mask_from_obs(spec.seen, obs)
@@ -169,6 +171,11 @@ def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[
     memory = structure.unflatten([x for name, x in inputs.items() if name.startswith("memory_")])
     action, next_memory, _ = agent.act(state, obs, jax.random.key(0), memory, "greedy")
     outputs = {"action": spec.to_env(action)}
+    if spec.action_parts:
+        parts = jax.tree.leaves_with_path(spaces.unpack_action(spec, outputs["action"]))
+        outputs = {
+            f"action.{jax.tree_util.keystr(k, simple=True, separator='.')}": x for k, x in parts
+        }
     if spec.discrete and isinstance(agent, ActorCriticAgent):
         outputs["logits"] = agent.policy(state, obs, memory)[0].logits  # type: ignore[union-attr]
     elif spec.discrete and isinstance(agent, OfflineAgent):

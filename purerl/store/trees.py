@@ -27,7 +27,7 @@ from purerl.optimizers import SGD
 from purerl.store.files import DamagedError
 from purerl.store.migrations import migrate_arrays, migrate_height_axis, migrate_obs_moments
 from purerl.system.streams import native_threads_muted
-from purerl.types import Array, Part, PyTree, Spec
+from purerl.types import Array, Part, Player, PyTree, Spec
 
 BLOCK_BYTES = 32 << 20
 _OF_A_DATASET = "replay-data-"
@@ -137,7 +137,7 @@ def spec_to_json(spec: Spec) -> dict[str, Any]:
     # Inferred image axes are stored, so that a later release can infer them differently.
     parts = [part._replace(height_axis=part.image_axis) for part in spec.parts]
     axes = {"parts": parts, "height_axis": None if parts else spec.layout[0].image_axis}
-    plain = {k: v for k, v in vars(spec).items() if k not in ("unmasked", "goals")}
+    plain = {k: v for k, v in vars(spec).items() if k not in ("unmasked", "goals", "source")}
     return plain | bounds | axes
 
 
@@ -148,7 +148,8 @@ def spec_from_json(data: Mapping[str, Any]) -> Spec:
     fields = {name: _lists_to_tuples(value) for name, value in data.items()}
     for name, infinity in (("action_low", -np.inf), ("action_high", np.inf)):
         fields[name] = tuple(infinity if value is None else value for value in fields[name])
-    fields["parts"] = tuple(Part(*part) for part in fields.get("parts", ()))
+    for name, kind in (("parts", Part), ("action_parts", Part), ("players", Player)):
+        fields[name] = tuple(kind(*each) for each in fields.get(name, ()))
     spec = Spec(**fields)
     if not all(type(side) is int and side >= 0 for side in (*spec.obs_shape, *spec.action_shape)):
         raise ValueError("a shape should be a list of whole numbers")
@@ -188,7 +189,7 @@ def restore_train_state(
     if not exported:
         return fill(shapes, arrays, source)
     state = fill(strip_for_acting(shapes), arrays, source)
-    copies = {name: getattr(shapes, name) for name in shapes.copies}
+    copies = {name: getattr(shapes, name) for name in shapes.held_copies}
     return state.replace(**copies).with_params(state.params)
 
 
@@ -227,7 +228,7 @@ def adopt_state(fresh: TrainState, given: TrainState) -> TrainState:
 
 def strip_for_acting(state: TrainState) -> TrainState:
     """Return `state` without its optimiser state, visit counts and target networks."""
-    return state.replace(**dict.fromkeys(("opt_state", "visits", *state.copies)))
+    return state.replace(**dict.fromkeys(("opt_state", "visits", *state.held_copies)))
 
 
 def write_replay(folder: Path, tree: PyTree) -> None:

@@ -148,7 +148,7 @@ OTHER = {
     },
     **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
     **{"renorm_warmup": 5, "min_return": -3.0, "max_return": 3.0, "exploration_bonus": 0.1},
-    "mean_limit": 1.0,
+    **{"mean_limit": 1.0, "anchor_weight": 1.0},
 }
 
 

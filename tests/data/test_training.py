@@ -231,6 +231,18 @@ def test_an_offline_policy_goes_on_unchanged_in_another_agent(offline, online, e
         assert not [x for x in moved if "params']['torso" in x or "'head'" in x or "'policy'" in x]
 
 
+@pytest.mark.parametrize("kind", [purerl.PPO, purerl.SAC])
+def test_an_anchor_holds_the_policy_that_a_run_started_with(kind):
+    env, drifts = purerl.envs.make("Pendulum-v1", 4), []
+    size = {"warmup": 64, "rollout_length": 16} if kind is purerl.SAC else {"batch_size": 32}
+    for weight in (0.0, 100.0):
+        agent = kind(widths=[8], anchor_weight=weight, normalize_obs=False, **size)
+        trainer = purerl.Trainer(agent, env)
+        state, _ = trainer.step(trainer.init(jax.random.key(0)), rounds=8)
+        drifts.append(trainer.step(state)[1]["anchor_drift"])
+    assert 0 < 5 * drifts[1] < drifts[0]
+
+
 def test_a_train_state_of_ones_own_becomes_a_run():
     trainer = purerl.Trainer(
         purerl.PPO(widths=[8]), env := purerl.envs.make("purerl/CartPole-v1", 8)

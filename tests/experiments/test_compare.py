@@ -153,3 +153,51 @@ def test_a_folder_without_results_is_refused():
     runs("a", [None])
     with pytest.raises(InputError, match="None of the 1 runs has finished"):
         compare_folders(OUT)
+
+
+def two_tasks():
+    for name, envs, gain in (("a", 1, 0), ("b", 2, 1)):
+        runs(name, 100 * (np.arange(5) / 10 + gain), num_envs=envs)
+        runs(name, 10 * (np.arange(5) / 10 + gain) - 20, "Acrobot-v1", num_envs=envs)
+
+
+def test_tasks_are_pooled_by_the_users_scales_and_given_as_data():
+    two_tasks()
+    labels = {"num_envs=2": "Ours", "out/a-Acrobot-v1-0": "Theirs"}
+    scales = {"CartPole-v1": (0, 100), "Acrobot-v1": (-20, -10)}
+    tables = compare("out", labels=labels, normalize=scales)
+    pooled = tables.scores[tables.scores.task == "All, 2 tasks"]
+    assert pooled.group.tolist() == ["Ours", "Theirs"]
+    assert pooled.value.tolist() == pytest.approx([1.2, 0.2])
+    assert tables.improvements[["group", "value", "verdict"]].values.tolist() == [
+        ["Theirs", 0, "worse"]
+    ]
+    curve = tables.curves.query("task == 'CartPole-v1' and group == 'Ours'")
+    assert curve[["steps", "value"]].values.ravel() == pytest.approx([250, 0, 1_000, 1.2])
+    assert len(set(tables.runs.path)) == 20
+
+
+def test_labels_stay_text_in_latex():
+    two_tasks()
+    Path("scales.yaml").write_text("CartPole-v1: [0, 100]")
+    options = "--latex", "t.tex", "--normalize", "scales.yaml"
+    invoke("compare", "out", *options, "--label", r"num_envs=1=[a]_5% & \input{b}")
+    text = Path("t.tex").read_text()
+    assert r"{[a]\_5\% \& \textbackslash{}input\{b\}} & 5 & 0.20 &" in text
+    assert text.count(r"\begin{tabular}") == text.count(r"\bottomrule") == 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"labels": {"out": "All"}}, "The groups are: num_envs=1; num_envs=2"),
+        ({"labels": {"num_envs=1": "num_envs=2"}}, "one label"),
+        ({"normalize": {"CartPole-v0": (0, 1)}}, "Did you mean 'CartPole-v1'"),
+        ({"normalize": {"CartPole-v1": (1, 1)}}, "the better one"),
+        ({"normalize": {"CartPole-v1": 500}}, "two scores"),
+    ],
+)
+def test_labels_and_scales_that_fit_no_runs_are_refused(keys, message):
+    two_tasks()
+    with pytest.raises(InputError, match=message):
+        compare("out", **keys)

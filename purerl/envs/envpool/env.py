@@ -182,7 +182,7 @@ class EnvPool(HostEnv):
     It takes each action `repeats` times, as Gymnasium's `RepeatAction` does.
     """
 
-    simulator = "envpool"
+    simulator, resets_for_parameters = "envpool", True
 
     def __init__(
         self,
@@ -229,6 +229,10 @@ class EnvPool(HostEnv):
                 "a Gymnasium environment that plays the others."
             )
         self.spec = spec_from_spaces(task, *spaces, frames=self._frames(native.config))
+        self._plain_options, self._form = (
+            dict(options),
+            (self.spec.obs_shape, self.spec.action_high),
+        )
         self.spec = classify_uint8(self.spec, wanted.uint8, ())
         if wanted.uint8 == "auto" and families()[task] == "minigrid":
             self.spec = with_grids(self.spec)
@@ -251,6 +255,17 @@ class EnvPool(HostEnv):
             )
         self.time_limited = native.config.max_episode_steps < MAX_STEPS
         self.time_limit = native.config.max_episode_steps if self.time_limited else None
+
+    def set_parameters(self, state: Any, values: Mapping[str, Any]) -> Any:
+        if families()[self.name] == "atari":
+            return super().set_parameters(state, values)
+        other = EnvPool(self.name, 1, self._plain_options | dict(values), repeats=self._repeats)
+        if (other.spec.obs_shape, other.spec.action_high) != self._form:
+            raise InputError(f"env_parameters: with {dict(values)}, {self.name} has other spaces.")
+        self._options, self._limit = self._options | other._options, other._limit
+        self._plain_options, self.time_limit = other._plain_options, other.time_limit
+        self.parameters = {**self.parameters, **values}
+        return state
 
     def _frames(self, config: Any) -> int:
         return 1

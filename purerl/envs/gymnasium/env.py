@@ -7,7 +7,7 @@ import functools
 import pickle
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import cloudpickle
@@ -18,16 +18,18 @@ import psutil
 from purerl import masks
 from purerl.envs import goals, spaces
 from purerl.envs.base import Env
+from purerl.envs.games.pettingzoo import LOST, Game
 from purerl.envs.gymnasium import worker, wrapping
 from purerl.envs.gymnasium.copies import layers
 from purerl.envs.gymnasium.groups import Factory, WorkerPool, pybullet_loaded
 from purerl.envs.gymnasium.hangs import Call
 from purerl.envs.gymnasium.isolation import Surroundings
+from purerl.envs.gymnasium.nested import PackedActions
 from purerl.envs.gymnasium.worker import Generators, silenced
 from purerl.envs.host import HostEnv, HostState
 from purerl.envs.info import LEGAL, MASK, NOTHING, SUCCESS, Entry, InfoRequest, mask_in_obs, no_mask
 from purerl.envs.spaces import random_actions, spec_from_spaces
-from purerl.errors import InputError
+from purerl.errors import InputError, suggest
 from purerl.system.hardware import core_quota, free_memory, usable_cores
 from purerl.types import Spec, TimeStep
 
@@ -57,8 +59,9 @@ class Gymnasium(HostEnv):
         num_envs: int,
         processes: int | Literal["auto"],
         wanted: InfoRequest = NOTHING,
+        max_set_size: int | None = None,
     ) -> None:
-        factory = functools.partial(wrapping.prepared, factory)
+        factory = functools.partial(wrapping.prepared, factory, max_set_size)
         self.name, self.num_envs = name, num_envs
         self._factory = factory
         self._surroundings: Surroundings | None = None
@@ -87,8 +90,14 @@ class Gymnasium(HostEnv):
             for space in ("observation_space", "action_space"):
                 if not isinstance(getattr(sample, space, None), gymnasium.Space):
                     raise InputError(f"{name} needs one of gymnasium.spaces as its {space}.")
-            spec = spec_from_spaces(name, sample.observation_space, sample.action_space)
-            *outer, _ = inner = list(layers(sample))
+            *outer, core = inner = list(layers(sample))
+            actions = (sample.env if isinstance(sample, PackedActions) else sample).action_space
+            spec = spec_from_spaces(name, sample.observation_space, actions)
+            self.team = core.team if isinstance(core, Game) else None
+            if self.team:  # its table has the masks, and its info says only who has won
+                wanted = InfoRequest({LOST: "last"} if core.has_opponent else {})
+            holders = [core.game.unwrapped] if self.team else inner
+            self._attributes = {key for holder in holders for key in dir(holder)}
             spec = dataclasses.replace(spec, standardized=any(map(wrapping.normalizes, outer)))
             with Call(name, "a short play"), silenced(pybullet_loaded()), Generators(0):
                 declared = spec
@@ -99,7 +108,7 @@ class Gymnasium(HostEnv):
                 masks.with_mask(spec)  # which refuses continuous actions
             with Call(name, "a short play"), silenced(pybullet_loaded()), Generators(0):
                 self.info, self._awaited = find_info_entries(name, sample, spec, wanted)
-            scored = isinstance(sample, wrapping.RawScore)
+            scored = any(isinstance(layer, wrapping.RawScore) for layer in outer)
             self._reader = _make_reader(spec, self.info, wanted, self._awaited, scored)
             self._gave_success = SUCCESS in wanted.keys
             limits = [vars(wrapper)[_LIMIT] for wrapper in outer if _LIMIT in vars(wrapper)]
@@ -108,7 +117,7 @@ class Gymnasium(HostEnv):
             self.classes = [kind for layer in inner for kind in type(layer).__mro__]
             self.stock = all(type(x).__module__.startswith(_STOCK) for x in inner)
             self.fps = sample.metadata.get("render_fps") or self.fps
-            if processes == "auto":
+            if processes == "auto" and not self.team:  # timing it would take illegal actions
                 self._use_spare_cores(sample, spec)
         count = self._processes
         helpers = f" with {count} {'subprocesses' if count > 1 else 'subprocess'}" if count else ""
@@ -143,6 +152,15 @@ class Gymnasium(HostEnv):
         other._groups, other.in_training = None, False
         return other
 
+    def set_parameters(self, state: Any, values: Mapping[str, Any]) -> Any:
+        for key in values.keys() - self._attributes:
+            hint = suggest(key, (each for each in self._attributes if each[0] != "_"))
+            raise InputError(f"env_parameters: {self.name} has no attribute '{key}'.{hint}")
+        self.parameters = {**self.parameters, **values}
+        if self._groups and not self._groups.closed:
+            self._groups.plan(self.parameters)
+        return state
+
     def draws_from_globals(self) -> bool:
         """Return whether an environment has used a global random generator since its seeding."""
         return bool(self._groups and self._groups.draws_from_globals())
@@ -161,6 +179,8 @@ class Gymnasium(HostEnv):
             setup: Any = modules, self._reader, seeds[0], self._surroundings
             self._groups.open(self.spec, self._factory, *sizes, *setup)
             self._groups.guessed = self._guessed
+            if self.parameters:
+                self._groups.plan(dict(self.parameters))
         return HostState(self._groups), self._groups.reset(seeds)
 
     @contextlib.contextmanager

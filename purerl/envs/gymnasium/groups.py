@@ -236,6 +236,11 @@ class WorkerPool:
                     self.given.add(key.removeprefix(worker.GIVEN))
             self.gives_success = self.gives_success or max(info[SUCCESS].tolist()) >= 0
 
+    def plan(self, parameters: dict[str, Any]) -> None:
+        for group in self._groups:
+            group.request("plan", parameters)
+        self._replies("a change of its parameters")
+
     def draws_from_globals(self) -> bool:
         for group in self._groups:
             group.request("has_drawn", None)

@@ -153,6 +153,7 @@ class Group:
     def __init__(self) -> None:
         self._envs: list[Any] = []
         self._surroundings: Any = None
+        self._parameters: Mapping[str, Any] = {}
 
     def open(self, setup: tuple[Any, int, bool, "Reader", int]) -> bool:
         """Create the environments, from `setup = (factory, count, quiet, reader, seed)`.
@@ -179,6 +180,11 @@ class Group:
         """Repeat the parent's pickled changes to what the environments read, and return True."""
         if changes:
             self._surroundings.assign(pickle.loads(changes))
+        return True
+
+    def plan(self, parameters: Mapping[str, Any]) -> bool:
+        """Keep attributes to set before each episode from now on, and return True."""
+        self._parameters = parameters
         return True
 
     def has_drawn(self, _: None) -> tuple[bool]:
@@ -255,6 +261,8 @@ class Group:
             for offset, name in enumerate(_SPACES, 1):
                 if (space := getattr(env.unwrapped, name, None)) is not None:
                     space.seed(seed + offset)
+        for name, value in self._parameters.items():
+            env.set_wrapper_attr(name, copy.deepcopy(value))
         result = env.reset(seed=seed)
         paired = isinstance(result, tuple | list) and len(result) == 2
         if not (paired and isinstance(result[1], Mapping | None)):

@@ -17,6 +17,7 @@ import numpy as np
 from gymnasium import wrappers as stock
 
 from purerl.envs.gymnasium.copies import layers
+from purerl.envs.gymnasium.nested import with_fixed_shapes
 from purerl.errors import InputError
 
 RAW_REWARD, LOST_LIFE = "raw_reward", "purerl_lost_life"  # keys of `info`
@@ -94,19 +95,20 @@ class _Tap(gymnasium.Wrapper):
         return result
 
 
-def prepared(factory: Callable[[], Any]) -> Any:
+def prepared(factory: Callable[[], Any], max_set_size: int | None = None) -> Any:
     """Return `factory()` with any observation normaliser bypassed, for the agent to take over.
 
     If wrappers clip or normalise rewards or split games at lives, it is wrapped in `RawScore`.
+    Nested actions are packed, and a `Sequence` is padded to `max_set_size`.
     """
     if not isinstance(env := factory(), gymnasium.Wrapper):
-        return env
+        return with_fixed_shapes(env, max_set_size)
     outer = [env]
     while isinstance(outer[-1].env, gymnasium.Wrapper):
         outer.append(outer[-1].env)
     _bypass_normalizer(outer)
     hiding = [place for place, each in enumerate(outer) if _hides_the_score(each)]
-    return RawScore(outer[: hiding[-1] + 1]) if hiding else env
+    return with_fixed_shapes(RawScore(outer[: hiding[-1] + 1]) if hiding else env, max_set_size)
 
 
 def normalizes(wrapper: Any) -> bool:

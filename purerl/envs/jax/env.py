@@ -2,13 +2,14 @@
 
 import collections
 import copy
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from purerl import masks
 from purerl._accel import Program
@@ -16,7 +17,7 @@ from purerl.envs import goals, spaces
 from purerl.envs.base import Env, Wait, as_picture
 from purerl.envs.info import LEGAL, NOTHING, InfoRequest, mask_in_obs, no_mask, read
 from purerl.envs.spaces import pack
-from purerl.errors import InputError
+from purerl.errors import InputError, suggest
 from purerl.types import Array, PyTree, Spec, TimeStep, where_rows
 
 _MOST_TURNS = 16  # of the loop that starts costly episodes
@@ -65,6 +66,7 @@ class Task:
         """Take one step, and return the next state, the scalar reward and `terminated`.
 
         A time limit is not a termination. An optional fourth value is `info`, a dict of arrays.
+        For a `Dict` or `Tuple` action space, `action` is a dict or a tuple.
         """
         raise NotImplementedError
 
@@ -74,6 +76,14 @@ class Task:
         By default it raises an `InputError`.
         """
         raise InputError(f"{type(self).__name__} cannot be drawn: it has no render method.")
+
+    def with_parameters(self, values: Mapping[str, Array]) -> Self:
+        """Return a copy with these attributes replaced by traced scalars, for `env_parameters`."""
+        for name in (name for name in values if not hasattr(self, name)):
+            hint = suggest(name, (each for each in _attributes(self) if each[0] != "_"))
+            raise InputError(f"env_parameters: {type(self).__name__} has no '{name}'.{hint}")
+        vars(task := copy.copy(self)).update(values)
+        return task
 
     def _transition(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
         return self.advance(state, action, key)
@@ -106,11 +116,15 @@ def _same(old: Any, new: Any) -> bool:
 
 
 class JaxState(NamedTuple):
+    """A batch's state. `parameters` has each row's in this episode, and `planned` in its next."""
+
     task: PyTree
     obs: Array
     elapsed: Array
     last: Array
     key: Array
+    parameters: dict[str, Array] | None = None
+    planned: dict[str, Array] | None = None
 
 
 class _Step(NamedTuple):
@@ -140,6 +154,7 @@ class JaxEnv(Env):
         repeats: int = 1,
     ) -> None:
         self.task, self.num_envs, self._repeats = task, num_envs, repeats
+        self._dtypes: dict[str, np.dtype] = {}  # of the parameters
         before = _attributes(task)
         self.spec = spaces.classify_uint8(task.spec, wanted.uint8, self._first_observations())
         self.name = name or type(task).__name__
@@ -152,8 +167,8 @@ class JaxEnv(Env):
         self._masked = wanted.mask and not mask_in_obs(self.spec)
         if self._masked and not hasattr(task, "action_masks"):
             raise no_mask(self.name, "method action_masks(state)")
-        self.info = wanted.entries(self.name, jax.eval_shape(self._sample_info))
-        self.fps = task.fps
+        self.info = wanted.entries(self.name, jax.eval_shape(self._sample, None)[0])
+        self.fps, self.team = task.fps, getattr(task, "team", None)
         self._compiled_with: dict[str, Any] | None = None
         self._set_by_tracing = set(_changed(before, task))
         self.recipe = {"env": task, "num_envs": num_envs, "max_episode_steps": max_episode_steps}
@@ -162,14 +177,61 @@ class JaxEnv(Env):
 
     def reset(self, key: Array) -> tuple[JaxState, TimeStep]:
         self.refuse_changes()
-        return self._reset(key)
+        return self._reset(key, self._rows_of_parameters())
 
     def step(self, state: JaxState, action: Array) -> tuple[JaxState, TimeStep]:
-        return self._step(state, action)
+        return self._step(state, spaces.pack_action(self.spec, action))
 
     def send(self, state: JaxState, action: Array) -> Wait:
         result = self.step(state, action)
         return lambda: result
+
+    def set_parameters(self, state: PyTree, values: Mapping[str, Any]) -> PyTree:
+        for name, value in values.items():
+            self._check_parameter(name, value)
+        self.parameters = {**self.parameters, **values}
+
+        def plan(node: Any) -> Any:
+            is_own = isinstance(node, JaxState)
+            return node._replace(planned=self._rows_of_parameters()) if is_own else node
+
+        return jax.tree.map(plan, state, is_leaf=lambda node: isinstance(node, JaxState))
+
+    def _check_parameter(self, name: str, value: Any) -> None:
+        """Raise unless `value` is a number of the parameter's type, which the dynamics read."""
+        if not isinstance(value, int | float) or not np.isfinite(value):
+            raise InputError(f"env_parameters: in JAX, {name} should be a number, not {value!r}.")
+        if name not in self._dtypes:
+            old = getattr(self.task, name, None)
+            whole = isinstance(old, int) and isinstance(value, int)
+            dtype = np.dtype(bool if isinstance(value, bool) else np.int32 if whole else np.float32)
+            try:
+                program = jax.make_jaxpr(lambda x: self._sample({name: x}))(dtype.type(value)).jaxpr
+            except TypeError as error:
+                raise InputError(
+                    f"env_parameters: {name} is traced, so it cannot set a shape or decide an if."
+                ) from error
+            if not any(dce_jaxpr(program, [True] * len(program.outvars))[1]):
+                raise InputError(f"env_parameters: no step or start of {self.name} reads {name}.")
+            self._dtypes[name] = dtype
+        if (dtype := self._dtypes[name]).kind != "f" and dtype.type(value) != value:
+            raise InputError(
+                f"env_parameters: {name} began as {dtype}, and cannot become {value!r}. Give its "
+                "first value a decimal point."
+            )
+
+    def _rows_of_parameters(self) -> Any:
+        rows = {k: np.full(self.num_envs, x, self._dtypes[k]) for k, x in self.parameters.items()}
+        return rows or None
+
+    def _each(self, method: str, parameters: PyTree) -> Callable[..., Any]:
+        """Return a method of the task over rows, each of which has its own `parameters`."""
+
+        def one(values: PyTree, *arguments: Any) -> Any:
+            task = self.task.with_parameters(values) if values else self.task
+            return getattr(task, method)(*arguments)
+
+        return lambda *arguments: jax.vmap(one)(parameters, *arguments)
 
     def refuse_changes(self) -> None:
         if self._compiled_with is None:
@@ -177,7 +239,7 @@ class JaxEnv(Env):
         if changed := set(_changed(self._compiled_with, self.task)) - self._set_by_tracing:
             raise InputError(
                 f"{self.name}.{min(changed)} has changed, but a task's attributes are compiled "
-                "into its programs. Keep what varies in the task's state, or make the environment "
+                "into its programs. Name what varies in env_parameters, or make the environment "
                 "anew and resume with it."
             )
 
@@ -199,38 +261,43 @@ class JaxEnv(Env):
             else jax.device_get(obs)
         )
 
-    def _pure_reset(self, key: Array) -> tuple[JaxState, TimeStep]:
+    def _pure_reset(self, key: Array, given: PyTree) -> tuple[JaxState, TimeStep]:
         self._compiled_with = self._compiled_with or _attributes(self.task)
         keys = jax.random.split(key, self.num_envs + 1)
-        task = jax.vmap(self.task.start)(keys[1:])
+        task = self._each("start", given)(keys[1:])
         zeros = jnp.zeros(self.num_envs, jnp.float32)
         blank = jnp.zeros((self.num_envs, *self.spec.obs_shape), self.spec.obs_dtype)
-        obs = self._observe(task, blank, jnp.ones(self.num_envs, bool))
-        state = JaxState(task, obs, zeros.astype(jnp.int32), zeros.astype(bool), keys[0])
+        obs = self._observe(task, blank, jnp.ones(self.num_envs, bool), given)
+        state = JaxState(
+            task, obs, zeros.astype(jnp.int32), zeros.astype(bool), keys[0], given, given
+        )
         info = {k: jnp.zeros((self.num_envs, *e.shape), jnp.float32) for k, e in self.info.items()}
-        return state, TimeStep(obs, zeros, zeros + 1, state.last, info | self._legal(task))
+        return state, TimeStep(obs, zeros, zeros + 1, state.last, info | self._legal(task, given))
 
     def _pure_step(self, state: JaxState, action: Array) -> tuple[JaxState, TimeStep]:
         chex.assert_shape(action, (self.num_envs, *self.spec.action_shape))
         keys, restart = jax.random.split(state.key, self.num_envs + 1), state.last
         # A step either advances or restarts, so the two can share a key.
-        step = self._advance(state.task, state.elapsed, self.spec.clip(action), keys[1:])
-        task = self._restarted(step.task, restart, keys[1:])
+        action = spaces.unpack_action(self.spec, self.spec.clip(action))
+        given = where_rows(restart, state.planned, state.parameters)
+        step = self._advance(state.task, state.elapsed, action, keys[1:], given)
+        task = self._restarted(step.task, restart, keys[1:], given)
         elapsed = jnp.where(restart, 0, step.elapsed)
         terminated = step.ended & ~restart
         info = where_rows(restart, jax.tree.map(jnp.zeros_like, step.info), step.info)
         timestep = TimeStep(
-            obs=self._observe(task, state.obs, restart),
+            obs=self._observe(task, state.obs, restart, given),
             reward=jnp.where(restart, 0, step.reward).astype(jnp.float32),
             discount=(~terminated).astype(jnp.float32),
             last=terminated | (elapsed >= self._limit),
-            info=info | self._legal(task),
+            info=info | self._legal(task, given),
         )
-        return JaxState(task, timestep.obs, elapsed, timestep.last, keys[0]), timestep
+        fields = task, timestep.obs, elapsed, timestep.last, keys[0], given, state.planned
+        return JaxState(*fields), timestep
 
-    def _advance(self, task: PyTree, elapsed: Array, action: Array, keys: Array) -> _Step:
+    def _advance(self, task: PyTree, elapsed: Array, action: Any, keys: Array, given: Any) -> _Step:
         def once(task: PyTree, elapsed: Array, keys: Array) -> _Step:
-            task, reward, ended, *info = jax.vmap(self.task._transition)(task, action, keys)
+            task, reward, ended, *info = self._each("_transition", given)(task, action, keys)
             return _Step(task, elapsed + 1, reward, ended, read(self.info, dict(*info)))
 
         def again(turn: Array, step: _Step) -> _Step:
@@ -242,35 +309,40 @@ class JaxEnv(Env):
         first = once(task, elapsed, keys)
         return first if self._repeats == 1 else jax.lax.fori_loop(1, self._repeats, again, first)
 
-    def _restarted(self, task: PyTree, restart: Array, keys: Array) -> PyTree:
+    def _restarted(self, task: PyTree, restart: Array, keys: Array, given: Any) -> PyTree:
         if not self.task.costly_start:
-            return where_rows(restart, jax.vmap(self.task.start)(keys), task)
+            return where_rows(restart, self._each("start", given)(keys), task)
         count, size = self.num_envs, -(-self.num_envs // _MOST_TURNS)
 
         def start_some(carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
             task, waiting = carry
             (rows,) = jnp.nonzero(waiting, size=size, fill_value=count)
-            fresh = jax.vmap(self.task.start)(keys[jnp.minimum(rows, count - 1)])
+            some = jax.tree.map(lambda x: x[jnp.minimum(rows, count - 1)], (given, keys))
+            fresh = self._each("start", some[0])(some[1])
             task = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), task, fresh)
             return task, waiting.at[rows].set(False, mode="drop")
 
         return jax.lax.while_loop(lambda carry: carry[1].any(), start_some, (task, restart))[0]
 
-    def _observe(self, task: PyTree, obs: Array, restart: Array) -> Array:
-        frame = jax.vmap(self.task.observe)(task)
-        frame = frame if isinstance(frame, jax.Array) else pack(self.spec, frame)
+    def _observe(self, task: PyTree, obs: Array, restart: Array, given: Any) -> Array:
+        frame = self._each("observe", given)(task)
+        is_packed = isinstance(frame, jax.Array) and not (self.spec.has_sets and frame.ndim > 2)
+        frame = frame if is_packed else pack(self.spec, frame)
         chex.assert_shape(frame, (self.num_envs, *self.spec.frame_shape))
         return self.spec.push_frame(obs, frame.astype(self.spec.obs_dtype), restart)
 
-    def _legal(self, task: PyTree) -> dict[str, Array]:
+    def _legal(self, task: PyTree, given: Any) -> dict[str, Array]:
         if not self._masked:
             return {}
-        mask = jax.vmap(self.task.action_masks)(task)  # type: ignore[attr-defined]
+        mask = self._each("action_masks", given)(task)
         return {LEGAL: masks.flat(self.spec, mask, f"The action mask of {self.name}")}
 
-    def _sample_info(self) -> dict[str, Array]:
-        key, action = jax.random.key(0), jnp.asarray(self.spec.action_bounds[0])
-        state = self.task.start(key)
-        self._legal(jax.tree.map(lambda x: jnp.asarray(x)[None], state))  # checks the mask's shape
-        info = dict(*self.task._transition(state, action, key)[3:])
-        return {key: value for key, value in info.items() if not isinstance(value, dict)}
+    def _sample(self, values: PyTree) -> tuple[dict[str, Array], PyTree]:
+        """Return the `info` of one step with these parameters, and all else that the task gives."""
+        task, key = self.task.with_parameters(values) if values else self.task, jax.random.key(0)
+        action = spaces.unpack_action(self.spec, jnp.asarray(self.spec.action_bounds[0]))
+        state = task.start(key)
+        legal = self._legal(*jax.tree.map(lambda x: jnp.asarray(x)[None], (state, values)))
+        results = task._transition(state, action, key)
+        info = {key: x for key, x in dict(*results[3:]).items() if not isinstance(x, dict)}
+        return info, (state, task.observe(state), legal, results[:3])

@@ -24,7 +24,7 @@ from purerl.envs.spaces import pack, space_of, spec_from_spaces
 from purerl.errors import InputError, import_extra, suggest
 from purerl.types import Array, PyTree
 
-_NO_LIMIT = 2**30
+NO_LIMIT = 2**30
 
 
 class Suite(Task):
@@ -53,6 +53,9 @@ class Suite(Task):
     def advance(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
         state, reward, terminated, info = self._jit_step(state[1], action, key)
         return jax.tree.map(jnp.asarray, state, self._dtypes), reward, terminated, info
+
+    def with_parameters(self, values: Mapping[str, Array]) -> Self:
+        raise InputError("env_parameters: in JAX, only gymnax and a Task of your own have them.")
 
     def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
         raise NotImplementedError
@@ -91,7 +94,7 @@ def brax(name: str, options: Mapping[str, Any]) -> Task:
     suite = import_extra("brax.envs", "brax", name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System")  # which recommends Playground, each time
-        env = suite.get_environment(_known(name, suite._envs), **options)
+        env = suite.get_environment(known_id(name, suite._envs), **options)
     return Physics(name, env, 1_000)
 
 
@@ -101,7 +104,7 @@ def playground(name: str, options: Mapping[str, Any]) -> Task:
     It always runs on the JAX backend with no action repeat. Unknown options raise an `InputError`.
     """
     registry = import_extra("mujoco_playground", "playground", name).registry
-    bare = _known(name, registry.ALL_ENVS)
+    bare = known_id(name, registry.ALL_ENVS)
     config = registry.get_default_config(bare)
     # Warp's data has no axis of environments, so one of them could not be reset alone.
     fixed = {key: value for key, value in (("impl", "jax"), ("action_repeat", 1)) if key in config}
@@ -123,10 +126,10 @@ class Jumanji(Suite):
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         suite = import_extra("jumanji", "jumanji", name)
-        self._env = suite.make(_known(name, suite.registered_environments()), **options)
-        self.max_episode_steps = int(getattr(self._env, "time_limit", _NO_LIMIT))
+        self._env = suite.make(known_id(name, suite.registered_environments()), **options)
+        self.max_episode_steps = int(getattr(self._env, "time_limit", NO_LIMIT))
         self._endless = copy.copy(self._env)
-        self._endless.time_limit = _NO_LIMIT
+        self._endless.time_limit = NO_LIMIT
         native, mask = self._env.action_spec, getattr(self._env.observation_spec, MASK, None)
         counts = np.asarray(getattr(native, "num_values", 0))
         self._joint = tuple(counts.tolist()) if counts.ndim == 1 else None
@@ -158,7 +161,7 @@ class Jumanji(Suite):
         leaves = jax.tree.leaves_with_path(timestep.observation)
         obs = {jax.tree_util.keystr(p, simple=True, separator="."): x for p, x in leaves}
         obs = {key: jnp.asarray(part, jnp.float32) for key, part in obs.items()}
-        if "step_count" in obs and self.max_episode_steps < _NO_LIMIT:  # it runs to thousands
+        if "step_count" in obs and self.max_episode_steps < NO_LIMIT:  # it runs to thousands
             obs["step_count"] /= self.max_episode_steps
         return obs | ({MASK: obs[MASK].reshape(-1)} if self._joint else {})
 
@@ -170,7 +173,7 @@ class Craftax(Suite):
         suite = import_extra("craftax.craftax_env", "craftax", name)
         kinds = ("Symbolic", "Pixels")
         ids = [f"Craftax-{size}{kind}-v1" for size in ("", "Classic-") for kind in kinds]
-        self._env = suite.make_craftax_env_from_name(_known(name, ids), auto_reset=False)
+        self._env = suite.make_craftax_env_from_name(known_id(name, ids), auto_reset=False)
         fields = [field.name for field in dataclasses.fields(self._env.default_params)]
         for key in options.keys() - set(fields):
             raise InputError(f"{name} has no option '{key}'.{suggest(key, fields)}")
@@ -184,7 +187,7 @@ class Craftax(Suite):
     def _step(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
         key = jax.random.key_data(key)
         obs, state, reward, _, info = self._env.step_env(key, state, action, self._params)
-        terminated = self._env.is_terminal(state, self._params.replace(max_timesteps=_NO_LIMIT))
+        terminated = self._env.is_terminal(state, self._params.replace(max_timesteps=NO_LIMIT))
         return (obs, state), reward, terminated, info
 
 
@@ -211,7 +214,9 @@ class Gymnax(Task):
         key = jax.eval_shape(jax.random.key, 0)
         first = jax.eval_shape(lambda key: env.reset_env(key, self._params), key)
         observations, actions = env.observation_space(self._params), env.action_space(self._params)
-        self.spec = spec_from_spaces(env.name, _space(observations, first[0]), _space(actions))
+        self.spec = spec_from_spaces(
+            env.name, gymnasium_space(observations, first[0]), gymnasium_space(actions)
+        )
         action = jax.ShapeDtypeStruct(self.spec.action_shape, self.spec.action_dtype)
         later = jax.eval_shape(lambda *x: env.step_env(*x, self._params)[:2], key, first[1], action)
         # A reset and a step often disagree on a field's type.
@@ -243,9 +248,18 @@ class Gymnax(Task):
         """Take one step, and return the next state, the scalar reward and `terminated`."""
         # Some observations include the time left. XLA computes the calls' shared work once.
         obs, _, reward, *_ = self._env.step_env(key, state[1], action, self._params)
-        endless = self._params.replace(max_steps_in_episode=_NO_LIMIT)
+        endless = self._params.replace(max_steps_in_episode=NO_LIMIT)
         _, inner, _, terminated, _ = self._env.step_env(key, state[1], action, endless)
         return self._cast((obs, inner)), jnp.reshape(reward, ()), jnp.bool(terminated).reshape(())
+
+    def with_parameters(self, values: Mapping[str, Array]) -> Self:
+        """Return a copy with these fields of its params replaced."""
+        known = [field.name for field in dataclasses.fields(self._params)]
+        for name in values.keys() - (set(known) - {"max_steps_in_episode"}):
+            raise InputError(f"env_parameters: '{name}' cannot be set.{suggest(name, known)}")
+        task = copy.copy(self)
+        task._params = self._params.replace(**values)
+        return task
 
     def _transition(self, state: PyTree, action: Array, key: Array) -> tuple[Any, ...]:
         info = self._env.step_env(key, state[1], action, self._params)[-1]
@@ -266,18 +280,22 @@ def _make(gymnax: Any, name: str, options: Mapping[str, Any]) -> tuple[Any, Any]
     return env, params.replace(**{key: options[key] for key in fields & options.keys()})
 
 
-def _space(space: Any, sample: Any = None) -> Any:
-    """Convert a gymnax space to Gymnasium's, or return it unchanged if its kind is unknown.
+def gymnasium_space(space: Any, sample: Any = None) -> Any:
+    """Convert a space of gymnax or JaxMARL to Gymnasium's. One of an unknown kind stays as is.
 
     A `sample` array gives a `Box` of its own shape, which is unbounded unless it is uint8.
     """
     kind = type(space).__name__
     if kind == "Discrete" and not getattr(sample, "shape", ()):
         return spaces.Discrete(int(space.n))
+    if kind == "MultiDiscrete" and sample is None:
+        return spaces.MultiDiscrete(np.asarray(space.num_categories))
     if kind == "Dict" and sample is not None:
-        return spaces.Dict({key: _space(each, sample[key]) for key, each in space.spaces.items()})
+        return spaces.Dict(
+            {key: gymnasium_space(each, sample[key]) for key, each in space.spaces.items()}
+        )
     if kind == "Tuple" and sample is not None:
-        return spaces.Tuple(map(_space, space.spaces, sample))
+        return spaces.Tuple(map(gymnasium_space, space.spaces, sample))
     if getattr(sample, "dtype", None) == np.uint8:
         return spaces.Box(
             0, 255 if np.max(getattr(space, "high", 0)) == 255 else 1, sample.shape, np.uint8
@@ -321,7 +339,7 @@ def _made(name: str, /, **options: Any) -> Task:
 _remembered = functools.lru_cache(4)(_made)
 
 
-def _known(name: str, ids: Iterable[str]) -> str:
+def known_id(name: str, ids: Iterable[str]) -> str:
     """Return an id without its suite's prefix, or raise an `InputError` if `ids` lacks it."""
     prefix, _, bare = name.partition("/")
     if name not in (known := [f"{prefix}/{each}" for each in ids]):

@@ -1,0 +1,200 @@
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+import numpy as np
+import onnxruntime
+import pettingzoo
+import pytest
+from gymnasium import spaces
+
+import purerl
+from benchmarks.scores.structured_tasks import perfect
+from purerl import InputError
+from tests.helpers import KEY, play, tiny
+
+TICTACTOE, SPREAD = "pettingzoo/classic/tictactoe-v3", "jaxmarl/MPE_simple_spread_v3"
+BRIEF = {"widths": [4], "rollout_length": 8, "epochs": 1}
+
+
+class Relay(pettingzoo.ParallelEnv):
+    """A runner fails at step 2, a judge stays to the limit at 4, and a runner joins at step 3."""
+
+    metadata: ClassVar = {}
+    possible_agents = ("runner_0", "runner_1", "judge")
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 9, (2 if agent == "judge" else 1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3 if agent == "judge" else 2)
+
+    def observed(self, agents):
+        return {name: np.full(self.observation_space(name).shape, self.time) for name in agents}
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents = 0, ["runner_0", "judge"]
+        return self.observed(self.agents), {}
+
+    def step(self, actions):
+        assert [*actions] == self.agents
+        assert all(action in self.action_space(name) for name, action in actions.items())
+        self.time += 1
+        present = self.agents + ["runner_1"] * (self.time == 3)
+        rewards = {name: 3.0 if name == "judge" else 1.0 for name in actions}
+        ended = {name: name == "runner_0" and self.time == 2 for name in present}
+        cut = dict.fromkeys(present, self.time == 4)
+        self.agents = [name for name in present if not (ended[name] or cut[name])]
+        return self.observed(present), rewards, ended, cut, {}
+
+
+def test_agents_leave_and_join_without_ending_the_game():
+    env = purerl.envs.make(Relay, 1)
+    steps = play(env, 5, lambda _: np.zeros(3, int))
+    assert steps.last.T.tolist() == [[0, 0, 1, 1, 1, 0], [1, 1, 1, 0, 1, 1], [0, 0, 0, 0, 1, 0]]
+    assert steps.reward.T.tolist() == [[0, 1, 1, 0, 0, 0], [0, 0, 0, 0, 1, 0], [0, 3, 3, 3, 3, 0]]
+    assert np.argwhere(steps.discount == 0).tolist() == [[2, 0]]  # a time limit is no real end
+    obs, legal = purerl.masks.split(env.spec, steps.obs[1])
+    assert obs[[0, 2]].tolist() == [[1, 0, 1, 0, 0], [1, 1, 0, 0, 1]]
+    assert legal[[0, 2]].tolist() == [[1, 1, 0], [1, 1, 1]]
+
+
+REPLAY = {"widths": [4], "warmup": 12, "batch_size": 4, "capacity": 600}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "agent"),
+    [("ppo", BRIEF), ("ppo", BRIEF | {"cell": "gru"}), ("dqn", REPLAY), ("sac", REPLAY)],
+)
+def test_a_game_is_one_episode_whose_score_is_the_mean_over_agents(algorithm, agent):
+    run = tiny(Relay, algorithm=algorithm, agent=agent | {"per_group": True}, steps=96)
+    found = [run.summary[key] for key in ("return_mean", "info_return_judge", "info_return_runner")]
+    assert found == pytest.approx([(2 + 1 + 12) / 3, 12, (2 + 1) / 2])
+    episodes = run.history.episodes
+    assert (set(episodes["return"].round(4)), set(episodes["length"])) == ({5}, {4})
+    policy = purerl.load(run.export("policy.npz"), env=Relay)
+    assert policy.act_with_memory(np.ones((5, 1)), agent="runner_1")[0].max() < 2
+    assert run.play(render=False).returns == pytest.approx([5])
+    with pytest.raises(InputError, match="runner_0, runner_1, judge"):
+        run.act(np.ones((5, 1)))
+
+
+def test_each_groups_rows_train_only_its_own_networks():
+    trainer = purerl.Trainer(purerl.PPO(**BRIEF, per_group=True), purerl.envs.make(Relay, 1))
+    state, rollout = trainer.collect(trainer.init(KEY))
+    batch = trainer.agent.batch(state.train, rollout)
+    judges = batch._replace(valid=batch.valid & (np.arange(len(batch.valid)) % 3 == 2))
+    grads = trainer.agent.gradient(state.train.params, state.train, judges)[0]["params"]
+    moved = [any(map(np.any, jax.tree.leaves(grads[f"groups_{n}"]))) for n in (0, 1)]
+    assert moved == [False, True]
+
+
+def test_jaxmarls_steps_are_its_own_and_its_time_limit_is_no_termination():
+    env = purerl.envs.make(SPREAD, 1, critic_only="state")
+    state, step = env.reset(KEY)
+    theirs, inner = env.core.task._env, jax.tree.map(lambda x: x[0], state.task[1][0])
+    for _ in range(26):
+        assert not step.last.any()
+        state, step = env.step(state, np.array([1, 2, 4]))
+        actions = dict(zip(theirs.agents, (1, 2, 4), strict=True))
+        obs, inner, rewards, done, _ = theirs.step_env(jax.random.PRNGKey(0), inner, actions)
+    assert done["__all__"] & step.last.all() & step.discount.all()
+    assert np.allclose(step.obs[:, :18], np.stack([*obs.values()]), atol=1e-5)
+    assert np.allclose(step.obs[:, 21:], step.obs[:, :18].ravel())
+    assert np.allclose(step.reward, [*rewards.values()], atol=1e-5)
+    agent = purerl.PPO(widths=[4])
+
+    def score(key):
+        return purerl.evaluate(agent, agent.init(key, env.spec), env, key, 2).returns
+
+    assert np.allclose(jax.jit(score)(KEY), score(KEY), atol=1e-3)
+
+
+def test_mappo_acts_without_the_state_on_pettingzoos_spread():
+    name = "pettingzoo/mpe/simple_spread-v4"
+    run = tiny(name, algorithm="ppo", agent=BRIEF, critic_only="state")
+    obs = pettingzoo.make("parallel", name.partition("/")[2]).reset(seed=0)[0]["agent_1"][None]
+    session = onnxruntime.InferenceSession(run.export("policy.onnx"))
+    inputs = {"obs.observation": obs, "obs.agent": np.ones(1, np.int32)}
+    assert session.run(["action"], inputs)[0] == run.act(obs, agent="agent_1")
+    assert run.play(max_steps=2, window=False).mp4
+
+
+def test_in_turns_the_other_player_passes_and_the_loser_learns_of_its_loss():
+    env, moves = purerl.envs.make(TICTACTOE, 1), iter([[0, 0], [0, 3], [1, 0], [0, 4], [2, 0]])
+    steps = play(env, 5, lambda _: np.array(next(moves)))
+    legal = purerl.masks.split(env.spec, steps.obs[:5])[1].sum(axis=-1)
+    assert legal.T.tolist() == [[9, 1, 7, 1, 5], [1, 8, 1, 6, 1]]
+    assert (steps.reward[5].tolist(), steps.discount[5].tolist()) == ([1, -1], [0, 0])
+    assert not steps.reward[:5].any()
+
+
+def test_against_an_opponent_the_score_is_the_policys_own_on_both_sides():
+    run = tiny(TICTACTOE, algorithm="ppo", agent=BRIEF, opponent="random")
+    seen = []
+
+    def watching(obs, random):
+        seen.append(obs["action_mask"].sum())
+        return perfect(obs, random)
+
+    result = run.evaluate(40, opponent=watching)
+    assert result["success_rate"] == 0
+    assert result["return_mean"] == -result["info_lost"] < -0.5
+    assert seen.count(9) in range(20, 24)  # a few games are begun, and not counted
+    assert seen.count(8) in range(20, 24)
+
+
+def test_the_pool_plays_its_seats_and_is_not_learnt_from():
+    agent = purerl.PPO(**BRIEF, self_play=True, pool_size=2, pool_period=256, learning_rate=0.01)
+    trainer = purerl.Trainer(agent, purerl.envs.make(TICTACTOE, 8))
+    state = first = trainer.init(KEY)
+    state, _ = trainer.step(state, rounds=2)
+    for params, slot in ((first.train.params, 0), (state.train.params, 1)):
+        pairs = zip(*map(jax.tree.leaves, (params, state.train.pool)), strict=True)
+        assert all((own == pool[slot]).all() for own, pool in pairs)
+    state, _ = trainer.step(state)
+    state, rollout = trainer.collect(state)
+    own = trainer.agent.policy(state.train, rollout.timesteps.obs[0])[1]
+    is_other = ~np.isclose(own, rollout.extras["value"][0], atol=1e-6)
+    assert np.flatnonzero(is_other).tolist() == [9, 10, 13, 14]  # in both seats
+    valid = trainer.agent.batch(state.train, rollout).valid.reshape(8, 16).any(axis=0)
+    assert (valid != is_other).all()
+
+
+def test_self_play_is_scored_against_a_fixed_opponent_and_resumes():
+    agent = BRIEF | {"self_play": True, "pool_size": 1}
+    run = tiny(TICTACTOE, algorithm="ppo", agent=agent)
+    assert run.config["eval"]["opponent"] == "random"
+    assert "info_lost" in purerl.resume(run.path, steps=100, progress=False).summary
+    obs = {"observation": np.zeros((1, 3, 3, 2)), "action_mask": np.arange(9)[None] == 7}
+    assert purerl.load(run.export("policy.npz")).act(obs, agent="player_2").tolist() == [7]
+
+
+def test_a_stored_opponent_is_not_imported_unless_trusted(monkeypatch):
+    run = tiny(TICTACTOE, algorithm="ppo", agent=BRIEF, opponent="random")
+    Path("rival.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(Path.cwd())
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace("  opponent: null", "  opponent: rival:move"))
+    for use in (lambda: purerl.load(run.path).evaluate(1), lambda: purerl.resume(run.path)):
+        with pytest.raises(InputError, match="PURERL_TRUST"):
+            use()
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "keys", "message"),
+    [
+        (SPREAD, {"opponent": "random"}, "for PettingZoo's games"),
+        (SPREAD, {"agent": {"self_play": True}}, "for PettingZoo's games|two players"),
+        (SPREAD, {"agent": {"per_group": True}}, "only one group"),
+        (Relay, {"opponent": "random"}, "two players, not 3"),
+        (Relay, {"wrappers": ["gymnasium.wrappers:FlattenObservation"]}, "wrappers"),
+        (TICTACTOE, {"opponent": "os:system"}, "function of your own"),
+        (TICTACTOE, {"agent": {"self_play": True}}, "at least 16"),
+        ("pettingzoo/classic/tictactoe", {}, "tictactoe-v3"),
+    ],
+)
+def test_what_a_game_cannot_do_is_refused(env, keys, message):
+    with pytest.raises(InputError, match=message):
+        tiny(env, algorithm="ppo", **keys)

@@ -1,0 +1,153 @@
+import gymnasium
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import purerl
+from purerl import InputError
+from tests.helpers import KEY, invoke, logs, tiny
+
+
+class Paid(purerl.envs.Task):
+    """Pays `wage` in each of three steps."""
+
+    spec, max_episode_steps = purerl.Spec.with_choices(2, obs_shape=(1,)), 3
+    wage, width, unread = 0, 1, 0
+
+    def start(self, key):
+        return jnp.zeros(self.width)
+
+    def observe(self, state):
+        return state
+
+    def advance(self, state, action, key):
+        return state, self.wage, False
+
+
+class PaidInPython(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Discrete(2)
+    wage = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.zeros(1, np.float32), self.wage, False, self.time == 3, {}
+
+
+gymnasium.register("PaidInPython-v0", PaidInPython)
+each_kind = pytest.mark.parametrize("env", [Paid(), PaidInPython], ids=["jax", "gymnasium"])
+LEVELS = {"levels": [{"wage": 1}, {"wage": 2}, {"wage": 5}], "at_least": 3}
+
+
+@pytest.mark.parametrize(("env", "processes"), [(Paid(), 0), (PaidInPython, 0), (PaidInPython, 1)])
+def test_a_parameter_changes_between_episodes_without_compiling(env, processes, compilations):
+    made = purerl.envs.make(env, 2, parameters={"wage": 1}, processes=processes)
+    trainer = purerl.Trainer(purerl.A2C(widths=[2], n_step=5), made)
+    state, _ = trainer.step(trainer.init(KEY))
+    compilations.clear()
+    state, _ = trainer.step(trainer.set_env_parameters(state, wage=2), rounds=2)
+    assert compilations == []
+    assert trainer.episodes(state).returns.tolist() == [3] * 4 + [6] * 4
+    with pytest.raises(InputError, match="Did you mean 'wage'"):
+        trainer.set_env_parameters(state, wages=2)
+
+
+def test_envpools_options_and_gymnaxs_params_are_parameters():
+    made = purerl.envs.make("MiniGrid-DoorKey-5x5-v0", 2, parameters={"max_episode_steps": 3})
+    trainer = purerl.Trainer(purerl.A2C(torso="mlp", widths=[2], n_step=8), made)
+    state, _ = trainer.step(trainer.init(KEY))
+    state, _ = trainer.step(trainer.set_env_parameters(state, max_episode_steps=6))
+    assert trainer.episodes(state).lengths.tolist() == [3] * 4 + [6] * 2
+    for name in ("gymnax/CartPole-v1", "CartPole-v1"):  # envpool's has no such option
+        env = purerl.envs.make(name, 1, parameters={"force_mag": 100.0})
+        assert env.step(env.reset(KEY)[0], np.ones(1, int))[1].obs[0, 1] > 1.5
+
+
+@pytest.mark.parametrize(
+    ("env", "parameters", "message"),
+    [
+        (Paid(), {"wages": 1}, "Did you mean 'wage'"),
+        (PaidInPython, {"wages": 1}, "Did you mean 'wage'"),
+        (Paid(), {"unread": 1}, "reads unread"),
+        (Paid(), {"width": 2}, "cannot set a shape"),
+        (Paid(), {"wage": "high"}, "should be a number"),
+    ],
+)
+def test_a_parameter_that_could_not_take_effect_is_refused(env, parameters, message):
+    with pytest.raises(InputError, match=message):
+        purerl.envs.make(env, parameters=parameters)
+
+
+@each_kind
+def test_a_callback_logs_steers_and_keeps_its_state_through_a_resume(env):
+    def steer(metrics, controls):
+        controls.state["calls"] = controls.state.get("calls", 0) + 1
+        controls.log(calls=np.int64(controls.state["calls"]))
+        if controls.state["calls"] == 2:
+            controls.set_env(wage=controls.env["wage"] + 3)
+            controls.set_agent(learning_rate=0.0)
+
+    run = tiny(env, steps=60, log_every=20, env_parameters={"wage": 1}, callbacks=steer)
+    run = purerl.resume(run.path, env=env, steps=100, progress=False, callbacks=steer)
+    history = run.history
+    assert history["calls"].tolist() == [1, 2, 3, 4, 5]
+    assert history["env_wage"].tolist() == [1, 1, 4, 4, 4]
+    assert (history["update_norm"] > 0).tolist() == [True] * 2 + [False] * 3
+    assert run.config["env_parameters"] == {"wage": 1}  # so the file repeats the run
+    for policy in (purerl.load(run.path, env=env), purerl.load(run.export("a.npz"), env=env), run):
+        assert [policy.evaluate(1)[key] for key in ("return_mean", "env_wage")] == [12, 4]
+    assert run.evaluate(1, env_parameters={"wage": 7})["return_mean"] == 21
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda controls: controls.log(steps=1), "itself"),
+        (lambda controls: controls.log(note="high"), "should be a number"),
+        (lambda controls: controls.set_agent(n_step=7), "shapes the train state"),
+        (lambda controls: controls.set_agent(gamma=2), "gamma"),
+        (lambda controls: controls.set_agent(bound_weight=1), "no effect"),
+        (lambda controls: controls.set_env(width=1), "env_parameters.width"),
+        (lambda controls: controls.set_env(wage=1.5), "decimal point"),
+        (lambda controls: controls.state.update(f=print), "can save numbers"),
+    ],
+)
+def test_a_change_that_cannot_be_made_is_refused_and_the_run_can_go_on(change, message):
+    with pytest.raises(InputError, match=message):
+        tiny(Paid(), out="run", env_parameters={"wage": 1}, callbacks=lambda _, x: change(x))
+    assert purerl.resume("run", env=Paid(), progress=False).summary["return_mean"] == 3
+
+
+def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(capsys):
+    keys = {"curriculum": LEVELS, "steps": 2_000, "log_every": 100, "stop": {"return_mean": 3}}
+    whole = tiny(Paid(), **keys)
+    levels = whole.history["level"].tolist()
+    assert levels[:12] == [0] * 4 + [1] * 4 + [2] * 4
+    assert [whole.summary[key] for key in ("stopped_by", "level")] == ["return_mean", 2]
+
+    def kill(metrics):
+        if metrics["level"] == 1:
+            raise KeyboardInterrupt
+
+    keys |= {"env": f"{__name__}:PaidInPython-v0", "stop": {}}
+    with pytest.raises(KeyboardInterrupt):
+        tiny(out="run", callbacks=kill, **keys)
+    assert "level 1; env_wage 2" in invoke("eval", "run").output
+    assert "Evaluated with level 2, wage 5" in invoke("resume", "run").output
+    assert (np.diff([row["level"] for row in logs(purerl.load("run"))]) >= 0).all()
+
+
+def test_runs_that_ended_on_other_levels_get_no_verdict():
+    for name, threshold in (("easy", 3), ("hard", 99)):
+        tiny(Paid(), out=name, curriculum=LEVELS | {"at_least": threshold}, steps=600)
+    assert "they differ in env_wage" in purerl.compare("easy", "hard")
+
+
+def test_the_policy_of_each_evaluation_can_be_kept():
+    scoring = {"every": 20, "episodes": 1, "final_episodes": 1}
+    run = tiny("purerl/CartPole-v1", eval=scoring, checkpoint={"keep": True})
+    kept = sorted((run.path / "policies").iterdir())
+    assert [int(purerl.load(path).state.steps) for path in kept] == [32, 48]  # in rounds of 16
