@@ -31,7 +31,7 @@ DOCS = ROOT / "docs"
 PAGES = [
     DOCS / f"{name}.md"
     for name in ("performance", "baselines", "atari", "auto", "importing", "data")
-]
+] + [DOCS / f"{name}.md" for name in ("mixed-actions", "sets", "memory", "games", "steering")]
 PEERS = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -429,6 +429,109 @@ def cloned() -> Rows:
         yield env, format_score(random), format_score(theirs), format_scores(scores), share
 
 
+def by_case(name: str, part: str) -> dict[tuple[str, ...], list[Any]]:
+    """Return the results of a benchmark's part for each case, in the order of their seeds."""
+    cases: dict[tuple[str, ...], list[Any]] = {}
+    for key, result in load(f"scores/{name}")[part].items():
+        cases.setdefault(tuple(key.split("/")[:-1]), []).append(result)
+    return cases
+
+
+def each_seed(runs: Iterable[Result], key: str = "score", form: str = ",.2f") -> str:
+    return "; ".join(format(run[key], form) for run in runs)
+
+
+def recorded() -> Rows:
+    """Yield the offline agents' mean scores and ranges, beside the data's and d3rlpy's."""
+
+    def cell(scores: Any) -> str:
+        return f"{np.mean(scores):,.0f} ({min(scores):,.0f} to {max(scores):,.0f})" if scores else ""
+
+    yield "Data", "Its episodes", "`bc`", "`iql`", "d3rlpy's", "`rebrac`", "d3rlpy's"
+    ours, theirs = by_case("offline", "recorded"), by_case("offline", "d3rlpy")
+    for env, kind in dict.fromkeys(case[:2] for case in ours if len(case) == 3):
+        cells = [format_score(load("scores/offline")["recorded"][f"{env}/{kind}"])]
+        for name in ("bc", "iql", "rebrac"):
+            cells.append(cell(ours[env, kind, name]))
+            cells += [cell(kind == "medium" and theirs[env, name])] if name != "bc" else []
+        yield f"{env}, {kind}", *cells
+
+
+def offline_speed() -> Rows:
+    yield "Agent", "Width", "purerl's updates/s", "d3rlpy's", "Speed-up"
+    for name, rates in load("scores/offline")["speed"].items():
+        (algorithm, width), ours, theirs = name.split("/"), rates["purerl"], rates["d3rlpy"]
+        yield f"`{algorithm}`", width, f"{ours:,.0f}", f"{theirs:,.0f}", f"**{ours / theirs:.1f}**"
+
+
+def sparse() -> Rows:
+    yield "The demonstrations", "SAC with them, each seed", "SAC without"
+    cases = by_case("offline", "sparse")
+    yield tuple(format_scores(cases[case]) for case in ((), ("with",), ("without",)))
+
+
+def online() -> Rows:
+    yield "Task", "Agent", "The clone, each seed", "The lowest evaluation", "The last"
+    for (env, algorithm), curves in by_case("offline", "online").items():
+        scores = np.array(curves)
+        columns = scores[:, 0], scores[:, 1:].min(axis=1), scores[:, -1]
+        yield env, f"`{algorithm}`", *map(format_scores, columns)
+
+
+def size() -> Rows:
+    yield "Rows", "Seconds", "Peak memory, GB"
+    for rows, cost in load("scores/offline")["size"].items():
+        yield f"{int(rows):,}", cost["seconds"], f"{cost['megabytes'] / 1024:.1f}"
+
+
+def _steps(runs: Any) -> str:
+    return f"{round(runs[0]['steps'], -4):,}" if "steps" in runs[0] else ""
+
+
+def mixed() -> Rows:
+    yield "Task", "Agent", "Steps", "Each seed"
+    for (task, algorithm), runs in by_case("structured", "mixed").items():
+        yield task, f"`{algorithm}`", _steps(runs), each_seed(runs)
+
+
+def sets() -> Rows:
+    yield "Task", "Torso", "Steps", "Each seed", "On 40 bids"
+    for (task, torso), runs in by_case("structured", "sets").items():
+        name = "The best constant action" if torso == "constant" else f"`{torso}`"
+        unseen = each_seed(runs, "unseen") if "unseen" in runs[0] else ""
+        yield task.capitalize(), name, _steps(runs), each_seed(runs), unseen
+
+
+def memory() -> Rows:
+    yield "Task", "Agent", "Steps", "With a GRU, each seed", "Without"
+    cases = by_case("structured", "memory")
+    for name, task, form in (("dqn", "Recall", ".2f"), ("sac", "Pendulum, no velocity", ",.0f")):
+        scores = (each_seed(cases[name, cell], form=form) for cell in ("gru", "none"))
+        yield task, f"`{name}`", _steps(cases[name, "gru"]), *scores
+
+
+def spread() -> Rows:
+    yield "MAPPO", "Training return, each seed", "Seconds", "A fresh evaluation"
+    for (library,), runs in by_case("structured", "spread").items():
+        fresh = each_seed(runs, form=".1f") if "score" in runs[0] else ""
+        figures = each_seed(runs, "training_return", ".1f"), each_seed(runs, "seconds", ".0f")
+        yield library.replace("jaxmarl", "JaxMARL"), *figures, fresh
+
+
+def games() -> Rows:
+    yield "Game", "Opponent", "Steps", "Seconds", "Won, each seed", "Lost"
+    names = {"tictactoe": ("Tic-tac-toe", "Perfect"), "connect_four": ("Connect Four", "Random")}
+    for (game,), runs in by_case("structured", "games").items():
+        shares = (each_seed(runs, key, ".1%") for key in ("won", "lost"))
+        yield *names[game], _steps(runs), each_seed(runs, "seconds", ".0f"), *shares
+
+
+def curriculum() -> Rows:
+    yield "Steps", "With the curriculum, each seed", "On the largest size alone"
+    cases = by_case("structured", "curriculum")
+    yield _steps(cases["levels",]), *(each_seed(cases[kind,]) for kind in ("levels", "alone"))
+
+
 def auto_scores(task: auto.Task, algorithm: str = "auto") -> np.ndarray:
     return np.array([run["score"] for run in auto.results_of(task).get(algorithm, {}).values()])
 
@@ -556,6 +659,17 @@ TABLES: dict[str, Callable[[], Rows]] = {
     "atari not sticky": atari_not_sticky,
     "auto zoo": auto_zoo,
     "cloned": cloned,
+    "recorded": recorded,
+    "offline speed": offline_speed,
+    "sparse": sparse,
+    "online": online,
+    "size": size,
+    "mixed": mixed,
+    "sets": sets,
+    "memory": memory,
+    "spread": spread,
+    "games": games,
+    "curriculum": curriculum,
     "imported agents": imported_agents,
     "auto apart": auto_apart,
     "reproduced": reproduced,

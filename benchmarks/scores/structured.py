@@ -27,10 +27,12 @@ from benchmarks.scores.structured_tasks import Auction, Ferry, perfect
 
 _TASKS = "benchmarks.scores.structured_tasks"
 SPREAD_STEPS = 1_000_000  # of the game, and so three times as many of its agents
+_MOVING = {"num_envs": 32, "agent": {"activation": "relu", "entropy_weight": 0.01}}
+_MAPPO = {"widths": [128, 128], "activation": "relu", "epochs": 4, "gamma": 0.95}
 DOORKEY = {
     "algorithm": "ppo",
     "env": "MiniGrid-DoorKey-16x16-v0",
-    "steps": 600_000,
+    "steps": 500_000,
     "agent": {
         "torso": "cells",
         "activation": "relu",
@@ -38,6 +40,8 @@ DOORKEY = {
         "learning_rate": purerl.schedules.Linear(1e-3, 0, over=1, unit="run"),
         "rollout_length": 32,
         "epochs": 4,
+        "gamma": 0.995,
+        "entropy_weight": 0.001,
         "normalize_advantages": False,
     },
 }
@@ -60,7 +64,7 @@ def mixed(options: Any) -> Cases:
     tasks = {
         ("Ferry", "ppo"): {"env": Ferry(), "steps": 100_000},
         ("Ferry", "sac"): {"env": Ferry(), "steps": 20_000},
-        ("Moving-v0", "ppo"): {"env": f"{_TASKS}:Moving-v0", "steps": 2_000_000},
+        ("Moving-v0", "ppo"): {"env": f"{_TASKS}:Moving-v0", "steps": 1_000_000} | _MOVING,
     }
 
     def score(*case: Any) -> dict[str, float]:
@@ -79,8 +83,8 @@ def sets(options: Any) -> Cases:
         return _score(run) | {"unseen": larger["return_mean"]}
 
     def highway(*case: Any) -> dict[str, float]:
-        keys = {"env": "HighwayFast-v0", "wrappers": "purerl.envs:RowsAsSet", "steps": 300_000}
-        return _score(_run(options, case, "ppo", **keys, agent={"gamma": 0.8}))
+        keys = {"env": "HighwayFast-v0", "wrappers": "purerl.envs:RowsAsSet", "steps": 600_000}
+        return _score(_run(options, case, "ppo", **keys, agent={"gamma": 0.9}))
 
     def constant(*_: Any) -> dict[str, float]:
         """Return the best score of always taking one action."""
@@ -125,7 +129,7 @@ def spread(options: Any) -> Cases:
             line = list(map(str, (options.python, script, options.jaxmarl, SPREAD_STEPS, seed)))
             printed = subprocess.run(line, check=True, capture_output=True, text=True).stdout
             return json.loads(printed.splitlines()[-1])
-        keys = {"env": "jaxmarl/MPE_simple_spread_v3", "critic_only": "state"}
+        keys = {"env": "jaxmarl/MPE_simple_spread_v3", "critic_only": "state", "agent": _MAPPO}
         start = time.perf_counter()
         run = _run(options, ("spread", seed), "ppo", **keys, steps=3 * SPREAD_STEPS)
         seconds, returns = time.perf_counter() - start, run.history.episodes["return"]

@@ -74,7 +74,12 @@ def import_without_gc(module: str) -> None:
 def is_env_id(target: str) -> bool:
     """Return whether `target` is like `Name-v0`, `gymnax/…` or `module:Name`, and no path."""
     return (
-        bool(re.search(r"-v\d+$|^(brax|craftax|gymnax|jumanji|playground)/|^[\w.]{2,}:\w", target))
+        bool(
+            re.search(
+                r"-v\d+$|^(brax|craftax|gymnax|jaxmarl|jumanji|pettingzoo|playground)/|^[\w.]{2,}:\w",
+                target,
+            )
+        )
         and not Path(target).expanduser().exists()
     )
 

@@ -18,6 +18,7 @@ from gymnasium.utils import passive_env_checker
 from purerl import envs
 from purerl.doctor import catalogue, observations
 from purerl.doctor.arrays import leaves
+from purerl.envs.games import jaxmarl, pettingzoo
 from purerl.envs.gymnasium.adapters import AsGymnasium
 from purerl.envs.gymnasium.copies import Copies
 from purerl.envs.gymnasium.worker import BrokenContract, mask_of, silenced, stack
@@ -37,6 +38,7 @@ _MAX_BYTES = 40e6
 _SECONDS = 10
 _SCALE_CHECK_STEPS = 500
 _COMPARED_SECONDS = 5
+_FOR_ONE_AGENT = "has several agents, and these checks are for one. A run of it can be checked."
 _COMPARED_STEPS = 600  # longer than any Atari game's opening
 
 
@@ -84,6 +86,8 @@ def _factory_for(source: Any) -> tuple[str, Factory]:
     if callable(source):
         name = getattr(source, "__name__", "<lambda>")
         return "the environment" if name == "<lambda>" else name, source
+    if isinstance(source, str) and source.startswith((jaxmarl.PREFIX, pettingzoo.PREFIX)):
+        raise InputError(f"{source} {_FOR_ONE_AGENT}")
     if isinstance(source, str) and not (in_jax(source) or atari_game(source)):
         # Fall back to envpool for an id that Gymnasium lacks, or lacks a package for.
         with contextlib.suppress(*[InputError] * best_on_envpool(source)):
@@ -104,6 +108,8 @@ def _open_env(factory: Factory, name: str) -> Iterator[gymnasium.Env]:
             env = factory()
     except Exception as error:
         raise InputError(f"{name} could not be made: {type(error).__name__}: {error}") from error
+    if hasattr(env, "possible_agents"):
+        raise InputError(f"{name} {_FOR_ONE_AGENT}")
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"{name} should return a gymnasium.Env, not {type(env).__name__}.")
     with silenced("Bullet" in name), contextlib.closing(env):
