@@ -445,7 +445,9 @@ def recorded() -> Rows:
     """Yield the offline agents' mean scores and ranges, beside the data's and d3rlpy's."""
 
     def cell(scores: Any) -> str:
-        return f"{np.mean(scores):,.0f} ({min(scores):,.0f} to {max(scores):,.0f})" if scores else ""
+        return (
+            f"{np.mean(scores):,.0f} ({min(scores):,.0f} to {max(scores):,.0f})" if scores else ""
+        )
 
     yield "Data", "Its episodes", "`bc`", "`iql`", "d3rlpy's", "`rebrac`", "d3rlpy's"
     ours, theirs = by_case("offline", "recorded"), by_case("offline", "d3rlpy")

@@ -76,10 +76,14 @@ class Player(NamedTuple):
     Attributes:
         actions: If its actions are padded to fit the others', the number of its own choices or
             continuous components.
+        observations: If its observation is padded, the number of its own components.
+        has_mask: Whether the game says which of its actions are legal.
     """
 
     name: str
     actions: int | None = None
+    observations: int | None = None
+    has_mask: bool = False
 
     @property
     def group(self) -> str:

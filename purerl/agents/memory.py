@@ -29,8 +29,8 @@ _ENCODER = "memory"  # its key in the parameters
 class RememberingAgent(OffPolicyAgent):
     """The base of DQN and SAC, which can have a recurrent cell before their dense layers.
 
-    With one, `targets` and `loss` get the encoder's features in place of the observations. Those of
-    `next_obs` are the target network's.
+    With one, `targets` and `loss` get the encoder's features in place of the observations. They are
+    the target network's, except for the loss's `obs`.
 
     Attributes:
         cell: The kind of recurrent cell, or None for no memory.
@@ -103,7 +103,9 @@ class RememberingAgent(OffPolicyAgent):
         )
         features = self._encode(state.target_params, state.spec, *batch.history)[0]
         wanted = jnp.arange(len(later)) < used + len(later) - rows
-        return batch._replace(next_obs=features[later], valid=jnp.asarray(batch.valid) & wanted)
+        now = features[self.burn_in * count :][: len(later)]  # for `targets`; `_loss` has its own
+        valid = jnp.asarray(batch.valid) & wanted
+        return batch._replace(obs=now, next_obs=features[later], valid=valid)
 
     def _loss(self, params: PyTree, state: Any, batch: Any, *more: Any) -> tuple[Array, Metrics]:
         if not self.cell:

@@ -89,6 +89,8 @@ def _choices(request: Request) -> tuple[Any, list[rules.Choice]]:
         budget = budget._replace(seconds=seconds, steps=blank.steps)
     if request.sets("agent.normalize_obs") and request.given["agent"]["normalize_obs"]:
         task = dataclasses.replace(task, cells=0)  # standardised codes are no categories
+    if blank.opponent:  # which leaves no place for self-play
+        task = dataclasses.replace(task, is_zero_sum=False)
     return task, [each.then(last.keys, *last.reasons) for each in rules.choose(task, budget)]
 
 

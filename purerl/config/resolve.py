@@ -231,7 +231,7 @@ def read_source(source: Source) -> Mapping[str, Any]:
     if path.exists():
         data = yaml_io.read(path)
         if path.with_name("run.json").exists():  # a run folder's
-            refuse_untrusted_code(path.parent, *code_names(data))
+            refuse_untrusted_code(path.parent, *code_names(nest(data)))
         return data
     if re.fullmatch(r"[\w.]{2,}:\w+", str(source)):
         return {"algorithm": source}

@@ -341,6 +341,9 @@ class Config(Settings):
         self._validate_data()
         for name in {k for x in self.curriculum.levels for k in x} - self.first_parameters.keys():
             raise SettingError("curriculum.levels", f"the first level has no value for '{name}'.")
+        if "max_episode_steps" in self.first_parameters and self.eval_limit:
+            key = "eval.max_episode_steps" if self.eval.max_episode_steps else "max_episode_steps"
+            raise SettingError(key, "has no effect, since a parameter of that name sets the limit.")
         if self.checkpoint.keep and self.eval.every == 0:
             raise SettingError("checkpoint.keep", "needs evaluations, but eval.every is 0.")
         if self.opponent is not None and getattr(self.agent, "self_play", False):

@@ -27,10 +27,17 @@ def packed(steps: Steps, spec: Spec) -> Steps:
         raise InputError(f"{steps.path} has actions of size {size}, for {spaces.describe(spec)}.")
     action = steps.action.reshape(len(steps.action), *spec.action_shape)
     steps = steps._replace(obs=obs, next_obs=next_obs, action=action)
-    if steps.episode is None:
+    if steps.episode is None and steps.step is None:
         return steps
-    order = np.lexsort([key for key in (steps.step, steps.episode) if key is not None])
+    order = _order(steps.episode, steps.step)
     return steps if (np.diff(order) == 1).all() else steps.rows(order)
+
+
+def _order(episode: Any, step: Any) -> np.ndarray:
+    """Return the rows from first to last. A `step` that starts again gives only the direction."""
+    if episode is not None or len(np.unique(step)) == len(step):
+        return np.lexsort([key for key in (step, episode) if key is not None])
+    return np.arange(len(step))[:: -1 if np.median(np.diff(step)) < 0 else 1]
 
 
 def _pack(obs: Any, steps: Steps, spec: Spec) -> np.ndarray:

@@ -26,6 +26,7 @@ _SINGLE = {
     "step": r"(?:time[ _]?)?step(?:[ _]?(?:id|index|idx|number))?|t",
 }
 _COMPONENT = r"(?:[ _./\[]?(\d+)\]?|[ _./](.+))?"
+_ABOUT_ACTIONS = r"[ _./](?:log_?)?(?:p|probs?|probability|logits?|masks?)(?:[ _./\[]?\d+\]?)?$"
 FLAGS = ("terminated", "truncated", "done")
 
 
@@ -81,7 +82,7 @@ def find_roles(names: Collection[str], options: DataOptions, path: Path) -> dict
         pattern = f"(?:{pattern}){_COMPONENT}" if role in _VECTORS else pattern
         found = {name: m for name in left if (m := re.fullmatch(pattern, name, re.IGNORECASE))}
         if found and role not in roles:
-            roles[role] = _components(found) if role in _VECTORS else list(found)
+            roles[role] = _components(found, role, path) if role in _VECTORS else list(found)
     for role in ("obs", "action"):
         if role not in roles:
             raise InputError(
@@ -95,11 +96,18 @@ def find_roles(names: Collection[str], options: DataOptions, path: Path) -> dict
     return roles
 
 
-def _components(found: Mapping[str, re.Match[str]]) -> list[str]:
-    """Return a vector's names. Beside a whole or numbered one, `action_prob` is no part of it."""
-    numbered = sorted((name for name in found if found[name][1]), key=lambda n: int(found[n][1]))
-    whole = [name for name, match in found.items() if not any(match.groups())]
-    return numbered or whole[:1] or list(found)
+def _components(found: Mapping[str, re.Match[str]], role: str, path: Path) -> list[str]:
+    """Return a vector's names, or raise if they are not all whole, all numbered or all named."""
+    names = [name for name in found if not re.search(_ABOUT_ACTIONS, name, re.IGNORECASE)]
+    names = names if names and role == "action" else list(found)
+    numbered = sorted((name for name in names if found[name][1]), key=lambda n: int(found[n][1]))
+    named = [name for name in names if found[name][2]]
+    if len(names) > 1 and len(names) not in (len(numbered), len(named)):
+        raise InputError(
+            f"{path} has {', '.join(names[:40])}, which are not named alike. List those of the "
+            f"{role}, in order, as data_options.{role}=[NAME,NAME]."
+        )
+    return numbered or names
 
 
 def refuse_too_large(path: Path, needed: float) -> None:

@@ -149,7 +149,7 @@ def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tu
 
     reached = {k: x for k, x in folder.read_summary().items() if k.startswith("env_")}
     levels = (config.get("curriculum") or {}).get("levels") or [{}]
-    others = (config.get("env_parameters") or {}) | levels[min(_level(folder), len(levels) - 1)]
+    others = (config.get("env_parameters") or {}) | levels[min(level_of(folder), len(levels) - 1)]
     task = {
         **flatten(options, "env_options."),
         **{f"env_{key}": value for key, value in others.items()},
@@ -163,7 +163,8 @@ def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tu
     return frozenset((key, repr(value)) for key, value in task.items())
 
 
-def _level(folder: RunFolder) -> int:
+def level_of(folder: RunFolder) -> int:
+    """Return the level of any curriculum on which a run ended."""
     return folder.read_summary().get("level", 0)
 
 

@@ -318,10 +318,13 @@ class Search:
         jobs = plan_jobs(runs, self._out / "logs")
         watched = [folder for folder in runs if str(folder.root) in jobs[0].folders]
         reported: set[int] = set()
+        levels = len(next(iter(runs.values())).curriculum.levels)
         pruned, every = False, next(iter(runs.values())).eval.every or 1
 
         def should_prune() -> bool:
             nonlocal pruned
+            if levels:  # at the same step, trials are on different tasks
+                return False
             curves = [comparison.metric_curve(folder, self._curve_metric) for folder in watched]
             for steps in sorted(set(curves[0]).intersection(*curves) - reported):
                 reported.add(steps)
@@ -339,6 +342,8 @@ class Search:
         should_prune()  # later trials are judged against all of this one's evaluations
         if not all(folder.finished for folder in runs):
             raise RunError("It was interrupted.")
+        if (level := min(map(comparison.level_of, runs))) + 1 < levels:
+            raise RunError(f"A run ended on level {level}, before the curriculum's last.")
         return statistics.fmean(comparison.final_score(folder, self._by) for folder in runs)
 
     def _runs(self, values: Mapping[str, Any], seeds: range, name: str) -> Runs:

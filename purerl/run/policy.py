@@ -328,7 +328,8 @@ class Policy:
         if env is None and config.env is None:
             raise InputError("This run has only data, and no simulator to play in. Give an env.")
         if self._source:  # another environment has the run's wrappers too
-            own = [config.eval.opponent, config.opponent, config.env if env is None else None]
+            own = [config.opponent, config.env if env is None else None]
+            own += [config.eval.opponent] * (config.eval.opponent == self._config.eval.opponent)
             refuse_untrusted_code(self._source, *own, *wrappers.names(config.wrappers))
         if env is None and self._source and self._source.is_dir():
             provenance.refuse_other_task(RunFolder(self._source), config)

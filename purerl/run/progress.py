@@ -39,7 +39,8 @@ class Progress:
         findings: The ids of the findings that the doctor has reported.
         level: The curriculum's level, from 0. It began after `level_episodes` episodes.
         env_parameters: The values that a callback or the curriculum has set; `agent_settings` too.
-        callback_state: The callbacks' `Controls.state`.
+        next_parameters: Those that were set as the run ended. They wait until it goes on.
+        callback_state: The callbacks' `Controls.state`, as text, which keeps a NaN or an infinity.
     """
 
     latest: dict[str, Any] = dataclasses.field(default_factory=lambda: dict.fromkeys(COUNTERS, 0))
@@ -63,7 +64,8 @@ class Progress:
     level_episodes: int = 0
     env_parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
     agent_settings: dict[str, float] = dataclasses.field(default_factory=dict)
-    callback_state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    next_parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
+    callback_state: str = "{}"
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -93,7 +95,8 @@ class Progress:
         updates = metrics["updates"] - self.latest["updates"]
         for name in metrics.keys() - set(_unaveraged(config, metrics)):
             self.sums[name] = self.sums.get(name, 0) + metrics[name] * updates
-        self.latest, self.window = metrics, (self.window + returns)[-config.stop.window :]
+        kept = min(config.stop.window, metrics["episodes"] - self.level_episodes)
+        self.latest, self.window = metrics, (self.window + returns)[-kept:] if kept > 0 else []
 
     def rounds_until_due(self, config: Config, trainer: Trainer) -> int:
         """Return how many rounds can run before a log, evaluation, save or stop may be due.
@@ -132,9 +135,9 @@ class Progress:
         met = (name for name in self.stops_met(config.stop) if is_last or name == "episodes")
         return next(met, "steps" if self.steps >= config.steps else None)
 
-    def start_next_level(self) -> None:
-        """Count a new level, and forget the scores of the last."""
-        self.level, self.level_episodes = self.level + 1, self.latest["episodes"]
+    def start_next_level(self, running: int) -> None:
+        """Count a new level, and forget the last one's scores and its `running` episodes."""
+        self.level, self.level_episodes = self.level + 1, self.latest["episodes"] + running
         self.figures, self.window, self.evaluation = {}, [], None
 
     def row(self, config: Config) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -416,8 +416,12 @@ def resume(
     def extend(config: Config, so_far: Progress) -> Config:
         """Return `config` with its schedules stretched to its `steps`, if that is a new total.
 
-        Stop conditions already met are dropped unless given again. A total already reached raises.
+        Stop conditions already met are dropped unless given again, and so is a callback's value for
+        a setting that is given. A total already reached raises.
         """
+        if isinstance(settings := nest(overrides).get("agent"), Mapping):
+            for name in settings:
+                so_far.agent_settings.pop(name, None)
         if config.steps == saved.get("steps"):
             return config
         if config.steps <= so_far.steps:

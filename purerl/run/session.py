@@ -200,10 +200,10 @@ class Session:
         if progress.agent_settings:
             self.trainer.agent = steering.in_use(self.config, progress).agent
 
-    def _steer(self, controls: steering.Controls) -> None:
+    def _steer(self, controls: steering.Controls, ends: bool) -> None:
         """Apply the changes of the callbacks and the curriculum. On an error none is kept."""
         before, progress = self.progress, copy.deepcopy(self.progress)
-        steering.advance(self.config, progress, controls)
+        steering.advance(self.config, progress, controls, ends)
         values = steering.in_use(self.config, progress).env_parameters
         is_new_task = values != self.config.first_parameters | before.env_parameters
         if is_new_task or progress.agent_settings != before.agent_settings:
@@ -242,8 +242,8 @@ class Session:
         if config.steps != self.config.steps or config.stop != self.config.stop:
             self.most_seconds = math.inf  # the user has asked for another length
         if config.max_episode_steps == self.config.max_episode_steps:
-            if config.agent != self.config.agent:  # its schedules have been stretched
-                self.trainer.agent = steering.in_use(config, self.progress).agent
+            if (agent := steering.in_use(config, self.progress).agent) != self.trainer.agent:
+                self.trainer.agent = agent  # as when its schedules have been stretched
             self.config = config
             return
         (old := self.envs).train.close()  # first, in case there can be only one
@@ -444,7 +444,7 @@ class Session:
         self._keep_if_best()
         self._tell_hooks("after_row", row | scores)
         if self._callbacks or config.curriculum.levels:
-            self._steer(controls)
+            self._steer(controls, callback_stop or progress.reason_to_stop(config) is not None)
         return callback_stop
 
     def _score_latest(self) -> dict[str, float]:

@@ -37,8 +37,10 @@ class Controls:
 
     def __init__(self, config: Config, progress: Progress, spec: Spec, row: Mapping) -> None:
         self._config, self._spec, self._row = in_use(config, progress), spec, row
-        self.env: Mapping[str, Any] = MappingProxyType(self._config.env_parameters)
-        self.state: dict[str, Any] = _through_json(progress.callback_state)
+        self.env: Mapping[str, Any] = MappingProxyType(
+            self._config.env_parameters | progress.next_parameters
+        )
+        self.state: dict[str, Any] = json.loads(progress.callback_state)
         self._metrics: dict[str, float] = {}
         self._agent: dict[str, float] = {}
         self._env: dict[str, Any] = {}
@@ -76,23 +78,30 @@ class Controls:
                 f"'{name}' is not among the run's env_parameters. Give it a first value there, as "
                 f"in env_parameters.{name}=1.{hint}"
             )
-        self._env |= _through_json(parameters)
+        try:
+            self._env |= json.loads(json.dumps(parameters, default=_plain, allow_nan=False))
+        except ValueError as error:
+            raise InputError(f"set_env cannot take {parameters!r:.60}: {error}") from error
 
 
-def advance(config: Config, progress: Progress, controls: Controls) -> None:
+def advance(config: Config, progress: Progress, controls: Controls, ends: bool) -> None:
     """Record what the callbacks have changed, and go on to the next level if this one is done.
 
-    `progress` has the row that they were given. A run that is about to end stays on its level.
+    `progress` has the row that they were given. A run that `ends` with it stays on its task, so
+    that its result is for one that it was trained on.
     """
-    state, plan = _through_json(controls.state), config.curriculum
-    figure = progress.figures.get(plan.metric, -math.inf)
-    is_due = progress.level + 1 < len(plan.levels) and figure >= (plan.at_least or 0)
-    if is_due and not progress.reason_to_stop(config):
-        progress.start_next_level()
-        progress.env_parameters |= plan.levels[progress.level]
-    progress.env_parameters |= controls._env
+    plan = config.curriculum
+    progress.callback_state = json.dumps(controls.state, default=_plain)
     progress.agent_settings |= controls._agent
-    progress.callback_state = state
+    progress.next_parameters |= controls._env
+    if ends:
+        return
+    figure = progress.figures.get(plan.metric, -math.inf)
+    if progress.level + 1 < len(plan.levels) and figure >= (plan.at_least or 0):
+        progress.start_next_level(running=config.num_envs)
+        progress.env_parameters |= plan.levels[progress.level]
+    progress.env_parameters |= progress.next_parameters
+    progress.next_parameters = {}
 
 
 def logged_by(controls: Controls) -> dict[str, float]:
@@ -132,10 +141,7 @@ def _number(name: str, value: Any) -> float:
     return array.item()
 
 
-def _through_json(value: Any) -> Any:
-    def plain(other: Any) -> Any:
-        if not hasattr(other, "tolist"):
-            raise InputError(f"A run can save numbers, text, lists and dicts, not {other!r:.60}.")
-        return other.tolist()
-
-    return json.loads(json.dumps(value, default=plain))
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise InputError(f"A run can save numbers, text, lists and dicts, not {value!r:.60}.")
+    return value.tolist()

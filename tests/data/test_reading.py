@@ -128,6 +128,13 @@ SAVED = {
     "shuffled rows and columns": lambda t: (
         t.sample(frac=1, random_state=0).iloc[:, ::-1].to_csv(index=False).encode()
     ),
+    "newest first, with no episode": lambda t: (
+        t[::-1].drop(columns="episode").to_csv(index=False).encode()
+    ),
+    "newest first, with a clock": lambda t: (
+        t.assign(t=t.index / 10)[::-1].drop(columns=["episode", "step"]).to_csv().encode()
+    ),
+    "the logging policy's odds": lambda t: t.assign(action_log_prob=-1).to_csv().encode(),
     "capitals, notes and text labels": lambda t: (
         t.assign(episode="run " + t.episode.astype(str), note="a, b")
         .rename(columns=str.upper)
@@ -171,6 +178,12 @@ def test_other_names_are_given_or_asked_for():
     assert_same(read(own, **names, terminated="failed"), read(BARE))
     with pytest.raises(InputError, match=r"has no 'torq'\. Did you mean 'torque'"):
         read(own, **names | {"action": "torq"})
+
+
+@pytest.mark.parametrize("column", ["obs_speed", "state", "action_brake"])
+def test_a_column_that_may_belong_to_a_vector_is_not_left_out_unasked(column):
+    with pytest.raises(InputError, match=rf"{column}, which are not named alike.*data_options"):
+        read(BARE.assign(**{column: 1.0}), None)
 
 
 def test_without_an_environment_the_spaces_come_from_the_values():

@@ -77,6 +77,9 @@ def test_a_game_is_one_episode_whose_score_is_the_mean_over_agents(algorithm, ag
     assert run.play(render=False).returns == pytest.approx([5])
     with pytest.raises(InputError, match="runner_0, runner_1, judge"):
         run.act(np.ones((5, 1)))
+    for obs, agent in ((np.ones((5, 1)), "judge"), (np.ones(2), "judge"), ([[1, 1]], "runner_0")):
+        with pytest.raises(InputError, match=rf"{agent}'s observations should have shape \[B, "):
+            run.act(obs, agent=agent)
 
 
 def test_each_groups_rows_train_only_its_own_networks():
@@ -168,6 +171,16 @@ def test_self_play_is_scored_against_a_fixed_opponent_and_resumes():
     assert "info_lost" in purerl.resume(run.path, steps=100, progress=False).summary
     obs = {"observation": np.zeros((1, 3, 3, 2)), "action_mask": np.arange(9)[None] == 7}
     assert purerl.load(run.export("policy.npz")).act(obs, agent="player_2").tolist() == [7]
+    with pytest.raises(InputError, match="has action masks"):
+        run.act(obs["observation"], agent="player_2")
+    with pytest.raises(InputError, match=r"mask should have shape \[B, 9\]"):
+        run.act(obs["observation"], agent="player_2", mask=np.ones((1, 7), bool))
+
+
+def test_auto_plays_against_a_given_opponent_and_otherwise_against_itself():
+    for keys in ({}, {"opponent": "random"}):
+        run = purerl.Run("auto", TICTACTOE, steps=1_000, progress=False, **keys)
+        assert run.agent.self_play == (not keys)
 
 
 def test_a_stored_opponent_is_not_imported_unless_trusted(monkeypatch):
@@ -179,7 +192,19 @@ def test_a_stored_opponent_is_not_imported_unless_trusted(monkeypatch):
     for use in (lambda: purerl.load(run.path).evaluate(1), lambda: purerl.resume(run.path)):
         with pytest.raises(InputError, match="PURERL_TRUST"):
             use()
+    config.write_text(
+        config.read_text().replace("rival:move", "null") + "eval.opponent: rival:move"
+    )
+    with pytest.raises(InputError, match="PURERL_TRUST"):
+        purerl.train(config)
     assert not Path("ran").exists()
+
+
+def test_an_opponent_that_the_caller_names_needs_no_trust(monkeypatch):
+    run = tiny(TICTACTOE, algorithm="ppo", agent=BRIEF, opponent="random")
+    Path("friend.py").write_text("def move(obs, random): return obs['action_mask'].argmax()")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert purerl.load(run.path).evaluate(2, opponent="friend:move")["episodes"] == 2
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,9 @@ def test_training_sees_the_features_that_acting_saw(kind):
         acted.append(features[0])
     batch = agent.replace(batch_size=128).sample(train, replay, KEY)
     valid = np.array(batch.valid)
-    assert np.allclose(batch.next_obs[valid], np.array(acted)[batch.indices[valid] + 1], atol=1e-5)
+    for later, features in enumerate((batch.obs, batch.next_obs)):
+        wanted = np.array(acted)[batch.indices[valid] + later]
+        assert np.allclose(features[valid], wanted, atol=1e-5)
 
 
 def test_only_the_critics_train_sacs_encoder():

@@ -102,6 +102,22 @@ def test_a_callback_logs_steers_and_keeps_its_state_through_a_resume(env):
     assert run.evaluate(1, env_parameters={"wage": 7})["return_mean"] == 21
 
 
+def test_a_run_ends_on_the_task_that_it_was_trained_on_and_goes_on_with_what_was_set():
+    def steer(metrics, controls):
+        assert controls.state.setdefault("best", -np.inf) == -np.inf
+        if metrics["steps"] == 40:
+            controls.set_env(wage=2)
+            controls.set_agent(learning_rate=0.0)
+            return True
+
+    run = tiny(Paid(), steps=80, log_every=20, env_parameters={"wage": 1}, callbacks=steer)
+    assert [run.summary[key] for key in ("steps", "env_wage", "return_mean")] == [40, 1, 3]
+    keys = {"steps": 100, "agent.learning_rate": 0.01, "callbacks": steer, "progress": False}
+    run = purerl.resume(run.path, env=Paid(), **keys)
+    assert [run.summary[key] for key in ("env_wage", "return_mean")] == [2, 6]
+    assert run.history["update_norm"].min() > 0
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -112,6 +128,7 @@ def test_a_callback_logs_steers_and_keeps_its_state_through_a_resume(env):
         (lambda controls: controls.set_agent(bound_weight=1), "no effect"),
         (lambda controls: controls.set_env(width=1), "env_parameters.width"),
         (lambda controls: controls.set_env(wage=1.5), "decimal point"),
+        (lambda controls: controls.set_env(wage=np.inf), "cannot take"),
         (lambda controls: controls.state.update(f=print), "can save numbers"),
     ],
 )
@@ -138,6 +155,30 @@ def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(c
     assert "level 1; env_wage 2" in invoke("eval", "run").output
     assert "Evaluated with level 2, wage 5" in invoke("resume", "run").output
     assert (np.diff([row["level"] for row in logs(purerl.load("run"))]) >= 0).all()
+
+
+def test_episodes_that_began_on_a_level_do_not_count_for_the_next():
+    levels = {"levels": [{"wage": 9}, {"wage": 1}, {"wage": 0}], "at_least": 6}
+    keys = {"num_envs": 200, "log_every": 200, "steps": 4_000, "agent": {"n_step": 1}}
+    assert tiny(Paid(), curriculum=levels, **keys, stop={"return_mean": 6}).summary["level"] == 1
+    levels["levels"].pop()
+    run = tiny(Paid(), curriculum=levels, **keys, stop={"return_mean": 6})
+    assert run.summary["stopped_by"] == "steps"
+
+
+def test_two_limits_on_an_episode_are_refused():
+    keys = {"env_parameters": {"max_episode_steps": 5}, "max_episode_steps": 9}
+    with pytest.raises(InputError, match="a parameter of that name sets the limit"):
+        tiny("MiniGrid-DoorKey-5x5-v0", **keys)
+
+
+@pytest.mark.long
+def test_a_trial_that_stays_on_an_easier_level_has_no_score(capsys):
+    config = {"algorithm": "a2c", "env": f"{__name__}:PaidInPython-v0", "steps": 1_000}
+    config |= {"curriculum": LEVELS | {"at_least": 99}, "search": {"agent.gamma": [0.9]}}
+    with pytest.raises(purerl.RunError, match="No trial finished"):
+        purerl.tune(config, out="search", trials=1, seeds=1)
+    assert "ended on level 0, before the curriculum's last" in capsys.readouterr().out
 
 
 def test_runs_that_ended_on_other_levels_get_no_verdict():

@@ -1,6 +1,7 @@
 """`Players`, which gives each agent of a batch of games a row of its own."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ class Players(EnvWrapper):
 
     def __init__(self, inner: Env, team: Team, uint8: spaces.Uint8) -> None:
         super().__init__(inner)
-        players = tuple(map(Player, team.names, team.sizes))
+        players = tuple(map(Player._make, team.players))
         spec = spaces.spec_from_spaces(inner.name, team.observation, team.action)
         self.spec = dataclasses.replace(spaces.classify_uint8(spec, uint8, ()), players=players)
         self.num_envs, self._mask = inner.num_envs * len(players), team.columns[MASK]
@@ -92,14 +93,26 @@ def as_seen_by(spec: Spec, place: int, obs: Any, mask: Any) -> tuple[Any, Any]:
     """
     own, given = without_mask(obs), obs
     mask = given[MASK] if mask is None and own is not given else mask
-    rows, first = len(jax.tree.leaves(own)[0] if isinstance(own, dict) else own), spec.layout[0]
-    if first.path == (OBSERVATION,) and len(first.shape) == 1 and not first.choices:
-        own = _padded(np.reshape(own, (rows, -1)), first.size)
+    rows, player = (
+        len(jax.tree.leaves(own)[0] if isinstance(own, dict) else own),
+        spec.players[place],
+    )
+    if player.observations:
+        own = _padded(
+            own, player.observations, spec.layout[0].size, f"{player.name}'s observations"
+        )
+    if mask is None and player.has_mask:
+        raise InputError(f"The game has action masks, so pass {MASK} in obs, or mask=.")
     if spec.unmasked:
-        legal = np.ones((rows, spec.players[place].actions or sum(spec.choices)), bool)
-        mask = _padded(legal if mask is None else np.asarray(mask), sum(spec.choices))
+        size = player.actions or sum(spec.choices)
+        mask = np.ones((rows, size), bool) if mask is None else mask
+        mask = _padded(mask, size, sum(spec.choices), "mask")
     return {OBSERVATION: own, PLAYER: np.full(rows, place), "to_move": np.ones((rows, 1))}, mask
 
 
-def _padded(rows: np.ndarray, size: int) -> np.ndarray:
-    return np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, max(size - rows.shape[-1], 0))])
+def _padded(rows: Any, own: int, size: int, name: str) -> np.ndarray:
+    """Return `rows`, which have to have `own` numbers each, as `[B, size]`."""
+    rows = np.asarray(rows)
+    if rows.ndim < 2 or math.prod(rows.shape[1:]) != own:
+        raise InputError(f"{name} should have shape [B, {own}], not {rows.shape}.")
+    return np.pad(rows.reshape(len(rows), own), [(0, 0), (0, size - own)])

@@ -27,14 +27,13 @@ class Team(NamedTuple):
     Attributes:
         observation: A `Dict` of the agent's own observation, its number as `agent`, in a
             turn-based game `to_move`, and the whole `state` if a critic is to see that.
-        sizes: Each agent's own number of choices or of components, if those are padded.
+        players: Each agent's `purerl.types.Player`, as a plain tuple.
         choices: The length of the action mask, or 0 if every action is always legal.
     """
 
-    names: tuple[str, ...]
     observation: spaces.Dict
     action: Any
-    sizes: tuple[int | None, ...]
+    players: tuple[tuple[str, int | None, int | None, bool], ...]
     choices: int
 
     @property
@@ -46,17 +45,17 @@ class Team(NamedTuple):
 
     def blank_table(self) -> np.ndarray:
         """Return the table of agents that have not entered the game, with all their own actions."""
-        columns, count = self.columns, len(self.names)
+        columns, count = self.columns, len(self.players)
         table = np.zeros((count, columns[MASK].stop + 3), np.float32)
         table[:, columns["agent"]], table[:, DISCOUNT:] = np.eye(count), 1
-        own = [size or self.choices for size in self.sizes]
+        own = [size or self.choices for _, size, *_ in self.players]
         table[:, columns[MASK]] = np.arange(self.choices) < np.array(own)[:, None]
         return table
 
     def joint_actions(self) -> spaces.Box:
         """Return the space of all agents' packed actions, which has no bounds of its own."""
         size = sum(math.prod(space.shape) for _, space in action_leaves(self.action))
-        return spaces.Box(-np.inf, np.inf, (len(self.names), size))
+        return spaces.Box(-np.inf, np.inf, (len(self.players), size))
 
 
 def team_of(
@@ -72,10 +71,12 @@ def team_of(
     """
     own = [without_mask(space) for space in observations.values()]
     observation, action, sizes = own[0], actions[0], [None] * len(actions)
+    widths: list[int | None] = [None] * len(own)
     if any(space != observation for space in own):
         if not all(isinstance(space, spaces.Box) for space in own):
             raise InputError("Its agents' observations differ, which only Box spaces may.")
         if any(space.shape != observation.shape for space in own):
+            widths = [*map(spaces.flatdim, own)]
             observation = spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, own)),))
     if any(space != action for space in actions):
         action, sizes = _padded_actions(actions)
@@ -88,7 +89,8 @@ def team_of(
     choices = int(np.sum(counts)) if has_masks or takes_turns or any(sizes) else 0
     if has_masks and not choices:
         raise InputError("It has action masks, which are for Discrete or MultiDiscrete actions.")
-    return Team(tuple(map(str, observations)), spaces.Dict(parts), action, tuple(sizes), choices)
+    players = zip(map(str, observations), sizes, widths, [has_masks] * len(own), strict=True)
+    return Team(spaces.Dict(parts), action, tuple(players), choices)
 
 
 def without_mask(obs: Any) -> Any:
