@@ -127,16 +127,15 @@ def speed(options: Any) -> Cases:
 def sparse(options: Any) -> Cases:
     """Score SAC on a sparse task, with and without 20 episodes of a dense task's expert."""
     shown = options.folder / "shown"
+    task = {"wrappers": [{"gymnasium.wrappers:RepeatAction": {"num_repeats": 4}}]}
 
     def teach() -> float:
-        repeat = [{"gymnasium.wrappers:RepeatAction": {"num_repeats": 4}}]  # it then learns sooner
-        keys = {"env": DENSE, "seed": SEED, "steps": 50_000, "wrappers": repeat}
+        keys = task | {"env": DENSE, "seed": SEED, "steps": 50_000}
         teacher = trained("sac", options.folder / "teacher-dense", **keys)
-        plain = purerl.Run("sac", SPARSE, init_from=teacher.path, out=options.folder / "showing")
-        return plain.record(shown, 20)["return_mean"]
+        return teacher.record(shown, 20, explore=True, env=SPARSE)["return_mean"]
 
     def score(kind: str, seed: int) -> float:
-        keys = {"env": SPARSE, "seed": seed, "steps": 60_000}
+        keys = task | {"env": SPARSE, "seed": seed, "steps": 30_000}
         keys |= {"eval": {"every": 0, "final_episodes": 30}}
         keys |= {"data": shown} if kind == "with" else {}
         run = trained("sac", options.folder / f"sparse-{kind}-{seed}", **keys)

@@ -27,6 +27,7 @@ from benchmarks.scores.structured_tasks import Auction, Ferry, perfect
 
 _TASKS = "benchmarks.scores.structured_tasks"
 SPREAD_STEPS = 1_000_000  # of the game, and so three times as many of its agents
+GAME_STEPS = {"tictactoe": 1_200_000, "connect_four": 4_000_000}
 _MOVING = {"num_envs": 32, "agent": {"activation": "relu", "entropy_weight": 0.01}}
 _MAPPO = {"widths": [128, 128], "activation": "relu", "epochs": 4, "gamma": 0.95}
 DOORKEY = {
@@ -143,12 +144,12 @@ def games(options: Any) -> Cases:
     """After self-play, count the games lost to perfect tic-tac-toe, and won at Connect Four."""
 
     def score(game: str, seed: int) -> dict[str, float]:
-        keys = {"env": f"pettingzoo/classic/{game}-v3", "steps": 1_200_000}
+        keys = {"env": f"pettingzoo/classic/{game}-v3", "steps": GAME_STEPS[game]}
         run = _run(options, (game, seed), "ppo", **keys, agent={"self_play": True})
         result = run.evaluate(1_000, opponent=perfect if game == "tictactoe" else "random")
         return _score(run) | {"won": result["success_rate"], "lost": result["info_lost"]}
 
-    return named(score, itertools.product(("tictactoe", "connect_four"), options.seeds))
+    return named(score, itertools.product(GAME_STEPS, options.seeds))
 
 
 def curriculum(options: Any) -> Cases:

@@ -33,7 +33,6 @@ from purerl.experiments.comparison import (
     interquartile_mean,
 )
 from purerl.report.plots import Plot, check_plot_format, new_plot
-from purerl.settings import Real
 from purerl.store.files import output
 
 PathLike = str | os.PathLike[str]
@@ -113,13 +112,12 @@ def compare(
 
 def _scales(given: Any, by: str) -> Scales:
     """Return `normalize` as two numbers for each task, of which the second is the better score."""
-    is_file = isinstance(given, str | os.PathLike)
-    given, sign = (
-        yaml_io.read(Path(given).expanduser()) if is_file else given,
-        -1 if by[:1] == "-" else 1,
-    )
+    if isinstance(given, str | os.PathLike):
+        given = yaml_io.read(Path(given).expanduser())
+    sign = -1 if by[:1] == "-" else 1
+    kind = dict[str, tuple[pydantic.FiniteFloat, pydantic.FiniteFloat]]
     try:
-        scales = pydantic.TypeAdapter(dict[str, tuple[Real, Real]]).validate_python(given or {})
+        scales = pydantic.TypeAdapter(kind).validate_python(given or {})
     except pydantic.ValidationError as error:
         form = "two scores for each task, as in {CartPole-v1: [22, 500]}"
         raise InputError(f"normalize should have {form}.") from error

@@ -64,7 +64,10 @@ def test_the_warmup_is_uniform():
 
 @pytest.mark.parametrize(
     ("spec", "word"),
-    [(SPEC, "discrete"), (dataclasses.replace(BOX, action_high=(np.inf,)), "unbounded")],
+    [
+        (purerl.Spec.with_choices(10**5, obs_shape=(1,)), "PPO takes any"),
+        (dataclasses.replace(BOX, action_high=(np.inf,)), "unbounded"),
+    ],
 )
 def test_actions_that_it_cannot_take_are_refused(spec, word):
     with pytest.raises(InputError, match=word):

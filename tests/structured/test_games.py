@@ -192,9 +192,7 @@ def test_a_stored_opponent_is_not_imported_unless_trusted(monkeypatch):
     for use in (lambda: purerl.load(run.path).evaluate(1), lambda: purerl.resume(run.path)):
         with pytest.raises(InputError, match="PURERL_TRUST"):
             use()
-    config.write_text(
-        config.read_text().replace("rival:move", "null") + "eval.opponent: rival:move"
-    )
+    config.write_text(f"algorithm: ppo\nenv: {TICTACTOE}\neval.opponent: rival:move")
     with pytest.raises(InputError, match="PURERL_TRUST"):
         purerl.train(config)
     assert not Path("ran").exists()

@@ -105,13 +105,17 @@ def test_a_callback_logs_steers_and_keeps_its_state_through_a_resume(env):
 def test_a_run_ends_on_the_task_that_it_was_trained_on_and_goes_on_with_what_was_set():
     def steer(metrics, controls):
         assert controls.state.setdefault("best", -np.inf) == -np.inf
-        if metrics["steps"] == 40:
+        if 40 <= metrics["steps"] < 60:
             controls.set_env(wage=2)
             controls.set_agent(learning_rate=0.0)
             return True
 
     run = tiny(Paid(), steps=80, log_every=20, env_parameters={"wage": 1}, callbacks=steer)
-    assert [run.summary[key] for key in ("steps", "env_wage", "return_mean")] == [40, 1, 3]
+    assert [run.summary[key] for key in ("stopped_by", "env_wage", "return_mean")] == [
+        "callback",
+        1,
+        3,
+    ]
     keys = {"steps": 100, "agent.learning_rate": 0.01, "callbacks": steer, "progress": False}
     run = purerl.resume(run.path, env=Paid(), **keys)
     assert [run.summary[key] for key in ("env_wage", "return_mean")] == [2, 6]
@@ -142,7 +146,7 @@ def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(c
     keys = {"curriculum": LEVELS, "steps": 2_000, "log_every": 100, "stop": {"return_mean": 3}}
     whole = tiny(Paid(), **keys)
     levels = whole.history["level"].tolist()
-    assert levels[:12] == [0] * 4 + [1] * 4 + [2] * 4
+    assert levels[:10] == [0] * 4 + [1] * 5 + [2]  # 25 episodes a row, and 2 were under way
     assert [whole.summary[key] for key in ("stopped_by", "level")] == ["return_mean", 2]
 
     def kill(metrics):
@@ -152,8 +156,8 @@ def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(c
     keys |= {"env": f"{__name__}:PaidInPython-v0", "stop": {}}
     with pytest.raises(KeyboardInterrupt):
         tiny(out="run", callbacks=kill, **keys)
-    assert "level 1; env_wage 2" in invoke("eval", "run").output
-    assert "Evaluated with level 2, wage 5" in invoke("resume", "run").output
+    assert "level 1; env_wage 2" in invoke("eval", "run")
+    assert "Evaluated with level 2, wage 5" in invoke("resume", "run")
     assert (np.diff([row["level"] for row in logs(purerl.load("run"))]) >= 0).all()
 
 
