@@ -34,10 +34,10 @@ def main() -> None:
             value_encoder_factory=plain,
             **options,
         )
-    else:  # with the paper's penalties for each task's medium data
+    else:  # with the penalties that purerl's has
         config = d3rlpy.algos.ReBRACConfig(
             critic_encoder_factory=layers([int(width)] * 2, use_layer_norm=True),
-            actor_beta=0.001 if "HalfCheetah" in file else 0.01,
+            actor_beta=0.001 if "HalfCheetah" in file else 0.1,
             critic_beta=0.01,
             **options,
         )

@@ -65,6 +65,8 @@ def recorded(options: Any) -> Cases:
     def score(env: str, kind: str, algorithm: str, seed: int) -> float:
         keys = {"data": dataset(options.folder, env, kind), "env": env, "steps": UPDATES}
         keys |= {"seed": seed, "eval": {"every": 0, "final_episodes": EPISODES}}
+        if (env, kind, algorithm) == ("HalfCheetah-v4", "medium", "rebrac"):
+            keys["agent"] = {"actor_penalty": 0.001}  # the paper's for such data
         run = trained(algorithm, options.folder / f"{algorithm}-{env}-{kind}-{seed}", **keys)
         return run.summary["return_mean"]
 

@@ -51,7 +51,7 @@ class ReBRAC(OfflineCriticAgent):
     target_noise: NonNegative = 0.2
     target_noise_clip: NonNegative = 0.5
 
-    task_defaults: ClassVar[TaskDefaults] = task_defaults(50_000, 1e-3, 3e-4)
+    task_defaults: ClassVar[TaskDefaults] = task_defaults(50_000, 4e-3, 3e-4)
 
     def check(self, spec: Spec, num_envs: int) -> None:
         """Raise an `InputError` if the actions are discrete or unbounded."""

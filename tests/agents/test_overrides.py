@@ -21,6 +21,7 @@ from purerl.loops import fused
 from purerl.loops.state import rollout_shapes
 from purerl.settings import Settings
 from tests.agents.small import AGENTS, each_agent, env_for
+from tests.data.test_training import corridor
 from tests.helpers import KEY
 
 # These are for users to call, so a run does not.
@@ -119,6 +120,22 @@ def test_every_method_and_every_number_matters(agent, monkeypatch):
             assert (anything if name in REPORTS else learnt).nudges[name], name
     for name in numbers(agent) - NEED_GOALS - unused - switched_off:
         assert all(jax.tree.leaves(getattr(anything, name))), name
+
+
+@pytest.mark.parametrize("kind", [purerl.BC, purerl.IQL, purerl.ReBRAC])
+def test_every_number_of_an_offline_agent_matters(kind):
+    data = purerl.read_data(corridor(continuous=True))
+    trainer = Trainer(kind(widths=[4]).absolute(100), data=data)
+    agent, state = trainer.agent, trainer.init(KEY)
+
+    def learn(agent):
+        return agent.learn(state.train, state.replay, None, KEY)[0].params
+
+    program = jax.make_jaxpr(learn)(agent)
+    used = dce_jaxpr(program.jaxpr, [True] * len(program.out_avals))[1]
+    used = jax.tree.unflatten(jax.tree.structure(agent), used)
+    idle = {name for name in numbers(agent) if not all(jax.tree.leaves(getattr(used, name)))}
+    assert idle == numbers(agent) & agent._unused(data.spec).keys()
 
 
 class Critic(nn.Module):
