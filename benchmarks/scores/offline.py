@@ -10,7 +10,6 @@ already is skipped.
 
 import argparse
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -32,6 +31,10 @@ ONLINE = {"CartPole-v1": ("ppo",), "Pendulum-v1": ("ppo", "sac"), "Hopper-v4": (
 DENSE, SPARSE = "CartpoleSwingup-v1", "CartpoleSwingupSparse-v1"
 UPDATES, EPISODES = 20_000, 50
 SIZES = 1_000_000, 10_000_000
+# A process's peak memory starts from its parent's, so the command needs a small parent.
+_PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def demonstrations(options: Any) -> Cases:
@@ -178,11 +181,10 @@ def size(options: Any) -> Cases:
             del arrays, phases
             line = [sys.executable, "-m", "purerl", "train", "iql", "data=log.npz", "steps=1000"]
             start = time.monotonic()
-            process = subprocess.Popen(line, cwd=folder, stdout=subprocess.DEVNULL)
-            _, status, usage = os.wait4(process.pid, 0)
-            if status:
-                raise RuntimeError(f"The run on {rows:,} rows failed.")
-        return {"seconds": round(time.monotonic() - start, 1), "megabytes": usage.ru_maxrss >> 10}
+            line = [sys.executable, "-c", _PEAK, *line]
+            printed = subprocess.run(line, cwd=folder, check=True, capture_output=True).stdout
+        seconds, kilobytes = time.monotonic() - start, int(printed.split()[-1])
+        return {"seconds": round(seconds, 1), "megabytes": kilobytes >> 10}
 
     for rows in SIZES:
         yield str(rows), lambda rows=rows: cost(rows)
