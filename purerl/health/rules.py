@@ -422,7 +422,7 @@ def _policy_collapsed(metrics: RunMetrics) -> Finding | None:
 
 
 def _evaluation_disagrees(metrics: RunMetrics) -> Finding | None:
-    if not metrics.improved:
+    if not metrics.improved or metrics.facts.get("other_opponent"):
         return None
     training, result = metrics.series["return_mean"], metrics.facts.get("final_return")
     periodic = metrics.series.get("eval_return_mean")

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from purerl.config.yaml_io import is_offline
 from purerl.errors import InputError, Unsaved
 from purerl.health import rules
@@ -15,9 +17,10 @@ from purerl.store import checkpoints
 from purerl.store.folder import RunFolder
 
 # Metrics that only some agents log, so their absence is not reported.
-_AGENT_SPECIFIC = dict.fromkeys(
+_AGENT_SPECIFIC: dict[str, str | None] = dict.fromkeys(
     ("approx_kl", "std", "saturation", "replay_diversity", "priority_evenness")
 )
+_OF_REWARDS = "reward_min", "reward_max", "return_mean"
 
 
 def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]:
@@ -47,6 +50,8 @@ def facts_from_config(config: Mapping[str, Any], images: bool) -> dict[str, Any]
     limit = (config.get("eval") or {}).get("max_episode_steps")
     if limit and limit < (config.get("max_episode_steps") or math.inf):
         facts["shorter_evaluation"] = limit
+    opponent = (config.get("eval") or {}).get("opponent")
+    facts["other_opponent"] = opponent not in (None, config.get("opponent")) or None
     facts |= {"steps": config.get("steps"), "images": images, "pretrained": config.get("init_from")}
     return {name: value for name, value in facts.items() if value is not None}
 
@@ -64,11 +69,29 @@ def diagnose_rows(
 ) -> Diagnosis:
     """Diagnose a run from the rows of its metrics log and its `facts`."""
     metrics = rules.RunMetrics.from_rows(rows, facts)
-    diagnosis = rules.diagnose_metrics(subject, metrics, sources=_AGENT_SPECIFIC)
+    sources = dict(_AGENT_SPECIFIC)
+    if needed := _why_returns_mislead(metrics.series):
+        metrics.series.pop("return_mean", None)
+        sources["return_mean"] = needed
+    diagnosis = rules.diagnose_metrics(subject, metrics, sources=sources)
     if not is_offline(facts):
         return diagnosis
     # The other rules are about an agent that learns from its own actions.
     return Diagnosis(subject, (each for each in diagnosis.findings if each.id == "not-finite"))
+
+
+def _why_returns_mislead(series: Mapping[str, rules.Series]) -> str | None:
+    """Return what the training returns lack as a measure of progress, or None if they are one."""
+    values = {name: each.values[np.isfinite(each.values)] for name, each in series.items()}
+    values = {name: each for name, each in values.items() if len(each)}
+    if any(np.ptp(values[name]) for name in values if name == "level" or name.startswith("env_")):
+        return "a task that stays the same"
+    groups = [each[-1] for name, each in values.items() if name.startswith("info_return_")]
+    low, high, returns = (values.get(x, np.zeros(1)) for x in _OF_REWARDS)
+    cancel = low[-1] < 0 < high[-1] and np.abs(returns).max() < 1e-6 * high[-1]
+    return (
+        "a return that all agents share" if cancel or not np.allclose(groups, groups[:1]) else None
+    )
 
 
 def diagnose_folder(folder: RunFolder) -> Diagnosis:

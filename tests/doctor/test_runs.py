@@ -79,6 +79,31 @@ def evaluation_findings(evaluations, final=None, std=0, **agent):
     return diagnose_rows("", rows, facts).findings
 
 
+@pytest.mark.parametrize(
+    ("slope", "finding", "excuse"),
+    [
+        (0, "no-reward-signal", lambda i: {"reward_min": -1, "reward_max": 1}),
+        (-1, "not-improving", lambda i: {"level": i // 10}),
+        (-1, "not-improving", lambda i: {"env_wind": i}),
+        (-1, "not-improving", lambda i: {"info_return_fox": i, "info_return_hen": -3 * i}),
+    ],
+)
+def test_returns_are_not_judged_between_rivals_or_across_tasks(slope, finding, excuse):
+    def found(more):
+        rows = [{"steps": 10_000 * i, "return_mean": slope * i} | more(i) for i in range(1, 21)]
+        return [each.id for each in diagnose_rows("", rows, {"finished": True}).findings]
+
+    assert found(excuse) == []
+    assert found(lambda i: {"env_wind": 2, "info_return_a": i, "info_return_b": i}) == [finding]
+
+
+def test_an_evaluation_against_another_opponent_is_not_compared_with_training():
+    rows = [{"steps": 10_000 * i, "return_mean": min(i / 10, 1)} for i in range(1, 21)]
+    for opponent, count in ((None, 1), ("random", 1), ("rival:perfect", 0)):
+        facts = facts_from_config({"opponent": "random", "eval": {"opponent": opponent}}, False)
+        assert len(diagnose_rows("", rows, facts | {"final_return": -1}).findings) == count
+
+
 def test_an_evaluation_far_below_training_is_a_finding():
     (finding,) = evaluation_findings([], final=-21.0, eval_policy="greedy")
     assert finding.id == "evaluation-disagrees"

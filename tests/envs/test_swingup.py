@@ -1,5 +1,6 @@
 import sys
 
+import gymnasium
 import jax
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from purerl import InputError, envs
 from purerl.envs.jax.tasks import Swingup
 from tests import manual
+from tests.envs.test_scoring import paying_seven
 from tests.helpers import KEY, command, play
 
 BULLET = "InvertedPendulumSwingupBulletEnv-v0"
@@ -58,7 +60,10 @@ def test_a_policy_from_the_twin_is_evaluated_on_the_real_task_without_chatter():
     assert len(result.stdout.splitlines()) == 1
 
 
-def test_subprocesses_do_not_chatter_either(capfd):
+def test_subprocesses_do_not_chatter_either(capfd, monkeypatch):
+    # To unpickle this entry, a subprocess imports ALE, which registers ids that it is also sent.
+    own = gymnasium.envs.registration.EnvSpec("Own-v0", paying_seven)
+    monkeypatch.setitem(gymnasium.registry, own.id, own)
     with envs.make(BULLET, 4, processes=2) as env:
         assert play(env, 3).reward[1:].max() < -0.9
     assert capfd.readouterr() == ("", "")

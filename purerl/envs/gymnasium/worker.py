@@ -135,9 +135,11 @@ class EnvPayload(NamedTuple):
             for name, value in values.items() if holder else ():
                 with contextlib.suppress(AttributeError, TypeError):  # it is read-only
                     setattr(getattr(holder, kind) if kind else holder, name, value)
+        specs = {}
         for name, spec in self.ids.items():
             with contextlib.suppress(Exception):  # it may be one that is never made
-                gymnasium.registry[name] = pickle.loads(spec)
+                specs[name] = pickle.loads(spec)
+        gymnasium.registry.update(specs)  # last, since a module that unpickling imports registers
         return unpacked
 
 
