@@ -55,8 +55,6 @@ def check_agent(agent: Agent, env: Env, devices: int) -> None:
             f"critic_only: this {type(agent).__name__} cannot keep a part from its policy. The "
             "actor-critics can with built-in networks, and SAC only without a cell."
         )
-    if agent.per_group and len({player.group for player in env.spec.players}) < 2:
-        raise InputError(f"agent.per_group has no effect, since {env.name} has only one group.")
     low, high = env.spec.action_bounds
     if (~env.spec.bounded & ((low >= 1) | (high <= -1))).any():
         raise InputError(

@@ -82,6 +82,8 @@ class PerGroup(Container):
     @classmethod
     def of(cls, network: Any, spec: Spec) -> "PerGroup":
         names = list(dict.fromkeys(player.group for player in spec.players))
+        if len(names) < 2:
+            raise InputError("agent.per_group has no effect, since this task has only one group.")
         copies = tuple(as_linen(network).clone(_deep_clone=True) for _ in names)
         at = columns(spec.layout, PLAYER)
         return cls(copies, (at.start, at.stop), tuple(names.index(p.group) for p in spec.players))

@@ -13,14 +13,14 @@ import pytest
 from jax.interpreters.partial_eval import dce_jaxpr
 
 import purerl
-from purerl import Trainer
+from purerl import InputError, Trainer
 from purerl.agents import off_policy
 from purerl.agents.base import algorithms, values_with
 from purerl.jax_utils import repeat, zeros_like
 from purerl.loops import fused
 from purerl.loops.state import rollout_shapes
 from purerl.settings import Settings
-from tests.agents.small import AGENTS, each_agent, env_for
+from tests.agents.small import AGENTS, REPLAY, each_agent, env_for
 from tests.data.test_training import corridor
 from tests.helpers import KEY
 
@@ -30,6 +30,9 @@ TOOLS = {"add_params", "features", "reset_optimizer", "without_task_defaults"}
 NEED_DATA = {"with_data", "data_share"}
 # test_hindsight.py shows what these do.
 NEED_GOALS = {"goal_shaping", "goal_motion_bonus", "hindsight", "hindsight_share", "hindsight_goal"}
+# tests/structured/test_games.py shows what these do.
+NEED_GAMES = {"per_group", "self_play", "pool_size"}
+OF_MEMORY = ("cell", "memory_size", "sequence_length", "burn_in")
 # These report on an agent, and are no part of what it learns.
 REPORTS = {"values", "vitals", "value_metrics", "refresh_rollout"}
 
@@ -165,13 +168,13 @@ OTHER = {
     },
     **{"policy_delay": 4, "quantiles": 6, "dropped_quantiles": 1, "acting_quantiles": 3},
     **{"renorm_warmup": 5, "min_return": -3.0, "max_return": 3.0, "exploration_bonus": 0.1},
-    **{"mean_limit": 1.0, "anchor_weight": 1.0},
+    **{"mean_limit": 1.0, "anchor_weight": 1.0, "sequence_length": 2, "burn_in": 1},
 }
 
 
-def programs(agent):
+def programs(agent, env):
     """As text, the cheapest to trace first."""
-    spec = env_for(agent).spec
+    spec = env.spec
     first, state = jax.make_jaxpr(lambda: agent.init(KEY, spec), return_shape=True)()
     yield str(first)
     obs, memory = jnp.zeros((4, *spec.obs_shape)), agent.init_memory(spec, 4)
@@ -185,7 +188,7 @@ def programs(agent):
         def rows(tree, count):
             return jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), tree)
 
-        length, timestep = agent.rollout_length, jax.eval_shape(env_for(agent).reset, KEY)[1]
+        length, timestep = agent.rollout_length, jax.eval_shape(env.reset, KEY)[1]
         extras = jax.eval_shape(agent.act, state, obs, KEY, memory)[2]
         rollout = purerl.Rollout(
             rows(timestep, length + 1), *rows((action, extras), length), memory
@@ -198,17 +201,20 @@ def programs(agent):
 @each_agent
 @pytest.mark.long
 def test_every_other_setting_changes_a_program(agent):
-    before = list(programs(agent))
-    assert list(programs(agent.replace())) == before
+    env = env_for(agent)
+    before = list(programs(agent, env))
+    assert list(programs(agent.replace(), env)) == before
     for name, value in agent.items():
-        if name in (numbers(agent) | NEED_GOALS | NEED_DATA) - {"optimizer"}:
+        if name in (numbers(agent) | NEED_GOALS | NEED_DATA | NEED_GAMES) - {"optimizer"}:
+            continue
+        if name in OF_MEMORY and not getattr(agent, "cell", None):  # the next test has those
             continue
         if name == "image_features":  # tests/sb3 has images
             continue
         if name in ("layer_norm", "weight_init") and agent.torso == "simba":  # which refuses them
             continue
         if name == "network":
-            other = agent.replace(widths=[5]).make_network(env_for(agent).spec)
+            other = agent.replace(widths=[5]).make_network(env.spec)
             changes = {"network": other}
         elif name == "critic_networks":
             changes = {name: [Critic(getattr(agent, "quantiles", getattr(agent, "atoms", 1)))]}
@@ -216,8 +222,25 @@ def test_every_other_setting_changes_a_program(agent):
             continue
         else:
             changes = {name: not value if isinstance(value, bool) else OTHER[name]}
-        after = programs(agent.replace(**changes))
+        after = programs(agent.replace(**changes), env)
         assert any(old != new for old, new in zip(before, after, strict=True)), name
+
+
+@pytest.mark.parametrize("kind", [purerl.DQN, purerl.SAC, purerl.TQC])
+@pytest.mark.long
+def test_every_setting_of_a_memory_changes_a_program(kind):
+    agent = kind(**REPLAY, cell="gru").without_task_defaults()
+    env = env_for(agent)
+    before = list(programs(agent, env))
+    for name in OF_MEMORY:
+        after = programs(agent.replace(**{name: OTHER[name]}), env)
+        assert any(old != new for old, new in zip(before, after, strict=True)), name
+
+
+@each_agent
+def test_networks_for_each_group_are_refused_on_a_task_with_one_agent(agent):
+    with pytest.raises(InputError, match="only one group"):
+        agent.replace(per_group=True).init(KEY, env_for(agent).spec)
 
 
 def test_every_agent_is_held_to_it():
