@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import math
 import os
 import textwrap
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
@@ -158,10 +160,13 @@ def learning_curves(
             shown = slice(None, None, max(math.ceil(len(at) / _MAX_POINTS), 1))
             axes.plot(at[shown], returns[shown], **_episode_style(color, 0.3 if alone else 0.12))
             axes.plot(at[shown], moving_average(returns, window)[shown], color=color, zorder=3)
-            rows = [row for row in folder.read_metrics() if "eval_return_mean" in row]
+            metrics = folder.read_metrics()
+            rows = [row for row in metrics if "eval_return_mean" in row]
             evaluated |= bool(rows)
             points = [[row[name] for row in rows] for name in (metric_column, "eval_return_mean")]
             axes.plot(*points, **_evaluation_style("C1" if alone else color))
+            if alone and (configs[0].get("curriculum") or {}).get("levels"):
+                _mark_levels(axes, metrics, metric_column)
         for threshold in np.ravel(thresholds).tolist():
             axes.axhline(threshold, color="0.45", lw=0.8, ls="--")
             place: Any = {"xycoords": axes.get_yaxis_transform(), "textcoords": "offset points"}
@@ -180,6 +185,16 @@ def learning_curves(
         axes.set(xlabel=label, ylabel="return", xlim=(0, None))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return plot
+
+
+def _mark_levels(axes: Axes, rows: Sequence[Mapping[str, Any]], column: str) -> None:
+    """Draw a line where each of a curriculum's later levels began, after the last row before it."""
+    place: Any = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
+    for last, first in itertools.pairwise(row for row in rows if "level" in row):
+        if first["level"] != last["level"]:
+            axes.axvline(last[column], color="0.45", lw=0.8)
+            text = f"level {first['level']:g}"
+            axes.annotate(text, (last[column], 0), (2, 4), rotation=90, size=8, **place)
 
 
 def _loss_curves(

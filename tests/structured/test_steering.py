@@ -148,6 +148,8 @@ def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(c
     levels = whole.history["level"].tolist()
     assert levels[:10] == [0] * 4 + [1] * 5 + [2]  # 25 episodes a row, and 2 were under way
     assert [whole.summary[key] for key in ("stopped_by", "level")] == ["return_mean", 2]
+    marks = [(text.get_text(), text.xy[0]) for text in whole.plot().axes[0].texts]
+    assert marks == [("level 1", whole.history["steps"][3]), ("level 2", whole.history["steps"][8])]
 
     def kill(metrics):
         if metrics["level"] == 1:
