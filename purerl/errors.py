@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import importlib
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -60,6 +61,14 @@ def import_extra(module: str, extra: str, user: str) -> Any:
 def printable(text: object) -> str:
     """Return `text` with its control characters escaped, so that it is safe to print."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def return_text(mean: float, std: float | None = None) -> str:
+    """Format a return, and any spread, with enough decimals that a small one is not rounded off."""
+    numbers = [mean] if std is None else [mean, std]
+    size = max(map(abs, numbers))
+    decimals = 1 if not 0 < size < 10 else min(max(1 - math.floor(math.log10(size)), 2), 8)
+    return " ± ".join(f"{number:,.{decimals}f}" for number in numbers)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ import purerl
 from purerl import InputError, RunError
 from purerl.cli import shared
 from purerl.config import list_presets, read_preset
-from purerl.errors import printable
+from purerl.errors import printable, return_text
 
 _SECONDS_TO_LEAVE = 10
 
@@ -101,10 +101,8 @@ def evaluate(
         episodes, seed=seed, env=env, snapshot=snapshot, snapshot_every=snapshot_every
     )
     result["checkpoint_steps"] = int(run.state.steps)
-    words = (
-        "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} episodes, with the "
-        "parameters of step {checkpoint_steps:,}"
-    )
+    words = f"Return {return_text(result['return_mean'], result['return_std'])}"
+    words += " over {episodes} episodes, with the parameters of step {checkpoint_steps:,}"
     usual = ("return_mean", "return_std", "episodes", "checkpoint_steps")
     more = "".join(f"; {name} {value:.4g}" for name, value in result.items() if name not in usual)
     print(json.dumps(result) if as_json else words.format(**result) + printable(more))
@@ -223,7 +221,7 @@ def play(
         name = "play" if path.is_dir() else shared.short_name(target)
         result.save(video := shared.default_path([path], f"{name}.mp4"))
 
-    returns = ", ".join(f"{value:,.1f}" for value in result.returns)
+    returns = ", ".join(map(return_text, result.returns))
     together = " altogether" if episodes > 1 else ""
     print(f"Return {returns} in {len(result.rewards) - 1:,} steps{together}")
     for written in filter(None, (video, *result.snapshots)):

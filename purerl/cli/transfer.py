@@ -8,6 +8,7 @@ import typer
 
 import purerl
 from purerl.cli import shared
+from purerl.errors import return_text
 
 
 def import_file(
@@ -53,5 +54,5 @@ def record(
     """Play episodes with a trained agent, and write them as a Minari dataset."""
     run = purerl.load(path, checkpoint=checkpoint, device=device)
     result = run.record(out, episodes, explore=explore, seed=seed, env=env)
-    words = "{steps:,} steps in {episodes:,} episodes, with return {return_mean:,.1f}"
-    print(f"{words.format(**result)} ± {result['return_std']:,.1f}\nWrote {out}")
+    words = "{steps:,} steps in {episodes:,} episodes, with return ".format(**result)
+    print(f"{words}{return_text(result['return_mean'], result['return_std'])}\nWrote {out}")

@@ -15,7 +15,7 @@ from purerl.config.resolve import Source, reopen, resolve
 from purerl.config.schema import Config
 from purerl.config.yaml_io import flatten
 from purerl.envs.registry import in_jax
-from purerl.errors import InputError, RunError
+from purerl.errors import InputError, RunError, return_text
 from purerl.experiments import grid
 from purerl.experiments.jobs import Cluster, Job, Machine, jax_has_gpus
 from purerl.store import provenance
@@ -116,7 +116,7 @@ def finish_runs(
 
 def _outcome(summary: Mapping[str, Any]) -> str:
     if summary["return_mean"] is not None:
-        return f"return {summary['return_mean']:,.1f}"
+        return f"return {return_text(summary['return_mean'])}"
     loss = summary.get("held_out_loss")
     return "finished" if loss is None else f"held-out loss {loss:.4g}"
 

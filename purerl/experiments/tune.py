@@ -12,7 +12,7 @@ from typing import Any
 from purerl.config import yaml_io
 from purerl.config.resolve import Source, merge, nest, read_source, resolve
 from purerl.config.yaml_io import flatten, title
-from purerl.errors import InputError, RunError, import_extra, suggest
+from purerl.errors import InputError, RunError, import_extra, return_text, suggest
 from purerl.experiments import comparison, grid
 from purerl.experiments.compare import as_text
 from purerl.experiments.jobs import Machine
@@ -257,7 +257,7 @@ class Search:
         print(f"\n{as_text(comparison.compare_groups(groups, unit=self._unit))}")
 
     def _format_score(self, score: float) -> str:
-        return f"{score:,.1f}" if self._unit == "return" else f"{score:.4g}"
+        return return_text(score) if self._unit == "return" else f"{score:.4g}"
 
     def _open_study(self, storage: str | None) -> Any:
         """Create or load the Optuna study, and raise if it was run with other settings or code."""

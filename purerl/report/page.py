@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from purerl.config.yaml_io import title
+from purerl.errors import return_text
 from purerl.health.runs import diagnose_folder
 from purerl.report.playback import Playback
 from purerl.report.plots import learning_curves, metric_curves
@@ -31,7 +32,7 @@ def write(path: str | os.PathLike[str], runs: Sequence[ReportedRun]) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["number"] = _format_number
+    templates.filters |= {"number": _format_number, "return_text": return_text}
     folders = [run.folder for run in runs]
     page = templates.get_template("page.html").render(
         runs=[_template_fields(*run) for run in runs],
@@ -65,5 +66,5 @@ def _data_url(mime_type: str, data: bytes) -> str:
     return f"data:{mime_type};base64,{base64.b64encode(data).decode()}"
 
 
-def _format_number(value: Any, digits: int = 0) -> str:
-    return f"{value:,.{digits}f}" if isinstance(value, int | float) else "–"
+def _format_number(value: Any) -> str:
+    return f"{value:,.0f}" if isinstance(value, int | float) else "–"

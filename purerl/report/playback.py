@@ -18,7 +18,7 @@ from PIL import Image
 from purerl import masks
 from purerl.agents import Agent, TrainState
 from purerl.envs import Env
-from purerl.errors import InputError, RunError
+from purerl.errors import InputError, RunError, return_text
 from purerl.loops import evaluate
 from purerl.loops.evaluation import Watch, values_of
 from purerl.report.progress import NotebookOutput, in_notebook
@@ -83,7 +83,7 @@ class Playback:
         return plot_observations(self.obs, self.spec)
 
     def __repr__(self) -> str:
-        returns = ", ".join(f"{value:,.1f}" for value in self.returns)
+        returns = ", ".join(map(return_text, self.returns))
         return f"<Playback of {len(self.rewards):,} frames, with return {returns}>"
 
     def _repr_html_(self) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from purerl.errors import printable
+from purerl.errors import printable, return_text
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SILENT_SECONDS = 10.0
@@ -102,7 +102,7 @@ class Display:
     def evaluation(self, steps: int, mean: float, std: float) -> None:
         """Print the result of a periodic evaluation, except in a notebook."""
         if not self._cell:  # a notebook has the live curve
-            self.say(f"{steps:,} steps: evaluation {mean:,.1f} ± {std:,.1f}")
+            self.say(f"{steps:,} steps: evaluation {return_text(mean, std)}")
 
     def forecast(self, steps: int, steps_per_second: float) -> None:
         """Say about how long the steps after `steps` will take, if that is over a minute."""
@@ -121,7 +121,8 @@ class Display:
         Plain lines are 5 s or more apart.
         """
         name, value = metric
-        score = "-" if math.isnan(value) else format(value, ",.1f" if name == "return" else ".4g")
+        score = return_text(value) if name == "return" else f"{value:.4g}"
+        score = "-" if math.isnan(value) else score
         line = f" steps  {steps_per_second:,.0f} steps/s  {name} {score}"
         line = f"{steps:,}{line}" if self._total is None else f"{steps:,}/{self._total:,}{line}"
         if self._total is not None and steady:

@@ -11,7 +11,7 @@ import numpy as np
 from purerl.config.devices import device_note
 from purerl.envs.info import format_info_metrics, format_task
 from purerl.envs.spaces import describe
-from purerl.errors import InputError
+from purerl.errors import InputError, return_text
 from purerl.health.runs import diagnose_rows, facts_from_config, facts_from_summary
 from purerl.jax_utils import current_device
 from purerl.networks.views import ByName
@@ -154,10 +154,6 @@ def result_text(folder: RunFolder) -> str:
         steps, saved = summary["steps"], summary.get("checkpoint_steps", summary["steps"])
         fate = "saved" if saved == steps else f"last saved at step {saved:,}"
         return f"Interrupted at step {steps:,}, and {fate}. To go on: {folder.resume_command}"
-    result = (
-        "Return {return_mean:,.1f} ± {return_std:,.1f} over {episodes} fresh episodes, with the "
-        "parameters of step {checkpoint_steps:,}"
-    )
     held_out = (
         "Loss {held_out_loss:.4g} and action error {held_out_action_error:.3g} on held-out episodes"
     )
@@ -165,6 +161,9 @@ def result_text(folder: RunFolder) -> str:
         result = (
             "With no simulator there is no return. The policy is that of step {checkpoint_steps:,}"
         )
+    else:
+        result = f"Return {return_text(summary['return_mean'], summary['return_std'])} over "
+        result += "{episodes} fresh episodes, with the parameters of step {checkpoint_steps:,}"
     training = (
         "{steps:,} steps and {updates:,} updates in {seconds:,.1f} s "
         "({compile_seconds:,.1f} s compiling), {steps_per_second:,.0f} steps/s"

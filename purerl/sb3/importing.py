@@ -12,7 +12,7 @@ import numpy as np
 
 from purerl.agents import TrainState
 from purerl.config.resolve import environment_config, merge, nest
-from purerl.errors import InputError
+from purerl.errors import InputError, return_text
 from purerl.loops.evaluation import evaluate
 from purerl.normalizers import LIMIT, Moments
 from purerl.run import Run
@@ -86,7 +86,7 @@ def import_sb3(
 
     notes = [f"Imported from {model.path.name}{f', with {source.name}' if source else ''}."]
     if known:
-        notes[0] += f" Its last training episodes averaged {model.training_return:,.1f}."
+        notes[0] += f" Its last training episodes averaged {return_text(model.training_return)}."
     notes += [f"If you train on: {note}" for note in settings.notes]
     return run_from_state(agent, state, out=out, progress=progress, notes=notes, **keys)
 
@@ -189,7 +189,7 @@ def _refuse_if_worse(model: Model, agent: Any, state: TrainState, keys: Mapping[
     mean, theirs = returns.mean(), model.training_return
     if mean < theirs - max(2 * returns.std(), abs(theirs) / 2):
         raise InputError(
-            f"{model.path} scores {mean:,.1f} here, and {theirs:,.1f} in its training. If it had "
-            "VecNormalize, name that file with --vecnormalize, and if it had wrappers, give "
-            "those. With vecnormalize=false it is imported as it is."
+            f"{model.path} scores {return_text(mean)} here, and {return_text(theirs)} in its "
+            "training. If it had VecNormalize, name that file with --vecnormalize, and if it had "
+            "wrappers, give those. With vecnormalize=false it is imported as it is."
         )

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from purerl.errors import return_text
 from purerl.report.plots import moving_average, thresholds_of
 from purerl.run import hooks
 from purerl.run.progress import Pacer
@@ -11,6 +12,22 @@ from tests.helpers import invoke, small
 
 def test_the_moving_average_starts_with_what_there_is():
     assert moving_average(np.array([2.0, 4, 6, 20]), 3).tolist() == [2, 3, 4, 10]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "text"),
+    [
+        ((1234.56,), "1,234.6"),
+        ((0.96, 0.04), "0.96 ± 0.04"),
+        ((0.96, 25), "1.0 ± 25.0"),
+        ((-0.00123,), "-0.0012"),
+        ((0, 0), "0.0 ± 0.0"),
+        ((np.nan,), "nan"),
+        ((-np.inf, np.nan), "-inf ± nan"),
+    ],
+)
+def test_a_small_return_is_printed_with_its_digits(numbers, text):
+    assert return_text(*numbers) == text
 
 
 def test_thresholds():

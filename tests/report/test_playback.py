@@ -63,7 +63,7 @@ def shown(monkeypatch):
 
 
 def test_where_there_is_a_screen_play_opens_a_window_until_it_is_closed(run, shown):
-    assert invoke("play", run.path) == "Return 4.0 in 4 steps\n"
+    assert invoke("play", run.path) == "Return 4.00 in 4 steps\n"
     assert (shown[0] != shown[-1]).any()
 
 
