@@ -89,6 +89,8 @@ def run(name, *arguments):
     arguments = [word for word in arguments if not word.startswith("minutes=")]
     if (keys := {word.partition("=")[0] for word in arguments}) & {"data"} and "env" not in keys:
         shorter = shorter[:1]  # there is no evaluation to shorten
+    if name == "train" and "doorkey.yaml" in arguments:
+        shorter = shorter[:-1]  # its levels set the limit on an episode
     if name == "resume" and arguments[1:]:
         shorter = [f"steps={RunFolder(arguments[0]).read_summary()['steps'] + 1}"]
     arguments = [word for word in arguments if name != "sweep" or not word.startswith("seed=")]

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from purerl import masks
 from purerl._accel import PLAIN_FORMS
@@ -58,7 +59,9 @@ def export(path: str | os.PathLike[str], config: Config, state: TrainState, half
     # What no input reaches, such as the key that a greedy policy ignores, becomes a constant.
     with jax.ensure_compile_time_eval():
         program = jax.make_jaxpr(one_row)(*(rows[0] for rows in inputs.values()))
-    batched = jax.vmap(jaxpr_as_fun(_convertible(program)))
+    program = _convertible(program)
+    used = dce_jaxpr(program.jaxpr, [True] * len(names), instantiate=True)[0]
+    batched = jax.vmap(jaxpr_as_fun(program.replace(jaxpr=used)))
     shapes = [jax.ShapeDtypeStruct(("B", *x.shape[1:]), x.dtype) for x in inputs.values()]
     with _conversion_errors_as_input_errors(agent):
         model = converter.to_onnx(
@@ -96,9 +99,14 @@ def _is_program(node: Any) -> bool:
 def _plain_form(step: Any) -> Any:
     """Return a function that replaces the jaxpr equation `step` for ONNX, or None to keep it.
 
-    It replaces purerl's kernels, branches by platform, plain padding and undilated max pooling.
+    It replaces purerl's kernels, branches by platform, plain padding and undilated max pooling,
+    and all work on empty arrays, since in ONNX's reshapes a length of 0 means "as before".
     """
     name, params = step.primitive.name, step.params
+    if len(step.outvars) == 1 and not (empty := step.outvars[0].aval).size:
+        return lambda *_: np.zeros(empty.shape, empty.dtype)
+    if name == "concatenate" and not all(x.aval.size for x in step.invars):
+        return lambda *parts: jnp.concatenate([x for x in parts if x.size], params["dimension"])
     if step.primitive in PLAIN_FORMS:
         return functools.partial(PLAIN_FORMS[step.primitive], **params)
     if name == "cond" and None in (platforms := params.get("branches_platforms") or ()):

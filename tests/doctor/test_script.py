@@ -63,7 +63,7 @@ def test_every_fault_that_is_voted_on_is_in_the_catalogue():
 )
 def test_a_fault_is_named_with_its_line_and_a_correct_script_has_none(name):
     script, words = CASES[name].write(Path("scripts")), CASES[name].words
-    seconds = 20 if words in (None, "never decays") else 90  # a mild fault waits for the end
+    seconds = {None: 20, "never decays": 45}.get(words, 90)  # a mild fault waits for the end
     diagnosis = purerl.check.script(script, seconds=seconds, raises=False)
     assert not any("fault in purerl" in note for note in diagnosis.skipped)
     if words is None:

@@ -234,13 +234,13 @@ def test_the_pixel_task_is_learnt_through_the_pipelined_loop():
         gamma=0.9,
         widths=[128],
         layer_norm=True,  # without it, an occasional seed misses one of the 18 starts for good
-        learning_rate=1e-3,
+        learning_rate=Linear(1e-3, 0, over=900 * 32),  # at a constant rate the policy flickers
         batch_size=32,
         updates_per_step=0.125,
         n_step=3,
         capacity=5_000,
         target_period=400,
-        epsilon=Linear(1, 0.1, over=8_000),
+        epsilon=Linear(1, 0.2, over=8_000),
     ).without_task_defaults()
     trainer = Trainer(agent, envs.make("purerl/Catch-v0", 32), loop="pipelined")
     state, _ = run(trainer, 900)

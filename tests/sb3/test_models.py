@@ -59,6 +59,8 @@ def trained(kind, env, policy="MlpPolicy", normalize=None, shaken=True, **settin
         parameter.data += torch.randn_like(parameter) / parameter[0].numel() ** 0.5
     if shaken and kind in (sb3.PPO, sb3.DQN):
         center(model, model.policy.action_net if on_policy else model.q_net.q_net[-1])
+    if shaken:
+        model.ep_info_buffer.clear()  # those were the returns of other weights
     model.save("model")
     if normalize is not None:
         vector.save("vecnormalize.pkl")
@@ -147,7 +149,6 @@ CASES = {
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:The model scores")  # its weights have been shaken
 @pytest.mark.parametrize("name", CASES)
 def test_a_run_has_the_models_actions_and_values(name):
     kind, seen, actions, policy, settings = CASES[name]

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 from typing import ClassVar
 
@@ -111,6 +113,17 @@ def test_jaxmarls_steps_are_its_own_and_its_time_limit_is_no_termination():
         return purerl.evaluate(agent, agent.init(key, env.spec), env, key, 2).returns
 
     assert np.allclose(jax.jit(score)(KEY), score(KEY), atol=1e-3)
+
+
+@pytest.mark.long
+def test_jaxmarl_leaves_a_notebook_its_streams():
+    script = f"""if True:
+        import io, sys, purerl
+        own = sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
+        purerl.envs.make({SPREAD!r}, 1)
+        assert (sys.stdout, sys.stderr) == own
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_mappo_acts_without_the_state_on_pettingzoos_spread():

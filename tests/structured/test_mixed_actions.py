@@ -68,6 +68,17 @@ def test_a_run_takes_only_legal_actions_and_gives_them_nested(algorithm, agent):
     assert choice.tolist() == [7] * 3
 
 
+def test_sac_with_no_continuous_part_is_written_as_onnx(capfd):
+    run = tiny("purerl/CartPole-v1", algorithm="sac", agent=SAC | {"widths": [32]})
+    obs = np.random.default_rng(0).normal(0, 5, (32, 4)).astype(np.float32)
+    (action,) = onnxruntime.InferenceSession(run.export("policy.onnx")).run(
+        ["action"], {"obs": obs}
+    )
+    assert action.tolist() == run.act(obs).tolist()
+    assert set(action) == {0, 1}
+    assert "Removing initializer" not in capfd.readouterr().err
+
+
 def test_nested_actions_of_one_kind_are_that_kind():
     both = spaces.Tuple([spaces.Discrete(2), spaces.Discrete(3)])
     spec = purerl.envs.spec_from_spaces("Task", Strict.observation_space, both)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,7 +27,9 @@ class JaxMarl(Suite):
     """
 
     def __init__(self, name: str, options: Mapping[str, Any], with_state: bool) -> None:
-        with silenced():  # it prints which of its extras are missing
+        # Its import prints which extras are missing, and swaps a notebook's streams for Python's.
+        streams = contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr)
+        with silenced(), streams[0], streams[1]:
             suite = import_extra("jaxmarl", "jaxmarl", name)
         try:
             self._env = env = suite.make(known_id(name, suite.registered_envs), **options)
