@@ -61,6 +61,7 @@ def test_the_commands_use_only_public_names():
     plumbing = {
         ("purerl.system", "user_modules"),
         ("purerl.errors", "printable"),
+        ("purerl.errors", "return_text"),
     }
     plumbing |= {("purerl.system", "cache"), ("purerl.system", "fast_paths")}
     plumbing.add(("purerl.doctor.logs", "diagnose_log"))  # check.run, without JAX
