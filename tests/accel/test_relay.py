@@ -80,6 +80,7 @@ def watched(each):
     return trainer, trainer.init(KEY)
 
 
+@pytest.mark.long
 def test_a_step_runs_on_the_callers_thread_and_may_run_jax_or_take_its_time():
     threads, square = set(), jax.jit(lambda x: (x @ x).sum())
 

@@ -86,6 +86,7 @@ def test_the_bonus_finds_a_reward_that_ppo_alone_does_not_and_is_not_exported():
     assert purerl.load(curious.export("policy.npz"), env=keys["env"]).state.visits is None
 
 
+@pytest.mark.long
 def test_goal_shaping_adds_the_fall_of_a_potential_over_n_steps_after_relabelling():
     settings = {"hindsight": True, "n_step": 3, "warmup": 999, "widths": [4], "rollout_length": 30}
     trainer = Trainer(DQN(**settings), envs.make("purerl/BitFlip-v0", 4, options={"bits": 4}))

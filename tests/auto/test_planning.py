@@ -113,6 +113,7 @@ def test_auto_does_not_depend_on_a_name_and_the_users_keys_win():
     assert (own.num_envs, own.agent.gamma) == (3, 0.5)
 
 
+@pytest.mark.long
 def test_a_run_that_is_late_ends_there_and_its_config_repeats_it(monkeypatch):
     keys = {"env": POLE, "steps": 20_000, "eval": {"final_episodes": 2, "checkpoint": "latest"}}
     config = resolve("a2c", keys)

@@ -232,6 +232,7 @@ def test_an_offline_policy_goes_on_unchanged_in_another_agent(offline, online, e
 
 
 @pytest.mark.parametrize("kind", [purerl.PPO, purerl.SAC])
+@pytest.mark.long
 def test_an_anchor_holds_the_policy_that_a_run_started_with(kind):
     env, drifts = purerl.envs.make("Pendulum-v1", 4), []
     size = {"warmup": 64, "rollout_length": 16} if kind is purerl.SAC else {"batch_size": 32}
@@ -243,6 +244,7 @@ def test_an_anchor_holds_the_policy_that_a_run_started_with(kind):
     assert 0 < 5 * drifts[1] < drifts[0]
 
 
+@pytest.mark.long
 def test_a_train_state_of_ones_own_becomes_a_run():
     trainer = purerl.Trainer(
         purerl.PPO(widths=[8]), env := purerl.envs.make("purerl/CartPole-v1", 8)

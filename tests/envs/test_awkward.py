@@ -153,6 +153,7 @@ def test_a_broken_one_is_named_with_the_cause_on_one_line(env, cause):
     assert "\n" not in str(failure.value)
 
 
+@pytest.mark.long
 def test_a_failure_in_mid_episode_leaves_the_last_checkpoint_intact():
     env = changed(lambda *_: 1 / 0, __init__=lambda self: Counter.__init__(self, at=10**6))
     run = purerl.train("dqn", env=env, **SMALL)

@@ -60,6 +60,7 @@ def test_a_policy_from_the_twin_is_evaluated_on_the_real_task_without_chatter():
     assert len(result.stdout.splitlines()) == 1
 
 
+@pytest.mark.long
 def test_subprocesses_do_not_chatter_either(capfd, monkeypatch):
     # To unpickle this entry, a subprocess imports ALE, which registers ids that it is also sent.
     own = gymnasium.envs.registration.EnvSpec("Own-v0", paying_seven)

@@ -241,6 +241,7 @@ def test_a_replay_that_was_not_saved_is_refilled_before_learning():
     assert np.diff(updates[-5:]).tolist() == [0, 7, 16, 16]  # one for 4 steps after 100
 
 
+@pytest.mark.long
 def test_a_simulator_outside_jax_starts_new_episodes_and_never_joins_two():
     run = small(Counter, steps=64, stop={"episodes": 8}, env_options={"length": 6})
     with pytest.raises(purerl.InputError, match="env: was the Python object Counter"):

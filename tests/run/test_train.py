@@ -72,6 +72,7 @@ def test_a_folder_that_holds_a_run_is_left_alone(run):
     assert contents(run.path) == before
 
 
+@pytest.mark.long
 def test_a_failed_run_gives_up_its_folder_only_if_it_never_took_a_step():
     for out, at in (("at once", 0), ("later", 20)):
         with pytest.raises(purerl.RunError, match="the sensor fell off"):

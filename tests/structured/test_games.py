@@ -68,6 +68,7 @@ REPLAY = {"widths": [4], "warmup": 12, "batch_size": 4, "capacity": 600}
     ("algorithm", "agent"),
     [("ppo", BRIEF), ("ppo", BRIEF | {"cell": "gru"}), ("dqn", REPLAY), ("sac", REPLAY)],
 )
+@pytest.mark.long
 def test_a_game_is_one_episode_whose_score_is_the_mean_over_agents(algorithm, agent):
     run = tiny(Relay, algorithm=algorithm, agent=agent | {"per_group": True}, steps=96)
     found = [run.summary[key] for key in ("return_mean", "info_return_judge", "info_return_runner")]
@@ -84,6 +85,7 @@ def test_a_game_is_one_episode_whose_score_is_the_mean_over_agents(algorithm, ag
             run.act(obs, agent=agent)
 
 
+@pytest.mark.long
 def test_each_groups_rows_train_only_its_own_networks():
     trainer = purerl.Trainer(purerl.PPO(**BRIEF, per_group=True), purerl.envs.make(Relay, 1))
     state, rollout = trainer.collect(trainer.init(KEY))
@@ -94,6 +96,7 @@ def test_each_groups_rows_train_only_its_own_networks():
     assert moved == [False, True]
 
 
+@pytest.mark.long
 def test_jaxmarls_steps_are_its_own_and_its_time_limit_is_no_termination():
     env = purerl.envs.make(SPREAD, 1, critic_only="state")
     state, step = env.reset(KEY)
@@ -126,6 +129,7 @@ def test_jaxmarl_leaves_a_notebook_its_streams():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.long
 def test_mappo_acts_without_the_state_on_pettingzoos_spread():
     name = "pettingzoo/mpe/simple_spread-v4"
     run = tiny(name, algorithm="ppo", agent=BRIEF, critic_only="state")
@@ -160,6 +164,7 @@ def test_against_an_opponent_the_score_is_the_policys_own_on_both_sides():
     assert seen.count(8) in range(20, 24)
 
 
+@pytest.mark.long
 def test_the_pool_plays_its_seats_and_is_not_learnt_from():
     agent = purerl.PPO(**BRIEF, self_play=True, pool_size=2, pool_period=256, learning_rate=0.01)
     trainer = purerl.Trainer(agent, purerl.envs.make(TICTACTOE, 8))
@@ -177,6 +182,7 @@ def test_the_pool_plays_its_seats_and_is_not_learnt_from():
     assert (valid != is_other).all()
 
 
+@pytest.mark.long
 def test_self_play_is_scored_against_a_fixed_opponent_and_resumes():
     agent = BRIEF | {"self_play": True, "pool_size": 1}
     run = tiny(TICTACTOE, algorithm="ppo", agent=agent)
@@ -190,6 +196,7 @@ def test_self_play_is_scored_against_a_fixed_opponent_and_resumes():
         run.act(obs["observation"], agent="player_2", mask=np.ones((1, 7), bool))
 
 
+@pytest.mark.long
 def test_auto_plays_against_a_given_opponent_and_otherwise_against_itself():
     for keys in ({}, {"opponent": "random"}):
         run = purerl.Run("auto", TICTACTOE, steps=1_000, progress=False, **keys)

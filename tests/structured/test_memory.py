@@ -26,6 +26,7 @@ def test_sequences_have_the_transitions_that_single_draws_have():
 
 
 @pytest.mark.parametrize("kind", [purerl.DQN, purerl.SAC])
+@pytest.mark.long
 def test_training_sees_the_features_that_acting_saw(kind):
     agent = kind(**SMALL, cell="lstm", learning_rate=0.0, normalize_obs=False, n_step=1)
     trainer = purerl.Trainer(agent, purerl.envs.make("purerl/Recall-v0", 1, options={"delay": 6}))
@@ -43,6 +44,7 @@ def test_training_sees_the_features_that_acting_saw(kind):
         assert np.allclose(features[valid], wanted, atol=1e-5)
 
 
+@pytest.mark.long
 def test_only_the_critics_train_sacs_encoder():
     class Actor(purerl.SAC):
         abstract = True

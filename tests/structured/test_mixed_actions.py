@@ -56,6 +56,7 @@ def test_an_action_is_packed_with_its_discrete_parts_first():
 
 
 @pytest.mark.parametrize(("algorithm", "agent"), [("ppo", {}), ("sac", SAC)])
+@pytest.mark.long
 def test_a_run_takes_only_legal_actions_and_gives_them_nested(algorithm, agent):
     run = tiny(Masked, algorithm=algorithm, action_mask=True, agent={"widths": [4], **agent})
     obs, mask = np.zeros((3, 1), np.float32), np.tile([0, 0, 1, 1, 0, 0, 1], (3, 1)) > 0
@@ -68,6 +69,7 @@ def test_a_run_takes_only_legal_actions_and_gives_them_nested(algorithm, agent):
     assert choice.tolist() == [7] * 3
 
 
+@pytest.mark.long
 def test_sac_with_no_continuous_part_is_written_as_onnx(capfd):
     run = tiny("purerl/CartPole-v1", algorithm="sac", agent=SAC | {"widths": [32]})
     obs = np.random.default_rng(0).normal(0, 5, (32, 4)).astype(np.float32)

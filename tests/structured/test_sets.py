@@ -34,6 +34,7 @@ class Things(gymnasium.Env):
         return self.reset()[0], float(action[0]), True, False, {}
 
 
+@pytest.mark.long
 def test_a_sequence_needs_its_largest_size_and_keeps_to_it():
     with pytest.raises(InputError, match="Set max_set_size"):
         purerl.envs.make(Things)
@@ -58,6 +59,7 @@ SAC = {"warmup": 8, "batch_size": 4, "capacity": 64}
 
 
 @pytest.mark.parametrize(("algorithm", "agent"), [("ppo", {}), ("sac", SAC)])
+@pytest.mark.long
 def test_a_trained_policy_ignores_order_padding_and_the_critics_part(algorithm, agent):
     agent = {"widths": [8], "normalize_obs": True, **agent}
     run = tiny(Things, algorithm=algorithm, agent=agent, max_set_size=5, critic_only="secret")

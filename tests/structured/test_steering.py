@@ -82,6 +82,7 @@ def test_a_parameter_that_could_not_take_effect_is_refused(env, parameters, mess
 
 
 @each_kind
+@pytest.mark.long
 def test_a_callback_logs_steers_and_keeps_its_state_through_a_resume(env):
     def steer(metrics, controls):
         controls.state["calls"] = controls.state.get("calls", 0) + 1
@@ -142,6 +143,7 @@ def test_a_change_that_cannot_be_made_is_refused_and_the_run_can_go_on(change, m
     assert purerl.resume("run", env=Paid(), progress=False).summary["return_mean"] == 3
 
 
+@pytest.mark.long
 def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(capsys):
     keys = {"curriculum": LEVELS, "steps": 2_000, "log_every": 100, "stop": {"return_mean": 3}}
     whole = tiny(Paid(), **keys)
@@ -163,6 +165,7 @@ def test_a_curriculum_advances_on_each_levels_own_episodes_and_survives_a_kill(c
     assert (np.diff([row["level"] for row in logs(purerl.load("run"))]) >= 0).all()
 
 
+@pytest.mark.long
 def test_episodes_that_began_on_a_level_do_not_count_for_the_next():
     levels = {"levels": [{"wage": 9}, {"wage": 1}, {"wage": 0}], "at_least": 6}
     keys = {"num_envs": 200, "log_every": 200, "steps": 4_000, "agent": {"n_step": 1}}
