@@ -188,7 +188,7 @@ def learning_curves(
 
 
 def _mark_levels(axes: Axes, rows: Sequence[Mapping[str, Any]], column: str) -> None:
-    """Draw a line where each of a curriculum's later levels began, after the last row before it."""
+    """Draw a labelled vertical line wherever the curriculum moved on to its next level."""
     place: Any = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
     for last, first in itertools.pairwise(row for row in rows if "level" in row):
         if first["level"] != last["level"]:

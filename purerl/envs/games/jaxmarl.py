@@ -28,8 +28,11 @@ class JaxMarl(Suite):
 
     def __init__(self, name: str, options: Mapping[str, Any], with_state: bool) -> None:
         # Its import prints which extras are missing, and swaps a notebook's streams for Python's.
-        streams = contextlib.redirect_stdout(sys.stdout), contextlib.redirect_stderr(sys.stderr)
-        with silenced(), streams[0], streams[1]:
+        with (
+            silenced(),
+            contextlib.redirect_stdout(sys.stdout),
+            contextlib.redirect_stderr(sys.stderr),
+        ):
             suite = import_extra("jaxmarl", "jaxmarl", name)
         try:
             self._env = env = suite.make(known_id(name, suite.registered_envs), **options)
