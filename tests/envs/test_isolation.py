@@ -1,12 +1,14 @@
 """A costly environment gets subprocesses unasked, but only if it behaves the same in them."""
 
 import importlib
+import itertools
 import os
 import random
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -93,12 +95,25 @@ def rewards(env, state, steps=3):
     "kind",
     [
         *(Appends, CountsInAGlobal, CountsInItsClass, DrawsFromNumPy, DrawsFromPython, Prints),
-        *(CallsAHelper, Appends(), PendulumEnv),
+        *(CallsAHelper, Appends()),
         lambda log=LOG: Costly(),
     ],
 )
-def test_one_that_reaches_outside_itself_or_is_cheap_stays_in_this_process(kind):
+def test_one_that_reaches_outside_itself_stays_in_this_process(kind):
     assert envs.make(kind, 4).simulator == "Gymnasium"
+
+
+@pytest.mark.parametrize(
+    ("microseconds", "num_envs", "shared"),
+    [(45, 4, False), (55, 4, True), (10, 16, False), (10, 24, True)],
+)
+def test_it_is_shared_once_each_core_gets_a_tenth_of_a_millisecond(
+    monkeypatch, microseconds, num_envs, shared
+):
+    # A real clock would test this machine's speed: Pendulum takes 15 to over 50 microseconds.
+    clock = SimpleNamespace(thread_time=itertools.count(0, microseconds * 1e-6).__next__)
+    monkeypatch.setattr(gymnasium_env, "time", clock)
+    assert ("subprocess" in envs.make(PendulumEnv, num_envs).simulator) == shared
 
 
 @pytest.mark.parametrize(
