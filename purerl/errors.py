@@ -63,11 +63,15 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
 
 
+def return_decimals(size: float) -> int:
+    """Return how many decimals show a return of this size, so that a small one is not lost."""
+    return 1 if not 0 < size < 10 else min(max(1 - math.floor(math.log10(size)), 2), 8)
+
+
 def return_text(mean: float, std: float | None = None) -> str:
-    """Format a return, and any spread, with enough decimals that a small one is not rounded off."""
+    """Format a return, and any spread, with the decimals that the larger of the two needs."""
     numbers = [mean] if std is None else [mean, std]
-    size = max(map(abs, numbers))
-    decimals = 1 if not 0 < size < 10 else min(max(1 - math.floor(math.log10(size)), 2), 8)
+    decimals = return_decimals(max(map(abs, numbers)))
     return " ± ".join(f"{number:,.{decimals}f}" for number in numbers)
 
 

@@ -20,7 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 from purerl.config import yaml_io
-from purerl.errors import InputError, printable
+from purerl.errors import InputError, printable, return_decimals
 from purerl.experiments.comparison import (
     CONFIDENCE,
     Comparison,
@@ -250,7 +250,7 @@ def _tables(comparison: Comparison) -> list[Rows]:
 
 def _score_rows(panel: Panel) -> Rows:
     largest = max(abs(iqm.value) for iqm in panel.iqm.values())
-    decimals = 1 if largest >= 10 else 2 if largest >= 1 else 3
+    decimals = return_decimals(largest) + (largest < 1)  # groups may differ in the third digit
     rows = []
     for name, iqm in panel.iqm.items():
         seeds = "–".join(map(str, sorted({min(panel.seeds(name)), max(panel.seeds(name))})))

@@ -12,7 +12,7 @@ import pytest
 import purerl
 from purerl.doctor.script.control import _copy
 from purerl.doctor.script.curves import Curve, Scale
-from purerl.doctor.script.experiments import Experiments, Script, Trial, Verdict
+from purerl.doctor.script.experiments import Experiments, Script, Trial, Verdict, format_return
 from purerl.doctor.script.recipe import Recipe, read_recipe
 from purerl.doctor.script.reports import Reports
 from purerl.doctor.script.watchers.recording import as_transition, with_truncation
@@ -24,6 +24,11 @@ USUAL = {
     "gamma": 0.99,
     "epsilon": {"type": "piecewise", "points": [[0, 0.1]]},
 }
+
+
+@pytest.mark.parametrize(("score", "text"), [(499.6, "500"), (21.34, "21.3"), (0.004, "0.0040")])
+def test_a_small_return_is_not_rounded_to_nothing(score, text):
+    assert format_return(score) == text
 
 
 def curve(steps, learns_at=math.inf):

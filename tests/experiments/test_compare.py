@@ -53,6 +53,14 @@ def test_the_intervals_cover_over_several_tasks_and_need_five_seeds():
     assert comparison.probability_of_improvement([np.arange(5) + 5], [np.arange(5)]).low > 0.5
 
 
+@pytest.mark.parametrize(
+    ("score", "text"), [(123.45, " 123.5 "), (0.96, "0.960"), (2e-4, "0.000200")]
+)
+def test_a_table_keeps_the_digits_of_a_small_score(score, text):
+    runs("a", [score] * 2)
+    assert text in invoke("compare", "out")
+
+
 def test_a_failed_run_ranks_last():
     runs("a", [5] * 10, num_envs=1)
     runs("b", [9] + [None] * 9, num_envs=2)

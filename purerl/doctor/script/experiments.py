@@ -15,6 +15,7 @@ import numpy as np
 from purerl.doctor import catalogue
 from purerl.doctor.script.curves import Curve, Scale
 from purerl.doctor.script.recipe import GROUPS, Recipe, describe
+from purerl.errors import return_text
 from purerl.health.findings import Finding
 
 LEARNT, _MARGIN = 0.65, 0.35  # shares of the way from random to good
@@ -101,7 +102,7 @@ class _Outcome(NamedTuple):
 def format_return(score: float) -> str:
     if not math.isfinite(score):
         return "no score"  # too few episodes have ended
-    return f"{score:,.{0 if abs(score) >= 100 else 1 if abs(score) >= 10 else 2}f}"
+    return f"{score:,.0f}" if abs(score) >= 100 else return_text(score)
 
 
 class Experiments:
