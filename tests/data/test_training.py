@@ -4,14 +4,18 @@ from pathlib import Path
 
 import chex
 import jax
+import jax.numpy as jnp
 import minari
 import numpy as np
 import pandas as pd
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import purerl
 from purerl import BC, IQL, InputError, ReBRAC
+from purerl.agents.base import algorithms
 from purerl.agents.offline import LoggedBatch
+from purerl.agents.state import weights
 from tests.helpers import KEY, invoke
 
 QUIET = {"progress": False, "eval": {"final_episodes": 10, "episodes": 2}}
@@ -113,6 +117,24 @@ def test_with_no_simulator_a_run_has_a_held_out_loss_and_never_a_return(name):
     np.testing.assert_array_equal(exported.act(np.eye(3)), purerl.load(whole.path).act(np.eye(3)))
     whole.export("policy.onnx")
     invoke("report", whole.path)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [kind for kind in algorithms().values() if kind.offline])
+def test_every_offline_agent_trains_under_jit_and_vmap(kind):
+    data = purerl.read_data(corridor(True))
+
+    def change(key, rate):
+        trainer = purerl.Trainer(kind(widths=[8], learning_rate=rate).absolute(100), data=data)
+        start = trainer.init(key)
+        before, after = (weights(each.train) for each in (start, trainer.step(start, 2)[0]))
+        return ravel_pytree(after)[0] - ravel_pytree(before)[0]
+
+    keys = jnp.stack([KEY, KEY, jax.random.key(1), KEY])
+    one, same, other, still = jax.jit(jax.vmap(change))(keys, jnp.array([0.01, 0.01, 0.01, 0]))
+    np.testing.assert_allclose(one, same, atol=1e-6)
+    assert np.abs(one - other).max() > 1e-4
+    np.testing.assert_allclose(still, 0, atol=1e-6)
 
 
 @pytest.mark.long
