@@ -56,6 +56,14 @@ def _own_folder_and_no_screen(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_wait_for_the_disk():
+    """Flushing takes a tenth of a tiny run. The commands that tests start still do it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
 @pytest.fixture
 def offline_wandb(tmp_path, monkeypatch):
     variables = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}

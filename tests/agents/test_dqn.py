@@ -121,6 +121,7 @@ def test_learning_rates_can_be_swept_with_any_optax_factory():
     np.testing.assert_allclose(jax.vmap(first_step)(jnp.array([0.1, 0.3])), [0.1, 0.3], rtol=1e-4)
 
 
+@pytest.mark.long
 def test_gradients_are_averaged_over_a_device_axis_by_valid_count():
     agent = plain(DQN)(network=Table(), optimizer=SGD(), learning_rate=1, td_loss="squared")
     state = agent.init(KEY, SPEC).replace(axis="devices")
@@ -148,6 +149,7 @@ def test_periods_and_updates_count_steps_over_all_environments():
     assert (state.train.steps, state.train.syncs, state.train.updates) == (5010, 10, 150)
 
 
+@pytest.mark.long
 def test_seven_moving_values_never_recompile(compilations):
     agent = plain(DQN)(
         network=Table(),

@@ -10,6 +10,7 @@ from purerl import PPO, PolicyBatch, RecurrentPPO, Trainer, envs
 from tests.helpers import KEY, SPEC
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "env"), [(PPO, "Pendulum-v1"), (RecurrentPPO, "CartPole-v1")])
 def test_a_refreshed_rollout_has_what_the_present_parameters_would_have_stored(kind, env):
     agent = kind(widths=[8], rollout_length=6)

@@ -30,6 +30,7 @@ class Chances(nn.Module):
         return self.critics[:, None] + 0 * action
 
 
+@pytest.mark.long
 def test_the_target_is_the_lower_critics_distribution_moved_by_the_scaled_reward():
     agent = plain(SimbaV2)(network=Chances(), atoms=3, gamma=0.5, initial_temperature=1e-9)
     state = agent._track(agent.init(KEY, BOX), batch := batch_of(4))

@@ -24,6 +24,7 @@ def test_novelty_is_one_over_the_root_of_the_visits_to_like_observations_less_it
     np.testing.assert_allclose(again, second - (first + second).mean() / 2, atol=1e-6)
 
 
+@pytest.mark.long
 def test_the_replay_buffer_keeps_the_bonus_of_every_step_across_rollouts():
     agent = plain(DQN)(exploration_bonus=0.5, warmup=99, capacity=9, widths=[])
     state = agent.init(KEY, SPEC)
@@ -46,6 +47,7 @@ def test_a_bonus_is_refused_if_a_users_init_leaves_out_the_counts():
         Trainer(Own(exploration_bonus=1.0), envs.make("purerl/CartPole-v1"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [A2C, PQN, DQN])
 def test_a_loop_and_a_script_count_each_step_once_and_scores_have_no_bonus(kind):
     env = envs.make("MountainCar-v0", 4, max_episode_steps=3)

@@ -118,6 +118,7 @@ def test_an_end_that_the_observation_shows_is_part_of_the_task():
     assert ids(with_clock) == ids(lambda: wrappers.NormalizeObservation(with_clock())) == []
 
 
+@pytest.mark.long
 def test_the_command(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from gymnasium import make, register, wrappers\n"

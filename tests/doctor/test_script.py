@@ -90,6 +90,7 @@ def test_watching_changes_no_number():
     assert "AssertionError" not in str(diagnosis)
 
 
+@pytest.mark.long
 def test_the_environments_side_is_checked_without_pytorch_and_in_a_notebook():
     code = {"cell_type": "code", "source": ["%matplotlib inline\n", "!pip install gym\n"]}
     code["source"] += ["odd = (7\n", "  %len('ab')\n", "  != 0)\n"]  # these lines are no magics
@@ -229,6 +230,7 @@ def test_no_process_is_left():
     assert not sleeping(987)
 
 
+@pytest.mark.long
 def test_the_script_ends_and_its_folder_goes_when_the_doctor_is_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     Path("train.py").write_text("import os\nos.system('setsid sleep 986 & sleep 985')\n")

@@ -20,6 +20,7 @@ def workers():
     return children_with(groups._SERVE)
 
 
+@pytest.mark.long
 def test_subprocesses_give_what_one_process_gives_and_end_on_close(capfd):
     def factory():  # a closure, which plain pickle could not send
         return Counter(fault="print")
@@ -33,6 +34,7 @@ def test_subprocesses_give_what_one_process_gives_and_end_on_close(capfd):
     np.testing.assert_array_equal(remote.obs, play(envs.make(factory, 5), 12).obs)
 
 
+@pytest.mark.long
 def test_observations_of_several_parts_are_joined_in_the_order_of_their_rows():
     def factory():
         env = gymnasium.make("Blackjack-v1")
@@ -43,6 +45,7 @@ def test_observations_of_several_parts_are_joined_in_the_order_of_their_rows():
         chex.assert_trees_all_equal(play(env, 6), play(envs.make(factory, 5), 6))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "processes", "message"),
     [

@@ -30,6 +30,7 @@ def test_a_fall_is_a_termination_even_on_the_last_step():
     assert fall(max_steps_in_episode=int(end)) == (end, 0, end)
 
 
+@pytest.mark.long
 def test_minatars_time_limit_is_not_kept_in_its_state():
     env = envs.make(
         "gymnax/Freeway-MinAtar", max_episode_steps=4, options={"max_steps_in_episode": 2}

@@ -40,6 +40,7 @@ def test_envpools_keys_as_an_episodes_last_value(loop):
     assert metrics["info_elapsed_step"] == metrics["return_mean"]
 
 
+@pytest.mark.long
 def test_a_loss_can_be_built_on_a_key():
     class Averse(purerl.A2C):
         def batch(self, state, rollout):

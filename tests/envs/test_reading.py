@@ -61,6 +61,7 @@ def test_what_was_stored_keeps_the_network_that_it_was_trained_with(name, shape,
     assert purerl.load(purerl.load(name).export("policy.npz")).evaluate(1)["episodes"] == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("env", "words"),
     [
@@ -88,6 +89,7 @@ def test_envpools_grids_and_a_picture_of_floats_are_named_too():
     assert not said(lambda: Shaped((40, 40, 3)))
 
 
+@pytest.mark.long
 def test_one_line_says_what_was_understood(capsys):
     tiny(lambda: Shaped((2, 8, 8, 3)), progress=True)
     assert (

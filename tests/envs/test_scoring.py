@@ -45,6 +45,7 @@ def test_the_agent_gets_the_wrapped_rewards_and_the_score_those_beneath(wrap):
     assert (steps.reward[1:6] != 7).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("env", "keys"),
     [("purerl/CartPole-v1", {}), ("CartPole-v1", {}), (Counter, {}), (Counter, {"processes": 1})],

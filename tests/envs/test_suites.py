@@ -24,6 +24,7 @@ def test_a_costly_start_gives_the_same_steps():
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *steps)
 
 
+@pytest.mark.long
 def test_a_state_with_empty_arrays_is_saved():
     """MJX has one for each kind of thing that a model lacks."""
 

@@ -14,6 +14,7 @@ from tests.helpers import KEY, command, play
 BULLET = "InvertedPendulumSwingupBulletEnv-v0"
 
 
+@pytest.mark.long
 def test_the_twin_matches_pybullet_step_for_step():
     random, held = np.random.default_rng(0), []
 
@@ -43,6 +44,7 @@ def test_the_twin_matches_pybullet_step_for_step():
     assert steps.last[:, 0].nonzero()[0].tolist() == [twin.max_episode_steps]
 
 
+@pytest.mark.long
 def test_the_twin_starts_hanging_as_pybullet_does():
     for name in (BULLET, "purerl/Swingup-v0"):
         with envs.make(name, 12) as env:

@@ -74,6 +74,7 @@ def test_scores_are_taken_on_the_real_simulator(wrappers):
     np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.long
 def test_a_run_that_was_saved_on_envpool_goes_on_with_the_twin(monkeypatch):
     with monkeypatch.context() as earlier_release:
         earlier_release.delitem(TWINS, "CartPole-v1")

@@ -113,6 +113,7 @@ def test_learning_beside_a_long_rollout_gives_what_learning_at_once_does(
     chex.assert_trees_all_equal(trained(agent, "learner_thread", (1, 3, 1))[0], sliced[0])
 
 
+@pytest.mark.long
 def test_a_state_is_packed_again_only_if_it_was_changed():
     trainer = Trainer(
         DQN_.replace(learning_rate=0, normalize_obs=False),
@@ -127,6 +128,7 @@ def test_a_state_is_packed_again_only_if_it_was_changed():
     chex.assert_trees_all_equal(trainer.step(state)[0].train.params, ones)
 
 
+@pytest.mark.long
 def test_an_agent_with_no_scan_to_slice_learns_at_once(trained):
     chex.assert_trees_all_equal(trained(DQN_, "learner_thread")[:2], trained(DQN_)[:2])
 

@@ -117,6 +117,7 @@ def test_the_replay_rebuilds_the_very_stacks_that_breakout_showed(monkeypatch):
     np.testing.assert_array_equal(batch.next_obs[valid], obs[1:].reshape(120, 4, 84, 84)[valid])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_learning_never_copies_a_large_replay(prioritized):
     agent = DQN(capacity=50_000, prioritized=prioritized, new_priority="td_error", n_step=3)
@@ -181,6 +182,7 @@ def test_an_overflowing_step_counter_is_an_error():
         trainer.check(trainer.collect(state)[0])
 
 
+@pytest.mark.long
 def test_divergence_is_found_in_the_parameters():
     agent = AGENT.replace(optimizer=SGD(), learning_rate=1e20, td_loss="squared")
     trainer = Trainer(agent, envs.make("purerl/CartPole-v1", 4))

@@ -47,6 +47,7 @@ def test_sums_follow_alpha_once_it_has_moved_by_a_hundredth():
     assert uniform.raw.tolist() == [1, 2, 0, 400]
 
 
+@pytest.mark.long
 def test_no_empty_row_is_drawn_after_a_million_writes():
     rows, filled = 100_003, 50_001
 

@@ -56,6 +56,7 @@ def test_several_runs_share_a_figure_and_their_names_stay_text(run):
     assert plot.legends[0].get_texts()[0].get_text() == str(run.path)
 
 
+@pytest.mark.long
 def test_the_folders_curve_grows_during_training(monkeypatch):
     monkeypatch.setattr(hooks, "Pacer", lambda *_: Pacer(0, np.inf))
     curve, seen = Path("run/curve.png"), set()

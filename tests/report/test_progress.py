@@ -21,6 +21,7 @@ def test_a_forecast_is_rounded_and_left_out_for_a_short_run(capsys, seconds, sai
     assert f"about {said}" in output if said else output == ""
 
 
+@pytest.mark.long
 def test_a_run_forecasts_its_time_once_and_from_its_speed_after_the_warm_up(capsys, monkeypatch):
     monkeypatch.setattr("purerl.run.hooks._SECONDS_TO_FORECAST", 0)
     record = Progress.add

@@ -176,6 +176,7 @@ def test_an_environment_that_exits_is_an_error_and_the_replay_is_saved(loop):
     assert purerl.resume("run", env=Counter, steps=272, progress=False).summary["steps"] == 272
 
 
+@pytest.mark.long
 def test_ctrl_c_in_a_notebook_breaks_off_a_hang_and_the_run_goes_on(monkeypatch):
     hung = threading.Event()
 

@@ -60,6 +60,7 @@ def test_episodes_with_a_time_limit_in_an_environment_object():
     assert env.calls == 0
 
 
+@pytest.mark.long
 def test_other_environment_objects():
     batch = purerl.envs.make("CartPole-v1", 4, max_episode_steps=9)
     assert [new(batch).config[key] for key in ("num_envs", "max_episode_steps")] == [4, 9]
@@ -68,6 +69,7 @@ def test_other_environment_objects():
     assert run.values(np.zeros((3, 4))).shape == (3, 2)
 
 
+@pytest.mark.long
 def test_callbacks_get_each_row_and_only_true_stops_the_run():
     run, rows, seen = new(), [], []
     callbacks = [rows.append, len, lambda row: (row, np.ones(2) > 0)]
@@ -79,6 +81,7 @@ def test_callbacks_get_each_row_and_only_true_stops_the_run():
     assert np.isfinite(run.history["eval_return_mean"]).tolist() == [False] * 3 + [True] * 2
 
 
+@pytest.mark.long
 def test_a_callback_that_fails_costs_nothing():
     run = new()
     with pytest.raises(FileNotFoundError):

@@ -101,6 +101,7 @@ class Lever(Counter):
         return super().step(action)[0], Lever.wage, True, False, {}
 
 
+@pytest.mark.long
 def test_a_best_score_is_measured_again_when_the_reward_may_have_changed(monkeypatch):
     def best_score():
         return json.loads(max(Path("run").glob("checkpoints/*/meta.json")).read_text())[

@@ -93,6 +93,7 @@ def test_reasons_to_stop(stop, steps):
     assert (summary["stopped_by"], summary["steps"]) == (next(iter(stop)), steps)
 
 
+@pytest.mark.long
 def test_a_nan_stops_the_run_and_keeps_the_last_good_state():
     with pytest.raises(purerl.RunError, match="reward at step 952"):
         small(Counter, env_options={"fault": "reward", "at": 100}, out="run")
@@ -173,6 +174,7 @@ def test_a_new_run_starts_from_anothers_parameters(run, exported):
     assert (state.steps, state.updates) == (0, 0)
 
 
+@pytest.mark.long
 def test_the_network_of_the_run_started_from_replaces_todays_default_one():
     earlier = tiny(
         "CartPole-v1",
@@ -197,6 +199,7 @@ def test_parameters_that_do_not_fit_are_refused_before_anything_is_written(run):
     assert not Path("runs").exists()
 
 
+@pytest.mark.long
 def test_act_is_greedy_unless_the_evaluations_policy_is_asked_for():
     run = small(steps=200, agent=SMALL["agent"] | {"eval_epsilon": 0.5})
     obs = np.zeros((400, 4))

@@ -194,6 +194,7 @@ def test_an_imported_run_is_an_ordinary_one_and_needs_no_pytorch():
     assert (later.summary["steps"], later.summary["updates"]) == (48, 4 * 2 * 10)
 
 
+@pytest.mark.long
 def test_the_time_feature_is_that_of_sb3_contrib():
     def wrapped():
         return TimeFeatureWrapper(gymnasium.make("Pendulum-v1"))

@@ -149,6 +149,7 @@ def test_in_turns_the_other_player_passes_and_the_loser_learns_of_its_loss():
     assert not steps.reward[:5].any()
 
 
+@pytest.mark.long
 def test_against_an_opponent_the_score_is_the_policys_own_on_both_sides():
     run = tiny(TICTACTOE, algorithm="ppo", agent=BRIEF, opponent="random")
     seen = []

@@ -13,6 +13,7 @@ SMALL = {"widths": [4], "warmup": 32, "capacity": 64, "batch_size": 8, "memory_s
 SMALL |= {"sequence_length": 4, "burn_in": 2}
 
 
+@pytest.mark.long
 def test_sequences_have_the_transitions_that_single_draws_have():
     replay = Replay.create(SPEC, 16, 1).add(rollout_of(range(12), last=[5]))
     replay = replay.add(rollout_of(range(12, 22), terminal=[17], start=12))

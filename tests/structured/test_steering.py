@@ -55,6 +55,7 @@ def test_a_parameter_changes_between_episodes_without_compiling(env, processes, 
         trainer.set_env_parameters(state, wages=2)
 
 
+@pytest.mark.long
 def test_envpools_options_and_gymnaxs_params_are_parameters():
     made = purerl.envs.make("MiniGrid-DoorKey-5x5-v0", 2, parameters={"max_episode_steps": 3})
     trainer = purerl.Trainer(purerl.A2C(torso="mlp", widths=[2], n_step=8), made)
@@ -103,6 +104,7 @@ def test_a_callback_logs_steers_and_keeps_its_state_through_a_resume(env):
     assert run.evaluate(1, env_parameters={"wage": 7})["return_mean"] == 21
 
 
+@pytest.mark.long
 def test_a_run_ends_on_the_task_that_it_was_trained_on_and_goes_on_with_what_was_set():
     def steer(metrics, controls):
         assert controls.state.setdefault("best", -np.inf) == -np.inf
