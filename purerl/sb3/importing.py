@@ -111,7 +111,33 @@ def _normalization(
             "it. Name that file with --vecnormalize. If it scaled only rewards, "
             "vecnormalize=false does without it."
         )
-    return read_normalization(path) if path else Normalization({}, None), path
+    found = read_normalization(path) if path else Normalization({}, None)
+    named_for_it = path and model.path.stem in (path.parent.name, *path.stem.split("_vec")[:1])
+    if path and not (given or named_for_it or record.get("normalize") or _fits(model, found)):
+        raise InputError(
+            f"{path} lies beside {model.path.name}, but may be another model's. If it is this "
+            "one's, name it with --vecnormalize. If the model had none, give vecnormalize=false."
+        )
+    return found, path
+
+
+def _fits(model: Model, normalization: Normalization) -> bool:
+    """Return whether the statistics turn the model's last raw observation into what it saw.
+
+    It is true for an on-policy model, which does not keep that pair.
+    """
+    if model.algorithm in ("ppo", "a2c"):
+        return True
+    pair: list[Any] = [model.values.get(name) for name in ("_last_obs", "_last_original_obs")]
+    if any(each is None for each in pair):
+        return False
+    pair = [dict(each) if isinstance(each, dict) else {None: each} for each in pair]
+    seen, raw = pair
+    for key, each in normalization.obs.items():
+        if np.shape(raw.get(key))[1:] != each.mean.shape:
+            return False
+        raw[key] = np.clip((raw[key] - each.mean) / np.sqrt(each.var), -LIMIT, LIMIT)
+    return all(np.allclose(raw[key], seen[key], atol=0.05) for key in seen)
 
 
 def _had_normalization(model: Model) -> bool | None:

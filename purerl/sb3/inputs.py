@@ -48,7 +48,7 @@ def match(model: Model, spec: Spec, name: str) -> list[Input]:
     """Return the model's inputs in the order of `spec`'s parts, or raise if the spaces differ."""
     theirs = spec_from_spaces(str(model.path), model.observation_space, model.action_space)
     by_key, ours = parts_of(model), {(*part.path, None)[0]: part for part in spec.layout}
-    bounds: Any = [each.choices if each.discrete else each.action_bounds for each in (spec, theirs)]
+    bounds: Any = [(each.action_low, each.action_high) for each in (spec, theirs)]
     same = spec.discrete == theirs.discrete and np.shape(bounds[0]) == np.shape(bounds[1])
     same = same and np.allclose(*bounds) and ours.keys() == by_key.keys()
     inputs = [_input(model, key, by_key[key], ours[key]) for key in ours] if same else [None]

@@ -108,6 +108,8 @@ def _value(name: str, value: Any) -> Any:
     if not (isinstance(value, Mapping) and ":serialized:" in value):
         return value
     data = base64.b64decode(value[":serialized:"])
+    if re.match(r"<class 'numpy\.(u?int|float|bool)", value[":type:"]):  # which JSON cannot hold
+        return pickles.loads(data)
     if name in _SCHEDULES:
         return _schedule(data)
     if name not in _OBJECTS:
@@ -140,6 +142,8 @@ def _space(record: Pickled) -> Any:
         return spaces.Box(
             np.array(state["low"], dtype), np.array(state["high"], dtype), None, dtype
         )
+    if np.any(state.get("start", 0)):  # Stable-Baselines3 itself counts from 0 all the same
+        raise InputError(f"A {name} space that does not start at 0 has no counterpart here.")
     if name == "Discrete":
         return spaces.Discrete(int(state["n"]))
     if name == "MultiDiscrete":

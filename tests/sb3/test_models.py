@@ -24,6 +24,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 import purerl
 from purerl import InputError
 from purerl.sb3 import pickles
+from purerl.sb3.model import read_model
 from tests.helpers import invoke
 
 VECTOR, PIXELS = spaces.Box(-50, 50, (3,)), spaces.Box(0, 255, (44, 36, 3), np.uint8)
@@ -284,6 +285,34 @@ def test_an_off_policy_model_is_refused_without_its_normalizer():
     Path("vecnormalize.pkl").unlink()
     with pytest.raises(InputError, match="trained with VecNormalize"):
         purerl.import_sb3("model.zip", "InvertedPendulum-v5", **BRIEF)
+
+
+@pytest.mark.long
+def test_another_models_normalizer_is_not_taken_unasked():
+    trained(sb3.SAC, "Pendulum-v1", normalize={})
+    Path("model.zip").rename("normalised.zip")
+    trained(sb3.SAC, "Pendulum-v1")
+    with pytest.raises(InputError, match="may be another model's"):
+        purerl.import_sb3("model.zip", "Pendulum-v1", **BRIEF)
+    assert purerl.import_sb3("normalised.zip", "Pendulum-v1", **BRIEF).agent.normalize_obs
+
+
+def test_settings_that_are_numpys_scalars_are_read():
+    settings = {"n_steps": np.int64(8), "max_grad_norm": np.float32(0.25)}
+    trained(sb3.PPO, "CartPole-v1", **settings, normalize_advantage=np.False_)
+    values = read_model(Path("model.zip")).values
+    assert [values[key] for key in (*settings, "normalize_advantage")] == [8, 0.25, False]
+
+
+def test_choices_that_do_not_start_at_zero_are_refused():
+    def shifted():
+        space = gymnasium.spaces.Discrete(2, start=-1)
+        return gymnasium.wrappers.TransformAction(gymnasium.make("CartPole-v1"), abs, space)
+
+    for theirs, message in ((shifted, "does not start at 0"), ("CartPole-v1", "was trained on")):
+        trained(sb3.PPO, theirs)
+        with pytest.raises(InputError, match=message):
+            purerl.import_sb3("model.zip", shifted, **BRIEF)
 
 
 def test_a_model_that_scores_far_below_its_training_is_refused_unless_asked_for():
