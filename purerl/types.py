@@ -488,7 +488,8 @@ class PolicyBatch(NamedTuple):
 class Dataset:
     """Logged episodes, one after another, as R time steps. `read_data` makes one from a file.
 
-    An episode has one more row than it has steps, for the observation that ends it.
+    An episode has one more row than it has steps, for the observation that ends it. If its first
+    stack is not made of copies, it also starts with a row for each of the older frames.
 
     Attributes:
         frame: `[R, *spec.frame_shape]`, each observation, or the newest frame of its stack.
@@ -496,6 +497,7 @@ class Dataset:
         reward: `[R]`, the reward that came with it. It, `discount` and `last` are a `TimeStep`'s.
         trained_on: `[R]`, whether a transition starts there that may be drawn.
         held_out: `[H]`, rows of the episodes that are not trained on, to measure a loss on.
+        steps: The number of transitions, with those that are held out.
     """
 
     frame: Any
@@ -507,10 +509,10 @@ class Dataset:
     held_out: Any
     spec: Spec = dataclasses.field(metadata={"static": True})
     name: str = dataclasses.field(metadata={"static": True})
+    steps: int = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        episodes = int(np.sum(self.last))
-        return f"<{len(self.last) - episodes:,} steps in {episodes:,} episodes from {self.name}>"
+        return f"<{self.steps:,} steps in {int(np.sum(self.last)):,} episodes from {self.name}>"
 
 
 def push_frames(stack: Array, frame: Array, restart: Array) -> Array:

@@ -1,5 +1,6 @@
 """Reads a table of steps, in CSV or Parquet, by the names of its columns."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from purerl.errors import InputError, import_extra
 from purerl.system.text import read_text
 
 # As spreadsheets write them in English, German, French, Spanish and Italian.
-_TRUE = ("1", "1.0", "1,0", "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero")
-_FALSE = ("0", "0.0", "0,0", "false", "f", "no", "n", "falsch", "faux", "falso", "")
+_TRUE = ("1", "true", "t", "yes", "y", "wahr", "vrai", "verdadero", "vero")
+_FALSE = ("0", "false", "f", "no", "n", "falsch", "faux", "falso", "nan", "")
 _COPIES_OF_TEXT, _COPIES_OF_NUMBERS = 10, 6  # that are in memory at once
 
 
@@ -23,13 +24,23 @@ def read_csv(path: Path, options: DataOptions) -> Steps:
     refuse_too_large(path, _COPIES_OF_TEXT * path.stat().st_size)
     given = {name for _, names in options.items() if isinstance(names, tuple) for name in names}
     cells = tables.read_cells(read_text(path), path, lambda n: n in given or is_known_name(n))
-    roles = find_roles(cells.columns, options, path)
+    roles = find_roles(cells.header, options, path)
+    for name in roles.get("step", ()):
+        cells.columns[name] = _dates_as_seconds(cells.columns[name])
     wanted = [n for role, names in roles.items() if role not in (*FLAGS, "episode") for n in names]
     numbers, unread = tables.parse_numbers(cells, wanted, (), path)
     if unread:
         raise InputError(unread)
     used = {name: cells.columns[name] for names in roles.values() for name in names}
     return _steps(path, pd.DataFrame(used | numbers).sort_index(), roles)
+
+
+def _dates_as_seconds(column: pd.Series) -> pd.Series:
+    """Return a column of ISO dates and times as seconds from the first, and any other as it is."""
+    if not column.head(1).astype(str).str.match(r"\d{4}-\d\d-\d\d").any():
+        return column
+    times = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+    return (times - times.min()).dt.total_seconds()
 
 
 def read_parquet(path: Path, options: DataOptions) -> Steps:
@@ -78,7 +89,7 @@ def _numbers(column: pd.Series, path: Path) -> np.ndarray:
 def _flags(column: pd.Series, path: Path) -> np.ndarray:
     """Return a column as booleans `[N]`, in which an empty cell is false."""
     codes, values = pd.factorize(column)
-    words = [str(value).strip().lower() for value in values]
+    words = [re.sub(r"(?<=^[01])[.,]0*(e\+0+)?$", "", str(x).strip().lower()) for x in values]
     for code, word in enumerate(words):
         if word not in (*_TRUE, *_FALSE):
             row = column.index[(codes == code).argmax()]

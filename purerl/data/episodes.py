@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from purerl.data.steps import Steps
+from purerl.data.steps import FLAGS, Steps
 from purerl.envs import spaces
 from purerl.errors import InputError
 from purerl.types import Dataset, Spec
@@ -27,10 +27,13 @@ def packed(steps: Steps, spec: Spec) -> Steps:
         raise InputError(f"{steps.path} has actions of size {size}, for {spaces.describe(spec)}.")
     action = steps.action.reshape(len(steps.action), *spec.action_shape)
     steps = steps._replace(obs=obs, next_obs=next_obs, action=action)
-    if steps.episode is None and steps.step is None:
-        return steps
-    order = _order(steps.episode, steps.step)
-    return steps if (np.diff(order) == 1).all() else steps.rows(order)
+    if steps.episode is not None or steps.step is not None:
+        order = _order(steps.episode, steps.step)
+        steps = steps if (np.diff(order) == 1).all() else steps.rows(order)
+    # A flag beside a final observation is that of the transition which led to it.
+    flags = {name: x for name in FLAGS if (x := getattr(steps, name)) is not None}
+    moved = {name: (x | np.roll(x & steps.final, -1)) & ~steps.final for name, x in flags.items()}
+    return steps._replace(**moved)
 
 
 def _order(episode: Any, step: Any) -> np.ndarray:
@@ -69,7 +72,7 @@ class Ends(NamedTuple):
 
     Attributes:
         marked: By a flag, by the episode's label, or by the step starting again.
-        broken: Without a mark, since the next row's step or observation does not follow on.
+        broken: Without a mark, since the next row's step, observation or stack does not follow on.
         unclear: Marked, but nothing says whether as terminated or as truncated.
     """
 
@@ -83,7 +86,7 @@ class Ends(NamedTuple):
         return self.marked | self.broken
 
 
-def find_ends(steps: Steps, time_limit: int | None, kind: str | int | None = None) -> Ends:
+def find_ends(steps: Steps, spec: Spec, time_limit: int | None, kind: str | int | None) -> Ends:
     """Return the ends of `packed` rows. The last row always ends an episode.
 
     `kind` is `data_options.ends`, and `time_limit` the environment's.
@@ -103,22 +106,44 @@ def find_ends(steps: Steps, time_limit: int | None, kind: str | int | None = Non
         broken[:-1] = (gaps <= 0) | (gaps > 1.5 * usual)
     if steps.next_obs is not None:
         close = np.isclose(steps.next_obs[:-1], steps.obs[1:], 1e-4, 1e-6)
-        broken[:-1] |= ~close.reshape(len(close), -1).all(axis=1)
+        broken[:-1] |= ~close.all(axis=tuple(range(1, close.ndim)))
+    if spec.frames > 1:
+        broken[:-1] |= _differ(steps.obs[:-1, 1:], steps.obs[1:, :-1])
     marked, broken = marked & ~steps.final, broken & ~marked & ~steps.final
-    unclear = none
-    if steps.terminated is None and steps.truncated is not None:
-        terminated = done & ~truncated
-    elif steps.terminated is None:
-        either = marked & (np.arange(len(none)) < len(none) - 1) if steps.done is None else done
-        either, length = either & ~steps.final, lengths_so_far(marked | steps.final)
-        limit = kind if isinstance(kind, int) else None if kind else time_limit
-        terminated = either & (length != limit) & (kind != "truncated")
+
+    either = marked & (np.arange(len(none)) < len(none) - 1) if steps.done is None else done
+    either, unclear = either & ~truncated, none
+    limit = kind if isinstance(kind, int) else None if kind else time_limit
+    at_limit = _at_limit(steps.step, marked | steps.final, limit)
+    if steps.terminated is not None:  # its column stands, unless `kind` says otherwise
+        terminated = terminated | (either & (kind == "terminated"))
+        terminated &= ~(at_limit & isinstance(kind, int))
+    elif steps.done is not None and steps.truncated is not None:
+        terminated = either
+    else:
+        terminated = either & ~at_limit & (kind != "truncated")
         if steps.done is None:  # a log may as well have been cut off there
             unclear = terminated & (kind is None)
         elif not (kind or limit):
+            length = lengths_so_far(marked | steps.final)
             longest = either & (length == length.max())
             unclear = longest & (longest.sum() > 1 and length.max() > 1)
-    return Ends(marked, broken, terminated & ~steps.final, unclear)
+    return Ends(marked, broken, terminated, unclear)
+
+
+def _differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return whether each row `[N]` of two arrays `[N, ...]` differs anywhere."""
+    return np.any(one != other, axis=tuple(range(1, one.ndim)))
+
+
+def _at_limit(step: Any, ends: np.ndarray, limit: int | None) -> np.ndarray:
+    """Return whether each row `[N]` is step `limit` of its episode, even if rows are missing."""
+    length = lengths_so_far(ends)
+    lengths = [length]
+    if step is not None and (gaps := np.diff(step)).max(initial=0) > 0:
+        starts = [step[np.arange(len(step)) + 1 - length], *[step.min()] * int((gaps < 0).any())]
+        lengths += [np.round((step - start) / np.median(gaps[gaps > 0])) + 1 for start in starts]
+    return np.any([each == limit for each in lengths], axis=0)
 
 
 def lengths_so_far(ends: np.ndarray) -> np.ndarray:
@@ -127,36 +152,52 @@ def lengths_so_far(ends: np.ndarray) -> np.ndarray:
     return place + 1 - np.maximum.accumulate(np.where(np.roll(ends, 1), place, 0))
 
 
-def as_dataset(steps: Steps, ends: Ends, spec: Spec, held_out: float) -> Dataset:
+def as_dataset(steps: Steps, ends: Ends, spec: Spec, held_out: float, cloned: bool) -> Dataset:
     """Return checked rows as a `Dataset`, with a share of the episodes `held_out`.
 
     An episode needs the observation that followed its last action. If the file does not have that,
-    a truncated episode loses its last transition, and a terminated one does not need it.
+    a truncated episode loses its last transition, and a terminated one does not need it. Nor does
+    data that is only `cloned`, which keeps every row.
     """
     open_ended = ends.any & ~np.roll(steps.final, -1)
-    extended = open_ended & (ends.terminated | (steps.next_obs is not None))
-    source = np.repeat(np.arange(len(extended)), 1 + extended)
-    added = np.append(False, source[1:] == source[:-1])
-    last = added | (steps.final | (open_ended & ~extended))[source]
-    obs = spec.newest_frame(steps.obs)[source]
+    extended = open_ended & (ends.terminated | (steps.next_obs is not None or cloned))
+    older = _older_frames(steps.obs, np.roll(open_ended | steps.final, 1), spec)
+    source = np.repeat(np.arange(len(extended)), counts := older + 1 + extended)
+    # Each row's place beside the file's own: below 0 for older frames, and 1 for an added end.
+    place = np.arange(len(source)) - (np.cumsum(counts) - counts + older)[source]
+    added, leading = place > 0, place < 0
+    last = added | ((steps.final | (open_ended & ~extended))[source] & ~leading)
+    obs = steps.obs[source] if spec.frames == 1 else steps.obs[source, np.minimum(place, 0) - 1]
     if steps.next_obs is not None:
         obs[added] = spec.newest_frame(steps.next_obs)[extended]
-    if last.all():
+    if not (transitions := ~(last | leading)).any():
         raise InputError(f"{steps.path} has no episode with two rows, and so no transition.")
 
     def following(values: np.ndarray, first: float) -> np.ndarray:
         """Return each transition's value on the row that it leads to, as in a `TimeStep`."""
-        return np.roll(np.where(last, first, values[source]), 1).astype(np.float32)
+        return np.roll(np.where(transitions, values[source], first), 1).astype(np.float32)
 
     action = _policy_units(np.nan_to_num(steps.action), spec)[source]
     reward = following(np.zeros(len(extended)) if steps.reward is None else steps.reward, 0)
-    apart = _held_out(last, held_out) & ~last
+    apart = _held_out(last, transitions, held_out)
+    if not (trained_on := transitions & ~apart).any():
+        raise InputError(f"{steps.path} is too short for a part of it to be held out.")
     most = int(np.clip(_MOST_HELD_OUT_VALUES // math.prod(spec.obs_shape), 64, _MOST_HELD_OUT_ROWS))
     chosen = np.flatnonzero(apart)[:: -(-int(apart.sum()) // most) or 1].astype(np.int32)
-    arrays = obs, action, reward, following(~ends.terminated, 1), last, ~(apart | last), chosen
-    return Dataset(
-        *arrays, spec=spec, name=steps.path.name if steps.path.is_file() else steps.path.parent.name
-    )
+    arrays = obs, action, reward, following(~ends.terminated, 1), last, trained_on, chosen
+    name = steps.path.name if steps.path.is_file() else steps.path.parent.name
+    return Dataset(*arrays, spec=spec, name=name, steps=int(transitions.sum()))
+
+
+def _older_frames(obs: np.ndarray, starts: np.ndarray, spec: Spec) -> np.ndarray:
+    """Return how many frames `[N]` go before each row, for its stack to be rebuilt as it was.
+
+    A buffer keeps only the newest frames, and fills an episode's first stack with copies.
+    """
+    older = np.zeros(len(obs), int)
+    if spec.frames > 1:
+        older[starts] = (spec.frames - 1) * _differ(obs[starts], obs[starts, -1:])
+    return older
 
 
 def _policy_units(action: np.ndarray, spec: Spec) -> np.ndarray:
@@ -169,10 +210,13 @@ def _policy_units(action: np.ndarray, spec: Spec) -> np.ndarray:
     return units.astype(spec.action_dtype)
 
 
-def _held_out(last: np.ndarray, share: float) -> np.ndarray:
-    """Return the rows `[R]` of evenly spaced episodes, or with few episodes the last rows."""
-    episode = np.cumsum(last) - last
-    if (count := int(last.sum())) < _LEAST_EPISODES or not share:
-        return np.arange(len(last)) >= (1 - share) * len(last)
-    wanted = max(round(share * count), 1)
-    return np.isin(episode, ((np.arange(wanted) + 0.5) * count / wanted).astype(int))
+def _held_out(last: np.ndarray, transitions: np.ndarray, share: float) -> np.ndarray:
+    """Return the `transitions [R]` of evenly spaced episodes, or with few episodes the last."""
+    episode = (np.cumsum(last) - last)[transitions]
+    if len(episodes := np.unique(episode)) < _LEAST_EPISODES or not share:
+        return transitions & (np.cumsum(transitions) > (1 - share) * len(episode))
+    wanted = max(round(share * len(episodes)), 1)
+    chosen = episodes[((np.arange(wanted) + 0.5) * len(episodes) / wanted).astype(int)]
+    apart = transitions.copy()
+    apart[transitions] = np.isin(episode, chosen)
+    return apart

@@ -28,6 +28,7 @@ class DataOptions(Settings):
         step: A count or a time that rises evenly within an episode. Rows are sorted by it.
         ends: What an end is that has only `done` or a new `episode`: `"terminated"`, `"truncated"`,
             or a time limit, at which it is truncated. By default that is the environment's limit.
+            A time limit that is given here overrules a `terminated` column too.
         action_low: With `action_high`, the bounds of continuous actions if no environment has them.
         clip_actions: Whether actions outside their bounds are clipped, and not refused.
         held_out: The share of episodes that is not trained on; by default 0.1 with no simulator.

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from purerl.data import minari_folders
-from purerl.data.options import DataOptions
+from purerl.data.options import ROLES, DataOptions
 from purerl.data.steps import FLAGS, Steps, find_roles, refuse_too_large
 from purerl.envs import spaces
 from purerl.errors import InputError
@@ -37,6 +37,7 @@ def read_steps(source: str | Path, options: DataOptions) -> Steps:
 @functools.lru_cache(maxsize=1)
 def _read(path: Path, options: DataOptions, version: tuple[int, int]) -> Steps:
     if minari_folders.data_folder(path):
+        _refuse_unused(path, options, *ROLES, "action_low", "action_high")
         return minari_folders.read(path)
     if (suffix := path.suffix.lower()) == ".npz":
         return _read_archive(path, options)
@@ -52,6 +53,11 @@ def _read(path: Path, options: DataOptions, version: tuple[int, int]) -> Steps:
 forget = _read.cache_clear
 
 
+def _refuse_unused(path: Path, options: DataOptions, *names: str) -> None:
+    for name in (name for name in names if getattr(options, name) is not None):
+        raise InputError(f"data_options.{name} has no effect, since {path} states that itself.")
+
+
 def _read_archive(path: Path, options: DataOptions) -> Steps:
     """Read arrays by D4RL's keys. Those like `observations/KEY` are the parts of a `Dict`."""
     try:
@@ -59,6 +65,7 @@ def _read_archive(path: Path, options: DataOptions) -> Steps:
             refuse_too_large(path, _COPIES * sum(each.file_size for each in archive.infolist()))
         with np.load(path, allow_pickle=False) as arrays:
             if {"obs", "acts", "indices", "terminal"} <= set(arrays.files):
+                _refuse_unused(path, options, *ROLES)
                 return _of_imitation(path, arrays)
             roles = find_roles(arrays.files, options, path)
             found = {role: _joined({n: arrays[n] for n in names}) for role, names in roles.items()}
@@ -79,7 +86,7 @@ def _read_archive(path: Path, options: DataOptions) -> Steps:
         if role not in ("obs", "next_obs", "action"):
             if values.size != count:
                 raise InputError(f"In {path}, {roles[role][0]} should have one number in a row.")
-            found[role] = values.reshape(-1) != 0 if role in FLAGS else values.reshape(-1)
+            found[role] = (np.nan_to_num(values) != 0 if role in FLAGS else values).reshape(-1)
     return Steps(path, np.arange(count), final=np.zeros(count, bool), **found)
 
 

@@ -1,5 +1,6 @@
 """`Steps`, the rows of a dataset as a file has them, and the names by which they are found."""
 
+import collections
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -27,6 +28,7 @@ _SINGLE = {
 }
 _COMPONENT = r"(?:[ _./\[]?(\d+)\]?|[ _./](.+))?"
 _ABOUT_ACTIONS = r"[ _./](?:log_?)?(?:p|probs?|probability|logits?|masks?)(?:[ _./\[]?\d+\]?)?$"
+_NEXT = r"(?i)[ _.]next(?![a-z])"  # within a name, as in obs_next_0 or state_x_next
 FLAGS = ("terminated", "truncated", "done")
 
 
@@ -72,17 +74,23 @@ def find_roles(names: Collection[str], options: DataOptions, path: Path) -> dict
     """Return the columns or keys for each of `ROLES` that the file has, or raise if it lacks one.
 
     Numbered components, as in `obs_0`, are sorted by their numbers. Others keep the file's order.
+    Those of `next_obs` are put in the order of `obs`.
     """
-    roles = {role: list(given) for role in ROLES if (given := getattr(options, role))}
+    roles = {role: list(given) for role in ROLES if (given := getattr(options, role)) is not None}
     for role, given in roles.items():
         for name in (name for name in given if name not in names):
             raise InputError(f"data_options.{role}: {path} has no '{name}'.{suggest(name, names)}")
     left = [name for name in names if not any(name in taken for taken in roles.values())]
+    counts = collections.Counter(names)
+    usual = {name: _next_in_front(name, counts) for name in left}
     for role, pattern in (_VECTORS | _SINGLE).items():
         pattern = f"(?:{pattern}){_COMPONENT}" if role in _VECTORS else pattern
-        found = {name: m for name in left if (m := re.fullmatch(pattern, name, re.IGNORECASE))}
+        found = {n: m for n in left if (m := re.fullmatch(pattern, usual[n], re.IGNORECASE))}
         if found and role not in roles:
             roles[role] = _components(found, role, path) if role in _VECTORS else list(found)
+    roles = {role: each for role, each in roles.items() if each}
+    for name in (name for each in roles.values() for name in each if counts[name] > 1):
+        raise InputError(f"{path} has {counts[name]} columns named '{name}'. Give each its own.")
     for role in ("obs", "action"):
         if role not in roles:
             raise InputError(
@@ -93,7 +101,24 @@ def find_roles(names: Collection[str], options: DataOptions, path: Path) -> dict
         if len(roles[role]) > 1:
             listed = " and ".join(roles[role])
             raise InputError(f"{path} has both {listed}. Choose one with data_options.{role}.")
+    if "next_obs" in roles and options.next_obs is None:
+        following = {_component(usual[name]): name for name in roles["next_obs"]}
+        if all(_component(name) in following for name in roles["obs"]):
+            roles["next_obs"] = [following[_component(name)] for name in roles["obs"]]
     return roles
+
+
+def _next_in_front(name: str, names: Collection[str]) -> str:
+    """Return `next_obs_0` for `obs_next_0`, but only beside `obs_0`, and else the name itself."""
+    present = re.sub(_NEXT, "", name)
+    return f"next_{present}" if present != name and present in names else name
+
+
+def _component(name: str) -> str:
+    """Return what tells a component from the others, such as `x` for `obs_x` or `next_state.x`."""
+    return re.sub(
+        rf"(?:{_VECTORS['next_obs']}|{_VECTORS['obs']})[ _./]?", "", name.lower(), count=1
+    )
 
 
 def _components(found: Mapping[str, re.Match[str]], role: str, path: Path) -> list[str]:

@@ -27,10 +27,14 @@ _NUMBER = {
 
 
 class Cells(NamedTuple):
-    """A table's columns by name, each indexed by its line in the file and without empty cells."""
+    """A table's columns by name, each indexed by its line in the file and without empty cells.
+
+    `header` has all of the names. Of a name that it repeats, `columns` has the first.
+    """
 
     columns: dict[str, pd.Series]
     separator: str = ","
+    header: tuple[str, ...] = ()
 
 
 def read_cells(text: str, file: Path, is_column_name: Callable[[str], bool]) -> Cells:
@@ -77,7 +81,8 @@ def read_cells(text: str, file: Path, is_column_name: Callable[[str], bool]) -> 
             f"{file}, row {beyond.index[0]}, has more cells than the {len(names)} names."
         )
     first_of_each = names.drop_duplicates().items()
-    return Cells({name: frame[place].dropna() for place, name in first_of_each}, separator)
+    columns = {name: frame[place].dropna() for place, name in first_of_each}
+    return Cells(columns, separator, tuple(names))
 
 
 def parse_numbers(
@@ -89,7 +94,7 @@ def parse_numbers(
     numbers, which helps to find the decimal mark. An ambiguous mark raises.
     """
     texts = {
-        name: column.astype(str).str.replace(r"[\s'’]", "", regex=True).str.replace("−", "-")
+        name: _without_spaces(column.astype(str)).str.replace("−", "-")
         for name, column in cells.columns.items()
         if column.dtype.kind not in "iuf"
     }
@@ -109,6 +114,12 @@ def parse_numbers(
     rows = len({row for row, _ in unread})
     count = "1 row has a cell that is" if rows == 1 else f"{rows:,} rows have a cell that is"
     return columns, f"In {file}, {count} not a number: {', '.join(examples)}."
+
+
+def _without_spaces(column: pd.Series) -> pd.Series:
+    """Return the cells without spaces and apostrophes, except those that list several numbers."""
+    listed = column.str.contains(r"\d\s+(?:\d{1,2}|\d{4,})(?:\D|$)")
+    return column.where(listed, column.str.replace(r"[\s'’]", "", regex=True))
 
 
 def _decimal_mark(

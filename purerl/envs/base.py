@@ -119,6 +119,13 @@ class Env:
         """
         raise InputError(f"env_parameters: {self.name} has none on {self.simulator}.")
 
+    def rewards_to_learn(self, raw: np.ndarray) -> np.ndarray:
+        """Return the `reward [N]` that comes with each `raw_reward [N]`; by default the same.
+
+        It raises an `InputError` if the one does not follow from the other.
+        """
+        return raw
+
     def for_evaluation(self) -> contextlib.AbstractContextManager["Env"]:
         """Provide equivalent environments that can be reset without disturbing a `Trainer`.
 

@@ -114,12 +114,15 @@ class OnRewards(Transform):
 
     def __call__(self, stack: None, timestep: TimeStep, restart: Array) -> tuple[Any, TimeStep]:
         def new(reward: Array) -> Array:
-            return jnp.where(restart, 0, jax.vmap(self._func)(reward)).astype(jnp.float32)
+            return jnp.where(restart, 0, self.applied(reward)).astype(jnp.float32)
 
         raw = {"raw_reward": timestep.raw_reward} if self.for_learning else {}
         if not self.for_learning and "raw_reward" in timestep.info:
             raw = {"raw_reward": new(timestep.raw_reward)}
         return stack, timestep._replace(reward=new(timestep.reward), info=timestep.info | raw)
+
+    def applied(self, reward: Any) -> Array:
+        return jax.vmap(self._func)(reward)
 
 
 def clip_rewards(spec: Spec, min_reward: Any = None, max_reward: Any = None) -> OnRewards:
@@ -179,6 +182,9 @@ class EnvWrapper(Env):
 
     def set_parameters(self, state: PyTree, values: Mapping[str, Any]) -> PyTree:
         return self.inner.set_parameters(state, values)
+
+    def rewards_to_learn(self, raw: np.ndarray) -> np.ndarray:
+        return self.inner.rewards_to_learn(raw)
 
     def action_names(self) -> tuple[str, ...]:
         return self.inner.action_names()
@@ -285,6 +291,15 @@ class Transformed(EnvWrapper):
 
     def render(self, state: TransformedState) -> np.ndarray:
         return self.inner.render(state.env)
+
+    def rewards_to_learn(self, raw: np.ndarray) -> np.ndarray:
+        rewards: Any = self.inner.rewards_to_learn(raw)
+        for each in (each for each in self._transforms if isinstance(each, OnRewards)):
+            if each.for_learning:
+                rewards = each.applied(rewards)
+            elif rewards is not raw:  # it has changed the score too, beneath which a game clips
+                raise wrapping.rewards_unknown("TransformReward")
+        return np.asarray(rewards)
 
     def adopt_spec(self, trained_on: Spec) -> None:
         self.check_spec(trained_on)

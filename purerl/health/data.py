@@ -74,22 +74,32 @@ def checked_dataset(config: Config, env: Env) -> Dataset:
         warnings.warn(f"{steps.path}: {suspicion}", stacklevel=2)
     share = config.data_options.held_out
     share = 0.1 * (config.env is None) if share is None else share
-    return episodes.as_dataset(steps, ends, env.spec, share)
+    cloned = not _is_rewarded(config, steps)
+    if not cloned:
+        try:
+            steps = steps._replace(reward=env.rewards_to_learn(steps.reward))
+        except InputError:
+            if not config.agent.offline:  # which never meets the environment's own rewards
+                raise
+    return episodes.as_dataset(steps, ends, env.spec, share, cloned)
+
+
+def _is_rewarded(config: Config, steps: Steps) -> bool:
+    """Return whether the agent learns from rewards. With no agent, it is whether there are any."""
+    undecided = isinstance(config.agent, Uniform) and steps.reward is None
+    return config.agent.learns_from_rewards and not undecided
 
 
 def examine(config: Config, env: Env) -> tuple[Steps, Ends, Diagnosis]:
     """Read the config's data, and return its rows in order, their ends and what is wrong."""
     steps = episodes.packed(reading.read_steps(str(config.data), config.data_options), env.spec)
-    ends = episodes.find_ends(steps, env.time_limit, config.data_options.ends)
-    findings = [_not_finite(steps, ends), _repeated(steps)]
+    ends = episodes.find_ends(steps, env.spec, env.time_limit, config.data_options.ends)
+    findings = [_not_finite(steps, ends)]
     if not config.data_options.clip_actions or env.spec.discrete:
         findings.append(_outside_bounds(steps, env.spec))
     suspicions: list[Finding] = []
-    # Cloning reads one row at a time, unless it has to stack frames.
-    undecided = isinstance(config.agent, Uniform) and steps.reward is None
-    rewarded = config.agent.learns_from_rewards and not undecided
-    if rewarded or env.spec.frames > 1:
-        findings.append((_lacking(steps) or _unclear(steps, ends)) if rewarded else None)
+    if _is_rewarded(config, steps):  # cloning reads one row at a time
+        findings += [_repeated(steps), _lacking(steps) or _unclear(steps, ends)]
         if config.doctor and not any(findings):
             findings.append(_shuffled(steps, ends))
             hidden, strong = _hidden_resets(steps, ends, env.time_limit)
@@ -232,10 +242,11 @@ def _shuffled(steps: Steps, ends: Ends) -> Finding | None:
     """Return a finding if steps often break off, or no component follows on from the row before."""
     if steps.next_obs is not None:  # each row is a whole transition, so it needs no neighbour
         return None
+    if ends.broken.mean() >= 0.2:
+        what = "stack of frames" if steps.step is None else "step"
+        return _out_of_order(f"The {what} does not follow on in {_where(steps, ends.broken)}.")
     if steps.step is not None:
-        if ends.broken.mean() < 0.2:
-            return None
-        return _out_of_order(f"The step does not follow on in {_where(steps, ends.broken)}.")
+        return None
     obs = _sample(steps)
     changes = np.diff(obs, axis=0)[~(ends.any | steps.final)[: len(obs) - 1]]
     if len(changes) < _LEAST_ROWS or (sorted_by := _monotonic(obs)).all():
@@ -287,7 +298,7 @@ def _doubts(steps: Steps, ends: Ends, config: Config) -> Iterator[Finding]:
     length = episodes.lengths_so_far(ends.any | steps.final)[ends.terminated]
     if (
         steps.truncated is None
-        and config.data_options.ends is None
+        and config.data_options.ends != "terminated"
         and len(length) > 4
         and np.mean(length == length.max()) > 0.5
         and length.max() > 1
@@ -297,5 +308,5 @@ def _doubts(steps: Steps, ends: Ends, config: Config) -> Iterator[Finding]:
             "The data seems to mark a time limit as a real end.",
             f"Most episodes terminate after exactly {length.max():,} steps, and none is truncated.",
             "The values then fall to 0 at a time that the observation does not show.",
-            "Mark those rows as truncated, and not as terminated.",
+            f"Mark those rows as truncated, or set data_options.ends={length.max()}.",
         )

@@ -20,7 +20,7 @@ def played_episodes(
 ) -> Iterator[Transitions]:
     """Yield exactly `episodes` episodes as they end, each `[T, ...]` in NumPy.
 
-    Actions are in the environment's units, and observations have no action mask.
+    Actions are in the environment's units, rewards are unclipped, and observations have no mask.
     """
     check_finite_params(state)
     (policy,), remaining = (
@@ -37,7 +37,7 @@ def played_episodes(
         action, memory = choose_actions(policy, obs, memory, starts, words, mode)
         env_state, timestep = env.send(env_state, action)()
         seen, following = (masks.split(state.spec, np.array(x))[0] for x in (obs, timestep.obs))
-        outcome = (np.array(x) for x in (action, timestep.reward, timestep.discount))
+        outcome = (np.array(x) for x in (action, timestep.raw_reward, timestep.discount))
         rows, starts = (seen, *outcome, following, np.array(timestep.last), ~last), last
         for number in np.flatnonzero(~last & (remaining > 0)):
             running[number].append([array[number] for array in rows])

@@ -112,6 +112,9 @@ def test_every_format_gives_the_same(monkeypatch):
         assert_same(
             *(dataclasses.replace(x, action=x.action * ~x.last[:, None]) for x in (found, wanted))
         )
+    for name, option in (("hdf5-v0", "action_low"), ("imitation.npz", "reward")):
+        with pytest.raises(InputError, match=f"{option} has no effect"):
+            purerl.read_data(name, **{option: "rews" if option == "reward" else -5})
 
 
 SAVED = {
@@ -144,6 +147,22 @@ SAVED = {
     "flags left blank": lambda t: (
         t.assign(terminated=None, truncated=t.truncated.map({True: 1})).to_csv(index=False).encode()
     ),
+    "NumPy's savetxt": lambda t: (
+        t.astype(float).to_csv(sep="\t", float_format="%.18e", index=False).encode()
+    ),
+    "flags with decimals": lambda t: (
+        t.astype(float).to_csv(sep=";", decimal=",", float_format="%.9f", index=False).encode()
+    ),
+    "dates and times, newest first": lambda t: (
+        t.assign(step=pd.date_range("2024", periods=len(t), freq="50ms"))[::-1].to_csv().encode()
+    ),
+    "obs_next": lambda t: t.to_csv().replace("next_obs", "obs_next").encode(),
+    "names that end in next": lambda t: (
+        t.rename(columns={f"next_obs_{i}": f"obs_{i}_next" for i in range(3)}).to_csv().encode()
+    ),
+    "next_obs named in another order": lambda t: (
+        t.iloc[:, [*range(9), 11, 9, 10]].to_csv().replace("obs_", "obs_x").encode()
+    ),
     "one done": lambda t: (
         t.assign(done=t.truncated)
         .drop(columns=["terminated", "truncated"])
@@ -168,6 +187,110 @@ def test_a_row_with_only_the_final_observation_stands_for_next_obs():
     assert_same(
         *(dataclasses.replace(x, action=x.action * ~x.last[:, None]) for x in (found, wanted))
     )
+
+
+@pytest.mark.parametrize("labels", [["episode"], []])
+def test_a_flag_beside_the_final_observation_ends_the_step_before(labels):
+    poles = logged("CartPole-v1")
+    final = poles[poles.terminated].filter(regex="^(next|episode|term)")
+    rows = poles.filter(regex="^(obs|act|rew|episode)")
+    rows = pd.concat([rows, final.rename(columns=lambda name: name.removeprefix("next_"))])
+    rows = rows.sort_index(kind="stable").filter(regex="|".join(["obs|act|rew|term", *labels]))
+    found, wanted = read(rows, "CartPole-v1"), read(poles, "CartPole-v1")
+    assert (found.discount == 0).sum() == 6
+    np.testing.assert_array_equal(found.discount, wanted.discount)
+
+
+def test_next_obs_follows_the_obs_that_were_listed():
+    found = read(TABLE, None, obs=["obs_2", "obs_0"], held_out=0)
+    np.testing.assert_array_equal(found.frame, read(TABLE).frame[:, [2, 0]])
+    assert read(BARE.assign(obs_next_piece=1.0).iloc[:, 3:], None).spec.obs_shape == (1,)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("obs,obs,action\n1,2,0\n3,4,1\n", "2 columns named 'obs'"),
+        ("obs,action\n1 2 3,0\n12 0 3,1\n", "not a number: '1 2 3'"),
+    ],
+)
+def test_cells_that_would_be_lost_or_joined_are_refused(text, message):
+    Path("log.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        purerl.read_data("log.csv")
+
+
+def test_an_archives_nan_flag_is_a_blank_one():
+    flags = np.where(TABLE.truncated, 1, np.nan)
+    obs = TABLE.filter(regex="^obs")
+    np.savez("log.npz", obs=obs, action=TABLE.action, reward=TABLE.reward, terminals=flags)
+    assert (purerl.read_data("log.npz", ends="terminated").discount == 0).sum() == 6
+
+
+@pytest.mark.parametrize("step", [TABLE.index // 8, TABLE.step.to_numpy()[::-1] ** 2 % 17, 0])
+@pytest.mark.parametrize("columns", ["^(obs|act)", "^(obs|act|episode|trunc)"])
+def test_cloning_keeps_every_row_whatever_their_order(step, columns):
+    data = read(TABLE.filter(regex=columns).assign(step=step), held_out=0)
+    found = np.column_stack([data.frame, 2 * data.action])[data.trained_on]
+    wanted = TABLE.filter(regex="^(obs|act)").to_numpy()
+    np.testing.assert_allclose(*(x[np.argsort(x[:, 3])] for x in (found, wanted)), atol=1e-6)
+
+
+def test_an_empty_list_says_that_no_column_has_a_role():
+    assert_same(read(BARE.assign(T=BARE.obs_0), step=[]), read(BARE))
+
+
+@pytest.mark.parametrize("rows", [2, 5, 19])
+def test_a_short_log_has_a_row_held_out_and_one_to_train_on(rows):
+    data = read(BARE.iloc[:rows, :4], None)
+    assert len(data.held_out) >= 1
+    assert data.trained_on.sum() == rows - len(data.held_out) >= 1
+
+
+@pytest.mark.parametrize("padding", ["reset", "zero"])
+@pytest.mark.parametrize("order", ["as played", "every other", "shuffled"])
+def test_stacks_of_frames_are_rebuilt_as_the_file_has_them(padding, order):
+    stack = gymnasium.wrappers.FrameStackObservation
+    env, stacks = stack(gymnasium.make("Pendulum-v1"), 3, padding_type=padding), []
+    for seed in range(4):
+        stacks += [env.reset(seed=seed)[0], *(env.step(np.ones(1))[0] for _ in range(9))]
+    index = {"as played": slice(None), "every other": slice(None, None, 2)}
+    stacks = np.array(stacks)[index.get(order, np.random.default_rng(0).permutation(40))]
+    columns = {"obs": stacks, "action": np.linspace(-2, 2, len(stacks))}
+    np.savez("log.npz", **columns)
+    env = purerl.envs.make("Pendulum-v1", wrappers=[{stack: {"stack_size": 3}}])
+    data = purerl.read_data("log.npz", env)
+    assert (data.spec.frames, data.steps) == (3, len(stacks))
+    batch = purerl.replay.Replay.of(data, data.spec).get(np.flatnonzero(data.trained_on), 1.0)
+    np.testing.assert_array_equal(batch.obs, stacks)
+    np.testing.assert_allclose(2 * batch.action.ravel(), columns["action"], atol=1e-6)
+    if order == "shuffled":  # a critic needs the next observation
+        np.savez("log.npz", **columns, reward=np.ones(40), terminals=np.zeros(40))
+        with pytest.raises(InputError, match="stack of frames does not follow on"):
+            purerl.read_data("log.npz", env)
+
+
+CLIP = {"gymnasium.wrappers:ClipReward": {"min_reward": -3, "max_reward": 0}}
+HALVE = {"gymnasium.wrappers:TransformReward": {"func": lambda reward: reward / 2}}
+
+
+@pytest.mark.parametrize("simulator", ["auto", "gymnasium"])
+def test_rewards_are_clipped_as_the_environments_are(simulator):
+    raw = read(TABLE).reward
+    # A wrapper beneath the clip changes the score, which is what a dataset holds.
+    for wrappers, scale in (([CLIP], 1), ([HALVE, CLIP], 1), ([CLIP, HALVE], 0.5)):
+        env = purerl.envs.make("Pendulum-v1", wrappers=wrappers, simulator=simulator)
+        np.testing.assert_allclose(read(TABLE, env).reward, scale * raw.clip(-3, 0))
+
+
+def test_ataris_rewards_are_clipped_and_normalised_ones_refused():
+    raw = np.float32([0, 25, -3])
+    for keys, wanted in (({}, [0, 1, -1]), ({"atari_rewards": "raw"}, raw)):
+        with purerl.envs.make("Pong-v5", **keys) as env:
+            np.testing.assert_array_equal(env.rewards_to_learn(raw), wanted)
+    env = purerl.envs.make("Pendulum-v1", wrappers=["gymnasium.wrappers:NormalizeReward"])
+    with pytest.raises(InputError, match="NormalizeReward changes the rewards"):
+        read(TABLE, env)
 
 
 def test_other_names_are_given_or_asked_for():
@@ -253,6 +376,28 @@ def test_ends_of_no_stated_kind_are_refused_until_it_is_given(column):
     length = len(TABLE) // 6
     for kind, real in (("truncated", 0), (length, 0), ("terminated", 6 - (column == "episode"))):
         assert (purerl.read_data("log.csv", ends=kind).discount == 0).sum() == real
+
+
+def test_an_episode_that_ends_without_its_timeout_is_not_taken_for_truncated():
+    rows = logged("CartPole-v1").drop(columns="terminated")
+    with pytest.raises(InputError, match=r"data_options\.ends"):
+        read(rows, "CartPole-v1")
+    assert (read(rows, "CartPole-v1", ends="terminated").discount == 0).sum() == 5
+
+
+def test_a_stated_time_limit_overrules_terminated():
+    rows = TABLE.assign(terminated=TABLE.truncated).drop(columns="truncated")
+    for options in ({}, {"ends": "truncated"}, {"ends": 61}):
+        with pytest.warns(UserWarning, match=r"data_options\.ends=60"):
+            read(rows, **options)
+    assert_same(read(rows, ends=60), read(TABLE))
+
+
+@pytest.mark.parametrize(("clock", "missing"), [(False, [0, 70, 71, 130]), (True, [70, 71, 130])])
+def test_missing_rows_do_not_turn_a_time_limit_into_a_real_end(clock, missing):
+    rows = TABLE.assign(done=TABLE.truncated).drop(columns=["terminated", "truncated"])
+    rows = rows.assign(step=rows.index / 20) if clock else rows
+    assert read(rows.drop(index=missing), ends=60).discount.all()
 
 
 @pytest.mark.parametrize("name", ["log.csv", "log.parquet", "log.npz"])

@@ -206,6 +206,17 @@ def test_a_run_with_data_beside_its_buffer_resumes_exactly():
 
 
 @pytest.mark.long
+def test_a_recording_has_the_unclipped_rewards():
+    clip = {"gymnasium.wrappers:ClipReward": {"min_reward": -0.01, "max_reward": 0}}
+    result = purerl.Run("a2c", "Pendulum-v1", wrappers=[clip], **QUIET).record("log", 1)
+    (episode,) = minari.MinariDataset("log/data")
+    cos, sin, speed = episode.observations[:-1].T
+    cost = np.arctan2(sin, cos) ** 2 + speed**2 / 10 + episode.actions[:, 0] ** 2 / 1000
+    np.testing.assert_allclose(episode.rewards, -cost, atol=1e-3)
+    assert result["return_mean"] == pytest.approx(-cost.sum(), rel=1e-4)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("env", ["CartPole-v1", "Hopper-v3", "MiniGrid-Empty-5x5-v0"])
 def test_minari_opens_a_recording_which_reads_back(env, monkeypatch):
     run = purerl.train("a2c", env=env, steps=1, out="run", agent={"eval_policy": "greedy"}, **QUIET)

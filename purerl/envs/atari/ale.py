@@ -190,6 +190,9 @@ class Ale(HostEnv):
     def action_names(self) -> tuple[str, ...]:
         return action_names(self.rom, self.options["full_action_space"])
 
+    def rewards_to_learn(self, raw: np.ndarray) -> np.ndarray:
+        return self.game.reward_to_learn(raw)
+
     def start_from(self, snapshot: Snapshot) -> None:
         if snapshot.game != self.rom:
             raise InputError(f"The snapshot is of the game {snapshot.game}, not of {self.rom}.")

@@ -57,6 +57,9 @@ class Atari(EnvPool):
     def action_names(self) -> tuple[str, ...]:
         return ale.action_names(self._game.rom, self._options.get("full_action_space", False))
 
+    def rewards_to_learn(self, raw: Any) -> Any:
+        return self._game.reward_to_learn(raw)
+
     def _frames(self, config: Any) -> int:
         return config.stack_num if config.gray_scale else 1
 

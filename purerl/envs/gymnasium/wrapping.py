@@ -75,6 +75,17 @@ class RawScore(gymnasium.Wrapper):
             {**(info or {}), RAW_REWARD: raw, LOST_LIFE: lost},
         )
 
+    def rewards_to_learn(self, raw: np.ndarray) -> np.ndarray:
+        """Pass raw rewards `[N]` through the wrappers, or raise if one of them has a state."""
+        values, places = np.unique(raw, return_inverse=True)
+        for each in reversed(self._outer):
+            is_function = isinstance(each, gymnasium.RewardWrapper)
+            if _is_named(each, _FOR_REWARDS) and not (is_function and clips(each.reward)):
+                raise rewards_unknown(type(each).__name__)
+            if is_function:
+                values = np.array([each.reward(value) for value in values], np.float32)
+        return values[places]
+
     def _lives(self) -> int:
         return self.unwrapped.ale.lives() if self._counts_lives else 0  # type: ignore[attr-defined]
 
@@ -93,6 +104,14 @@ class _Tap(gymnasium.Wrapper):
         self.reward += np.asarray(result[1], float).item()
         self.over |= bool(result[2] or result[3])
         return result
+
+
+def rewards_unknown(wrapper: str) -> InputError:
+    """Return the error for a wrapper whose effect on logged rewards cannot be worked out."""
+    return InputError(
+        f"{wrapper} changes the rewards in a way that cannot be repeated on the data's, so the two "
+        "would disagree. Leave that wrapper out."
+    )
 
 
 def prepared(factory: Callable[[], Any], max_set_size: int | None = None) -> Any:
