@@ -98,7 +98,8 @@ def make(
             skips a fifth of the screen's rows, and is for policies that were trained on it.
         atari_rewards: By default agents learn from rewards `"clipped"` to ±1, as in the papers.
             `"raw"` gives them the game's own. Scores are never clipped.
-        max_episode_steps: Replaces the time limit, also one that a factory applies itself.
+        max_episode_steps: Replaces the time limit, also one that a factory applies itself. The
+            limit of a game of several agents can only be lowered.
         options: Keyword arguments for the simulator, factory or task.
         render: Whether `render` is to be called.
         wrappers: Gymnasium's or your own, innermost first. Each is `"module:Name"`, or
@@ -194,6 +195,14 @@ def _with_players(env: Env, request: "Request") -> Env:
         raise InputError(f"{env.name} has several agents, and wrappers and info are for one.")
     if request.wanted.mask and not team.choices:
         raise InputError(f"action_mask: {env.name} has none.")
+    if team.limit and team.limit[1] not in request.parameters:  # which may change it as it runs
+        (own, option), limit = team.limit, request.max_episode_steps
+        if limit and limit > own:
+            raise InputError(
+                f"max_episode_steps: {env.name} ends its episodes after {own:,} steps, which can "
+                f"be lowered but not raised to {limit:,}. Its own {option} sets them."
+            )
+        env.time_limit, env.time_limited = limit or own, True
     return Players(env, team, request.wanted.uint8)
 
 

@@ -17,6 +17,7 @@ from purerl.envs.gymnasium.nested import (
     PaddedSet,
     action_leaves,
     is_continuous,
+    is_pixels,
     leaves,
     nest,
     padded,
@@ -321,9 +322,8 @@ def pack_part(part: Part, values: Any) -> Any:
 def _parts(name: str, observation: Any) -> Iterator[Part]:
     for path, space in leaves(observation):
         if isinstance(space, spaces.Box | spaces.MultiBinary):
-            pixels = space.dtype == np.uint8 and space.high.max() == 255  # type: ignore[union-attr]
             shape = tuple(map(int, space.shape))
-            yield Part(path, shape, bool(pixels), is_set=isinstance(space, PaddedSet))
+            yield Part(path, shape, is_pixels(space), is_set=isinstance(space, PaddedSet))
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             yield _discrete_part(path, *_whole_bounds(space))
         else:

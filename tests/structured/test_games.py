@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from gymnasium import spaces
 
 import purerl
 from benchmarks.scores.structured_tasks import perfect
-from purerl import InputError
+from purerl import InputError, RunError
 from tests.helpers import KEY, play, tiny
 
 TICTACTOE, SPREAD = "pettingzoo/classic/tictactoe-v3", "jaxmarl/MPE_simple_spread_v3"
@@ -118,6 +119,86 @@ def test_jaxmarls_steps_are_its_own_and_its_time_limit_is_no_termination():
     assert np.allclose(jax.jit(score)(KEY), score(KEY), atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "length", "masked"),
+    [
+        ("coin_game", {"num_inner_steps": 2, "num_outer_steps": 3}, 6, False),
+        ("switch_riddle", {}, 6, False),
+        ("overcooked", {"max_steps": 3}, 3, False),
+        ("HeuristicEnemySMAX", {"max_steps": 3, "num_allies": 1, "num_enemies": 1}, 4, True),
+        ("jaxnav", {"max_steps": 3, "num_agents": 1, "act_type": "Discrete"}, 3, False),
+    ],
+)
+@pytest.mark.long
+def test_jaxmarls_time_limits_are_known_and_no_terminations(name, options, length, masked):
+    env = purerl.envs.make(f"jaxmarl/{name}", 1, options=options)
+    assert (env.time_limit, bool(env.spec.unmasked)) == (length, masked)
+    env.core._limit += 1  # so that it is the game that ends the episode
+    steps = play(env, length, lambda _: np.zeros(env.num_envs, int))
+    assert steps.last.all(axis=1).tolist() == [False] * length + [True]
+    assert steps.discount.all()
+
+
+@pytest.mark.long
+def test_mabrax_tells_a_fall_from_its_time_limit_and_keeps_the_final_observation():
+    def end(**options):
+        env = purerl.envs.make("jaxmarl/hopper_3x1", 1, options={"episode_length": 3, **options})
+        steps = play(env, 3, lambda _: np.ones((3, 1), np.float32))
+        last = steps.last[:, 0].argmax()
+        assert not np.allclose(steps.obs[last], steps.obs[0])
+        return env.time_limit, last, steps.discount[last].tolist()
+
+    assert end() == (3, 3, [1, 1, 1])
+    assert end(healthy_z_range=(9, 10)) == (3, 1, [0, 0, 0])
+
+
+@pytest.mark.long
+def test_hanabis_legal_moves_are_its_mask():
+    env = purerl.envs.make("jaxmarl/hanabi", 1)
+    (state, step), theirs = env.reset(KEY), env.core.task._env
+    for _ in range(3):
+        moves = theirs.get_legal_moves(jax.tree.map(lambda x: x[0], state.task[1][0]))
+        legal = purerl.masks.split(env.spec, step.obs)[1]
+        assert np.array_equal(legal, [moves[agent] for agent in theirs.agents])
+        state, step = env.step(state, np.argmax(legal, axis=1))
+
+
+@pytest.mark.long
+def test_jaxnavs_continuous_actions_have_no_mask():
+    assert not purerl.envs.make("jaxmarl/jaxnav", 1).spec.unmasked
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        *((name, "no dict by agent") for name in ("storm", "storm_2p", "storm_np")),
+        ("JaxRobotarium_rware", "requires the jaxrobotarium package"),
+    ],
+)
+@pytest.mark.long
+def test_a_jaxmarl_game_that_cannot_run_is_refused_with_the_cause(name, cause):
+    with pytest.raises(InputError, match=cause):
+        purerl.envs.make(f"jaxmarl/{name}", 1)
+
+
+@pytest.mark.parametrize(
+    ("game", "own"),
+    [
+        ("pettingzoo/mpe/simple_spread-v4", 25),
+        (functools.partial(pettingzoo.make, "aec", "classic/rps-v2", max_cycles=3), 6),
+        pytest.param(SPREAD, 26, marks=pytest.mark.long),
+    ],
+)
+def test_a_games_time_limit_can_be_lowered_but_not_raised(game, own):
+    for limit in (None, 4):
+        env = purerl.envs.make(game, 1, max_episode_steps=limit)
+        steps = play(env, own, lambda step: np.zeros(len(step.last), int))
+        assert env.time_limited
+        assert env.time_limit == steps.last.all(axis=1).argmax() == (limit or own)
+    with pytest.raises(InputError, match=f"after {own} steps, which can be lowered but not raised"):
+        purerl.envs.make(game, 1, max_episode_steps=own + 1)
+
+
 @pytest.mark.long
 def test_jaxmarl_leaves_a_notebook_its_streams():
     script = f"""if True:
@@ -138,6 +219,111 @@ def test_mappo_acts_without_the_state_on_pettingzoos_spread():
     inputs = {"obs.observation": obs, "obs.agent": np.ones(1, np.int32)}
     assert session.run(["action"], inputs)[0] == run.act(obs, agent="agent_1")
     assert run.play(max_steps=2, window=False).mp4
+
+
+class Still(pettingzoo.ParallelEnv):
+    """Two agents whose observations stay as they are. It asserts that masks are obeyed."""
+
+    metadata: ClassVar = {}
+    possible_agents = ("a", "b")
+
+    def __init__(self, sees=None, does=None, masks=(None, None), state=None):
+        self.sees, self.does = sees or [spaces.Box(0, 1)] * 2, does or spaces.Discrete(3)
+        self.masks, self.state_space = masks, state
+
+    def observation_space(self, agent):
+        return self.sees[agent == "b"]
+
+    def action_space(self, agent):
+        return self.does
+
+    def state(self):
+        return highest(self.state_space)
+
+    def reset(self, seed=None, options=None):
+        self.agents = ["a", "b"]
+        return self.seen(self.masks[0])
+
+    def seen(self, mask):
+        self.mask, obs = mask, {x: highest(self.observation_space(x)) for x in self.agents}
+        return obs, {name: {"action_mask": mask} for name in self.agents}
+
+    def step(self, actions):
+        if self.mask is not None:  # it leaves one action
+            assert all(np.array_equal(x, self.does.sample(self.mask)) for x in actions.values())
+        obs, infos = self.seen(self.masks[1])
+        return obs, {}, {}, {}, infos
+
+
+def highest(space):
+    if isinstance(space, spaces.Dict):
+        return {key: highest(each) for key, each in space.items()}
+    return tuple(map(highest, space)) if isinstance(space, spaces.Tuple) else space.high
+
+
+FIRST, SECOND = np.eye(2, dtype=np.int8)
+
+
+@pytest.mark.parametrize(
+    ("does", "mask", "move"),
+    [
+        (spaces.Discrete(2, start=4), SECOND, 5),
+        (spaces.MultiDiscrete([3, 2], start=[1, 0]), (np.int8([0, 0, 1]), FIRST), [3, 0]),
+        (spaces.MultiDiscrete([[2, 2]] * 2), ((FIRST, SECOND), (FIRST, FIRST)), [[0, 1], [0, 0]]),
+    ],
+)
+def test_the_random_opponent_obeys_masks(does, mask, move):
+    options = {"does": does, "masks": (mask, mask)}
+    env = purerl.envs.make(Still, 1, options=options, opponent="random")
+    play(env, 10, lambda _: np.array([move] * 2))
+
+
+@pytest.mark.parametrize(
+    ("masks", "message"),
+    [((None, [1, 0, 0]), "the first reset gave none"), (([1, 0],) * 2, "3 entries, not 2")],
+)
+def test_a_mask_that_could_not_be_obeyed_stops_the_run(masks, message):
+    with pytest.raises(RunError, match=message):
+        play(purerl.envs.make(Still, 1, options={"masks": masks}), 1)
+
+
+SMALL, LARGE = (spaces.Box(0, 255, (side, side, 3), np.uint8) for side in (2, 3))
+MIXED = spaces.Dict(flag=spaces.Box(0, 1, (2,), np.uint8), image=SMALL, speed=spaces.Box(0, 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sees": [x, x]} for x in (SMALL, MIXED)]
+    + [{"state": x} for x in (SMALL, MIXED)]
+    + [{"sees": [SMALL, LARGE]}],
+)
+def test_pixels_and_nothing_else_are_scaled_in_observations_and_the_state(options):
+    for uint8, values in (("auto", {1}), ("codes", {1, 255})):
+        env = purerl.envs.make(Still, 1, options=options, critic_only="state", uint8=uint8)
+        assert set(env.reset(KEY)[1].obs.ravel().tolist()) == {0, *values}
+
+
+def test_pixels_for_only_some_agents_are_refused():
+    with pytest.raises(InputError, match="Only some of its agents observe pixels"):
+        purerl.envs.make(Still, 1, options={"sees": [SMALL, spaces.Box(0, 1, SMALL.shape)]})
+
+
+@pytest.mark.parametrize("kind", [tuple, dict])
+@pytest.mark.long
+def test_act_takes_any_number_of_rows_of_nested_observations_and_masks(kind):
+    def pair(first, second):
+        return (first, second) if kind is tuple else {"one": first, "two": second}
+
+    sees = (spaces.Tuple if kind is tuple else spaces.Dict)(pair(*[spaces.Box(0, 1, (2,))] * 2))
+    keys = {
+        "sees": [sees] * 2,
+        "does": spaces.MultiDiscrete([2, 2]),
+        "masks": [(SECOND, FIRST)] * 2,
+    }
+    run = tiny(functools.partial(Still, **keys), algorithm="ppo", agent=BRIEF, max_episode_steps=3)
+    for rows in (1, 2, 3):
+        obs, mask = pair(*[[[0, 1]] * rows] * 2), ([SECOND] * rows, [FIRST] * rows)
+        assert run.act(obs, agent="a", mask=mask).tolist() == [[1, 0]] * rows
 
 
 def test_in_turns_the_other_player_passes_and_the_loser_learns_of_its_loss():

@@ -1,9 +1,9 @@
 """A JaxMARL game as one `Task`, whose observation is its agents' table."""
 
 import contextlib
-import copy
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,8 +12,10 @@ import numpy as np
 from gymnasium import spaces
 
 from purerl.envs.games.team import DISCOUNT, LAST, MASK, OBSERVATION, REWARD, STATE, team_of
+from purerl.envs.gymnasium.nested import is_continuous
 from purerl.envs.gymnasium.worker import silenced
 from purerl.envs.jax.suites import NO_LIMIT, Suite, gymnasium_space, known_id
+from purerl.envs.spaces import space_of
 from purerl.errors import InputError, import_extra
 from purerl.types import Array, PyTree
 
@@ -23,7 +25,7 @@ PREFIX = "jaxmarl/"
 class JaxMarl(Suite):
     """Steps every agent of a JaxMARL game. See `Team` for the table. Its reward is their mean.
 
-    JaxMARL reports its time limit as a termination, so true ones come from a copy with no limit.
+    JaxMARL reports its time limit as a termination, so `_terminations` finds the true ones.
     """
 
     def __init__(self, name: str, options: Mapping[str, Any], with_state: bool) -> None:
@@ -34,24 +36,66 @@ class JaxMarl(Suite):
             contextlib.redirect_stderr(sys.stderr),
         ):
             suite = import_extra("jaxmarl", "jaxmarl", name)
+        bare = known_id(name, suite.registered_envs)
         try:
-            self._env = env = suite.make(known_id(name, suite.registered_envs), **options)
-        except TypeError as error:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Brax System")
+                self._env = env = suite.make(bare, **options)
+        except Exception as error:
             raise InputError(f"{name} could not be made: {error}") from error
-        self._endless = copy.copy(env)
-        self._endless.max_steps = NO_LIMIT
-        self.max_episode_steps = int(getattr(env, "max_steps", NO_LIMIT)) + 1  # as it counts them
+        self._family = type(env).__module__.removeprefix("jaxmarl.environments.").partition(".")[0]
+        if self._family == "mabrax" and env.auto_reset:  # which would lose the final observation
+            env.env = env.env.env
         obs, state = jax.eval_shape(env.reset, jax.random.PRNGKey(0))
-        self._has_masks = False
-        with contextlib.suppress(NotImplementedError):
-            self._has_masks = bool(jax.eval_shape(env.get_avail_actions, state))
+        if not (isinstance(obs, Mapping) and obs.keys() >= {*env.agents}):
+            raise InputError(
+                f"{name} is not supported, since it departs from JaxMARL's interface: its "
+                "observations are no dict by agent."
+            )
         observations = {x: spaces.Box(-np.inf, np.inf, obs[x].shape) for x in env.agents}
         self._actions = [gymnasium_space(env.action_space(agent)) for agent in env.agents]
-        size = obs["world_state"].size if "world_state" in obs else 0
-        self.team = team_of(
-            observations, self._actions, size if with_state else None, self._has_masks
-        )
+        self._legal = self._mask_method(state)
+        self._endless, limit = _without_limit(env), self._own_limit()
+        self.max_episode_steps = limit[0] if limit else NO_LIMIT
+        whole = space_of(obs["world_state"]) if "world_state" in obs else None
+        team = team_of(observations, self._actions, with_state, whole, bool(self._legal))
+        self.team = team._replace(limit=limit)
         self._prepare(name, self.team.joint_actions())
+
+    def _mask_method(self, state: PyTree) -> Callable[[PyTree], Any] | None:
+        """Return the method that says which actions are legal, if the game has one."""
+        env = self._env
+        method = getattr(env, "get_legal_moves", env.get_avail_actions)  # Hanabi has its own name
+        try:
+            masks = jax.eval_shape(method, state)
+        except NotImplementedError:
+            return None
+        # JaxNav's is a placeholder, and SMAX has one even for continuous actions.
+        fit = (
+            not is_continuous(space) and masks[agent].size == spaces.flatdim(space)
+            for agent, space in zip(env.agents, self._actions, strict=True)
+        )
+        return method if all(fit) else None
+
+    def _own_limit(self) -> tuple[int, str] | None:
+        env = self._env
+        if self._family == "mabrax" and env.episode_length:
+            return -(-env.episode_length // env.action_repeat), "episode_length"
+        if self._family == "coin_game":
+            return env.num_inner_steps * env.num_outer_steps, "num_outer_steps"
+        if not hasattr(env, "max_steps"):
+            return None
+        late = self._family in ("mpe", "smax")  # which read their clock before it advances
+        option = "num_agents" if self._family == "switch_riddle" else "max_steps"
+        return int(env.max_steps) + late, option
+
+    def _terminations(self, arguments: Any, done: Any, info: Any) -> Any:
+        """Return what `done` would be with no time limit, after `step_env(*arguments)`."""
+        if self._family == "mabrax":
+            return {key: x & (info.get("truncation", 0) == 0) for key, x in done.items()}
+        if self._family == "coin_game":  # which only its clock ends
+            return dict.fromkeys(done, False)
+        return self._endless.step_env(*arguments)[3]  # XLA computes the work of both steps once
 
     def _reset(self, key: Array) -> tuple[PyTree, PyTree]:
         obs, state = self._env.reset(jax.random.key_data(key))
@@ -67,9 +111,9 @@ class JaxMarl(Suite):
             agent: row[: int(np.prod(space.shape))].reshape(space.shape).astype(_dtype(space))
             for agent, row, space in zip(self._env.agents, action, self._actions, strict=True)
         }
-        # XLA computes the two calls' shared work once.
-        ended = self._endless.step_env(key, inner, actions)[3]
-        obs, inner, rewards, done, _ = self._env.step_env(key, inner, actions)
+        arguments = key, inner, actions
+        obs, inner, rewards, done, info = self._env.step_env(*arguments)
+        ended = self._terminations(arguments, done, info)
         reward, out = in_order(rewards) * ~were_out, were_out | in_order(done) | done["__all__"]
         table = self._table(obs, inner, reward, in_order(ended) | ended["__all__"], out)
         return (table, (inner, out)), reward.mean(), out.all(), {}
@@ -84,12 +128,21 @@ class JaxMarl(Suite):
         if STATE in columns:
             whole = obs.get("world_state", found[OBSERVATION]).ravel()
             found[STATE] = jnp.broadcast_to(whole, (len(blank), len(whole)))
-        if self._has_masks:
-            legal = stacked(self._env.get_avail_actions(state), columns[MASK])
+        if self._legal:
+            legal = stacked(self._legal(state), columns[MASK])
             found[MASK] = jnp.where(out[:, None], blank[:, columns[MASK]], legal)
         outcome = {REWARD: reward, DISCOUNT: ~ended, LAST: out}
         parts = [found.get(key, blank[:, at]) for key, at in columns.items()]
         return jnp.column_stack([*parts, *outcome.values()]).astype(jnp.float32)
+
+
+def _without_limit(env: Any) -> Any:
+    """Return a shallow copy of a game, and of any that it wraps, with `max_steps` lifted."""
+    other = object.__new__(type(env))  # copy.copy would recurse in a wrapper's __getattr__
+    vars(other).update(vars(env), max_steps=NO_LIMIT)
+    if "_env" in vars(env):
+        other._env = _without_limit(env._env)
+    return other
 
 
 def _dtype(space: Any) -> Any:

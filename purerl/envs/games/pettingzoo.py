@@ -24,7 +24,7 @@ from purerl.envs.games.team import (
 from purerl.envs.gymnasium.nested import action_leaves, unpacked_action
 from purerl.errors import InputError, import_extra, suggest
 
-PREFIX, LOST = "pettingzoo/", "lost"
+PREFIX, LOST, CYCLES = "pettingzoo/", "lost", "max_cycles"
 Opponent = Callable[[Any, np.random.Generator], Any] | str
 
 
@@ -71,13 +71,14 @@ class Game(gymnasium.Env):
         self._actions = list(map(action_leaves, actions))
         first, infos = self._restart(0, None)
         has_masks = any(_mask(first[name], infos.get(name)) is not None for name in first)
+        has_masks |= any(without_mask(space) is not space for space in observations.values())
         self._state_space = getattr(env, "state_space", None)
-        size = spaces.flatdim(self._state_space) if with_state and self._state_space else 0
-        how = size if with_state else None, has_masks, self._takes_turns
-        self.team = team_of(observations, actions, *how)
+        how = with_state, self._state_space, has_masks, self._takes_turns
+        self.team = team_of(observations, actions, *how)._replace(limit=self._own_limit())
         self._columns, self._blank = self.team.columns, self.team.blank_table()
         self.observation_space = spaces.Box(-np.inf, np.inf, self._blank.shape)
         self.action_space = self.team.joint_actions()
+        self._first_choices = np.cumsum([0, *np.ravel(getattr(self.team.action, "nvec", 1))[:-1]])
         self._seat = -1  # the opponent's
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -123,6 +124,13 @@ class Game(gymnasium.Env):
         setattr(self.game.unwrapped, name, value)
         return True
 
+    def _own_limit(self) -> tuple[int, str] | None:
+        core = self.game.unwrapped
+        for holder in (core, getattr(core, "env", None)):  # some keep their simulator apart
+            if isinstance(cycles := getattr(holder, CYCLES, None), int | np.integer) and cycles > 0:
+                return int(cycles) * (len(self._names) if self._takes_turns else 1), CYCLES
+        return None
+
     def _restart(self, seed: int | None, options: Any) -> tuple[Any, Any]:
         """Reset the game, and return the observations and infos of the agents that are in it."""
         result = self.game.reset(seed=seed, options=options)
@@ -137,8 +145,10 @@ class Game(gymnasium.Env):
         if callable(self._opponent):
             return self._opponent(self._obs[name], self.np_random)
         space, legal = self.game.action_space(name), self._table[row, self._columns[MASK]]
-        if isinstance(space, spaces.Discrete) and legal.size:
-            return int(space.start + self.np_random.choice(np.flatnonzero(legal)))
+        if legal.size:
+            each = np.split(legal, self._first_choices[1:])
+            drawn = np.array([self.np_random.choice(np.flatnonzero(x)) for x in each])
+            return unpacked_action(self._actions[row], np.ravel(space.start) + drawn)
         space.seed(int(self.np_random.integers(2**31)))
         return space.sample()
 
@@ -156,8 +166,14 @@ class Game(gymnasium.Env):
             waits = self._takes_turns and (out or name != self.game.agent_selection)
             if self._takes_turns:
                 table[row, columns["to_move"]] = not waits
+            mask = _mask(obs.get(name), infos.get(name))
             if self.team.choices:
-                self._write_mask(row, out, waits, _mask(obs.get(name), infos.get(name)))
+                self._write_mask(row, out, waits, mask)
+            elif mask is not None and not out:
+                raise InputError(
+                    f"{name} has an {MASK} now, but the first reset gave none. Give one at every "
+                    "reset too, even if all actions are legal then."
+                )
         table[~were_in, REWARD:LAST] = 0, 1
         if STATE in columns:
             table[:, columns[STATE]] = self._state()
@@ -174,21 +190,29 @@ class Game(gymnasium.Env):
         legal[:] = self._blank[row, self._columns[MASK]]
         if waits and not out:
             legal[:] = 0
-            legal[np.cumsum([0, *np.ravel(getattr(self.team.action, "nvec", 1))[:-1]])] = 1
+            legal[self._first_choices] = 1
         elif mask is not None and not out:
-            legal[: len(mask)] = mask
+            if len(mask) != (size := int(legal.sum())):
+                raise InputError(
+                    f"{self._names[row]}'s {MASK} should have {size} entries, not {len(mask)}."
+                )
+            legal[:size] = mask
 
-    def _state(self) -> np.ndarray:
+    def _state(self) -> Any:
         if self._state_space is None:
             return self._table[:, self._columns[OBSERVATION]].reshape(-1)
-        flat: Any = spaces.flatten(self._state_space, self.game.state())
-        return flat / 255 if self._state_space.dtype == np.uint8 else flat
+        return spaces.flatten(self._state_space, self.game.state())
 
 
 def _mask(obs: Any, info: Any) -> np.ndarray | None:
     """Return the action mask in an agent's observation or info, flattened, if there is one."""
     for holder in (obs, info):
         if isinstance(holder, Mapping) and holder.get(MASK) is not None:
-            mask = holder[MASK]
-            return (np.hstack(mask) if isinstance(mask, tuple | list) else np.ravel(mask)) > 0
+            return _joined(holder[MASK]) > 0
     return None
+
+
+def _joined(mask: Any) -> np.ndarray:
+    """Flatten an array, or the nested tuples of them that mask a `MultiDiscrete`."""
+    nested = isinstance(mask, tuple | list) and not np.isscalar(mask[0])
+    return np.concatenate([*map(_joined, mask)]) if nested else np.ravel(mask)

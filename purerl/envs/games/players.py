@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from purerl.envs import spaces
@@ -93,14 +92,14 @@ def as_seen_by(spec: Spec, place: int, obs: Any, mask: Any) -> tuple[Any, Any]:
     """
     own, given = without_mask(obs), obs
     mask = given[MASK] if mask is None and own is not given else mask
-    rows, player = (
-        len(jax.tree.leaves(own)[0] if isinstance(own, dict) else own),
-        spec.players[place],
-    )
+    if isinstance(mask, tuple) and all(np.ndim(x) == 2 for x in mask):  # a MultiDiscrete's
+        mask = np.hstack(mask)
+    player = spec.players[place]
     if player.observations:
         own = _padded(
             own, player.observations, spec.layout[0].size, f"{player.name}'s observations"
         )
+    rows = len(spaces.find_part(spec.layout[0], {OBSERVATION: own}))
     if mask is None and player.has_mask:
         raise InputError(f"The game has action masks, so pass {MASK} in obs, or mask=.")
     if spec.unmasked:

@@ -4,6 +4,7 @@ To a simulator's batch a game is one environment, whose observation is a table w
 agent. Subprocesses import this module, so it must not import JAX.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from purerl.envs.gymnasium.nested import action_leaves, is_continuous
+from purerl.envs.gymnasium.nested import action_leaves, is_continuous, is_pixels, leaves
 from purerl.errors import InputError
 
 OBSERVATION, MASK, STATE = "observation", "action_mask", "state"
@@ -29,12 +30,15 @@ class Team(NamedTuple):
             turn-based game `to_move`, and the whole `state` if a critic is to see that.
         players: Each agent's `purerl.types.Player`, as a plain tuple.
         choices: The length of the action mask, or 0 if every action is always legal.
+        limit: The steps after which the game itself cuts an episode off, if it says, and the
+            name of the option that sets them.
     """
 
     observation: spaces.Dict
     action: Any
     players: tuple[tuple[str, int | None, int | None, bool], ...]
     choices: int
+    limit: tuple[int, str] | None = None
 
     @property
     def columns(self) -> dict[str, slice]:
@@ -61,13 +65,14 @@ class Team(NamedTuple):
 def team_of(
     observations: Mapping[Any, Any],
     actions: Sequence[Any],
-    state_size: int | None,
+    with_state: bool,
+    state: Any,
     has_masks: bool,
     takes_turns: bool = False,
 ) -> Team:
     """Describe agents with these spaces. Those that differ are padded to the largest, or refused.
 
-    `state_size` is None for no state, and 0 for all agents' observations together.
+    `state` is the space of the game's own state, or None for all agents' observations together.
     """
     own = [without_mask(space) for space in observations.values()]
     observation, action, sizes = own[0], actions[0], [None] * len(actions)
@@ -75,16 +80,21 @@ def team_of(
     if any(space != observation for space in own):
         if not all(isinstance(space, spaces.Box) for space in own):
             raise InputError("Its agents' observations differ, which only Box spaces may.")
+        if len({*map(is_pixels, own)}) > 1:
+            raise InputError("Only some of its agents observe pixels. Scale those to floats.")
         if any(space.shape != observation.shape for space in own):
             widths = [*map(spaces.flatdim, own)]
-            observation = spaces.Box(-np.inf, np.inf, (max(map(spaces.flatdim, own)),))
+            observation = _flat(max(map(spaces.flatdim, own)), is_pixels(observation))
     if any(space != action for space in actions):
         action, sizes = _padded_actions(actions)
     parts = [(OBSERVATION, observation), ("agent", spaces.Discrete(len(own)))]
     parts += [("to_move", spaces.MultiBinary(1))] * takes_turns
-    if state_size is not None:
-        size = state_size or len(own) * spaces.flatdim(observation)
-        parts.append((STATE, spaces.Box(-np.inf, np.inf, (size,))))
+    if with_state:
+        whole = spaces.Tuple([observation] * len(own)) if state is None else state
+        # Pixels stay apart from other numbers, to be scaled as an observation's are.
+        runs = itertools.groupby((space for _, space in leaves(whole)), is_pixels)
+        flat = [_flat(sum(map(spaces.flatdim, run)), pixels) for pixels, run in runs]
+        parts.append((STATE, spaces.Tuple(flat) if len(flat) > 1 else flat[0]))
     counts = action.n if isinstance(action, spaces.Discrete) else getattr(action, "nvec", 0)
     choices = int(np.sum(counts)) if has_masks or takes_turns or any(sizes) else 0
     if has_masks and not choices:
@@ -101,6 +111,10 @@ def without_mask(obs: Any) -> Any:
     if [key for key, _ in rest] == [OBSERVATION]:
         return rest[0][1]
     return spaces.Dict(rest) if isinstance(obs, spaces.Dict) else dict(rest)
+
+
+def _flat(size: int, pixels: bool) -> spaces.Box:
+    return spaces.Box(0, 255, (size,), np.uint8) if pixels else spaces.Box(-np.inf, np.inf, (size,))
 
 
 def _padded_actions(actions: Sequence[Any]) -> tuple[Any, list[Any]]:

@@ -38,6 +38,10 @@ def is_continuous(space: Any) -> bool:
     return isinstance(space, spaces.Box) and space.dtype.kind == "f"
 
 
+def is_pixels(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype == np.uint8 and 255 in space.high
+
+
 def action_leaves(space: Any) -> list[tuple[Path, Any]]:
     """Return an action space's `leaves` in their packed order, with the discrete ones first."""
     return sorted(leaves(space), key=lambda leaf: is_continuous(leaf[1]))
