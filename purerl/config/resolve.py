@@ -387,6 +387,14 @@ def refuse_changes(saved: Mapping[str, Any], config: Mapping[str, Any]) -> None:
         raise SettingError(key, f"was {old!r}, and cannot change within a run. {_NEW_RUN_ADVICE}")
 
 
+def refuse_other_levels(trained_with: Mapping[str, Any] | None, config: Config, level: int) -> None:
+    """Raise if `config` changes a level of the curriculum up to `level`, which the run is on."""
+    old = ((trained_with or {}).get("curriculum") or {}).get("levels", [])[: level + 1]
+    if old and old != config.to_config()["curriculum"]["levels"][: level + 1]:
+        problem = f"the run is on level {level}, so they have to begin with {old}."
+        raise SettingError("curriculum.levels", f"{problem} {_NEW_RUN_ADVICE}")
+
+
 def describe_edits(
     trained_with: Mapping[str, Any] | None, config: Config | Mapping[str, Any]
 ) -> str:
@@ -410,8 +418,11 @@ def _forbidden_changes(
     for name, old in saved.items():
         key, new = f"{parents}{name}", config.get(name)
         in_group = key.startswith("agent.param_groups.") and name == "learning_rate"
+        # How many more levels are fixed, only the checkpoint can tell: see `refuse_other_levels`.
+        is_levels = key == "curriculum.levels" and isinstance(old, list) and isinstance(new, list)
         if (
             in_group
+            or (is_levels and old[:1] == new[:1])
             or key in _CHANGEABLE_ON_RESUME
             or old == new
             or isinstance(Unsaved.read(old), Unsaved)

@@ -1,7 +1,7 @@
 """Reward functions for hindsight relabelling, which an environment provides as `Spec.goals`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from purerl.envs.spaces import unpack_part
 from purerl.errors import InputError
 from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Array, Part, Spec
+
+_PAIRS = 4_096
 
 
 def goal_part(spec: Spec) -> Part | None:
@@ -98,3 +100,29 @@ def with_goals(spec: Spec, kind: type[TaskGoals], method: Callable[[str], Any]) 
     if not ((part := goal_part(spec)) and (reward := method("compute_reward"))):
         return spec
     return dataclasses.replace(spec, goals=kind(part, reward, method("compute_terminated")))
+
+
+def differ(one: HostGoals, other: HostGoals, goals: np.ndarray) -> bool:
+    """Return whether two functions disagree on pairs that are made from the `goals [N, G]`.
+
+    The pairs are at all distances, from a millionth of the goals' own, to find any threshold.
+    """
+    random = np.random.default_rng(0)
+    desired, far = goals[random.integers(len(goals), size=(2, _PAIRS))]
+    between = desired + np.geomspace(1e-6, 1, _PAIRS, dtype=np.float32)[:, None] * (far - desired)
+    mixed = np.where(random.random(far.shape) < random.random((_PAIRS, 1)) ** 4, far, desired)
+    pairs = np.vstack([between, mixed]), np.vstack([desired, desired])
+    return not np.array_equal(one.now(*pairs), other.now(*pairs), equal_nan=True)
+
+
+def refuse_other_rewards(agent: Any, env: Any, values: Mapping[str, Any]) -> None:
+    """Raise if `agent` relabels, and these parameters of `env` would change what a goal pays.
+
+    The buffer does not record under which parameters a step was paid, so it cannot mix the two.
+    """
+    if getattr(agent, "hindsight", False) and env.spec.goals and env.core.changes_goals(values):
+        raise InputError(
+            f"agent.hindsight needs one reward for a goal throughout, but {dict(values)} changes "
+            f"that of {env.name}, or when a goal ends an episode. Vary something else, such as "
+            "how far goals start, or train each value as a run of its own, with init_from."
+        )

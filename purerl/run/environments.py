@@ -9,7 +9,7 @@ import jax
 
 from purerl.agents import TrainState
 from purerl.config.schema import Config
-from purerl.envs import Env
+from purerl.envs import Env, goals
 from purerl.envs.gymnasium.copies import (
     Copies,
     attributes_changed_by_play,
@@ -18,11 +18,18 @@ from purerl.envs.gymnasium.copies import (
 )
 from purerl.envs.gymnasium.env import Gymnasium
 from purerl.envs.gymnasium.groups import CannotOpen
-from purerl.errors import RunError
-from purerl.health.preflight import Trajectory, check_goal_rewards, drift_warning, preflight_check
+from purerl.errors import InputError, RunError
+from purerl.health.preflight import (
+    Trajectory,
+    check_goal_rewards,
+    drift_warning,
+    preflight_check,
+    random_trajectory,
+)
 from purerl.loops.evaluation import scores
 from purerl.report.playback import check_can_watch
-from purerl.run import seeds
+from purerl.run import seeds, steering
+from purerl.settings import SettingError
 from purerl.store.archives import MilestoneSnapshots
 from purerl.store.folder import RunFolder
 from purerl.store.provenance import is_redefined
@@ -43,6 +50,8 @@ class Environments(contextlib.ExitStack):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
+        if config.curriculum.levels:
+            _check_levels(config)
         with contextlib.ExitStack() as stack:
             self.train = stack.enter_context(config.make_env(render=config.render))
             self.eval = stack.enter_context(config.make_eval_env())
@@ -204,6 +213,27 @@ class Environments(contextlib.ExitStack):
                 "eval.every=0 leaves only the final one.",
                 stacklevel=1,
             )
+
+
+def _check_levels(config: Config) -> None:
+    """Try each level on an environment of its own, so that a bad one does not fail hours later."""
+    agent = config.agent
+    with config.make_eval_env(num_envs=1) as env:
+        steps = 0 if agent.offline or env.spec.players else 1  # those cannot play at random
+        for number, level in enumerate(config.curriculum.levels):
+            try:
+                steering.as_json("it", level)
+                if number:
+                    goals.refuse_other_rewards(agent, env, level)
+                    env.set_parameters(None, level)
+                if not env.pure:  # a task in JAX has been traced with them
+                    random_trajectory(env, steps, alike=False)
+                if steps and getattr(agent, "hindsight", False) and env.spec.goals:
+                    check_goal_rewards(env)
+                    env.close()  # the next level's check makes another, and there may be only one
+            except (InputError, RunError) as error:
+                problem = f"level {number}, {level}, cannot be used: {error}"
+                raise SettingError("curriculum.levels", problem) from error
 
 
 def _redefinitions(config: Config) -> Iterator[str]:

@@ -103,7 +103,7 @@ class ProgressLine(Hook):
         metric = shown.removesuffix("_mean"), now.latest[shown]
         if self._learning_since is None:
             self.display.update(now.steps, now.steps_per_second, metric, False)
-            if now.steps > getattr(self._session.config.agent, "warmup", 0):
+            if now.steps > getattr(self._session.trainer.agent, "warmup", 0):
                 self._learning_since = now.steps, now.training_seconds
             return
         steps, seconds = np.subtract((now.steps, now.training_seconds), self._learning_since)

@@ -25,7 +25,7 @@ from purerl.envs import Env, wrappers
 from purerl.envs.atari.ale import Ale, Snapshot
 from purerl.envs.games.players import as_seen_by, player_named
 from purerl.envs.gymnasium.groups import CannotOpen
-from purerl.envs.info import mask_in_obs
+from purerl.envs.info import MASK, mask_in_obs
 from purerl.envs.spaces import pack, unpack_action, with_blank_critic_parts
 from purerl.envs.transforms import mask_from_obs
 from purerl.errors import InputError, suggest
@@ -79,13 +79,19 @@ class Policy:
         self._visible, self._progress = progress, Progress()
         self._source = source  # the folder or file that the config was read from
         self._packed: tuple[list[Any], Any, Any] = [], None, None
+        self._steered: tuple[Any, Any, Any] = None, None, None
         words_for = functools.partial(seeds.words_for, config.seed, seeds.ACT)
         self._act_keys = map(words_for, itertools.count())  # threads cannot share a generator
 
     @property
     def agent(self) -> Agent:
-        """The agent, with its settings."""
-        return self._config.agent
+        """The agent, with its settings, and with any that a callback has changed."""
+        first, settings = self._config.agent, self._steering.agent_settings
+        if not settings:
+            return first
+        if self._steered[0] is not first or self._steered[1] != settings:  # or `act` packs anew
+            self._steered = first, dict(settings), first.replace(**settings)
+        return self._steered[2]
 
     @property
     def _steering(self) -> Progress:
@@ -140,6 +146,10 @@ class Policy:
             place = player_named(state.spec, agent)
             obs, mask = as_seen_by(state.spec, place, obs, mask)
             size = None if state.spec.discrete else state.spec.players[place].actions
+        if mask is None and state.spec.unmasked and MASK in _left_out(state.spec.seen, obs):
+            raise InputError(
+                f"The run was trained with a mask, so it needs obs['{MASK}'] or mask=."
+            )
         spec, obs = _masked(state.spec, _as_batch(obs, memory, state.spec.seen), mask)
         if starts is not False and np.shape(starts) not in ((), (len(obs),)):
             raise InputError(f"starts should have shape [{len(obs)}], not {np.shape(starts)}.")
@@ -166,9 +176,12 @@ class Policy:
     def values(self, obs: Any, memory: PyTree = None) -> np.ndarray:
         """Return action values `[B, A]`, or state values `[B]`, for raw observations `[B, ...]`.
 
-        Action masks are ignored. `memory` is a recurrent agent's state.
+        Action masks are ignored. `memory` is a recurrent agent's state. Unlike `act`, it needs any
+        parts for the critic alone.
         """
-        obs = _as_batch(obs, memory, (spec := self.state.spec).seen)
+        if missing := _left_out((spec := self.state.spec).seen, obs):
+            raise InputError(f"values needs what the critic sees, but obs has no '{missing[0]}'.")
+        obs = _as_batch(obs, memory, spec.seen)
         if spec.unmasked:  # mark every action as legal
             obs = masks.join(spec, obs, np.ones((len(obs), sum(spec.choices)), bool))
         with jax.default_device(self._device):
@@ -365,14 +378,18 @@ def _within(logged: Spec, spec: Spec) -> Spec:
     return dataclasses.replace(logged, action_low=spec.action_low, action_high=spec.action_high)
 
 
-def _has_all(spec: Spec, obs: Any) -> bool:
-    return not isinstance(obs, Mapping) or all(part.path[0] in obs for part in spec.parts)
+def _left_out(spec: Spec, obs: Any) -> list[Any]:
+    """Return the keys of the parts for the critic alone that `obs` lacks."""
+    keys = (part.path[0] for part in spec.parts if part.critic_only)
+    return [key for key in keys if key not in obs] if isinstance(obs, Mapping) else []
 
 
 def _as_batch(obs: Any, memory: PyTree, spec: Spec) -> np.ndarray:
     packed = getattr(obs, "shape", ())[1:] == spec.obs_shape and obs.dtype.kind == "f"
-    if (visible := spec.for_policy) is not spec and not packed and not _has_all(spec, obs):
-        obs, packed = with_blank_critic_parts(spec, pack(visible, obs)), True
+    if missing := _left_out(spec, obs):  # one that is given may be the mask
+        parts = tuple(part._replace(critic_only=part.path[0] in missing) for part in spec.parts)
+        given = dataclasses.replace(spec, parts=parts)
+        obs, packed = with_blank_critic_parts(given, pack(given.for_policy, obs)), True
     batch = pack(spec, obs) if spec.parts and not packed else np.asarray(obs)
     if batch.ndim == 0 or batch.shape[1:] != spec.obs_shape:
         hint = " For a single one, pass obs[None]." if batch.shape == spec.obs_shape else ""

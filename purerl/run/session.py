@@ -16,9 +16,10 @@ import numpy as np
 
 from purerl.agents import TrainState
 from purerl.config.inheritance import takes_policy_only
-from purerl.config.resolve import describe_edits, with_total_steps
+from purerl.config.resolve import describe_edits, refuse_other_levels, with_total_steps
 from purerl.config.schema import BestOrLatest, Config, refuse_unsaved
 from purerl.data import reading
+from purerl.envs import goals
 from purerl.errors import InputError, NotFiniteError, RunError
 from purerl.health.data import dataset_for
 from purerl.jax_utils import current_device
@@ -187,6 +188,7 @@ class Session:
         if checkpoint.spec != self.envs.train.spec:
             self._build(config, self.envs, checkpoint.spec)
         progress, best = checkpoint.progress(Progress.from_json), checkpoint.best(config.agent)
+        refuse_other_levels(checkpoint.config, config, progress.level)
         key = seeds.key_for(config.seed, seeds.TRAINING)
         self._follow(progress)
         self.state = checkpoint.loop_state(self.trainer, key, not config.checkpoint.replay)
@@ -206,10 +208,15 @@ class Session:
         steering.advance(self.config, progress, controls, ends)
         values = steering.in_use(self.config, progress).env_parameters
         is_new_task = values != self.config.first_parameters | before.env_parameters
+        if is_new_task or progress.next_parameters:
+            planned = values | progress.next_parameters
+            goals.refuse_other_rewards(self.config.agent, self.envs.train, planned)
         if is_new_task or progress.agent_settings != before.agent_settings:
             if jax.process_count() > 1:
                 raise InputError("A run on several hosts cannot be steered.")
             self._follow(progress)
+        changed = dict(progress.agent_settings.items() - before.agent_settings.items())
+        self.best_is_in_doubt |= any(name.startswith("eval_") for name in changed)
         if is_new_task:
             self.best = None  # its score was on another task
             if self.envs.train_was_closed or self.envs.train.core.resets_for_parameters:
@@ -426,7 +433,7 @@ class Session:
             row |= self._on_held_out_data(self.train_state())
         elif config.doctor and (ending or progress.crossed(period, progress.logged_at)):
             state = self.trainer.devices.first_share(self.state.replace(replay=self._replay()))
-            row |= vital_signs(config.agent, state, self._held_out, config.deterministic)
+            row |= vital_signs(self.in_use.agent, state, self._held_out, config.deterministic)
         row |= steering.describe(config, progress)
         controls = steering.Controls(config, progress, self.envs.train.spec, row)
         try:

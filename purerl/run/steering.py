@@ -78,10 +78,7 @@ class Controls:
                 f"'{name}' is not among the run's env_parameters. Give it a first value there, as "
                 f"in env_parameters.{name}=1.{hint}"
             )
-        try:
-            self._env |= json.loads(json.dumps(parameters, default=_plain, allow_nan=False))
-        except ValueError as error:
-            raise InputError(f"set_env cannot take {parameters!r:.60}: {error}") from error
+        self._env |= json.loads(as_json("set_env", parameters))
 
 
 def advance(config: Config, progress: Progress, controls: Controls, ends: bool) -> None:
@@ -91,7 +88,7 @@ def advance(config: Config, progress: Progress, controls: Controls, ends: bool) 
     that its result is for one that it was trained on.
     """
     plan = config.curriculum
-    progress.callback_state = json.dumps(controls.state, default=_plain)
+    progress.callback_state = as_json("controls.state", controls.state, allow_nan=True)
     progress.agent_settings |= controls._agent
     progress.next_parameters |= controls._env
     if ends:
@@ -141,7 +138,24 @@ def _number(name: str, value: Any) -> float:
     return array.item()
 
 
+def as_json(name: str, value: Any, allow_nan: bool = False) -> str:
+    """Return `value` as JSON, or raise if it would come back as something else."""
+    try:
+        return json.dumps(_plain(value), allow_nan=allow_nan)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} cannot take {value!r:.60}: {error}") from error
+
+
 def _plain(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise InputError(f"A run can save numbers, text, lists and dicts, not {value!r:.60}.")
-    return value.tolist()
+    if isinstance(value, np.generic | np.ndarray | jax.Array) and not value.shape:
+        value = value.item()
+    if type(value) is list:
+        return list(map(_plain, value))
+    if type(value) is dict:
+        for key in (key for key in value if not isinstance(key, str)):
+            raise ValueError(f"the key {key!r} would come back as text. Use str(key).")
+        return {key: _plain(each) for key, each in value.items()}
+    if value is not None and type(value) not in (bool, int, float, str):
+        kind = type(value).__name__
+        raise ValueError(f"a run can save numbers, text, lists and dicts, but no {kind}.")
+    return value

@@ -154,7 +154,7 @@ def _sample_inputs(agent: Agent, spec: Spec) -> dict[str, np.ndarray]:
             samples[name] = random.integers(256, size=shape, dtype=np.uint8)
         else:
             samples[name] = random.standard_normal(shape, np.float32)
-    if spec.unmasked and not mask_in_obs(spec.seen):
+    if spec.unmasked and not mask_in_obs(spec.seen.for_policy):
         legal = random.random((_CHECKED_ROWS, sum(spec.choices))) < 0.5
         samples[MASK] = legal | masks.stuck(spec, legal)[:, None]
     for i, blank in enumerate(jax.tree.leaves(agent.init_memory(spec, _CHECKED_ROWS))):
@@ -188,8 +188,9 @@ def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[
         outputs["logits"] = agent.policy(state, obs, memory)[0].logits  # type: ignore[union-attr]
     elif spec.discrete and isinstance(agent, OfflineAgent):
         outputs["logits"] = agent.policy(state.params, spec, obs).logits  # type: ignore[union-attr]
-    elif spec.discrete and (values := legal_values(agent, state, obs, memory)).ndim > 1:
-        outputs["values"] = values
+    elif spec.discrete and spec.seen.for_policy is spec.seen:  # or the critic would lack its parts
+        values = legal_values(agent, state, obs, memory)
+        outputs |= {"values": values} if values.ndim > 1 else {}
     return outputs | {f"next_memory_{i}": x for i, x in enumerate(jax.tree.leaves(next_memory))}
 
 

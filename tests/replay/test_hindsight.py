@@ -2,12 +2,14 @@ import functools
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import purerl
 from purerl import InputError, Trainer, envs
-from purerl.envs.spaces import unpack
+from purerl.envs import goals
+from purerl.envs.spaces import spec_from_spaces, unpack
 from purerl.schedules import Linear
 from tests.helpers import KEY, play, tiny
 from tests.tasks import Line
@@ -177,3 +179,96 @@ def test_it_solves_the_bits_that_dqn_alone_does_not():
         return purerl.train("dqn-bitflip", progress=False, **keys).summary["success_rate"]
 
     assert success(False) < 0.5 < 0.9 < success(True)
+
+
+class Near(Line):
+    """Its `reset` derives the reward's threshold from `precision`. `spread` only places goals."""
+
+    precision, spread, ends_within = 5, 1.0, 0.0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.within, self.goal = 1 / self.precision, self.spread * self.goal
+        return self._see(), {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -1.0 * (np.abs(achieved_goal - desired_goal)[..., 0] > self.within)
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return np.abs(achieved_goal - desired_goal)[..., 0] < self.ends_within
+
+
+class NearInJax(envs.Task):
+    box = gymnasium.spaces.Box(-9, 9, (1,))
+    spec = spec_from_spaces("Near", gymnasium.spaces.Dict(achieved_goal=box, desired_goal=box), box)
+    max_episode_steps, precision, spread = 6, 5, 1.0
+
+    def start(self, key):
+        return jnp.zeros(1), self.spread * jax.random.normal(key, (1,))
+
+    def observe(self, state):
+        return {"achieved_goal": state[0], "desired_goal": state[1]}
+
+    def advance(self, state, action, key):
+        state = state[0] + action / 9, state[1]
+        return state, self.compute_reward(*state, {}), False
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -1.0 * (jnp.abs(achieved_goal - desired_goal)[0] > 1 / self.precision)
+
+
+@pytest.mark.parametrize("task", [Near, NearInJax()], ids=["gymnasium", "jax"])
+def test_relabelled_rewards_are_those_of_the_parameters(task):
+    env = envs.make(task, 2, parameters={"precision": 2})
+    batch, _ = sampled(env, n_step=1)
+    later = unpack(env.spec, batch.next_obs)
+    distance = np.abs(later["achieved_goal"] - later["desired_goal"])[:, 0]
+    assert ((distance > 0.2) & (distance < 0.5)).any()
+    np.testing.assert_array_equal(batch.reward, -1.0 * (distance > 0.5))
+
+
+def test_fetchs_relabelled_rewards_have_its_threshold():
+    env = envs.make("FetchReach-v4", parameters={"distance_threshold": 0.5})
+    assert env.spec.goals(np.zeros((2, 3)), np.eye(2, 3) * [[0.4], [0.6]])[0].tolist() == [0, -1]
+
+
+@pytest.mark.parametrize(
+    ("task", "first", "harmless", "harmful"),
+    [
+        (Near, {"precision": 100, "spread": 1}, {"spread": 0.01}, {"precision": 105}),
+        (Near, {"ends_within": 0, "spread": 1}, {"spread": 2}, {"ends_within": 0.1}),
+        (NearInJax(), {"precision": 2, "spread": 1}, {"spread": 2}, {"precision": 3}),
+        (
+            "FetchReach-v4",
+            {"distance_threshold": 0.1, "target_range": 0.1},
+            {"target_range": 0.2},
+            {"distance_threshold": 0.2},
+        ),
+    ],
+)
+def test_only_a_change_to_what_goals_pay_is_refused(task, first, harmless, harmful):
+    env, agent = envs.make(task, parameters=first), purerl.SAC(hindsight=True)
+    goals.refuse_other_rewards(agent, env, first | harmless)
+    goals.refuse_other_rewards(purerl.SAC(), env, harmful)
+    with pytest.raises(InputError, match="one reward for a goal"):
+        goals.refuse_other_rewards(agent, env, harmful)
+
+
+def test_a_curriculum_over_the_reward_is_refused_at_the_start():
+    levels = {"levels": [{"precision": 2}, {"precision": 9}], "at_least": 0}
+    with pytest.raises(InputError, match=r"level 1.*one reward for a goal"):
+        tiny(Near, purerl.Run, "sac", agent=SAC, curriculum=levels)
+
+
+@pytest.mark.long
+def test_a_run_with_hindsight_moves_its_goals_but_not_its_threshold():
+    def tighten(metrics, controls):
+        if metrics["level"] == 1:
+            controls.set_env(precision=9)
+
+    levels = {"levels": [{"spread": 0.5}, {"spread": 1}], "metric": "steps", "at_least": 1}
+    keys = {"curriculum": levels, "env_parameters": {"precision": 2}, "log_every": 10}
+    with pytest.raises(InputError, match="one reward for a goal"):
+        tiny(Near, algorithm="sac", agent=SAC, out="run", callbacks=tighten, **keys)
+    summary = purerl.resume("run", env=Near, progress=False).summary
+    assert [summary[key] for key in ("level", "env_spread", "env_precision")] == [1, 1, 2]

@@ -92,6 +92,25 @@ def test_a_mask_is_an_input(source, agent):
     assert (np.isneginf(scores) == ~mask).all()
 
 
+def test_a_mask_that_only_the_critic_sees_is_an_input_and_values_need_it():
+    keys = {"env_options": {"source": "obs"}, "critic_only": "action_mask"}
+    run, model = exported(Jobs, purerl.PPO(), action_mask=True, **keys)
+    obs, mask = {"lengths": np.ones((4, 2, 2), np.float32)}, np.eye(4, dtype=bool)
+    (action,) = model.run(["action"], {"obs.lengths": obs["lengths"], "action_mask": mask})
+    assert action.tolist() == run.act(obs, mask=mask).tolist() == [0, 1, 2, 3]
+    assert run.values(obs | {"action_mask": mask}).shape == (4,)
+    with pytest.raises(InputError, match=r"needs obs\['action_mask'\] or mask="):
+        run.act(obs)
+    with pytest.raises(InputError, match="obs has no 'action_mask'"):
+        run.values(obs)
+
+
+def test_values_that_need_the_critics_part_are_no_output():
+    keys = {"env_options": {"source": "obs"}, "critic_only": "action_mask"}
+    _, model = exported(Jobs, purerl.SAC(capacity=99, widths=[4]), **keys)
+    assert "values" not in [each.name for each in model.get_outputs()]
+
+
 class Mixed(gymnasium.Env):
     observation_space = spaces.Dict(
         image=spaces.Box(0, 255, (8, 8, 3), np.uint8),

@@ -1,3 +1,5 @@
+import collections
+
 import gymnasium
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 
 import purerl
 from purerl import InputError
+from purerl.run import steering
 from tests.helpers import KEY, invoke, logs, tiny
 
 
@@ -137,6 +140,7 @@ def test_a_run_ends_on_the_task_that_it_was_trained_on_and_goes_on_with_what_was
         (lambda controls: controls.set_env(wage=1.5), "decimal point"),
         (lambda controls: controls.set_env(wage=np.inf), "cannot take"),
         (lambda controls: controls.state.update(f=print), "can save numbers"),
+        (lambda controls: controls.state.update(visits={0: 1}), "key 0 would come back as text"),
     ],
 )
 def test_a_change_that_cannot_be_made_is_refused_and_the_run_can_go_on(change, message):
@@ -175,6 +179,56 @@ def test_episodes_that_began_on_a_level_do_not_count_for_the_next():
     levels["levels"].pop()
     run = tiny(Paid(), curriculum=levels, **keys, stop={"return_mean": 6})
     assert run.summary["stopped_by"] == "steps"
+
+
+@pytest.mark.parametrize("value", [{1: 2}, (1, 2), np.ones(2), collections.Counter(), {1}])
+def test_a_value_that_would_come_back_as_another_is_refused(value):
+    assert steering.as_json("it", [np.int8(1), {"a": jnp.ones(())}]) == '[1, {"a": 1.0}]'
+    with pytest.raises(InputError, match="it cannot take"):
+        steering.as_json("it", {"deep": [value]})
+
+
+@pytest.mark.long
+def test_a_run_acts_with_the_settings_that_a_callback_gave():
+    def explore(_, controls):
+        controls.set_agent(eval_epsilon=1.0)
+
+    agent = {"widths": [4], "warmup": 16, "batch_size": 8, "capacity": 64, "eval_epsilon": 0.0}
+    run = tiny("purerl/CartPole-v1", algorithm="dqn", agent=agent, callbacks=explore)
+    for policy in (run, purerl.load(run.path), purerl.load(run.export("a.npz"))):
+        assert policy.agent.eval_epsilon == 1
+        assert set(policy.act(np.zeros((99, 4)), mode="eval")) == {0, 1}
+    plays = (each.play(episodes=3, render=False).returns for each in (run, policy))
+    assert np.array_equal(*plays)
+
+
+@pytest.mark.parametrize(
+    ("env", "levels", "message"),
+    [
+        (Paid(), [{"wage": 1}, {"wage": 2}, {"wage": 2.5}], "decimal point"),
+        (PaidInPython, [{"wage": 1}, {"wage": 2}, {"wage": "high"}], "reward"),
+        (PaidInPython, [{"wage": 1}, {"wage": 2}, {"wage": (1, 2)}], "no tuple"),
+        ("MiniGrid-DoorKey-5x5-v0", [{"size": 5}, {"size": 6}, {"size": "eight"}], "refused"),
+    ],
+)
+def test_a_bad_level_is_refused_at_the_start(env, levels, message):
+    with pytest.raises(InputError, match=f"curriculum.levels: level 2.*{message}"):
+        tiny(env, purerl.Run, curriculum={"levels": levels, "at_least": 3})
+
+
+@pytest.mark.long
+def test_a_resume_may_change_only_the_levels_that_are_still_to_come():
+    def resume(*wages):
+        levels = {"levels": [{"wage": wage} for wage in wages]}
+        return purerl.resume("run", env=Paid(), steps=80, curriculum=levels, progress=False)
+
+    plan = LEVELS | {"metric": "steps", "at_least": 1}
+    assert tiny(Paid(), out="run", curriculum=plan, log_every=20).summary["level"] == 1
+    for wages in ((9, 2, 5), (1, 9, 5), (1,), (1, 2, 0.5)):
+        with pytest.raises(InputError, match=r"curriculum\.levels"):
+            resume(*wages)
+    assert [resume(1, 2, 7).summary[key] for key in ("level", "return_mean")] == [2, 21]
+    assert purerl.load("run", env=Paid()).evaluate(1)["env_wage"] == 7
 
 
 def test_two_limits_on_an_episode_are_refused():

@@ -262,10 +262,16 @@ class EnvPool(HostEnv):
         other = EnvPool(self.name, 1, self._plain_options | dict(values), repeats=self._repeats)
         if (other.spec.obs_shape, other.spec.action_high) != self._form:
             raise InputError(f"env_parameters: with {dict(values)}, {self.name} has other spaces.")
+        if not self.parameters:
+            self.spec = dataclasses.replace(self.spec, goals=other.spec.goals)
         self._options, self._limit = self._options | other._options, other._limit
         self._plain_options, self.time_limit = other._plain_options, other.time_limit
         self.parameters = {**self.parameters, **values}
         return state
+
+    def changes_goals(self, values: Mapping[str, Any]) -> bool:
+        """Return whether `spec.goals`, which has the first parameters, is wrong for these."""
+        return EnvPool(self.name, 1, self._plain_options | {**values}).spec.goals != self.spec.goals
 
     def _frames(self, config: Any) -> int:
         return 1

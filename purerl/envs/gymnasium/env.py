@@ -31,7 +31,7 @@ from purerl.envs.info import LEGAL, MASK, NOTHING, SUCCESS, Entry, InfoRequest, 
 from purerl.envs.spaces import random_actions, spec_from_spaces
 from purerl.errors import InputError, suggest
 from purerl.system.hardware import core_quota, free_memory, usable_cores
-from purerl.types import Spec, TimeStep
+from purerl.types import ACHIEVED_GOAL, DESIRED_GOAL, Spec, TimeStep
 
 _LIMIT = "_max_episode_steps"
 _STOCK = (
@@ -156,10 +156,41 @@ class Gymnasium(HostEnv):
         for key in values.keys() - self._attributes:
             hint = suggest(key, (each for each in self._attributes if each[0] != "_"))
             raise InputError(f"env_parameters: {self.name} has no attribute '{key}'.{hint}")
+        if self.spec.goals and not self.parameters:
+            self.spec = dataclasses.replace(self.spec, goals=self._goals_with(values)[0])
         self.parameters = {**self.parameters, **values}
         if self._groups and not self._groups.closed:
             self._groups.plan(self.parameters)
         return state
+
+    def changes_goals(self, values: Mapping[str, Any]) -> bool:
+        """Return whether `spec.goals`, which has the first parameters, is wrong for these."""
+        first: Any = self.spec.goals
+        return goals.differ(first, *self._goals_with({**self.parameters, **values}))
+
+    def _goals_with(self, values: Mapping[str, Any]) -> tuple[Any, np.ndarray]:
+        """Return the goal function under these parameters, and some goals `[N, G]` to try it on."""
+        try:
+            with (
+                Call(self.name, "a short play"),
+                silenced(pybullet_loaded()),
+                Generators(0),
+                contextlib.closing(self._factory()) as sample,
+            ):
+                for name, value in values.items():
+                    sample.set_wrapper_attr(name, copy.deepcopy(value))
+                space: Any = copy.deepcopy(sample.observation_space)
+                space.seed(0)
+                seen = [np.stack([space[DESIRED_GOAL].sample() for _ in range(32)])]
+                for obs in _random_observations(sample, self.spec):
+                    seen += obs[ACHIEVED_GOAL], obs[DESIRED_GOAL]
+                sample.reset(seed=0)  # which may derive the reward's terms from the parameters
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"env_parameters: with {values}, {self.name} gave {cause}") from error
+        method = functools.partial(_method, sample)
+        function: Any = goals.with_goals(self.spec, goals.HostGoals, method).goals
+        return function, np.vstack([spaces.pack_part(function.part, rows) for rows in seen])
 
     def draws_from_globals(self) -> bool:
         """Return whether an environment has used a global random generator since its seeding."""

@@ -115,6 +115,10 @@ def _same(old: Any, new: Any) -> bool:
     return isinstance(old, int | float | str) and type(new) is type(old) and old == new
 
 
+def _reads_input(program: Any) -> bool:
+    return any(dce_jaxpr(program, [True] * len(program.outvars))[1])
+
+
 class JaxState(NamedTuple):
     """A batch's state. `parameters` has each row's in this episode, and `planned` in its next."""
 
@@ -155,13 +159,12 @@ class JaxEnv(Env):
     ) -> None:
         self.task, self.num_envs, self._repeats = task, num_envs, repeats
         self._dtypes: dict[str, np.dtype] = {}  # of the parameters
+        self._first: dict[str, Any] = {}  # the parameters that `spec.goals` has
         before = _attributes(task)
         self.spec = spaces.classify_uint8(task.spec, wanted.uint8, self._first_observations())
         self.name = name or type(task).__name__
         if repeats == 1:
-            self.spec = goals.with_goals(
-                self.spec, goals.TaskGoals, lambda n: getattr(task, n, None)
-            )
+            self.spec = self._with_goals(task)
         elif task.spec.frames > 1:
             raise InputError(f"{self.name} stacks its own frames, so it cannot repeat actions.")
         self._masked = wanted.mask and not mask_in_obs(self.spec)
@@ -189,6 +192,10 @@ class JaxEnv(Env):
     def set_parameters(self, state: PyTree, values: Mapping[str, Any]) -> PyTree:
         for name, value in values.items():
             self._check_parameter(name, value)
+        if self.spec.goals and not self.parameters:
+            self._first = dict(values)
+            typed: Any = {name: self._dtypes[name].type(x) for name, x in values.items()}
+            self.spec = self._with_goals(self.task.with_parameters(typed))
         self.parameters = {**self.parameters, **values}
 
         def plan(node: Any) -> Any:
@@ -196,6 +203,26 @@ class JaxEnv(Env):
             return node._replace(planned=self._rows_of_parameters()) if is_own else node
 
         return jax.tree.map(plan, state, is_leaf=lambda node: isinstance(node, JaxState))
+
+    def changes_goals(self, values: Mapping[str, Any]) -> bool:
+        """Return whether `spec.goals`, which has the first parameters, reads one that differs."""
+        changed = {
+            k: x for k, x in {**self.parameters, **values}.items() if x != self._first.get(k)
+        }
+        for name, value in changed.items():
+            self._check_parameter(name, value)
+
+        def pay(changed: Mapping[str, Array]) -> Any:
+            function: Any = self._with_goals(self.task.with_parameters(self._first | {**changed}))
+            return function.goals(*jnp.zeros((2, 1, function.goals.part.size)))
+
+        try:
+            return _reads_input(jax.make_jaxpr(pay)(changed).jaxpr)
+        except TypeError:  # it decides an if
+            return True
+
+    def _with_goals(self, task: Task) -> Spec:
+        return goals.with_goals(self.spec, goals.TaskGoals, lambda name: getattr(task, name, None))
 
     def _check_parameter(self, name: str, value: Any) -> None:
         """Raise unless `value` is a number of the parameter's type, which the dynamics read."""
@@ -211,7 +238,7 @@ class JaxEnv(Env):
                 raise InputError(
                     f"env_parameters: {name} is traced, so it cannot set a shape or decide an if."
                 ) from error
-            if not any(dce_jaxpr(program, [True] * len(program.outvars))[1]):
+            if not _reads_input(program):
                 raise InputError(f"env_parameters: no step or start of {self.name} reads {name}.")
             self._dtypes[name] = dtype
         if (dtype := self._dtypes[name]).kind != "f" and dtype.type(value) != value:
