@@ -249,7 +249,7 @@ def _tables(comparison: Comparison) -> list[Rows]:
 
 
 def _score_rows(panel: Panel) -> Rows:
-    largest = max(abs(iqm.value) for iqm in panel.iqm.values())
+    largest = max(abs(np.nan_to_num(iqm.value)) for iqm in panel.iqm.values())
     decimals = return_decimals(largest) + (largest < 1)  # groups may differ in the third digit
     rows = []
     for name, iqm in panel.iqm.items():
@@ -260,6 +260,7 @@ def _score_rows(panel: Panel) -> Rows:
 
 def _estimate_cells(estimate: Estimate, decimals: int) -> list[str]:
     value, low, high = (f"{number:,.{decimals}f}" for number in estimate)
+    value = "none" if math.isnan(estimate.value) else value
     return [value, f"{low} to {high}" if math.isfinite(estimate.low) else "none"]
 
 

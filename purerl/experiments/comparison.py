@@ -58,6 +58,9 @@ class Estimate(NamedTuple):
     high: Any
 
 
+_NO_ESTIMATE = Estimate(math.nan, math.nan, math.nan)  # of scores on different tasks
+
+
 def interquartile_mean(scores: Scores) -> Estimate:
     """Return the mean of the middle half of all runs' scores, with a confidence interval.
 
@@ -135,8 +138,10 @@ def find_runs(paths: Sequence[Path]) -> list[RunFolder]:
     return [RunFolder.existing(path) for path in found.values()]
 
 
-def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tuple[str, str]]:
-    """Return the env options, time limit, protocol, wrappers and code that affect a score."""
+def _task_settings(
+    folder: RunFolder, config: Mapping[str, Any], by: str
+) -> frozenset[tuple[str, str]]:
+    """Return the env options, time limit, protocol, wrappers and code that affect a score `by`."""
     limit = (config.get("eval") or {}).get("max_episode_steps") or config.get("max_episode_steps")
     record = _last_record(folder)
     options = {k: v for k, v in (config.get("env_options") or {}).items() if k != "num_threads"}
@@ -149,10 +154,12 @@ def _task_settings(folder: RunFolder, config: Mapping[str, Any]) -> frozenset[tu
 
     reached = {k: x for k, x in folder.read_summary().items() if k.startswith("env_")}
     levels = (config.get("curriculum") or {}).get("levels") or [{}]
-    others = (config.get("env_parameters") or {}) | levels[min(level_of(folder), len(levels) - 1)]
+    layers = config.get("env_parameters") or {}, *levels[: level_of(folder) + 1]
+    reached = {f"env_{key}": x for layer in layers for key, x in layer.items()} | reached
+    if (name := by.removeprefix("-")) == "level" or name in reached:  # how far it got is the score
+        reached = {"env_parameters": layers[0], "curriculum": config.get("curriculum")}
     task = {
         **flatten(options, "env_options."),
-        **{f"env_{key}": value for key, value in others.items()},
         **reached,
         "opponent": (config.get("eval") or {}).get("opponent") or config.get("opponent"),
         "max_episode_steps": limit,
@@ -179,12 +186,14 @@ def _code_digests(folder: RunFolder) -> dict[str, str]:
     return {k: f"{zlib.crc32(repr(v).encode()):08x}" for k, v in digests.items() if v}
 
 
-def group_runs(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]], list[str]]:
+def group_runs(
+    folders: Sequence[RunFolder], labels: Mapping[str, str]
+) -> tuple[dict[str, list[RunFolder]], list[str]]:
     """Group runs that have the same settings, and return the groups by name with some notes.
 
     A group is named by the fewest settings that tell it apart. Settings are compared only between
     runs on the same environment, because a method may use other settings on each. The seed, device
-    and logging are ignored. A run that repeats another's seed and settings is left out.
+    and logging are ignored. A run that repeats another's seed, settings and label is left out.
     """
     runs: dict[Any, tuple[RunFolder, str, dict[str, str]]] = {}
     notes = []
@@ -199,7 +208,8 @@ def group_runs(folders: Sequence[RunFolder]) -> tuple[dict[str, list[RunFolder]]
             for key, value in (flatten(config) | _code_digests(folder)).items()
             if not any(key == k or (k[-1] == "." and key.startswith(k)) for k in _IGNORED_KEYS)
         }
-        identity = env_name(config), config.get("seed"), frozenset(settings.values())
+        identity: Any = env_name(config), config.get("seed"), frozenset(settings.values())
+        identity += (frozenset(labels[key] for key in labels if _is_within(folder, key)),)
         if identity in runs:
             notes.append(f"{folder.path} repeats {runs[identity][0].path}, and is left out.")
         else:
@@ -267,7 +277,7 @@ class Improvement(NamedTuple):
 
     Attributes:
         seeds: The smallest number of runs that either group has on any task.
-        task_difference: A key in which the groups' tasks differ, which makes scores incomparable.
+        task_difference: A key in which the groups' tasks differ, which leaves no `probability`.
     """
 
     title: str
@@ -354,7 +364,7 @@ def result_of(
     of `curve_metric`. A failed run gets its lowest `by` in training, or infinity if it has none.
     """
     config, summary = folder.trained_config(), folder.read_summary()
-    task = _task_settings(folder, config)
+    task = _task_settings(folder, config, by)
     if summary.get("stopped_by") == "error":
         seen = metric_curve(folder, metric_names(by)[1]).values()
         lowest = min(seen, default=math.inf)
@@ -396,7 +406,7 @@ def compare_folders(
             f"None of the {len(found):,} runs has finished. Repeat the sweep, or resume each."
         )
     failed = [folder for folder in found if summaries[folder].get("stopped_by") == "error"]
-    groups, notes = group_runs([*finished, *failed])
+    groups, notes = group_runs([*finished, *failed], labels or {})
     groups = _labelled(groups, labels or {})
     if failed := [folder for runs in groups.values() for folder in runs if folder in failed]:
         notes.append(
@@ -433,26 +443,34 @@ def _labelled(
 ) -> dict[str, list[RunFolder]]:
     """Rename groups, and put them in the order of `labels`, before any that have none.
 
-    A label is for a group's name, or for a folder whose runs are all in one group.
+    A label is for a group's name, or for a folder whose runs have the same settings. Those then
+    leave their group, since they may differ in what no config shows, such as a callback.
     """
-    names: dict[str, str] = {}
-    for key, label in labels.items():
-        root = Path(key).expanduser().resolve()
-        within = [
-            k
-            for k, runs in groups.items()
-            if any(r.root.resolve().is_relative_to(root) for r in runs)
-        ]
-        if len(found := [key] if key in groups else within) != 1:
+    group_of = {run: name for name, runs in groups.items() for run in runs}
+    label_of: dict[RunFolder, str] = {}
+    for key in sorted(labels, key=lambda key: key in groups):  # folders first
+        if key in groups:
+            runs = [run for run in groups[key] if run not in label_of] or groups[key]
+        else:
+            runs = [run for run in group_of if _is_within(run, key)]
+        if len({group_of[run] for run in runs}) != 1:
             raise InputError(
                 f"labels: '{key}' should be one group, or a folder with the runs of one. The "
                 f"groups are: {'; '.join(groups)}."
             )
-        names[found[0]] = label
-    names |= {name: name for name in groups if name not in names}
-    if len(set(names.values())) < len(names):
+        for run in runs:
+            if (other := label_of.setdefault(run, labels[key])) != labels[key]:
+                raise InputError(f"labels: {run.path} would be both '{other}' and '{labels[key]}'.")
+    labelled: dict[str, list[RunFolder]] = {label: [] for label in labels.values()}
+    for run, name in group_of.items():
+        labelled.setdefault(label_of.get(run, name), []).append(run)
+    if any(len({group_of[run] for run in runs}) > 1 for runs in labelled.values()):
         raise InputError("labels: two groups would have one label, though their settings differ.")
-    return {label: groups[name] for name, label in names.items()}
+    return labelled
+
+
+def _is_within(run: RunFolder, folder: str) -> bool:
+    return run.root.resolve().is_relative_to(Path(folder).expanduser().resolve())
 
 
 def _has_result(summary: Mapping[str, Any]) -> bool:
@@ -514,6 +532,13 @@ def compare_groups(
                     else by_task
                 )
         iqm = {name: interquartile_mean(_scores(runs)) for name, runs in results.items()}
+        for name, own in results.items():
+            if key := _task_difference(own, own):
+                iqm[name] = _NO_ESTIMATE
+                notes.append(
+                    f"{name} has no IQM on {title}, since its runs ended with different {key}. "
+                    "To compare how far a curriculum got, use --by level."
+                )
         return Panel(title, f"{kind} {unit}" if normalized else unit, results, iqm)
 
     games = [env for env in envs if env in ends]
@@ -566,19 +591,13 @@ def _improvements(panel: Panel) -> list[Improvement]:
         for name, tasks in panel.results.items()
     }
     pairs = list(itertools.combinations(names, 2))
-    return [
-        Improvement(
-            panel.title,
-            new,
-            old,
-            probability_of_improvement(scores[new], scores[old]),
-            min(panel.seeds(new) + panel.seeds(old)),
-            _task_difference(panel.results[new], panel.results[old]),
-        )
-        for old, new in (
-            pairs if len(names) <= _MAX_GROUPS_FOR_ALL_PAIRS else pairs[: len(names) - 1]
-        )
-    ]
+    found = []
+    for old, new in pairs if len(names) <= _MAX_GROUPS_FOR_ALL_PAIRS else pairs[: len(names) - 1]:
+        key = _task_difference(panel.results[new], panel.results[old])
+        chance = _NO_ESTIMATE if key else probability_of_improvement(scores[new], scores[old])
+        seeds = min(panel.seeds(new) + panel.seeds(old))
+        found.append(Improvement(panel.title, new, old, chance, seeds, key))
+    return found
 
 
 def _task_difference(new: list[list[Result]], old: list[list[Result]]) -> str | None:
@@ -587,7 +606,7 @@ def _task_difference(new: list[list[Result]], old: list[list[Result]]) -> str | 
     The environment's code counts only if both groups recorded it.
     """
     for ours, theirs in zip(new, old, strict=True):
-        one = dict(ours[0].task)
+        one = dict(min(ours, key=lambda run: run.failed).task)  # a failed run records no level
         # Runs of one group may have reached different levels.
         for other in (dict(run.task) for run in (*theirs, *ours) if not run.failed):
             for key in sorted({*one, *other}):

@@ -171,7 +171,7 @@ def two_tasks():
 
 def test_tasks_are_pooled_by_the_users_scales_and_given_as_data():
     two_tasks()
-    labels = {"num_envs=2": "Ours", "out/a-Acrobot-v1-0": "Theirs"}
+    labels = {"num_envs=2": "Ours", "num_envs=1": "Theirs"}
     scales = {"CartPole-v1": (0, 100), "Acrobot-v1": (-20, -10)}
     tables = compare("out", labels=labels, normalize=scales)
     pooled = tables.scores[tables.scores.task == "All, 2 tasks"]
@@ -200,6 +200,7 @@ def test_labels_stay_text_in_latex():
     [
         ({"labels": {"out": "All"}}, "The groups are: num_envs=1; num_envs=2"),
         ({"labels": {"num_envs=1": "num_envs=2"}}, "one label"),
+        ({"labels": {"out/a-Acrobot-v1-0": "A", "./out/a-Acrobot-v1-0": "B"}}, "both 'A' and 'B'"),
         ({"normalize": {"CartPole-v0": (0, 1)}}, "Did you mean 'CartPole-v1'"),
         ({"normalize": {"CartPole-v1": (1, 1)}}, "the better one"),
         ({"normalize": {"CartPole-v1": 500}}, "two scores"),
@@ -209,3 +210,49 @@ def test_labels_and_scales_that_fit_no_runs_are_refused(keys, message):
     two_tasks()
     with pytest.raises(InputError, match=message):
         compare("out", **keys)
+
+
+@pytest.mark.parametrize(
+    ("labels", "scores"),
+    [
+        ({"plain": "Theirs", "steered": "Ours"}, {"Theirs": 2, "Ours": 12}),
+        ({"steered": "Ours"}, {"Ours": 12, "algorithm=dqn": 2}),
+        ({"algorithm=dqn": "Theirs", "steered": "Ours"}, {"Theirs": 2, "Ours": 12}),
+    ],
+)
+def test_a_labelled_folder_is_a_group_though_others_have_its_config_and_seeds(labels, scores):
+    for name, gain in (("plain", 0), ("steered", 10)):
+        runs(name, np.arange(5) + gain)
+        Path("out").rename(name)
+    found = compare("plain", "steered", labels=labels).scores
+    assert found[["group", "value", "seeds"]].values.tolist() == [[*x, 5] for x in scores.items()]
+
+
+def climbed(name, levels, **keys):
+    runs(name, levels, curriculum={"levels": [{"map": "a"}, {"map": "b"}], "at_least": 1}, **keys)
+    for seed, level in enumerate(levels):
+        summary = {"return_mean": 9, "stopped_by": "steps", "level": level}
+        failed = {"stopped_by": "error"}
+        RunFolder(f"out/{name}-CartPole-v1-{seed}").write_summary(
+            failed if level is None else summary
+        )
+
+
+def test_scores_on_different_levels_give_no_number_in_any_table():
+    climbed("a", [0, 0, 0, 1, 1], num_envs=1)
+    climbed("b", [1] * 5, num_envs=2)
+    tables = compare("out", csv="t.csv")
+    assert re.search(r"num_envs=1 +5 +none +none\n", tables)
+    assert re.search(r"none +none +none: they differ in env_map", tables)
+    assert "num_envs=1 has no IQM on CartPole-v1" in tables
+    rows = csv.DictReader(Path("t.csv").read_text().splitlines())
+    assert [row["value"] for row in rows] == ["", "9", ""]
+    assert tables.improvements.value.isna().all()
+    by_level = compare("out", by="level")
+    assert by_level.scores.value.tolist() == pytest.approx([1 / 3, 1])
+    assert by_level.improvements.value.tolist() == [0.8]
+
+
+def test_a_failed_run_is_on_no_level():
+    climbed("a", [None, 1, 1, 1, 1])
+    assert compare("out").scores.value.tolist() == [9]
