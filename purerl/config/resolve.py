@@ -419,10 +419,10 @@ def _forbidden_changes(
         key, new = f"{parents}{name}", config.get(name)
         in_group = key.startswith("agent.param_groups.") and name == "learning_rate"
         # How many more levels are fixed, only the checkpoint can tell: see `refuse_other_levels`.
-        is_levels = key == "curriculum.levels" and isinstance(old, list) and isinstance(new, list)
+        later = key == "curriculum.levels" and isinstance(new, list) and (old or [])[:1] == new[:1]
         if (
             in_group
-            or (is_levels and old[:1] == new[:1])
+            or later
             or key in _CHANGEABLE_ON_RESUME
             or old == new
             or isinstance(Unsaved.read(old), Unsaved)

@@ -188,9 +188,8 @@ def _policy_outputs(agent: Agent, state: Any, inputs: dict[str, Array]) -> dict[
         outputs["logits"] = agent.policy(state, obs, memory)[0].logits  # type: ignore[union-attr]
     elif spec.discrete and isinstance(agent, OfflineAgent):
         outputs["logits"] = agent.policy(state.params, spec, obs).logits  # type: ignore[union-attr]
-    elif spec.discrete and spec.seen.for_policy is spec.seen:  # or the critic would lack its parts
-        values = legal_values(agent, state, obs, memory)
-        outputs |= {"values": values} if values.ndim > 1 else {}
+    elif spec.discrete and (values := legal_values(agent, state, obs, memory)).ndim > 1:
+        outputs["values"] = values
     return outputs | {f"next_memory_{i}": x for i, x in enumerate(jax.tree.leaves(next_memory))}
 
 

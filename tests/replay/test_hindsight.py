@@ -218,6 +218,7 @@ class NearInJax(envs.Task):
 
 
 @pytest.mark.parametrize("task", [Near, NearInJax()], ids=["gymnasium", "jax"])
+@pytest.mark.long
 def test_relabelled_rewards_are_those_of_the_parameters(task):
     env = envs.make(task, 2, parameters={"precision": 2})
     batch, _ = sampled(env, n_step=1)

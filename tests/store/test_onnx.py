@@ -105,12 +105,6 @@ def test_a_mask_that_only_the_critic_sees_is_an_input_and_values_need_it():
         run.values(obs)
 
 
-def test_values_that_need_the_critics_part_are_no_output():
-    keys = {"env_options": {"source": "obs"}, "critic_only": "action_mask"}
-    _, model = exported(Jobs, purerl.SAC(capacity=99, widths=[4]), **keys)
-    assert "values" not in [each.name for each in model.get_outputs()]
-
-
 class Mixed(gymnasium.Env):
     observation_space = spaces.Dict(
         image=spaces.Box(0, 255, (8, 8, 3), np.uint8),
