@@ -11,6 +11,7 @@ from purerl.agents.base import Agent
 from purerl.agents.contract import differs, overrides, refuse_unused
 from purerl.agents.state import TrainState, seed_from, seed_of
 from purerl.envs.base import Env
+from purerl.envs.goals import refuse_other_rewards
 from purerl.envs.info import SUCCESS, SUCCESS_RATE, info_metric
 from purerl.envs.no_simulator import NoSimulator
 from purerl.errors import InputError, suggest
@@ -214,6 +215,7 @@ class Trainer:
         for name in values.keys() - core.parameters.keys():
             hint = suggest(name, core.parameters) if core.parameters else ""
             raise InputError(f"{core.name} was not made with the parameter '{name}'.{hint}")
+        refuse_other_rewards(self.agent, self.env, values)
         actor = state.actor._replace(env=self.env.set_parameters(state.actor.env, values))
         if core.resets_for_parameters:
             return self.restart(state)

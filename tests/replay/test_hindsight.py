@@ -252,7 +252,7 @@ def test_only_a_change_to_what_goals_pay_is_refused(task, first, harmless, harmf
     goals.refuse_other_rewards(agent, env, first | harmless)
     goals.refuse_other_rewards(purerl.SAC(), env, harmful)
     with pytest.raises(InputError, match="one reward for a goal"):
-        goals.refuse_other_rewards(agent, env, harmful)
+        purerl.Trainer(agent, env).set_env_parameters(None, **harmful)
 
 
 def test_a_curriculum_over_the_reward_is_refused_at_the_start():

@@ -108,8 +108,8 @@ class Gymnasium(HostEnv):
                 masks.with_mask(spec)  # which refuses continuous actions
             with Call(name, "a short play"), silenced(pybullet_loaded()), Generators(0):
                 self.info, self._awaited = find_info_entries(name, sample, spec, wanted)
-            scored = any(isinstance(layer, wrapping.RawScore) for layer in outer)
-            self._reader = _make_reader(spec, self.info, wanted, self._awaited, scored)
+            self._scored = any(isinstance(layer, wrapping.RawScore) for layer in outer)
+            self._reader = _make_reader(spec, self.info, wanted, self._awaited, self._scored)
             self._gave_success = SUCCESS in wanted.keys
             limits = [vars(wrapper)[_LIMIT] for wrapper in outer if _LIMIT in vars(wrapper)]
             self.time_limit = min(limits, default=None)
@@ -162,6 +162,12 @@ class Gymnasium(HostEnv):
         if self._groups and not self._groups.closed:
             self._groups.plan(self.parameters)
         return state
+
+    def rewards_to_learn(self, raw: np.ndarray) -> np.ndarray:
+        if not self._scored:
+            return raw
+        with Generators(0), contextlib.closing(self._factory()) as sample:
+            return sample.get_wrapper_attr("rewards_to_learn")(raw)
 
     def changes_goals(self, values: Mapping[str, Any]) -> bool:
         """Return whether `spec.goals`, which has the first parameters, is wrong for these."""
