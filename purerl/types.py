@@ -30,6 +30,8 @@ class Part(NamedTuple):
         height_axis: The axis of an image's height, or None to guess that axis from the shape.
         is_set: Whether its rows are things in any order. The first column is 0 for padding.
         critic_only: Whether it is hidden from the policy.
+        things: For a `Sequence` of anything but a `Box`, the parts of one thing, as plain tuples.
+        stacked: Whether that `Sequence` gives each of those parts as one array for all its things.
     """
 
     path: tuple[str | int, ...]
@@ -40,6 +42,8 @@ class Part(NamedTuple):
     height_axis: int | None = None
     is_set: bool = False
     critic_only: bool = False
+    things: tuple[tuple[Any, ...], ...] = ()
+    stacked: bool = False
 
     @property
     def size(self) -> int:

@@ -1,5 +1,6 @@
 """Convert Gymnasium spaces to a `Spec`, pack nested observations, and classify uint8 parts."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -292,15 +293,44 @@ def find_part(part: Part, obs: Any) -> Any:
         raise InputError(f"The observations have no part {part.name}.") from None
     if part.is_set and not (hasattr(obs, "shape") and obs.shape[1:] == part.shape):
         try:
-            obs = [padded(things, part.shape, part.name) for things in obs]
+            obs = [padded(_flat_things(part, things), part.shape, part.name) for things in obs]
         except (TypeError, ValueError) as error:
-            form = f"an array [n, {part.shape[1] - 1}] of things for each row"
+            form = f"each row's things, as the environment's or an array [n, {part.shape[1] - 1}]"
             raise InputError(f"{part.name} should be a list with {form}. {error}") from error
     obs = obs if isinstance(obs, jax.Array) else np.asarray(obs)
     if obs.ndim == 0 or obs.shape[1:] != part.shape:
         wanted = ", ".join(["B", *map(str, part.shape)])
         raise InputError(f"{part.name} should have shape [{wanted}], not {obs.shape}.")
     return obs
+
+
+def _flat_things(part: Part, things: Any) -> Any:
+    """Flatten one row's things as `PadSequences` does, unless they are `[n, features]` already."""
+    inner = [Part(*fields) for fields in part.things]
+    if not inner or not len(things):
+        return things
+    by_part = part.stacked and bool(inner[0].path) and isinstance(things, Mapping | tuple)
+    with contextlib.suppress(TypeError, ValueError):
+        if not by_part and np.asarray(things, float).shape[1:] == (part.shape[1] - 1,):
+            return things
+    columns = []
+    for leaf in inner:
+        named = leaf._replace(path=(*part.path, *leaf.path))
+        try:
+            each = [
+                functools.reduce(operator.getitem, leaf.path, x)
+                for x in ([things] if by_part else things)
+            ]
+        except LookupError:
+            raise InputError(f"The observations have no part {named.name}.") from None
+        values = np.asarray(each[0] if by_part else each)
+        if not len(values):
+            columns.append(np.zeros((0, leaf.size)))
+        elif values.shape[1:] == leaf.shape:
+            columns.append(pack_part(named, values))
+        else:
+            raise InputError(f"{named.name} has shape {values.shape[1:]}, not {leaf.shape}.")
+    return np.hstack(columns)
 
 
 def pack_part(part: Part, values: Any) -> Any:
@@ -323,7 +353,8 @@ def _parts(name: str, observation: Any) -> Iterator[Part]:
     for path, space in leaves(observation):
         if isinstance(space, spaces.Box | spaces.MultiBinary):
             shape = tuple(map(int, space.shape))
-            yield Part(path, shape, is_pixels(space), is_set=isinstance(space, PaddedSet))
+            part = Part(path, shape, is_pixels(space), is_set=isinstance(space, PaddedSet))
+            yield _with_things(part, getattr(space, "_sequence", None))
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             yield _discrete_part(path, *_whole_bounds(space))
         else:
@@ -332,6 +363,15 @@ def _parts(name: str, observation: Any) -> Iterator[Part]:
                 "are Box, Discrete, MultiDiscrete, MultiBinary and a Gymnasium environment's "
                 "Sequence, and a Dict or Tuple of them."
             )
+
+
+def _with_things(part: Part, sequence: Any) -> Part:
+    """Record how a `Sequence`'s things are flattened, since a stored policy has no environment."""
+    if sequence is not None and not isinstance(sequence.feature_space, spaces.Box):
+        with contextlib.suppress(InputError):  # such as Text, which is then taken only flattened
+            things = (tuple(x._replace(pixels=False)) for x in _parts("", sequence.feature_space))
+            return part._replace(things=tuple(things), stacked=sequence.stack)
+    return part
 
 
 def _discrete_part(path: tuple[Any, ...], low: Any, high: Any) -> Part:

@@ -1,3 +1,5 @@
+import json
+
 import flax.linen as nn
 import gymnasium
 import jax
@@ -10,6 +12,9 @@ from gymnasium import spaces
 import purerl
 from benchmarks.scores.structured_tasks import Auction
 from purerl import InputError, RunError
+from purerl.envs.gymnasium.nested import PadSequences
+from purerl.envs.spaces import pack
+from purerl.store.trees import spec_from_json, spec_to_json
 from tests.helpers import KEY, tiny
 
 THING = spaces.Dict(colour=spaces.Discrete(2), place=spaces.Box(0, 50, (2,)))
@@ -55,6 +60,41 @@ def test_things_are_flattened_and_padded(stack):
     assert not rows[:, 3].any()
 
 
+PAIR = spaces.Tuple([spaces.Box(0, 1, ()), spaces.Box(0, 255, (), np.uint8)])
+CHOICE = spaces.Discrete(3, start=2)
+DEEP = spaces.Dict(z=spaces.MultiDiscrete([2, 3]), a=spaces.Tuple([CHOICE, THING]))
+
+
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("thing", [THING, PAIR, CHOICE, DEEP])
+def test_a_stored_spec_flattens_an_environments_own_things_as_training_does(thing, stack):
+    env = Things()
+    env.observation_space = space = spaces.Sequence(thing, stack=stack, seed=0)
+    env = PadSequences(env, 3)
+    spec = purerl.envs.spec_from_spaces("", env.observation_space, env.action_space)
+    stored = spec_from_json(json.loads(json.dumps(spec_to_json(spec))))
+    assert stored == spec
+    rows = [space.sample((count, None)) for count in (2, 3, 1)]
+    rows.append(jax.tree.map(lambda x: x[:0], rows[0]) if stack else ())
+    trained_on = np.stack([*map(env.observation, rows)])
+    for form in (rows, [x[x[:, 0] > 0, 1:].tolist() for x in trained_on], trained_on):
+        assert np.array_equal(pack(stored, form), trained_on.reshape(4, -1))
+
+
+@pytest.mark.parametrize(
+    ("thing", "message"),
+    [
+        ({"colour": 2, "place": [0, 0]}, "outside its space"),
+        ({"colour": 1, "place": [0]}, r"\['place'\] has shape \(1,\)"),
+        ({"colour": 1}, r"no part obs\['things'\]\['place'\]"),
+    ],
+)
+def test_a_thing_outside_its_space_is_refused(thing, message):
+    spec = purerl.envs.make(Things, max_set_size=3).spec
+    with pytest.raises(InputError, match=message):
+        pack(spec, {"own": [[0, 0]], "secret": [[0, 0]], "things": [[thing]]})
+
+
 SAC = {"warmup": 8, "batch_size": 4, "capacity": 64}
 
 
@@ -67,7 +107,8 @@ def test_a_trained_policy_ignores_order_padding_and_the_critics_part(algorithm, 
     rows = np.full((1, 5, 5), 77, np.float32)
     rows[0, :, 0], rows[0, [4, 0, 2]] = 0, np.column_stack([np.ones(3), things])
     action = run.act({"own": own, "things": [things]})
-    for other in ([things[::-1]], rows):
+    given = tuple({"colour": int(x[1]), "place": x[2:]} for x in things)
+    for other in ([things[::-1]], rows, [given]):
         assert np.allclose(run.act({"own": own, "things": other, "secret": own}), action, atol=1e-6)
     for other in ([things[:2]], [things[:0]]):
         assert np.abs(run.act({"own": own, "things": other}) - action).max() > 1e-6

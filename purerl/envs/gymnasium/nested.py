@@ -86,6 +86,8 @@ class PaddedSet(spaces.Box):
         ((20, 3), True)
     """
 
+    _sequence: spaces.Sequence | None = None  # which it stands for
+
     def __init__(self, size: int, features: int) -> None:
         super().__init__(-np.inf, np.inf, (size, 1 + features), np.float32)
 
@@ -118,7 +120,9 @@ class PadSequences(gymnasium.ObservationWrapper):
             return spaces.Tuple(map(self._space, space))
         if not isinstance(space, spaces.Sequence):
             return space
-        return PaddedSet(self._size, spaces.flatdim(space.feature_space))
+        table = PaddedSet(self._size, spaces.flatdim(space.feature_space))
+        table._sequence = space
+        return table
 
     def _convert(self, obs: Any, old: Any, new: Any) -> Any:
         if isinstance(old, spaces.Dict):
