@@ -502,6 +502,7 @@ class Dataset:
         trained_on: `[R]`, whether a transition starts there that may be drawn.
         held_out: `[H]`, rows of the episodes that are not trained on, to measure a loss on.
         steps: The number of transitions, with those that are held out.
+        only_for_cloning: Whether its rewards and next observations may be made up.
     """
 
     frame: Any
@@ -514,6 +515,7 @@ class Dataset:
     spec: Spec = dataclasses.field(metadata={"static": True})
     name: str = dataclasses.field(metadata={"static": True})
     steps: int = dataclasses.field(metadata={"static": True})
+    only_for_cloning: bool = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
         return f"<{self.steps:,} steps in {int(np.sum(self.last)):,} episodes from {self.name}>"

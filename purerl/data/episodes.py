@@ -186,7 +186,7 @@ def as_dataset(steps: Steps, ends: Ends, spec: Spec, held_out: float, cloned: bo
     chosen = np.flatnonzero(apart)[:: -(-int(apart.sum()) // most) or 1].astype(np.int32)
     arrays = obs, action, reward, following(~ends.terminated, 1), last, trained_on, chosen
     name = steps.path.name if steps.path.is_file() else steps.path.parent.name
-    return Dataset(*arrays, spec=spec, name=name, steps=int(transitions.sum()))
+    return Dataset(*arrays, spec, name, steps=int(transitions.sum()), only_for_cloning=cloned)
 
 
 def _older_frames(obs: np.ndarray, starts: np.ndarray, spec: Spec) -> np.ndarray:

@@ -89,6 +89,11 @@ def check_data(agent: Agent, env: Env, data: Dataset | None, devices: int, loop:
         raise InputError(f"loop: {name} never acts, so it has a loop of its own. Leave it out.")
     if data is not None:
         refuse_for_data(env.spec)
+        if data.only_for_cloning and agent.learns_from_rewards:
+            raise InputError(
+                f"{data.name} has no reward, which {name} needs. Name it, as in "
+                "read_data(path, reward=NAME), or train BC, which needs none."
+            )
         if devices > 1:
             raise InputError("devices: a run with data trains on one device.")
         env.check_spec(data.spec)

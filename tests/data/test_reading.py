@@ -236,6 +236,13 @@ def test_cloning_keeps_every_row_whatever_their_order(step, columns):
     np.testing.assert_allclose(*(x[np.argsort(x[:, 3])] for x in (found, wanted)), atol=1e-6)
 
 
+def test_data_without_rewards_is_refused_to_a_critic():
+    data = read(BARE.drop(columns="reward"), None)
+    purerl.Trainer(purerl.BC(), data=data)
+    with pytest.raises(InputError, match="has no reward, which IQL needs"):
+        purerl.Trainer(purerl.IQL(), data=data)
+
+
 def test_an_empty_list_says_that_no_column_has_a_role():
     assert_same(read(BARE.assign(T=BARE.obs_0), step=[]), read(BARE))
 
