@@ -502,7 +502,8 @@ class Dataset:
         trained_on: `[R]`, whether a transition starts there that may be drawn.
         held_out: `[H]`, rows of the episodes that are not trained on, to measure a loss on.
         steps: The number of transitions, with those that are held out.
-        only_for_cloning: Whether its rewards and next observations may be made up.
+        only_for_cloning: Whether it was read for behaviour cloning. Its rewards, and the
+            observations that end its episodes, may then be placeholders.
     """
 
     frame: Any

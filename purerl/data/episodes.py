@@ -100,8 +100,10 @@ def find_ends(steps: Steps, spec: Spec, time_limit: int | None, kind: str | int 
     marked[-1] = True
     if steps.episode is not None:
         marked[:-1] |= steps.episode[1:] != steps.episode[:-1]
+    clock = None  # the step, in units of its usual gap
     if steps.step is not None and (gaps := np.diff(steps.step)).max(initial=0) > 0:
         usual = np.median(gaps[gaps > 0])
+        clock = (steps.step - steps.step.min()) / usual
         marked[:-1] |= (gaps < 0) & (steps.step[1:] == steps.step.min())
         broken[:-1] = (gaps <= 0) | (gaps > 1.5 * usual)
     if steps.next_obs is not None:
@@ -114,7 +116,7 @@ def find_ends(steps: Steps, spec: Spec, time_limit: int | None, kind: str | int 
     either = marked & (np.arange(len(none)) < len(none) - 1) if steps.done is None else done
     either, unclear = either & ~truncated, none
     limit = kind if isinstance(kind, int) else None if kind else time_limit
-    at_limit = _at_limit(steps.step, marked | steps.final, limit)
+    at_limit = _at_limit(clock, marked | steps.final, limit) if limit else none
     if steps.terminated is not None:  # its column stands, unless `kind` says otherwise
         terminated = terminated | (either & (kind == "terminated"))
         terminated &= ~(at_limit & isinstance(kind, int))
@@ -136,14 +138,18 @@ def _differ(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     return np.any(one != other, axis=tuple(range(1, one.ndim)))
 
 
-def _at_limit(step: Any, ends: np.ndarray, limit: int | None) -> np.ndarray:
-    """Return whether each row `[N]` is step `limit` of its episode, even if rows are missing."""
+def _at_limit(clock: np.ndarray | None, ends: np.ndarray, limit: int) -> np.ndarray:
+    """Return whether each row `[N]` is step `limit` of its episode.
+
+    A `clock [N]`, in steps from 0, also counts the rows that are missing.
+    """
     length = lengths_so_far(ends)
-    lengths = [length]
-    if step is not None and (gaps := np.diff(step)).max(initial=0) > 0:
-        starts = [step[np.arange(len(step)) + 1 - length], *[step.min()] * int((gaps < 0).any())]
-        lengths += [np.round((step - start) / np.median(gaps[gaps > 0])) + 1 for start in starts]
-    return np.any([each == limit for each in lengths], axis=0)
+    found = length == limit
+    if clock is not None:
+        found |= np.round(clock - clock[np.arange(len(clock)) + 1 - length]) + 1 == limit
+        if (np.diff(clock) < 0).any():  # it restarts, so it counts missing first rows too
+            found |= np.round(clock) + 1 == limit
+    return found
 
 
 def lengths_so_far(ends: np.ndarray) -> np.ndarray:
@@ -156,8 +162,8 @@ def as_dataset(steps: Steps, ends: Ends, spec: Spec, held_out: float, cloned: bo
     """Return checked rows as a `Dataset`, with a share of the episodes `held_out`.
 
     An episode needs the observation that followed its last action. If the file does not have that,
-    a truncated episode loses its last transition, and a terminated one does not need it. Nor does
-    data that is only `cloned`, which keeps every row.
+    a truncated episode loses its last transition, and a terminated one does not need it.
+    Behaviour cloning needs no next observation, so with `cloned` every row is kept.
     """
     open_ended = ends.any & ~np.roll(steps.final, -1)
     extended = open_ended & (ends.terminated | (steps.next_obs is not None or cloned))
@@ -212,8 +218,10 @@ def _policy_units(action: np.ndarray, spec: Spec) -> np.ndarray:
 
 def _held_out(last: np.ndarray, transitions: np.ndarray, share: float) -> np.ndarray:
     """Return the `transitions [R]` of evenly spaced episodes, or with few episodes the last."""
+    if not share:
+        return np.zeros_like(transitions)
     episode = (np.cumsum(last) - last)[transitions]
-    if len(episodes := np.unique(episode)) < _LEAST_EPISODES or not share:
+    if len(episodes := np.unique(episode)) < _LEAST_EPISODES:
         return transitions & (np.cumsum(transitions) > (1 - share) * len(episode))
     wanted = max(round(share * len(episodes)), 1)
     chosen = episodes[((np.arange(wanted) + 0.5) * len(episodes) / wanted).astype(int)]
